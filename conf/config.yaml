@@ -1,0 +1,43 @@
+defaults:
+  - _self_
+  - task: classification
+  - model: small_cnn
+  - data: digits
+  - optimizer: sgd
+  - scheduler: cosine
+  - sampler: epoch
+  - trainer: default
+  - logger: wandb
+  - experiment: null
+  - sweeps: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+  - override hydra/help: runner
+
+name: null            # the run lives in output_root/name; null makes a unique, timestamped name
+output_root: outputs
+seed: 0               # decides initial weights, order, augmentation and dropout
+lr_scale: 1.0         # multiplies the optimizer's own lr
+init_from: null       # a run or checkpoint to take the weights from
+allow_changes: false  # resume although a setting changed, and record the change
+restart: false        # set the old run aside and start over
+
+monitor:
+  metric: null    # what "best" means, such as val/loss; null takes the task's main score
+  mode: null      # max or min; null takes min for a loss or an error and max otherwise
+  patience: null  # stop after this many evaluations with no new best
+
+param_groups:
+  norm_weight_decay: null  # for norm layers; null keeps optimizer.weight_decay
+  bias_weight_decay: null  # for the other biases; null keeps optimizer.weight_decay
+  bias_lr_factor: null     # multiplies those biases' lr
+  no_decay: []             # name patterns with no weight decay, such as [pos_embed]
+  lr_factors: {}           # name pattern to lr factor, such as {fc: 10}
+  freeze: []               # name patterns that are not trained
+
+hydra:
+  run:
+    dir: ${output_root}/${name}
+  sweep:
+    dir: ${output_root}/${name}
+  output_subdir: null

@@ -1,0 +1,12 @@
+# The keys of classification sets that are read from image files.
+defaults: [_shared, _self_]
+image_size: 224
+batch_size: 32
+channels: 3             # 1 reads every image as grey
+flip: true              # basic augmentation mirrors half of the images
+min_crop_area: 0.35     # a training crop covers at least this share of the image
+eval_size: null         # side of the evaluation crop; null is image_size
+eval_crop: 0.875        # share of the shorter side that the evaluation crop keeps
+shrink: 1.5             # training images are first shrunk to this many times image_size; null never shrinks
+cache_mb: 2048          # memory for decoded images, for each rank
+skip_unreadable: false  # leave out damaged or missing images, and count them

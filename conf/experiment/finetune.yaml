@@ -1,0 +1,18 @@
+# @package _global_
+# Fine-tunes a pretrained ResNet-18 on a folder of photographs. Set data.root.
+defaults:
+  - override /data: image_folder
+  - override /model: resnet18
+  - override /optimizer: adamw
+
+lr_scale: 0.5
+model:
+  pretrained: true
+data:
+  image_size: 192
+scheduler:
+  warmup_fraction: 0.15
+task:
+  label_smoothing: 0.1
+trainer:
+  epochs: 5

@@ -1,0 +1,22 @@
+app_name: runner
+header: ""
+footer: ""
+template: |
+  Trains image classifiers and detectors.
+
+    runner [OVERRIDES]              train; with -m or sweeps=NAME, run a sweep
+    runner resume DIR               continue a run or a sweep
+    runner eval RUN                 score a run's checkpoint
+    runner predict RUN PATH...      predict on image files and folders
+    runner score ANNOTATIONS RESULTS  score a COCO results file
+    runner check [OVERRIDES]        check config and data, and try one step
+    runner compare DIR...           compare runs and give a verdict
+    runner dashboard DIR            save a W&B workspace for a sweep
+    runner sync DIR                 send local history to W&B
+
+  Each command has its own --help. For Hydra's flags: --hydra-help.
+
+  == Groups (group=option) ==
+  $APP_CONFIG_GROUPS
+  == Settings (key=value) ==
+  $CONFIG

@@ -1,0 +1,2 @@
+# Only the run directory's own files.
+{}

@@ -1,0 +1,2 @@
+defaults: [torchvision, _self_]
+name: resnet18

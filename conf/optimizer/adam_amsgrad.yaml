@@ -1,0 +1,2 @@
+defaults: [adam, _self_]
+amsgrad: true

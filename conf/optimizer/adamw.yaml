@@ -1,0 +1,6 @@
+_target_: torch.optim.AdamW
+lr: 0.002
+betas: [0.9, 0.999]
+eps: 1.0e-8         # some 3D detection recipes use 1e-2
+weight_decay: 0.05  # decoupled: each step shrinks the weights by lr times this
+amsgrad: false

@@ -1,0 +1,2 @@
+defaults: [adamw, _self_]
+amsgrad: true

@@ -1,0 +1,3 @@
+# The epoch sampler on a fixed subset.
+defaults: [_subset, _self_]
+_target_: runner.components.EpochSubsetSampler

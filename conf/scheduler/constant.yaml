@@ -1,0 +1,3 @@
+defaults: [_shared, _self_]
+name: constant
+warmup_fraction: 0.0

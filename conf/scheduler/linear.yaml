@@ -1,0 +1,3 @@
+defaults: [_shared, _self_]
+name: linear
+final_factor: 0.0  # lr factor at the end

@@ -1,0 +1,5 @@
+_target_: runner.components.Classification
+label_smoothing: 0.0
+mixup_alpha: 0.0       # 0 is off; with cutmix on too, each batch draws one of the two
+cutmix_alpha: 0.0      # 0 is off
+mixup_off_epoch: null  # no mixup or cutmix from this epoch on, counting from 0

@@ -1,0 +1,31 @@
+epochs: 10
+max_steps: null           # optimizer steps; wins over epochs when set
+steps_per_epoch: null     # caps an epoch at this many steps
+accumulate: 1             # micro-batches in a step; data.batch_size stays the whole step's batch
+stop_after_steps: null    # pause after this many steps of this invocation
+stop_after_minutes: null  # pause after this many minutes of this invocation
+
+amp: fp32                  # fp32, bf16 or fp16
+eval_amp: fp32             # the precision of evaluation
+initial_loss_scale: 65536  # fp16 only
+
+clip:
+  mode: none      # none, norm (all gradients together), norm_per_param or value
+  threshold: 1.0
+  p: 2.0          # which norm; inf for the largest entry
+ema_decay: null   # such as 0.999: also evaluate a moving average of the weights
+freeze_bn: none   # none, stats (keep the running statistics) or all (and the affine weights)
+sync_bn: false    # share BatchNorm statistics between CUDA ranks
+
+device: auto          # auto, cpu, cuda, cuda:N or mps
+processes: 1          # local ranks to start
+threads: null         # for each rank; null takes its share of the available cores
+channels_last: null   # null: on for the shipped models, off for your own
+compile: false        # torch.compile
+deterministic: false  # deterministic kernels only; exact resume on a GPU needs it
+profile: false        # write a torch profiler trace of a few steps
+
+log_every_steps: 20           # the end of an epoch is always logged
+eval_every_epochs: 1          # the last step is always evaluated
+checkpoint_every_steps: null  # every evaluation saves a checkpoint too
+checkpoint_every_minutes: 3

@@ -1,0 +1,36 @@
+"""An experiment runner for image classification and COCO detection.
+
+The names in `__all__` and in `runner.components` are the public Python interface; every other
+module is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from runner.api import Run, load, train
+    from runner.data.samplers import Sampler
+    from runner.errors import RunError, UserError
+    from runner.runs.loggers import Logger
+    from runner.tasks.task import Task
+
+__version__ = "0.1.0"
+__all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "load", "train"]
+
+# Imported on first use, so that `--help`, config errors and `compare` never wait for torch.
+_HOMES = {
+    "Run": "api",
+    "load": "api",
+    "train": "api",
+    "Sampler": "data.samplers",
+    "RunError": "errors",
+    "UserError": "errors",
+    "Logger": "runs.loggers",
+    "Task": "tasks.task",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runner' has no attribute {name!r}")
+    return getattr(import_module(f"runner.{_HOMES[name]}"), name)

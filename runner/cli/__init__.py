@@ -1,0 +1,1 @@
+"""Commands, arguments and the display of errors."""

@@ -1,0 +1,61 @@
+"""The entry point: finds the command, and turns what it raises into a message and an exit code."""
+
+import logging
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from runner.errors import Interrupted, RunError, UserError, explained
+from runner.terminal import logging_to_terminal, remember_program
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if arguments is None:
+        remember_program(sys.argv[0])
+        arguments = sys.argv[1:]
+        for stream in (sys.stdout, sys.stderr):
+            if hasattr(stream, "reconfigure"):
+                stream.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal
+    with logging_to_terminal(), _signals_interrupt():
+        try:
+            if arguments and re.fullmatch(r"[A-Za-z][\w-]*", arguments[0]):
+                from runner.cli.commands import run_command
+
+                return run_command(arguments)
+            from runner.cli.train import run_hydra
+
+            return run_hydra(arguments)
+        except KeyboardInterrupt:
+            return 128 + signal.SIGINT
+        except Interrupted as interruption:
+            return 128 + interruption.signal
+        except Exception as raised:
+            error = explained(raised)
+            if not isinstance(error, UserError | RunError):
+                raise
+            log.error(str(error), exc_info=os.environ.get("HYDRA_FULL_ERROR") == "1")
+            return 2 if isinstance(error, UserError) else 1
+
+
+@contextmanager
+def _signals_interrupt() -> Iterator[None]:
+    """Outside the training loop there is nothing to save, but locks and helpers must still be released."""
+
+    def interrupt(number: int, frame: Any) -> None:
+        raise Interrupted(number)
+
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+    main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, interrupt) for number in numbers if main_thread}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

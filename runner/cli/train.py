@@ -1,0 +1,71 @@
+"""Everything that is Hydra's: training, sweeps, and its flags."""
+
+import argparse
+import os
+from collections.abc import Sequence
+
+from hydra._internal.utils import get_args_parser
+from hydra.types import RunMode
+from omegaconf import DictConfig
+
+import runner
+from runner.config.compose import Composer
+from runner.config.overrides import key_of, prepare
+from runner.errors import UserError
+from runner.jobs.single import show_outcome, train_composed
+
+
+def parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace, Composer]:
+    parser = get_args_parser()
+    parser.prog = "runner"
+    args = parser.parse_intermixed_args(arguments)
+    if args.experimental_rerun:
+        raise UserError("--experimental-rerun is not supported. `resume DIR` continues a run from its saved config.")
+    composer = Composer(list(filter(None, [args.config_path, args.config_dir])), args.config_name or "config")
+    return parser, args, composer
+
+
+def compose(args: argparse.Namespace, composer: Composer) -> tuple[DictConfig, bool]:
+    """The config, and whether it is a sweep's."""
+    sweeping = args.multirun or any(
+        key_of(o) in ("sweeps", "hydra.mode") and not o.endswith("=null") for o in args.overrides
+    )
+    overrides = prepare(args.overrides, sweeping)
+    config = composer.compose(overrides, RunMode.MULTIRUN if sweeping else RunMode.RUN)
+    return config, args.multirun or config.hydra.mode == RunMode.MULTIRUN
+
+
+def run_hydra(arguments: Sequence[str]) -> int:
+    if "--version" in arguments:
+        print(f"vision-runner {runner.__version__}")
+        return 0
+    parser, args, composer = parse(arguments)
+    if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
+        _inform(parser, args, composer)
+        return 0
+    config, is_sweep = compose(args, composer)
+    if is_sweep:
+        from runner.sweeping.sweep import run_sweep
+
+        return run_sweep(composer, config, arguments)
+    outcome = train_composed(composer, config, arguments)
+    if os.environ.get("RANK", "0") == "0":
+        show_outcome(outcome)
+    return outcome.exit_code
+
+
+def _inform(parser: argparse.ArgumentParser, args: argparse.Namespace, composer: Composer) -> None:
+    hydra, name = composer.hydra, composer.config_name
+    if not args.shell_completion:
+        args.overrides = prepare(args.overrides, args.multirun)
+    with composer.explaining(args.overrides):
+        if args.help:
+            hydra.app_help(name, parser, args)
+        elif args.hydra_help:
+            hydra.hydra_help(name, parser, args)
+        elif args.cfg:
+            hydra.show_cfg(name, args.overrides, args.cfg, args.package, args.resolve)
+        elif args.info:
+            hydra.show_info(args.info, name, args.overrides)
+        else:
+            hydra.shell_completion(name, args.overrides)

@@ -1,0 +1,142 @@
+"""Hydra's composition, with its errors turned into messages that name the fix."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from runner import extras
+from runner.config import shipped
+from runner.config.overrides import key_of
+from runner.config.source import FolderSource
+from runner.config.tree import Settings
+from runner.config.validate import unknown_key
+from runner.errors import UserError, nearest
+
+_PLUGINS = {
+    "hydra/launcher/joblib": ("hydra_plugins.hydra_joblib_launcher", "joblib"),
+    "hydra/launcher/submitit": ("hydra_plugins.hydra_submitit_launcher", "submitit"),
+    "hydra/sweeper/optuna": ("hydra_plugins.hydra_optuna_sweeper", "optuna"),
+    "hydra/sweeper/sampler": ("hydra_plugins.hydra_optuna_sweeper", "optuna"),
+}
+
+
+class Composer:
+    """Composes configs from the user's folders and then the shipped one, without Hydra's global instance."""
+
+    def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
+        self.config_dirs = [Path(folder).expanduser().absolute() for folder in config_dirs]
+        self.config_name = config_name
+        version.setbase("1.3")
+        Plugins.instance().register(FolderSource)
+        search_path = create_config_search_path(None)
+        for folder in [*self.config_dirs, shipped.CONF]:
+            if not folder.is_dir():
+                raise UserError(f"The config folder {folder} does not exist.")
+            provider = "main" if folder == shipped.CONF else "command-line"
+            search_path.prepend(provider, f"runner://{folder}", SearchPathQuery(provider="schema"))
+        self.hydra = Hydra(task_name="runner", config_loader=ConfigLoaderImpl(search_path))
+
+    def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        with self.explaining(overrides):
+            return self.hydra.config_loader.load_configuration(self.config_name, list(overrides), mode)
+
+    @contextmanager
+    def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
+        try:
+            yield
+        except (HydraException, OmegaConfBaseException) as error:
+            raise self._explain(error, overrides) from error
+
+    def _explain(self, error: Exception, overrides: Sequence[str]) -> UserError:
+        text = str(error)
+        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
+            for start, (module, extra) in _PLUGINS.items():
+                if error.missing_cfg_file.startswith(start):
+                    extras.ensure(module, extra, error.missing_cfg_file)
+            group, _, name = error.missing_cfg_file.rpartition("/")
+            if group:
+                options = self.hydra.config_loader.get_group_options(group)
+                return UserError(
+                    f"There is no {group}={name}.{nearest(name, options)} Choose from: {', '.join(options)}."
+                )
+        if match := re.search(r"Could not override '([^']+)'", text):
+            key = match.group(1)
+            group = key.partition(".")[0]
+            chosen = [o.partition("=")[2] for o in overrides if key_of(o) == group]
+            if chosen and group in shipped.GROUPS and chosen[-1] not in shipped.options(group):
+                return UserError(
+                    f"{group}={chosen[-1]} has no key {key}. If its _target_ takes that argument, write +{key}=..."
+                )
+            return unknown_key(key)
+        cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
+        return UserError(f"{text.partition('Config search path')[0].strip()}{cause}".strip())
+
+
+def name_output(config: DictConfig, kind: str) -> Path:
+    """Gives the run or sweep (`kind`) its name if it has none, and returns its folder."""
+    raw = OmegaConf.to_container(config.hydra[kind])
+    assert isinstance(raw, dict)
+    with _resolving(config):
+        unnamed = config.name is None
+        if unnamed:
+            config.name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+        if not str(config.name).strip() or config.output_root is None:
+            raise UserError("name and output_root cannot be empty.")
+        folder = Path(os.path.abspath(os.path.expanduser(str(config.hydra[kind].dir))))
+        if unnamed and "${name}" not in str(raw["dir"]):
+            config.name = folder.name
+    config.hydra[kind].dir = str(folder).replace("${", r"\${")
+    return folder
+
+
+def resolve(config: DictConfig, folder: Path | None = None) -> Settings:
+    """The job's settings as plain containers, with interpolations resolved."""
+    if folder is not None:
+        with open_dict(config.hydra.runtime):
+            config.hydra.runtime.output_dir = str(folder)
+    settings: Settings = {}
+    with _resolving(config):
+        for key in config:
+            if key != "hydra":
+                value = config[key]
+                is_node = OmegaConf.is_config(value)
+                settings[str(key)] = (
+                    OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_node else value
+                )
+    return settings
+
+
+def chosen_options(config: DictConfig) -> dict[str, str]:
+    """The option that each group ended up with."""
+    choices = {k: str(v) for k, v in config.hydra.runtime.choices.items() if v and not k.startswith("hydra")}
+    choices["logger"] = ",".join(config.get("logger") or ["none"])
+    return choices
+
+
+@contextmanager
+def _resolving(config: DictConfig) -> Iterator[None]:
+    # Backs the ${hydra:...} resolver. HydraConfig.set_config would make the node read-only.
+    holder = HydraConfig.instance()
+    before, holder.cfg = holder.cfg, config  # type: ignore[assignment]
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise UserError(f"{getattr(error, 'full_key', None) or 'Config'}: {str(error).splitlines()[0]}") from error
+    finally:
+        holder.cfg = before

@@ -1,0 +1,86 @@
+"""Turns overrides as people type them into overrides that Hydra's grammar reads the same way."""
+
+import os
+import re
+from collections.abc import Sequence
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+
+from runner.config.shipped import known_keys
+from runner.config.tree import under
+from runner.errors import UserError
+
+INPUT_PATHS = (
+    "init_from",
+    "data.root",
+    "data.images",
+    "data.train_annotations",
+    "data.val_annotations",
+    "data.test_annotations",
+)
+OUTPUT_PATHS = ("name", "output_root", "hydra.run.dir", "hydra.sweep.dir")
+_TEXT = (
+    "model.pretrained",
+    "data.file_column",
+    "data.label_column",
+    "data.split_column",
+    "logger.wandb.project",
+    "logger.wandb.entity",
+    "logger.wandb.group",
+)
+_OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options")
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def prepare(overrides: Sequence[str], sweeping: bool) -> list[str]:
+    """Quotes paths and names, and lets a known key be set whichever group option is chosen."""
+    return [_prepare(override, sweeping) for override in overrides]
+
+
+def _prepare(override: str, sweeping: bool) -> str:
+    if override.startswith("~"):
+        return override
+    left, equals, value = override.partition("=")
+    key = key_of(left)
+    if not equals or not key:
+        raise UserError(
+            f"Cannot read the argument {override!r}. Write settings as key=value with no spaces around "
+            "the =, and put a value that contains spaces in quotes."
+        )
+    if key == "optimizer":
+        value = value.replace("+amsgrad", "_amsgrad")
+    if key in ("experiment", "sweeps"):
+        left = key  # other Hydra projects teach +experiment=NAME
+    elif key in known_keys() or under(key, *_OPEN_MAPPINGS):
+        left = f"++{key}"  # validation then says which options have the key; Hydra would suggest adding it
+
+    if key in (*INPUT_PATHS, *OUTPUT_PATHS, *_TEXT) and not re.fullmatch(r"'.*'|\".*\"|choice\(.*\)", value):
+        is_list = sweeping and key not in OUTPUT_PATHS and not os.path.exists(os.path.expanduser(value))
+        keywords = ("null", "true", "false") if key == "model.pretrained" else ("null",)
+        parts = value.split(",") if is_list else [value]
+        value = ",".join(part if part.lower() in keywords else quoted(part) for part in parts)
+    elif not _parses(f"{left}={value}"):
+        if value[:1] in ("[", "{", "'", '"') or re.match(r"(range|choice|interval|tag|glob)\(", value):
+            raise UserError(
+                f"Cannot read the value in {override!r}. Close every bracket and quote, and quote list "
+                "items that hold punctuation, as in \"key=['a(1)',b]\"."
+            )
+        value = quoted(value)
+    return f"{left}={value}"
+
+
+def _parses(override: str) -> bool:
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        return False
+    return True

@@ -1,0 +1,243 @@
+"""The values that each key accepts. A rule returns the value's plain form or raises ValueError."""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+Rule = Callable[[Any], Any]
+
+_PRECISIONS = {
+    "fp32": ("fp32", "off", "no", "none", "false", "32", "float32", "32-true"),
+    "bf16": ("bf16", "bfloat16", "bf16-mixed"),
+    "fp16": ("fp16", "float16", "16-mixed"),
+}
+
+
+def number(low: float = 0, high: float = math.inf, ends: str = "[)") -> Rule:
+    """`ends` says which bounds are included, in interval notation."""
+    wanted = f"a number {'of at least' if ends[0] == '[' else 'above'} {low:g}"
+    if high != math.inf:
+        wanted += f" and {'at most' if ends[1] == ']' else 'below'} {high:g}"
+
+    def rule(value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise ValueError(wanted)
+        above = value >= low if ends[0] == "[" else value > low
+        if not above or not (value <= high if ends[1] == "]" else value < high):
+            raise ValueError(wanted)
+        return float(value)
+
+    return rule
+
+
+def whole(low: int = 1) -> Rule:
+    def rule(value: Any) -> int:
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)  # 1e4 is a natural way to type a step count
+        if isinstance(value, bool) or not isinstance(value, int) or value < low:
+            raise ValueError(f"a whole number of at least {low}")
+        return value
+
+    return rule
+
+
+def one_of(*options: Any) -> Rule:
+    def rule(value: Any) -> Any:
+        # YAML reads `off` and `no` as False, while the command line leaves them strings.
+        word = str(value).lower()
+        if "none" in options and word in ("false", "off", "no"):
+            return "none"
+        for option in options:
+            if word == str(option):
+                return option
+        raise ValueError(f"one of {', '.join(map(str, options))}")
+
+    return rule
+
+
+def optional(inner: Rule) -> Rule:
+    def rule(value: Any) -> Any:
+        try:
+            return None if value is None else inner(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or null") from None
+
+    return rule
+
+
+def list_of(inner: Rule, least: int = 0, most: float = math.inf) -> Rule:
+    def rule(value: Any) -> list[Any]:
+        items = value if isinstance(value, list) else [value]
+        size = f" of {least}" if least == most else f" of at least {least}" if least else ""
+        try:
+            checked = [inner(item) for item in items]
+        except ValueError as error:
+            raise ValueError(f"a list{size}, each item {error}") from None
+        if not least <= len(items) <= most:
+            raise ValueError(f"a list{size}")
+        return checked
+
+    return rule
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def text(value: Any) -> str:
+    if isinstance(value, dict | list) or value is None or not str(value).strip():
+        raise ValueError("some text")
+    return str(value)
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("a mapping, such as {key: value}")
+    return value
+
+
+def path(value: Any) -> str:
+    """Absolute, so that the saved config works from any folder."""
+    typed = os.path.expanduser(text(value))
+    forward = os.path.expanduser(typed.replace("\\", "/"))
+    return os.path.abspath(forward if not os.path.exists(typed) and os.path.exists(forward) else typed)
+
+
+def precision(value: Any) -> str:
+    for name, spellings in _PRECISIONS.items():
+        if str(value).lower() in spellings:
+            return name
+    raise ValueError("one of fp32, bf16, fp16")
+
+
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value).lower()):
+        raise ValueError("one of auto, cpu, cuda, cuda:N, mps")
+    return str(value).lower()
+
+
+def _pretrained(value: Any) -> bool | str:
+    if value is None or str(value).lower() in ("true", "false", "yes", "no", "none"):
+        return str(value).lower() in ("true", "yes")
+    is_file = text(value).endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors")) or os.path.isfile(path(value))
+    return path(value) if is_file else text(value)
+
+
+def _count_or_fraction(value: Any) -> float:
+    try:
+        return whole()(value) if isinstance(value, int) or value > 1 else number(0, 1, "(]")(value)
+    except (ValueError, TypeError):
+        raise ValueError("a count of images, or a fraction between 0 and 1") from None
+
+
+def _factors(value: Any) -> dict[str, float]:
+    # `param_groups.lr_factors.backbone.body=0.1` arrives nested, and means the pattern backbone.body.
+    flat = {}
+    for key, inner in mapping(value).items():
+        if isinstance(inner, dict):
+            flat.update({f"{key}.{name}": factor for name, factor in _factors(inner).items()})
+        else:
+            try:
+                flat[str(key)] = number()(inner)
+            except ValueError:
+                raise ValueError("a mapping of name patterns to factors, such as {fc: 10}") from None
+    return flat
+
+
+def _metric(value: Any) -> str:
+    name = text(value)
+    if name.startswith(("train/", "test/", "perf/", "lr/")):
+        raise ValueError("a validation metric, such as val/loss")
+    return name if name.startswith(("val/", "val_ema/")) else f"val/{name}"
+
+
+def _matching(pattern: str, wanted: str) -> Rule:
+    def rule(value: Any) -> str:
+        if not re.fullmatch(pattern, text(value)):
+            raise ValueError(wanted)
+        return str(value)
+
+    return rule
+
+
+_positive = number(ends="()")
+_share = number(0, 1, "(]")
+
+_BY_RULE: list[tuple[Rule, str]] = [
+    (
+        optional(text),
+        "name data.file_column data.label_column data.split_column logger.wandb.entity logger.wandb.group",
+    ),
+    (text, "model.name model.backbone"),
+    (path, "output_root"),
+    (
+        optional(path),
+        "init_from data.root data.images data.train_annotations data.val_annotations data.test_annotations",
+    ),
+    (boolean, "allow_changes restart optimizer.nesterov optimizer.amsgrad sampler.group_by_aspect"),
+    (
+        boolean,
+        "trainer.sync_bn trainer.compile trainer.deterministic trainer.profile data.flip data.skip_unreadable",
+    ),
+    (optional(boolean), "trainer.channels_last"),
+    (
+        whole(0),
+        "seed sampler.subset_seed data.cache_mb task.pictures data.val_images data.test_images data.crop_padding",
+    ),
+    (
+        whole(),
+        "trainer.epochs trainer.accumulate trainer.processes trainer.log_every_steps trainer.eval_every_epochs",
+    ),
+    (whole(), "data.batch_size data.train_images model.depth model.fpn_channels model.head_width"),
+    (optional(whole(0)), "data.workers scheduler.warmup_steps"),
+    (optional(whole()), "trainer.max_steps trainer.steps_per_epoch trainer.stop_after_steps trainer.threads"),
+    (optional(whole()), "trainer.checkpoint_every_steps monitor.patience sampler.subset_size"),
+    (optional(whole()), "data.eval_batch_size data.image_size data.eval_size data.max_size"),
+    (number(), "optimizer.lr optimizer.weight_decay optimizer.eps task.mixup_alpha task.cutmix_alpha"),
+    (_positive, "lr_scale trainer.initial_loss_scale trainer.clip.threshold scheduler.gamma"),
+    (optional(_positive), "trainer.stop_after_minutes trainer.checkpoint_every_minutes"),
+    (
+        optional(number()),
+        "param_groups.norm_weight_decay param_groups.bias_weight_decay param_groups.bias_lr_factor",
+    ),
+    (optional(number()), "scheduler.warmup_epochs task.mixup_off_epoch"),
+    (number(0, 1), "optimizer.momentum model.dropout task.label_smoothing"),
+    (number(0, 1, "[]"), "scheduler.warmup_fraction scheduler.warmup_start scheduler.final_factor"),
+    (_share, "sampler.subset_ratio sampler.threshold data.min_crop_area data.eval_crop"),
+    (number(0, 1, "()"), "data.val_fraction"),
+    (optional(number(0, 1)), "trainer.ema_decay"),
+    (optional(number(1)), "data.shrink"),
+    (number(0, math.inf, "(]"), "trainer.clip.p"),
+    (precision, "trainer.amp trainer.eval_amp"),
+    (_device, "trainer.device"),
+    (_pretrained, "model.pretrained"),
+    (optional(_count_or_fraction), "data.eval_subset"),
+    (optional(_metric), "monitor.metric"),
+    (optional(one_of("max", "min")), "monitor.mode"),
+    (one_of("none", "norm", "norm_per_param", "value"), "trainer.clip.mode"),
+    (one_of("none", "stats", "all"), "trainer.freeze_bn"),
+    (one_of("none", "basic", "strong"), "data.augment"),
+    (one_of(1, 3), "data.channels"),
+    (one_of("fasterrcnn", "retinanet", "fcos", "maskrcnn", "keypointrcnn"), "model.detector"),
+    (optional(one_of("bbox", "segm", "keypoints")), "task.iou_type"),
+    (one_of("auto", "pycocotools", "hotcoco"), "task.evaluator"),
+    (one_of("auto", "online", "offline", "disabled"), "logger.wandb.mode"),
+    (list_of(text), "param_groups.no_decay param_groups.freeze"),
+    (list_of(number(0, 1), 2, 2), "optimizer.betas"),
+    (list_of(whole(), 1), "model.widths"),
+    (optional(list_of(_positive)), "scheduler.milestones data.keypoint_sigmas"),
+    (list_of(_positive, 2, 2), "data.scale_range"),
+    (_factors, "param_groups.lr_factors"),
+    (mapping, "model.options"),
+    (list_of(_matching(r".{1,64}", "of at most 64 characters")), "logger.wandb.tags"),
+    (
+        optional(_matching(r"[^/\\,#?%:]{1,128}", r"a name without any of / \ , # ? % :")),
+        "logger.wandb.project",
+    ),
+]
+RULES = {key: rule for rule, keys in _BY_RULE for key in keys.split()}

@@ -1,0 +1,93 @@
+"""What the shipped YAML files define. They are the one list of keys and defaults."""
+
+import copy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.config.tree import Settings, flatten, merged
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds the folders inside the package; a checkout holds them beside it.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+SWEEPS = CONF.parent / "sweeps"
+
+COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
+GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
+
+# Arguments of torch's optimizers that the files leave at torch's defaults.
+_TORCH_ARGUMENTS = {
+    "torch.optim.SGD": {"dampening", "maximize", "foreach", "fused"},
+    "torch.optim.Adam": {"maximize", "foreach", "fused", "capturable", "decoupled_weight_decay"},
+    "torch.optim.AdamW": {"maximize", "foreach", "fused", "capturable"},
+}
+
+
+def load_yaml(text: str) -> Any:
+    return yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+def root() -> Settings:
+    """The top-level keys that belong to no group."""
+    return {k: copy.deepcopy(v) for k, v in _file(CONF / "config.yaml").items() if k not in ("defaults", "hydra")}
+
+
+@cache
+def option(group: str, name: str) -> Settings:
+    """One group file, merged with the files of its group that it builds on."""
+    content = _file(CONF / group / f"{name}.yaml")
+    result: Settings = {}
+    for parent in content.get("defaults", []):
+        if isinstance(parent, str) and parent != "_self_":
+            result = merged(result, option(group, parent.partition("@")[0]))
+    # A file that also chooses other groups is global, and nests its own keys under its group.
+    own = content[group] if group in content else {k: v for k, v in content.items() if k != "defaults"}
+    return merged(result, own)
+
+
+@cache
+def options(group: str) -> dict[str, Settings]:
+    names = sorted(path.stem for path in (CONF / group).glob("[!_]*.yaml"))
+    return {name: option(group, name) for name in names}
+
+
+def defaults_for(group: str, section: Settings) -> Settings | None:
+    """The shipped file that a section is an instance of, or None for the user's own component."""
+    if group == "trainer":
+        return option("trainer", "default")
+    marker = "name" if group == "scheduler" else "_target_"
+    alike = [found for found in options(group).values() if found.get(marker) == section.get(marker)]
+    return alike[0] if alike else None
+
+
+def keys_of(defaults: Settings) -> set[str]:
+    return set(defaults) | _TORCH_ARGUMENTS.get(defaults.get("_target_", ""), set())
+
+
+@cache
+def known_keys() -> frozenset[str]:
+    """Every dotted key that some shipped file defines."""
+    keys = set(flatten(root())) | {"param_groups.lr_factors"}
+    for group in GROUPS:
+        for found in options(group).values():
+            keys |= set(flatten(found, f"{group}."))
+            keys |= {f"{group}.{key}" for key in keys_of(found) if not found.get(key)}
+    return frozenset(key for key in keys if not key.endswith("_target_"))
+
+
+@cache
+def targets() -> frozenset[str]:
+    return frozenset(
+        value
+        for group in GROUPS
+        for found in options(group).values()
+        for key, value in flatten(found).items()
+        if key.endswith("_target_")
+    )
+
+
+@cache
+def _file(path: Path) -> Settings:
+    return load_yaml(path.read_text(encoding="utf-8"))

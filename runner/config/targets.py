@@ -1,0 +1,96 @@
+"""Builds the object that a `_target_` node names. The only caller of Hydra's `instantiate`."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import get_object, instantiate
+
+from runner.config import shipped
+from runner.config.tree import Settings
+from runner.errors import UserError, nearest
+
+
+def locate(node: Settings, key: str) -> Callable[..., Any]:
+    target = str(node["_target_"])
+    # Only now does the working directory become importable: with shipped components alone, a run
+    # opened from inside a stranger's folder must import nothing from it.
+    if target not in shipped.targets() and os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+    try:
+        found = get_object(target)
+    except (ImportError, ValueError) as error:
+        raise UserError(
+            f"{key}._target_: cannot import {target} ({error.__cause__ or error}). "
+            "Run from the folder that holds the module, or install it."
+        ) from error
+    if not callable(found):
+        raise UserError(f"{key}._target_: {target} is not a class or function.")
+    return found
+
+
+def accepts(node: Settings, key: str, argument: str) -> bool:
+    return argument in _parameters(locate(node, key))
+
+
+def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
+    """Calls the node's target with its keys, and with each offered argument that its signature names.
+
+    An offered callable wrapped in `Lazy` is evaluated only if it is taken.
+    """
+    parameters = _parameters(locate(node, key))
+    taken = {name: value for name, value in offered.items() if name in parameters and name not in node}
+    _check(node, key, {*taken, *list(parameters)[: len(positional)]})
+    try:
+        # A partial keeps the run's objects away from OmegaConf, which would wrap or reject them.
+        partial = instantiate(_literal(node), _partial_=True, _convert_="all")
+    except InstantiationException as error:
+        raise (error.__cause__ or UserError(f"{key}: {error}")) from None
+    return partial(*positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
+
+
+class Lazy:
+    def __init__(self, make: Callable[[], Any]) -> None:
+        self.make = make
+
+
+def _check(node: Settings, key: str, supplied: set[str]) -> None:
+    parameters = _parameters(locate(node, key))
+    open_ended = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name, value in node.items():
+        if not name.startswith("_") and name not in parameters and not open_ended:
+            raise UserError(
+                f"{key}.{name} is not an argument of {node['_target_']}.{nearest(name, parameters)} "
+                f"It takes: {', '.join(parameters)}."
+            )
+        for inner in value if isinstance(value, list) else [value]:
+            if isinstance(inner, dict) and "_target_" in inner:
+                _check(inner, f"{key}.{name}", set())
+    if "_args_" in node or (node.get("_partial_") and not supplied):
+        return
+    for name, parameter in parameters.items():
+        required = parameter.default is parameter.empty and parameter.kind not in (
+            parameter.VAR_KEYWORD,
+            parameter.VAR_POSITIONAL,
+        )
+        if required and name not in node and name not in supplied:
+            raise UserError(f"{node['_target_']} needs the argument {name}. Add {key}.{name} to its config.")
+
+
+def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    try:
+        return dict(inspect.signature(target).parameters)
+    except ValueError:
+        return {}  # built-in types have no signature
+
+
+def _literal(value: Any) -> Any:
+    """Settings are resolved already, so a `${` left in one is text."""
+    if isinstance(value, dict):
+        return {key: _literal(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_literal(inner) for inner in value]
+    return value.replace("${", r"\${") if isinstance(value, str) else value

@@ -1,0 +1,47 @@
+"""Dotted-key access to nested settings."""
+
+from typing import Any
+
+Settings = dict[str, Any]
+
+
+def flatten(tree: Settings, prefix: str = "") -> Settings:
+    """The leaves by dotted key. A list is a leaf; an empty mapping has none."""
+    flat: Settings = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def get(tree: Settings, key: str, default: Any = None) -> Any:
+    node: Any = tree
+    for part in key.split("."):
+        if not isinstance(node, dict) or part not in node:
+            return default
+        node = node[part]
+    return node
+
+
+def put(tree: Settings, key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for part in parents:
+        if not isinstance(tree.get(part), dict):
+            tree[part] = {}
+        tree = tree[part]
+    tree[last] = value
+
+
+def merged(base: Settings, top: Settings) -> Settings:
+    result = dict(base)
+    for key, value in top.items():
+        both = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both else value
+    return result
+
+
+def under(key: str, *prefixes: str) -> bool:
+    """Whether the key is one of the prefixes or lies inside one."""
+    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)

@@ -1,0 +1,1 @@
+"""Readers, image decoding, augmentation, samplers and loading."""

@@ -1,0 +1,95 @@
+"""From what a reader found to the splits that a run uses."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from runner.data.checks import damaged_images, identical_images, thin_classes
+from runner.data.splits import Problem, Source, Split, fixed_subset, hold_out
+from runner.errors import UserError
+
+_SHOWN_ERRORS = 10
+
+
+@dataclass
+class Data:
+    classes: list[str]
+    splits: dict[str, Split]
+    problems: list[Problem]
+    skipped: int  # unreadable images that were left out
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {name: split.fingerprint() for name, split in self.splits.items()}
+
+    def description(self) -> dict[str, Any]:
+        images = {name: len(split) for name, split in self.splits.items()}
+        return {
+            "fingerprint": self.fingerprints,
+            "images": images,
+            "classes": len(self.classes),
+            "skipped_images": self.skipped,
+        }
+
+    def raise_errors(self) -> None:
+        errors = [problem.message for problem in self.problems if problem.level == "error"]
+        if errors:
+            more = (
+                [f"... and {len(errors) - _SHOWN_ERRORS} more. `check` lists them all."]
+                if len(errors) > _SHOWN_ERRORS
+                else []
+            )
+            raise UserError("\n".join(errors[:_SHOWN_ERRORS] + more))
+
+
+def assemble(
+    source: Source,
+    *,
+    val_fraction: float | None,
+    eval_subset: float | None,
+    skip_unreadable: bool,
+    thorough: bool = False,
+    classes: list[str] | None = None,
+    only: str | None = None,
+) -> Data:
+    """Holds out validation data if there is none, matches classes by name and runs the checks.
+
+    To score a trained model, give its `classes` and the `only` split that is wanted.
+    """
+    splits, problems = dict(source.splits), list(source.problems)
+    if classes is None and "train" not in splits:
+        raise UserError(
+            f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
+        )
+    if "val" not in splits and "train" in splits and val_fraction and only in (None, "val"):
+        splits["train"], splits["val"] = hold_out(splits["train"], val_fraction)
+        problems.append(
+            Problem(
+                "info",
+                f"The data has no validation split, so {len(splits['val'])} training images are held out as one.",
+            )
+        )
+    if only is not None and only not in splits:
+        raise UserError(f"The data has no {only} split, only {' and '.join(splits)}.")
+    classes = classes or splits["train"].classes
+    names = [name for name in ("train", "val", "test") if name in splits and only in (None, name)]
+    splits = {name: splits[name].with_classes(classes, name) for name in names}
+
+    skipped = 0
+    for name, split in splits.items():
+        # Skipping decodes everything first, so that the data's length never changes in mid-run.
+        damaged = damaged_images(split, thorough or skip_unreadable)
+        if skip_unreadable and damaged:
+            splits[name] = split.take(np.setdiff1d(np.arange(len(split)), list(damaged)))
+            skipped += len(damaged)
+            problems.append(Problem("warning", f"{len(damaged)} unreadable image(s) of {name} are skipped."))
+        hint = "" if skip_unreadable else " Mend it, or set data.skip_unreadable=true."
+        problems += [
+            Problem("warning" if skip_unreadable else "error", f"{reason}{hint}") for reason in damaged.values()
+        ]
+    problems += thin_classes(splits) + identical_images(splits, thorough)
+    if eval_subset and "val" in splits:
+        splits["val"] = fixed_subset(splits["val"], eval_subset)
+    return Data(classes, splits, problems, skipped)

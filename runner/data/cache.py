@@ -1,0 +1,50 @@
+"""A bounded cache of decoded images, shared with forked loader workers."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+_HEADER = 16
+
+
+class ImageCache:
+    """The first images that fit the budget each own a slot. Under shuffling, evicting would gain nothing.
+
+    Memory is only committed as it is written, and two workers that race for a slot write the same bytes.
+    """
+
+    def __init__(self, sizes: np.ndarray, budget_mb: float) -> None:
+        """`sizes` holds the most bytes that each image can need."""
+        starts = np.concatenate([[0], np.cumsum((sizes + _HEADER + 15) // 16 * 16)])
+        self._starts = starts[starts <= budget_mb * 2**20]
+        self._memory = mmap.mmap(-1, int(self._starts[-1])) if len(self._starts) > 1 else None
+
+    def get(self, index: int, decode: Callable[[int], torch.Tensor]) -> torch.Tensor:
+        """The uint8 image. A hit and a miss have the same pixels and layout."""
+        if self._memory is None or index + 1 >= len(self._starts):
+            return _interleaved(decode(index))
+        start, end = self._starts[index : index + 2]
+        slot = np.frombuffer(self._memory, np.uint8, end - start, start)
+        header, pixels = slot[:_HEADER].view(np.int32), slot[_HEADER:]
+        if header[0]:
+            height, width, channels = header[1:].tolist()
+            return torch.from_numpy(
+                pixels[: height * width * channels].reshape(height, width, channels).copy()
+            ).permute(2, 0, 1)
+        image = _interleaved(decode(index))
+        if image.numel() <= len(pixels):
+            stored = image.permute(1, 2, 0).numpy()
+            pixels[: stored.size] = stored.reshape(-1)
+            header[1:] = stored.shape
+            header[0] = 1  # last, so that no reader sees half an image
+        return image
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_memory": None}  # where workers are spawned, they go without
+
+
+def _interleaved(image: torch.Tensor) -> torch.Tensor:
+    return image.permute(1, 2, 0).contiguous().permute(2, 0, 1)

@@ -1,0 +1,117 @@
+"""Finds what would make a score wrong or stop a run late: damaged files, leaks between splits, empty classes."""
+
+import hashlib
+import itertools
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from runner.data.custom import CustomSplit
+from runner.data.images import UnreadableImage, verify
+from runner.data.splits import Problem, Split
+from runner.data.tensors import TensorSplit
+from runner.errors import some
+from runner.machine import available_cores
+
+# A larger split is only sampled at the start of training. `runner check` reads all of it.
+QUICK_CHECK_FILES = 20_000
+
+
+def damaged_images(split: Split, thorough: bool) -> dict[int, str]:
+    """The reason for each sample that cannot be used, by index."""
+    if not len(split) or split.path(0) is None:
+        return {}
+
+    def examine(index: int) -> str | None:
+        path, stated = split.path(index), split.stated_size(index)
+        assert path is not None
+        try:
+            size = verify(path, thorough)
+        except UnreadableImage as error:
+            return str(error)
+        return size_mismatch(path, size, stated) if stated else None
+
+    indices = range(0, len(split), 1 if thorough else 1 + (len(split) - 1) // QUICK_CHECK_FILES)
+    found = {}
+    with ThreadPoolExecutor(min(16, available_cores())) as pool:
+        for start in range(0, len(indices), 1024):  # in parts, so that Ctrl-C does not wait for all
+            part = indices[start : start + 1024]
+            found |= {index: reason for index, reason in zip(part, pool.map(examine, part), strict=True) if reason}
+    return found
+
+
+def size_mismatch(path: Path, size: tuple[int, int], stated: tuple[int, int]) -> str | None:
+    if size == stated:
+        return None
+    hint = " The labels may ignore its EXIF rotation; images are always turned upright." if size == stated[::-1] else ""
+    return f"{path} is {size[0]}x{size[1]} pixels, but its annotations say {stated[0]}x{stated[1]}.{hint}"
+
+
+def identical_images(splits: dict[str, Split], thorough: bool) -> list[Problem]:
+    """Images whose bytes are in two splits, which inflates the score of the later one."""
+    if not thorough and sum(map(len, splits.values())) > QUICK_CHECK_FILES:
+        return []
+    sizes = {name: _file_sizes(split) for name, split in splits.items()}
+    seen: dict[bytes, dict[str, str]] = defaultdict(dict)
+    for name, split in splits.items():
+        elsewhere = {size for other in splits if other != name for size in sizes[other].values()}
+        if isinstance(split, TensorSplit):
+            for index, image in enumerate(split.images.numpy()):
+                seen[hashlib.sha1(image.tobytes()).digest()][name] = split.name(index)
+        for index, size in sizes[name].items():
+            if size in elsewhere and (path := split.path(index)):
+                with suppress(OSError), path.open("rb") as file:
+                    seen[hashlib.file_digest(file, "sha1").digest()][name] = split.name(index)
+    problems = []
+    for first, second in itertools.combinations(splits, 2):
+        pairs = [f"{names[first]} = {names[second]}" for names in seen.values() if first in names and second in names]
+        if pairs:
+            message = f"{len(pairs)} identical image(s) are in both {first} and {second}, which inflates the {second} score: {some(pairs, 3)}."
+            problems.append(Problem("warning", message))
+    return problems
+
+
+def _file_sizes(split: Split) -> dict[int, int]:
+    sizes = {}
+    for index in range(len(split)) if len(split) and split.path(0) else ():
+        with suppress(OSError):
+            sizes[index] = Path(str(split.path(index))).stat().st_size
+    return sizes
+
+
+def thin_classes(splits: dict[str, Split]) -> list[Problem]:
+    problems = [
+        Problem("error", f"The {name} split has no samples.") for name, split in splits.items() if not len(split)
+    ]
+    if problems or any(isinstance(split, CustomSplit) for split in splits.values()):
+        return problems  # counting a user's dataset could mean loading all of it
+    counts = {name: split.class_counts() for name, split in splits.items()}
+    problems = [
+        Problem("error", f"The {name} split has no usable annotations.") for name in counts if not counts[name].any()
+    ]
+    if problems or "train" not in splits:
+        return problems
+    classes = np.array(splits["train"].classes, dtype=object)
+    if len(classes) < 2 and isinstance(splits["train"].labels(), np.ndarray):
+        return [
+            Problem(
+                "error",
+                f"Classification needs two classes or more, but the data has only {classes[0]!r}. Check data.root.",
+            )
+        ]
+    for name in [name for name in splits if name != "train"]:
+        if len(absent := classes[(counts["train"] > 0) & (counts[name] == 0)]):
+            problems.append(
+                Problem(
+                    "warning",
+                    f"The {name} split has no sample of {some(list(absent))}, so its score leaves them out.",
+                )
+            )
+        if len(unseen := classes[(counts["train"] == 0) & (counts[name] > 0)]):
+            problems.append(
+                Problem("warning", f"The {name} split has {some(list(unseen))}, of which training has no sample.")
+            )
+    return problems

@@ -1,0 +1,122 @@
+"""The one image reader, for training, evaluation and prediction.
+
+An image is turned upright by its EXIF orientation, laid on white if it has transparency, scaled to 8
+bits if it has more, and converted to RGB or grey. The format comes from the content, not the extension.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from runner.errors import UserError
+
+MAX_PIXELS = 250_000_000
+# Pillow refuses at twice its limit, and its default would refuse a 200-megapixel phone photograph.
+Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS) if Image.MAX_IMAGE_PIXELS else None
+
+# Named, because some of Pillow's other formats start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
+
+
+class UnreadableImage(UserError):
+    pass
+
+
+def read_image(path: Path, channels: int = 3, at_least: int | None = None) -> torch.Tensor:
+    """uint8 of shape (channels, height, width).
+
+    With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
+    that many pixels.
+    """
+    mode = "L" if channels == 1 else "RGB"
+    with _opened(path) as image:
+        if at_least and min(image.size) >= 2 * at_least:
+            scale = at_least / min(image.size)
+            image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
+        turn = _TURNS.get(_orientation(image))
+        image.load()
+        picture = _eight_bit_opaque(image)
+        picture = picture if picture.mode == mode else picture.convert(mode)
+        pixels = np.array(picture if turn is None else picture.transpose(turn))
+    return torch.from_numpy(pixels.reshape(*pixels.shape[:2], channels)).permute(2, 0, 1)
+
+
+def upright_size(path: Path) -> tuple[int, int]:
+    """Width and height, from the header."""
+    with _opened(path) as image:
+        return (image.height, image.width) if _orientation(image) >= 5 else image.size
+
+
+def verify(path: Path, thorough: bool) -> tuple[int, int]:
+    """The upright size of a readable image. Unless `thorough`, a file that ends as it should is not decoded."""
+    with _opened(path) as image:
+        ending = _ENDINGS.get(image.format or "")
+        size = (image.height, image.width) if _orientation(image) >= 5 else image.size
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 16))
+            complete = ending is not None and file.read().endswith(ending)
+    if thorough or not complete:
+        read_image(path, at_least=8)
+    return size
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path, formats=_FORMATS) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.") from None
+    except FileNotFoundError:
+        raise UnreadableImage(f"{path} is missing.") from None
+    except UnidentifiedImageError:
+        why = "is empty" if not path.stat().st_size else "is not an image in a supported format"
+        hint = " Convert HEIC photographs to JPEG." if path.suffix.lower() in (".heic", ".heif") else ""
+        raise UnreadableImage(f"{path} {why}.{hint}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise UnreadableImage(f"{path} cannot be read: {error}.") from error
+
+
+def _orientation(image: Image.Image) -> int:
+    # Pillow turns a TIFF by itself. Asking a PNG without an early EXIF chunk would decode it.
+    if image.format == "TIFF" or not any(key in image.info for key in ("exif", "xmp", "Raw profile type exif")):
+        return 1
+    try:
+        value = image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError, OSError):  # damaged metadata is no reason to lose the picture
+        return 1
+    return value if value in _TURNS else 1
+
+
+def _eight_bit_opaque(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
+        values = np.asarray(image)
+        top = 65535 if image.mode != "F" else 1
+        if not (values.min() >= 0 and values.max() <= top):
+            raise ValueError(f"its values lie outside 0 to {top}, so their scale is unknown; save it with 8 or 16 bits")
+        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF data")

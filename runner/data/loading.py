@@ -1,0 +1,182 @@
+"""Makes batches on the training device. A batch depends on its position alone, never on the workers."""
+
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from threadpoolctl import ThreadpoolController
+from torch.utils.data import DataLoader, Dataset
+
+from runner.clock import ceil_div
+from runner.data.order import Order
+from runner.data.tensors import DRAWS_PER_SAMPLE, TensorImages
+from runner.errors import UserError
+from runner.machine import exit_with_parent
+from runner.seeds import derive, seed_globals
+
+Request = list[tuple[int, int]]  # a dataset index and a seed for each sample of a batch
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if isinstance(batch, Mapping):
+        return {key: move(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [move(item, device) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return batch
+
+
+@dataclass
+class Loader:
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+    device: torch.device
+    workers: int
+
+    def load(self, requests: Iterable[Request], in_process: bool = False) -> Generator[Any, None, None]:
+        maker = _BatchMaker(self.dataset, self.collate)
+        made = _made_here(maker, requests) if in_process or not self.workers else self._made_by_workers(maker, requests)
+        finish = self.dataset.finish if type(self.dataset).__module__.startswith("runner.") else None
+        with closing(made):
+            for batch in made:
+                if isinstance(batch, UserError):
+                    raise batch
+                batch = batch if self.device.type == "cpu" else move(batch, self.device)
+                yield finish(batch) if finish else batch
+
+    def _made_by_workers(self, maker: "_BatchMaker", requests: Iterable[Request]) -> Generator[Any, None, None]:
+        loader = DataLoader(
+            maker,
+            batch_size=None,
+            sampler=requests,
+            collate_fn=_unchanged,
+            num_workers=self.workers,
+            worker_init_fn=_start_worker,
+            pin_memory=self.device.type == "cuda",
+            prefetch_factor=4,
+            generator=torch.Generator(),  # or starting it would draw from the global generator
+        )
+        batches: Any = iter(loader)
+        try:
+            yield from batches
+        finally:
+            batches._shutdown_workers()
+            for worker in batches._workers:
+                worker.kill()  # they ignore the SIGTERM with which torch ends a slow one
+                worker.join()
+
+
+@dataclass
+class TrainBatches:
+    loader: Loader
+    order: Order
+    seed: int
+    accumulate: int
+    rank: int
+    ranks: int
+    name: Callable[[int], str]
+
+    def from_step(self, start: int, in_process: bool = False) -> Generator[list[Any], None, None]:
+        """This rank's micro-batches, one list for each step."""
+        steps = range(start, max(self.order.clock.total_steps, start + 1))
+        if isinstance(self.loader.dataset, TensorImages):
+            yield from map(self._from_memory, steps)
+            return
+        with closing(self.loader.load(self._requests(steps), in_process)) as batches:
+            for _ in steps:
+                yield [next(batches) for _ in range(self.accumulate)]
+
+    def names(self, step: int) -> list[str]:
+        return [self.name(index) for index in self.order.indices(step).tolist()]
+
+    def _slices(self) -> list[slice]:
+        size = self.order.clock.batch_size // (self.ranks * self.accumulate)
+        first = self.rank * self.accumulate
+        return [slice(part * size, (part + 1) * size) for part in range(first, first + self.accumulate)]
+
+    def _from_memory(self, step: int) -> list[Any]:
+        indices = self.order.indices(step)
+        # Drawn for the whole step, so that ranks and accumulation cannot change a sample's draws.
+        generator = torch.Generator().manual_seed(derive(self.seed, "augment batch", step))
+        draws = torch.rand(len(indices), DRAWS_PER_SAMPLE, generator=generator)
+        return [self.loader.dataset.batch(indices[part], draws[part]) for part in self._slices()]
+
+    def _requests(self, steps: range) -> Iterator[Request]:
+        for step in steps:
+            placed = list(enumerate(self.order.indices(step).tolist(), step * self.order.clock.batch_size))
+            for part in self._slices():
+                yield [(index, derive(self.seed, "augment", position)) for position, index in placed[part]]
+
+
+@dataclass
+class EvalBatches:
+    loader: Loader
+    batch_size: int
+
+    @property
+    def dataset(self) -> Any:
+        return self.loader.dataset
+
+    def __len__(self) -> int:
+        return ceil_div(len(self.dataset), self.batch_size)
+
+    def shard(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
+        """Ranks take whole batches in turn. Nothing is padded, and a batch is the same however many they are."""
+        starts = range(rank * self.batch_size, len(self.dataset), ranks * self.batch_size)
+        parts = (np.arange(start, min(start + self.batch_size, len(self.dataset))) for start in starts)
+        if isinstance(self.dataset, TensorImages):
+            yield from map(self.dataset.batch, parts)
+        elif starts:
+            yield from self.loader.load(
+                [(index, derive("evaluate", index)) for index in part.tolist()] for part in parts
+            )
+
+
+@dataclass
+class _BatchMaker(Dataset[Any]):
+    dataset: Any
+    collate: Callable[[list[Any]], Any]
+
+    def __getitem__(self, request: Request) -> Any:
+        samples = []
+        try:
+            for index, seed in request:
+                seed_globals(seed)
+                samples.append(self.dataset[index])
+        except UserError as error:
+            return error  # raised in a worker, it would arrive wrapped in a traceback
+        return self.collate(samples)
+
+
+def _made_here(maker: _BatchMaker, requests: Iterable[Request]) -> Generator[Any, None, None]:
+    for request in requests:
+        # One thread, as in a worker, because a parallel sum rounds differently.
+        # torch.set_num_threads would empty oneDNN's kernel cache at every step.
+        with _openmp().limit(limits=1):
+            batch = maker[request]
+        yield batch
+
+
+@cache
+def _openmp() -> Any:
+    torch.get_num_threads()  # torch sets OpenMP's count on first use, which would undo the limit
+    return ThreadpoolController().select(user_api="openmp")
+
+
+def _start_worker(worker: int) -> None:
+    # A terminal or Slurm signals the whole group. The main process needs its workers until it has saved.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"):
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    exit_with_parent()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

@@ -1,0 +1,70 @@
+"""How pixels become a model's input. A checkpoint carries this, so evaluation repeats it exactly."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    kind: str  # classification, detection, or none for a user's dataset
+    channels: int | None
+    size: int | None  # classification: the side of a training image; detection: the shorter side
+    width: int | None = None  # of a user's images, which need not be square
+    eval_size: int | None = None  # the side of the centre crop
+    eval_resize: int | None = None  # the shorter side before that crop
+    max_size: int | None = None  # detection: the limit of the longer side
+    mean: tuple[float, ...] = IMAGENET_MEAN
+    std: tuple[float, ...] = IMAGENET_STD
+    interpolation: str = "bilinear"
+
+    def normalised_like(self, other: Any) -> "Preprocessing":
+        """With the mean, std and interpolation of `other`, averaged over colours for grey images."""
+
+        def fit(values: tuple[float, ...]) -> tuple[float, ...]:
+            return (
+                tuple(values) if len(values) == self.channels else (sum(values) / len(values),) * (self.channels or 1)
+            )
+
+        return replace(self, mean=fit(other.mean), std=fit(other.std), interpolation=other.interpolation)
+
+
+@dataclass(frozen=True)
+class View:
+    """How to present a split: for evaluation, unless `training` says otherwise."""
+
+    preprocessing: Preprocessing
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    channels_last: bool = False
+    training: bool = False
+    augment: str = "none"
+    flip: bool = False
+    crop_padding: int = 0
+    min_crop_area: float = 1.0
+    shrink: float | None = None
+    scale_range: tuple[float, float] = (1.0, 1.0)
+    cache_mb: float = 0
+
+
+class Normaliser:
+    """Turns a batch of 0 to 255 pixels into the model's floats, on the training device."""
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._format = torch.channels_last if view.channels_last else torch.contiguous_format
+        self._terms: tuple[torch.Tensor, torch.Tensor] | None = None
+
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        if self._terms is None:
+            mean, std = (
+                torch.tensor(v).view(1, -1, 1, 1) for v in (self._view.preprocessing.mean, self._view.preprocessing.std)
+            )
+            self._terms = (1 / (255 * std)).to(images.device), (-mean / std).to(images.device)
+        return images.to(torch.float32, memory_format=self._format, copy=True).mul_(self._terms[0]).add_(self._terms[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_terms": None}  # GPU tensors stay out of loader workers

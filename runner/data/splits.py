@@ -1,0 +1,162 @@
+"""What every reader gives: splits of labelled samples, and what it noticed while reading them."""
+
+import hashlib
+import unicodedata
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from runner.data.preprocessing import Preprocessing, View
+from runner.errors import UserError, nearest, some
+from runner.seeds import derive, numpy_stream
+
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
+}
+_HASHED_FILES = 500
+_HASHED_BYTES = 2**16
+
+
+@dataclass(frozen=True)
+class Problem:
+    level: str  # error, warning or info
+    message: str
+
+
+class Split(ABC):
+    classes: list[str]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def labels(self) -> Any:
+        """Each sample's class index, or for detection the list of its objects' class indices."""
+
+    @abstractmethod
+    def take(self, indices: np.ndarray) -> Self: ...
+
+    @abstractmethod
+    def with_classes(self, classes: list[str], name: str) -> Self:
+        """The split with its labels matched to `classes` by name. `name` is for the error message."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Changes with the samples and labels, and not with where they are stored."""
+
+    @abstractmethod
+    def preprocessing(self, **sizes: Any) -> Preprocessing:
+        """How to prepare this kind of image, given the data's size settings."""
+
+    @abstractmethod
+    def dataset(self, view: View) -> Any: ...
+
+    def name(self, index: int) -> str:
+        return f"#{index}"
+
+    def path(self, index: int) -> Path | None:
+        return None
+
+    def stated_size(self, index: int) -> tuple[int, int] | None:
+        """The width and height that the labels were drawn on."""
+        return None
+
+    def class_counts(self) -> np.ndarray:
+        return np.bincount(self.labels(), minlength=len(self.classes))
+
+    def annotation_count(self) -> int:
+        return len(self)
+
+    def details(self) -> dict[str, Any]:
+        """Whatever else a prediction needs to be written in the data's own terms."""
+        return {}
+
+
+@dataclass
+class Source:
+    splits: dict[str, Split]
+    problems: list[Problem] = field(default_factory=list)
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)  # of the files, before any repair
+
+    def __post_init__(self) -> None:
+        for name, split in self.splits.items():
+            self.counts.setdefault(name, {"images": len(split), "annotations": split.annotation_count()})
+
+
+def class_name(text: str) -> str:
+    """macOS stores accented letters decomposed, and other systems composed."""
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], name: str) -> np.ndarray:
+    """For each of `own`, its index in `classes`. Refuses a class that is in use and not there."""
+    index = {label: position for position, label in enumerate(classes)}
+    unknown = [own[label] for label in np.unique(used) if own[label] not in index]
+    if unknown:
+        raise UserError(
+            f"The {name} split has classes that the training set lacks: {some([repr(u) for u in unknown])}."
+            f"{nearest(unknown[0], classes)} Classes are matched by name, and the known ones are {some(classes, 10)}."
+        )
+    return np.array([index.get(label, -1) for label in own], dtype=np.int64)
+
+
+def strata(labels: Any) -> np.ndarray:
+    """One class for each sample. An image with several counts for its rarest, and one with none for -1."""
+    if isinstance(labels, np.ndarray) or not len(labels) or np.ndim(labels[0]) == 0:
+        return np.asarray(labels, dtype=np.int64)
+    frequency = image_counts(labels)
+    return np.array([min(own, key=lambda c: (frequency[c], c)) if len(own) else -1 for own in labels], dtype=np.int64)
+
+
+def image_counts(labels: Any) -> np.ndarray:
+    """In how many samples each class appears."""
+    return np.bincount(np.array([c for own in labels for c in set(np.atleast_1d(own).tolist())], dtype=np.int64))
+
+
+def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
+    """A fixed, stratified validation set. It goes by name, so adding a file moves few of the others."""
+    groups = strata(split.labels())
+    rank = np.array([derive("hold out", unicodedata.normalize("NFC", split.name(i))) for i in range(len(split))])
+    held = np.zeros(len(split), dtype=bool)
+    for group in np.unique(groups):
+        members = np.flatnonzero(groups == group)
+        count = min(max(1, round(fraction * len(members))), len(members) - 1)
+        held[members[np.argsort(rank[members], kind="stable")[:count]]] = True
+    if not held.any():
+        raise UserError(
+            f"With {len(split)} image(s) and no class of two or more, none can be held out for validation. "
+            "Add images, or give a validation split."
+        )
+    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+
+
+def fixed_subset(split: Split, size: float) -> Split:
+    """`size` is a count if it is an int, and otherwise a fraction."""
+    count = size if isinstance(size, int) else max(1, round(size * len(split)))
+    return split.take(np.sort(numpy_stream("evaluation subset").permutation(len(split))[:count]))
+
+
+def digest(*parts: Any) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
+    return hashed.hexdigest()[:16]
+
+
+def files_digest(paths: Iterable[Path], count: int) -> str:
+    """Every file's size, and the first bytes of evenly spaced files: reading all would take too long."""
+    hashed = hashlib.sha256()
+    for index, path in enumerate(paths):
+        with suppress(OSError):
+            hashed.update(path.stat().st_size.to_bytes(8, "big"))
+            if index % (1 + count // _HASHED_FILES) == 0:
+                with path.open("rb") as file:
+                    hashed.update(file.read(_HASHED_BYTES))
+    return hashed.hexdigest()

@@ -1,0 +1,120 @@
+"""Small image sets that live in memory and are augmented a batch at a time."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from runner.data.preprocessing import Normaliser, Preprocessing, View
+from runner.data.splits import Split, class_mapping, digest
+
+# The columns of a batch's random draws: one row for each sample.
+_SHIFT_Y, _SHIFT_X, _FLIP, _BRIGHTNESS, _CONTRAST, _ERASE, _ERASE_Y, _ERASE_X = range(8)
+DRAWS_PER_SAMPLE = 8
+
+
+@dataclass
+class TensorSplit(Split):
+    images: torch.Tensor  # uint8, (n, channels, side, side)
+    targets: np.ndarray
+    classes: list[str]
+    rows: np.ndarray | None = None  # each sample's place in the published set
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def labels(self) -> np.ndarray:
+        return self.targets
+
+    def name(self, index: int) -> str:
+        return f"#{index if self.rows is None else self.rows[index]}"
+
+    def take(self, indices: np.ndarray) -> Self:
+        rows = indices if self.rows is None else self.rows[indices]
+        return replace(self, images=self.images[torch.from_numpy(indices)], targets=self.targets[indices], rows=rows)
+
+    def with_classes(self, classes: list[str], name: str) -> Self:
+        return replace(
+            self,
+            targets=class_mapping(self.classes, self.targets, classes, name)[self.targets],
+            classes=classes,
+        )
+
+    def fingerprint(self) -> str:
+        return digest(self.images.numpy(), self.targets, self.classes)
+
+    def preprocessing(self, **sizes: Any) -> Preprocessing:
+        # From a histogram, because a float sum would depend on the number of threads.
+        counts = np.array([torch.bincount(plane.flatten(), minlength=256).numpy() for plane in self.images.unbind(1)])
+        shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
+        mean = shares @ levels
+        std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
+        side = sizes["image_size"] or self.images.shape[-1]
+        return Preprocessing(
+            "classification",
+            len(mean),
+            side,
+            eval_size=side,
+            eval_resize=side,
+            mean=tuple(mean.round(4).tolist()),
+            std=tuple(std.round(4).tolist()),
+        )
+
+    def dataset(self, view: View) -> "TensorImages":
+        return TensorImages(self, view)
+
+
+class TensorImages:
+    def __init__(self, split: TensorSplit, view: View) -> None:
+        self.classes = split.classes
+        self._view = view
+        self._images = split.images.to(view.device)
+        self._labels = torch.from_numpy(split.targets).to(view.device)
+        self._normalise = Normaliser(view)
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        """`draws` holds uniform numbers, DRAWS_PER_SAMPLE for each sample."""
+        view = self._view
+        rows = torch.from_numpy(indices).to(view.device, non_blocking=view.device.type == "cuda")
+        images = self._images.index_select(0, rows)
+        if draws is not None and view.augment != "none":
+            draws = draws.to(view.device, non_blocking=view.device.type == "cuda")
+            images = _shift_and_flip(images, draws, view.crop_padding, view.flip)
+            if view.augment == "strong":
+                images = _jitter_and_erase(images, draws)
+        if images.shape[1] != view.preprocessing.channels:  # a checkpoint that was trained on other data
+            images = images.float().mean(1, keepdim=True).expand(-1, view.preprocessing.channels or 1, -1, -1)
+        side = view.preprocessing.size if view.training else view.preprocessing.eval_size
+        if side != images.shape[-1]:
+            images = F.interpolate(images.float(), size=side, mode=view.preprocessing.interpolation, antialias=True)
+            images = images.round_().clamp_(0, 255)
+        return self._normalise(images), self._labels.index_select(0, rows)
+
+
+def _shift_and_flip(images: torch.Tensor, draws: torch.Tensor, padding: int, flip: bool) -> torch.Tensor:
+    count, _, height, width = images.shape
+    samples = torch.arange(count, device=images.device)
+    if padding:
+        top, left = (draws[:, _SHIFT_Y : _SHIFT_X + 1] * (2 * padding + 1)).long().unbind(1)
+        windows = F.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
+        images = windows[samples, :, top, left]
+    if flip:
+        images = torch.cat([images, images.flip(3)]).index_select(0, samples + count * (draws[:, _FLIP] < 0.5))
+    return images
+
+
+def _jitter_and_erase(images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:
+    """Brightness and contrast within 30%; in half of the images, a square of 0.4 sides turns to their mean."""
+    _, _, height, width = images.shape
+    draw = draws.T[:, :, None, None, None]
+    mean = images.sum(dim=(1, 2, 3), keepdim=True) / images[0].numel()
+    pixels = ((images - mean) * (0.7 + 0.6 * draw[_CONTRAST]) + mean) * (0.7 + 0.6 * draw[_BRIGHTNESS])
+    y = (torch.arange(height, device=images.device).view(1, 1, -1, 1) + 0.5) / height
+    x = (torch.arange(width, device=images.device).view(1, 1, 1, -1) + 0.5) / width
+    erased = ((y - draw[_ERASE_Y]).abs() < 0.2) & ((x - draw[_ERASE_X]).abs() < 0.2) & (draw[_ERASE] < 0.5)
+    return torch.where(erased, mean, pixels.clamp_(0, 255))

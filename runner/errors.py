@@ -1,0 +1,67 @@
+"""The failures that are shown as a short message instead of a traceback."""
+
+import difflib
+import errno
+from collections.abc import Iterable, Sequence
+
+
+class UserError(Exception):
+    """Bad config or data. The message says what, where and how to mend it. Exit code 2."""
+
+
+class RunError(Exception):
+    """A run diverged, or failed for a cause that the message names. Exit code 1."""
+
+
+class Interrupted(BaseException):
+    """A signal ended the work. Not an Exception, so that no launcher records it and moves on."""
+
+    def __init__(self, signal: int) -> None:
+        super().__init__(signal)
+        self.signal = signal
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """A sentence to append to a message that offers the closest spelling, or nothing."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def some(items: Sequence[object], limit: int = 5) -> str:
+    """The first few items and a count of the rest."""
+    shown = ", ".join(str(item) for item in items[:limit])
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
+
+
+def explained(error: BaseException) -> BaseException:
+    """The error with its remedy if it is a known failure of the machine; otherwise unchanged."""
+    text = str(error)
+    if isinstance(error, UserError | RunError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return RunError(
+            f"No space left to write {error.filename or 'the output'}. Earlier checkpoints are intact: "
+            "free some space, or move the run to a larger disk, and resume."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+        return RunError(
+            f"Cannot use {error.filename or 'a file'}: {error.strerror}. "
+            "Change its permissions, or choose another output_root."
+        )
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return RunError(
+            "Out of memory. Raise trainer.accumulate (the batch of a step stays the same), or lower "
+            "data.eval_batch_size; add allow_changes=true to resume with that. The allocator said: "
+            f"{text.partition(chr(10))[0]}"
+        )
+    if "DataLoader worker (pid" in text:
+        return RunError(
+            f"A loader process died, most often for lack of memory or of space in /dev/shm. ({text.strip()}) "
+            "Resume with fewer, such as data.workers=0: the result is the same."
+        )
+    return error
+
+
+def describe(error: BaseException) -> str:
+    error = explained(error)
+    return str(error) if isinstance(error, UserError | RunError) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,69 @@
+"""Composes one run from overrides and trains it."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.utils import run_job as hydra_run_job
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from runner.config.compose import Composer, chosen_options, name_output, resolve
+from runner.config.overrides import key_of
+from runner.config.saved import foreign_code
+from runner.config.validate import validate
+from runner.jobs.job import Job, Outcome, is_rank, run_job
+from runner.runs.directory import RunDirectory
+from runner.runs.display import show_result
+from runner.terminal import command, say, shell_path
+
+log = logging.getLogger(__name__)
+
+
+def make_job(config: DictConfig, arguments: Sequence[str]) -> Job:
+    directory = name_output(config, "run")
+    settings, warnings = validate(resolve(config, directory), {key_of(o) for o in config.hydra.overrides.task})
+    return Job(settings, directory, chosen_options(config), list(arguments), warnings)
+
+
+def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Outcome:
+    job = make_job(config, arguments)
+    if is_rank():  # Hydra would make a folder for each rank's own timestamp
+        return run_job(job)
+    # Through Hydra, so that its callbacks, env_set and chdir work as in any Hydra program.
+    callbacks = Callbacks(config)
+    callbacks.on_run_start(config=config, config_name=composer.config_name)
+    context = HydraContext(composer.hydra.config_loader, callbacks)
+    try:
+        with suppress(FileExistsError, NotADirectoryError):
+            job.directory.mkdir(parents=True, exist_ok=True)
+        if not job.directory.is_dir():
+            return run_job(job)  # which refuses, and says why
+        result = hydra_run_job(lambda _: run_job(job), config, "hydra.run.dir", None, context, configure_logging=False)
+    finally:
+        with suppress(OSError):
+            job.directory.rmdir()  # only if set-up failed and left it empty
+    callbacks.on_run_end(config=config, config_name=composer.config_name, job_return=result)
+    if isinstance(result._return_value, BaseException):  # reading return_value would print Hydra's own report
+        raise result._return_value
+    return result.return_value
+
+
+def resume_command(outcome: Outcome, settings: dict[str, object]) -> str:
+    return command("resume", outcome.directory, *(["--trust"] if any(foreign_code(settings)) else []))
+
+
+def show_outcome(outcome: Outcome) -> None:
+    summary, place = outcome.summary, shell_path(outcome.directory)
+    if not outcome.trained:
+        say(
+            f"This run has {outcome.status} already, so nothing was trained. restart=true sets it aside and starts "
+            "over."
+        )
+        if summary.get("error"):
+            say(summary["error"])
+    show_result(summary)
+    say(f"{outcome.status.capitalize()} at step {summary['step']}: {place}")
+    if outcome.status in ("paused", "interrupted"):
+        say(f"To continue: {resume_command(outcome, RunDirectory(outcome.directory).settings())}")

@@ -1,0 +1,1 @@
+"""Model builders. None of them downloads: a pretrained model only says where its weights are."""

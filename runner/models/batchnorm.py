@@ -1,0 +1,21 @@
+"""Freezing BatchNorm."""
+
+from functools import partial
+
+from torch import nn
+
+
+def freeze_batchnorm(model: nn.Module, mode: str) -> int:
+    """`stats` keeps the running statistics and `all` the affine weights too. Returns how many layers it froze."""
+    layers = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)] if mode != "none" else []
+    for layer in layers:
+        layer.eval()
+        layer.train = partial(_stay_frozen, layer)  # type: ignore[method-assign]
+        if mode == "all":
+            layer.requires_grad_(False)
+    return len(layers)
+
+
+def _stay_frozen(layer: nn.Module, mode: bool = True) -> nn.Module:
+    """Stands in for `train`, so that no later model.train() can thaw the layer."""
+    return layer

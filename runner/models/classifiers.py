@@ -1,0 +1,134 @@
+"""Any torchvision or timm classifier, by name."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+from torchvision import models
+
+from runner import extras
+from runner.errors import UserError, nearest
+from runner.models.weights import Normalisation, Weights, file_weights, with_weights
+
+# What pretrained=true means for these two. timm's ResNets have torchvision's names and layout.
+_HUB_DEFAULTS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
+
+
+def torchvision_classifier(
+    name: str,
+    pretrained: bool | str,
+    options: dict[str, Any],
+    num_classes: int,
+    in_channels: int,
+    image_size: int,
+) -> nn.Module:
+    known = models.list_models(models)
+    if name not in known:
+        raise UserError(
+            f"torchvision has no classifier {name!r}.{nearest(name, known)} For a timm model, use model=timm."
+        )
+    weights = torchvision_weights(name, pretrained)
+    needed: dict[str, Any] = {}
+    if name.startswith("vit_"):
+        needed = {"image_size": image_size}
+    elif name in ("googlenet", "inception_v3"):
+        # One output for the loss. Their published weights expect the builder's own input transform.
+        needed = {
+            "aux_logits": False,
+            "init_weights": True,
+            "transform_input": bool(weights) and in_channels == 3,
+        }
+    try:
+        model = models.get_model(name, num_classes=num_classes, **(needed | options))
+    except (TypeError, ValueError, AssertionError) as error:
+        raise UserError(
+            f"torchvision cannot build {name} with model.options={options} at {image_size} px: {error}"
+        ) from error
+    stem = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    if stem.in_channels != in_channels:
+        stem.in_channels = in_channels
+        stem.weight = nn.Parameter(stem.weight.detach()[:, :1].repeat(1, in_channels, 1, 1))
+    return with_weights(model, weights)
+
+
+def torchvision_weights(name: str, pretrained: bool | str) -> Weights | None:
+    if not pretrained:
+        return None
+    if from_file := file_weights(pretrained):
+        return from_file
+    wanted = _HUB_DEFAULTS.get(name, "DEFAULT") if pretrained is True else str(pretrained)
+    if wanted.startswith("timm/"):
+        return timm_weights(wanted.removeprefix("timm/").partition(".")[0], wanted)
+    found = weights_member(models.get_model_weights(name), wanted, name)
+    transforms = found.transforms()
+    normalisation = Normalisation(tuple(transforms.mean), tuple(transforms.std), transforms.interpolation.value)
+    return Weights(str(found), lambda: models.get_model(name, weights=found).state_dict(), normalisation)
+
+
+def weights_member(kind: Any, wanted: str, model: str) -> Any:
+    owner, _, member = wanted.rpartition(".")
+    if owner not in ("", kind.__name__) or member.upper() not in kind.__members__:
+        raise UserError(
+            f"{model} has no weights {wanted!r}. model.pretrained takes true, a file, or one of "
+            f"{', '.join(kind.__members__)}."
+        )
+    return kind[member.upper()]
+
+
+def timm_classifier(
+    name: str,
+    pretrained: bool | str,
+    options: dict[str, Any],
+    num_classes: int,
+    in_channels: int,
+    image_size: int,
+) -> nn.Module:
+    timm = require_timm(name)
+    config = timm.get_pretrained_cfg(name.partition(".")[0]) if ":" not in name else None
+    sized = {"img_size": image_size} if config and config.fixed_input_size else {}
+    arguments = {"num_classes": num_classes, "in_chans": in_channels} | sized | options
+    try:
+        model = timm.create_model(name, **arguments)
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise UserError(f"timm cannot build {name} with model.options={options} at {image_size} px: {error}") from error
+    if ":" in name and pretrained in (True, name):  # a hub repository, which names its own weights
+        fetch = lambda: timm.create_model(name, pretrained=True, **arguments).state_dict()  # noqa: E731
+        return with_weights(model, Weights(name, fetch, _normalisation(model.pretrained_cfg)))
+    weights = timm_weights(name, pretrained, **arguments)
+    if weights and file_weights(pretrained):
+        weights = replace(weights, normalisation=_normalisation(model.pretrained_cfg))
+    return with_weights(model, weights)
+
+
+def require_timm(name: str) -> Any:
+    timm = extras.require("timm", "timm", f"The timm model {name}")
+    if ":" not in name and not timm.is_model(name):
+        raise UserError(f"timm has no model {name!r}.{nearest(name, timm.list_models())}")
+    return timm
+
+
+def timm_weights(name: str, pretrained: bool | str, **arguments: Any) -> Weights | None:
+    if not pretrained or file_weights(pretrained):
+        return file_weights(pretrained)
+    timm = require_timm(name)
+    architecture = name.partition(".")[0]
+    tagged = (
+        name
+        if pretrained is True
+        else f"{architecture}.{str(pretrained).removeprefix('timm/').removeprefix(f'{architecture}.')}"
+    )
+    published = timm.list_pretrained(f"{architecture}.*")
+    if not published or (tagged != architecture and tagged not in published):
+        raise UserError(f"timm has no weights {tagged!r}. It has: {', '.join(published) or 'none for this model'}.")
+    config = timm.get_pretrained_cfg(tagged)
+    tagged = f"{architecture}.{config.tag}" if config.tag else architecture
+    return Weights(
+        f"timm/{tagged}",
+        lambda: timm.create_model(tagged, pretrained=True, **arguments).state_dict(),
+        _normalisation(config.to_dict()),
+    )
+
+
+def _normalisation(config: dict[str, Any]) -> Normalisation:
+    interpolation = config["interpolation"] if config["interpolation"] == "bilinear" else "bicubic"
+    return Normalisation(tuple(config["mean"]), tuple(config["std"]), interpolation)

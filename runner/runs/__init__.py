@@ -1,0 +1,1 @@
+"""A run's record: its directory, history, checkpoints and loggers."""

@@ -1,0 +1,72 @@
+"""What "best" means, and early stopping."""
+
+import logging
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from runner.errors import UserError, nearest
+from runner.runs.progress import Metrics, Progress
+
+log = logging.getLogger(__name__)
+
+
+def natural_mode(metric: str) -> str:
+    words = set(re.split(r"[^a-z0-9]+", "/".join(metric.lower().split("/")[:2])))
+    lower_is_better = {
+        "loss",
+        "error",
+        "err",
+        "mse",
+        "mae",
+        "rmse",
+        "nll",
+        "seconds",
+        "memory",
+        "wait",
+        "skipped",
+    }
+    return "min" if words & lower_is_better else "max"
+
+
+def is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and math.isfinite(value)
+
+
+@dataclass(frozen=True)
+class Monitor:
+    metric: str
+    mode: str
+    patience: int | None
+
+    def review(self, scores: Metrics, progress: Progress) -> Metrics:
+        """Notes a new best in `progress`, and returns the scores with `val/best`.
+
+        A `val/` metric lets the live and the averaged weights compete; a `val_ema/` one takes the average only.
+        """
+        if self.metric not in scores:
+            raise UserError(
+                f"monitor.metric={self.metric} is not among the task's metrics: {', '.join(scores)}."
+                f"{nearest(self.metric, scores)}"
+            )
+        prefix, _, name = self.metric.partition("/")
+        sign = 1 if self.mode == "max" else -1
+        progress.evaluations_since_best += 1
+        for weights, split in [("model", "val"), ("ema", "val_ema")][prefix == "val_ema" :]:
+            value = scores.get(f"{split}/{name}")
+            if not is_finite(scores.get(f"{split}/loss", 0.0)):
+                log.warning(f"{split}/loss is not finite at step {progress.step}, so these weights cannot be the best.")
+            elif is_finite(value) and (progress.best is None or sign * value > sign * progress.best["value"]):
+                progress.best = {
+                    "step": progress.step,
+                    "metric": self.metric,
+                    "value": value,
+                    "selected": weights,
+                    "metrics": dict(scores),
+                }
+                progress.evaluations_since_best = 0
+        return scores | {"val/best": progress.best["value"] if progress.best else None}
+
+    def out_of_patience(self, progress: Progress) -> bool:
+        return self.patience is not None and progress.evaluations_since_best >= self.patience

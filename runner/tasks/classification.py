@@ -1,0 +1,89 @@
+"""Single-label image classification."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from runner.errors import UserError
+from runner.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """One batch's results. `predicted` is -1 where the model's output was not finite."""
+
+    labels: np.ndarray
+    predicted: np.ndarray
+    confidence: np.ndarray
+    loss_sum: float
+    top5_hits: int
+
+
+class Classification(Task):
+    monitor = "val/top1"
+
+    def __init__(
+        self,
+        num_classes: int,
+        label_smoothing: float,
+        mixup_alpha: float,
+        cutmix_alpha: float,
+        mixup_off_epoch: float | None,
+    ) -> None:
+        self._num_classes = num_classes
+        self._smoothing = label_smoothing
+        self._off_epoch = mixup_off_epoch
+        self._mixers: list[nn.Module] = []
+        if mixup_alpha or cutmix_alpha:
+            from torchvision.transforms import v2
+
+            kinds = [(v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha)]
+            self._mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
+
+    def augment(self, batch: Any, epoch: float) -> Any:
+        if not self._mixers or (self._off_epoch is not None and epoch >= self._off_epoch):
+            return batch
+        images, labels = batch
+        return self._mixers[int(torch.randint(len(self._mixers), ()))](images, labels.long())
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        images, labels = batch
+        labels = labels if labels.ndim > 1 else labels.long()  # mixing makes them shares of each class
+        return {"cross_entropy": F.cross_entropy(self._logits(model, images), labels, label_smoothing=self._smoothing)}
+
+    def predict(self, model: nn.Module, batch: Any) -> Verdicts:
+        images, labels = batch
+        logits, labels = self._logits(model, images).cpu(), labels.cpu().long()
+        finite = logits.isfinite().all(dim=1)  # argmax would take a NaN for an answer, sometimes the right one
+        top5 = logits.topk(min(5, logits.shape[1])).indices
+        confidence, predicted = logits.softmax(dim=1).max(dim=1)
+        return Verdicts(
+            labels=labels.numpy(),
+            predicted=torch.where(finite, predicted, -1).numpy(),
+            confidence=confidence.numpy(),
+            loss_sum=float(F.cross_entropy(logits.double(), labels, reduction="sum")),
+            top5_hits=int((((top5 == labels[:, None]).any(dim=1) | (predicted == labels)) & finite).sum()),
+        )
+
+    def score(self, predictions: Sequence[Verdicts], dataset: Any) -> dict[str, float]:
+        count = sum(len(batch.labels) for batch in predictions)
+        return {
+            "loss": sum(batch.loss_sum for batch in predictions) / count,
+            "top1": sum(int((batch.predicted == batch.labels).sum()) for batch in predictions) / count,
+            "top5": sum(batch.top5_hits for batch in predictions) / count,
+        }
+
+    def _logits(self, model: nn.Module, images: Any) -> torch.Tensor:
+        logits = model(images)
+        if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] != self._num_classes:
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+            raise UserError(
+                f"The model must return one score for each of the {self._num_classes} classes, but returned {found}. "
+                "Give its constructor a num_classes argument."
+            )
+        return logits.float()

@@ -1,0 +1,45 @@
+"""The Task interface."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import nn
+from torch.utils.data import default_collate
+
+
+class Task(ABC):
+    """Subclass this for a problem of your own. A task keeps no state between steps.
+
+    Its constructor is given `classes` and `num_classes` if its signature names them. A batch may be a
+    tensor, or any nesting of lists, tuples and dicts; its tensors arrive on the training device.
+    """
+
+    monitor = "val/loss"
+    """The metric that chooses the best checkpoint, unless `monitor.metric` is set."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Makes a batch from dataset items. May run in a loader process."""
+        return default_collate(samples)
+
+    def augment(self, batch: Any, epoch: float) -> Any:
+        """Changes a training micro-batch, as mixup does. The global generators are seeded for it."""
+        return batch
+
+    @abstractmethod
+    def losses(self, model: nn.Module, batch: Any) -> Mapping[str, torch.Tensor]:
+        """Named scalar terms, each a mean over the batch. Their sum is minimised."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        """What `score` needs to know about one evaluation batch: picklable, small, and on the CPU."""
+
+    @abstractmethod
+    def score(self, predictions: Sequence[Any], dataset: Any) -> Mapping[str, float | None]:
+        """Metrics by name, with no `val/` prefix, from every batch's prediction in the dataset's order."""
+
+    def pictures(self, predictions: Sequence[Any], dataset: Any) -> Mapping[str, Image]:
+        """Drawn validation images by name, for the loggers and the run's directory."""
+        return {}

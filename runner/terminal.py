@@ -1,0 +1,108 @@
+"""Everything that reaches the terminal: results on standard output, the log on standard error."""
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from runner.text import printable
+
+_PROGRAM = "RUNNER_PROGRAM"  # an environment variable, so that ranks and launched jobs inherit it
+
+
+class LogFormat(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        record.kind = "" if record.levelno < logging.WARNING else f"{record.levelname.capitalize()}: "
+        return printable(super().format(record))
+
+
+class _StandardError(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up on each call, because the progress bar swaps the stream while it runs.
+        if not getattr(record, "file_only", False):
+            try:
+                print(self.format(record), file=sys.stderr, flush=True)
+            except OSError:
+                self.handleError(record)  # a closed terminal must not cost the run
+
+
+@contextmanager
+def logging_to_terminal() -> Iterator[None]:
+    """Shows the package's log for the block. Only rank 0 speaks, apart from errors."""
+    logger = logging.getLogger("runner")
+    if any(isinstance(handler, _StandardError) for handler in logger.handlers):
+        yield
+        return
+    handler = _StandardError(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    handler.setFormatter(LogFormat("%(kind)s%(message)s"))
+    level, propagate = logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for title in header:
+        table.add_column(Text(printable(title)), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(figure(cell))) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 250).print(table)
+
+
+def figure(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+def remember_program(script: str) -> None:
+    """Notes how the user started the runner, for the commands that it prints."""
+    if Path(script).name == "run.py":
+        words = [_short(sys.executable), script]
+    elif Path(script).stem == "runner":
+        words = [_short(script)]
+    else:
+        return
+    os.environ[_PROGRAM] = shlex.join(words)
+
+
+def command(*arguments: object) -> str:
+    """A runner command that works when pasted into the user's shell."""
+    program = os.environ.get(_PROGRAM) or shlex.join([_short(sys.executable), "-m", "runner"])
+    return f"{program} {shlex.join(_nearby(a) if isinstance(a, Path) else str(a) for a in arguments)}"
+
+
+def shell_path(path: Path) -> str:
+    return shlex.quote(_nearby(path))
+
+
+def _nearby(path: Path) -> str:
+    if not path.is_relative_to(Path.cwd()):
+        return str(path)
+    text = str(path.relative_to(Path.cwd()))
+    return f"./{text}" if text.startswith("-") else text
+
+
+def _short(program: str) -> str:
+    name = Path(program).name
+    return name if shutil.which(name) == program else program

@@ -1,0 +1,64 @@
+"""Reading text files as people save them, and keeping foreign text harmless when it is shown."""
+
+import codecs
+import logging
+import re
+from pathlib import Path
+
+from runner.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+]
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    """The file's text, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    try:
+        size = path.stat().st_size
+        if size > max_bytes:
+            raise UserError(f"{path} has {size:,} bytes, above the limit of {max_bytes:,}.")
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
+    if encoding is None and b"\0" in raw[:4]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        text = raw.decode(encoding or "utf-8")
+    except UnicodeDecodeError as error:
+        try:
+            if encoding:
+                raise
+            text = raw.decode("cp1252")
+        except UnicodeDecodeError:
+            line = raw.count(b"\n", 0, error.start) + 1
+            raise UserError(f"{path}, line {line}: not text in a known encoding. Save it as UTF-8.") from None
+        log.warning(f"{path} is not UTF-8, so it was read as Windows-1252. If names look wrong, save it as UTF-8.")
+    # Ctrl-Z is the end-of-file mark that `copy` and old editors append on Windows.
+    return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def printable(text: str) -> str:
+    """The text with control characters spelled out, so that a name cannot steer the terminal."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match.group())[1:-1], text)
+
+
+def inert_cell(value: object) -> object:
+    """A CSV cell that a spreadsheet shows as text and never runs as a formula."""
+    if isinstance(value, str) and (value.lstrip()[:1] in tuple("=+-@") or value[:1] in ("\t", "\r")):
+        return f"'{value}"
+    return value
+
+
+def file_stem(text: str, limit: int = 80) -> str:
+    """The text as one harmless path component."""
+    stem = re.sub(r"[^\w.,=+-]+", "_", text).strip(".")
+    return stem.encode()[:limit].decode(errors="ignore") or "_"

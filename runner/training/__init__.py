@@ -1,0 +1,1 @@
+"""The loop and its parts. Start with loop.py."""

@@ -1,0 +1,87 @@
+"""Replays the step that diverged, to tell precision from data from lr."""
+
+import math
+from contextlib import ExitStack, closing
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from runner.data.loading import TrainBatches
+from runner.runs.progress import Diverged
+from runner.training.precision import Precision
+from runner.training.trainer import Trainer
+
+_ADVICE = {
+    "data": "The batch is the cause: look at the samples named here.",
+    "precision": "The same step is finite in fp32. Use trainer.amp=bf16 or fp32, or lower lr_scale.",
+    "lr": "The weights have blown up. Lower lr_scale, warm up for longer, or set trainer.clip.mode=norm.",
+    "model": "The untrained model fails on other batches too. Look at the module named here, and at the loss.",
+}
+
+
+def diagnose(t: Trainer, batches: TrainBatches, error: Diverged) -> dict[str, Any]:
+    """Every rank must call this. It spends the model: its BatchNorm statistics are not restored."""
+    step = error.step - 1
+    fp32 = Precision("fp32", t.precision.device)
+    inputs_finite, module, _ = _replay(t, batches, step, t.precision)
+    finite_in_fp32 = _replay(t, batches, step, fp32)[2]
+    others_finite = _replay(t, batches, step - 1 if step else 1, fp32)[2]
+
+    if not inputs_finite or (others_finite and not finite_in_fp32 and not _growing(t)):
+        cause = "data"
+    elif finite_in_fp32 and t.precision.name != "fp32" and not _growing(t):
+        cause = "precision"
+    else:
+        cause = "lr" if step else "model"
+    return {
+        "step": error.step,
+        "what": error.what,
+        "loss_terms": error.terms,
+        "cause": cause,
+        "advice": _ADVICE[cause],
+        "first_non_finite_module": module,
+        "inputs_finite": inputs_finite,
+        "finite_in_fp32": finite_in_fp32,
+        "another_batch_finite": others_finite,
+        "lr": t.optimizer.lrs(t.schedule(step)),
+        "recent": t.progress.recent,
+        "samples": batches.names(step),
+    }
+
+
+def _growing(t: Trainer) -> bool:
+    """Whether the loss had already run away before the step that failed."""
+    losses = [abs(entry["loss"]) for entry in t.progress.recent if math.isfinite(entry["loss"])]
+    return len(losses) > 1 and losses[-1] > 100 * max(losses[0], 1.0)
+
+
+def _replay(t: Trainer, batches: TrainBatches, step: int, precision: Precision) -> tuple[bool, str | None, bool]:
+    """Whether the inputs are finite, the first module whose output is not, and whether loss and gradient are."""
+    culprits: list[str] = []
+    with closing(batches.from_step(step, in_process=True)) as stream:
+        micro_batches = next(stream)
+    finite = True
+    with ExitStack() as hooks:
+        for name, module in t.model.named_modules():
+
+            def note(module: Any, inputs: Any, output: Any, name: str = name) -> None:
+                if not culprits and not _finite(output):
+                    culprits.append(f"{name or 'model'} ({type(module).__name__})")
+
+            hooks.enter_context(module.register_forward_hook(note))
+        for index, batch in enumerate(micro_batches):
+            t.seed_forward(step, index, len(micro_batches))
+            with precision.kernels():
+                augmented = t.task.augment(batch, t.clock.fractional_epoch(step))
+                with precision.autocast():
+                    loss = torch.stack([part.float() for part in t.task.losses(t.model, augmented).values()]).sum()
+                trained = [p for p in t.model.parameters() if p.requires_grad]
+                finite &= _finite([loss, torch.autograd.grad(loss, trained, allow_unused=True)])
+    ranks = t.world.gather((_finite(micro_batches), culprits, finite))
+    first = next((found[0] for _, found, _ in ranks if found), None)
+    return all(rank[0] for rank in ranks), first, all(rank[2] for rank in ranks)
+
+
+def _finite(tree: Any) -> bool:
+    return all(bool(leaf.isfinite().all()) for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor))

@@ -1,0 +1,63 @@
+"""Runs a model over a split, each sample once, whatever the number of ranks."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.data.loading import EvalBatches
+from runner.errors import UserError
+from runner.runs.progress import Metrics
+from runner.tasks.task import Task
+from runner.training.precision import Precision
+from runner.training.stopping import Stopper
+from runner.training.world import World
+
+
+def predictions_of(
+    model: nn.Module, task: Task, batches: EvalBatches, precision: Precision, world: World
+) -> Iterator[Any]:
+    """What the task predicts for each of this rank's batches. `model` is bare: DDP would deadlock."""
+    was_training = model.training
+    model.eval()
+    try:
+        with closing(batches.shard(world.rank, world.size)) as shard:
+            for batch in shard:
+                with torch.no_grad(), precision.kernels(), precision.autocast():
+                    predicted = task.predict(model, batch)
+                yield predicted
+    finally:
+        model.train(was_training)
+
+
+def evaluate(
+    model: nn.Module,
+    task: Task,
+    batches: EvalBatches,
+    precision: Precision,
+    world: World,
+    stopper: Stopper | None = None,
+) -> tuple[Metrics, list[Any]]:
+    """The split's scores, and its predictions in the dataset's order. Raises Interrupted on a signal."""
+    world.align(model.buffers())  # each rank has gathered its own BatchNorm statistics
+    mine = []
+    for predicted in predictions_of(model, task, batches, precision, world):
+        mine.append(predicted)
+        if stopper and stopper.signal:
+            break
+    if stopper:
+        stopper.raise_if_signalled()
+    shards = world.gather(mine)
+    predictions = [shards[index % world.size][index // world.size] for index in range(len(batches))]
+    scores = _plain(task.score(predictions, batches.dataset)) if world.leads else {}
+    return world.share(scores), predictions
+
+
+def _plain(scores: Any) -> Metrics:
+    # NumPy numbers would make a checkpoint that weights_only refuses.
+    try:
+        return {str(name): None if value is None else float(value) for name, value in scores.items()}
+    except (AttributeError, TypeError, ValueError) as error:
+        raise UserError(f"The task's score() must return a dict of numbers: {error}") from error

@@ -1,0 +1,58 @@
+"""Chooses the device, threads and loader workers, and sets torch's process-wide switches for one job."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from runner.errors import UserError
+from runner.machine import available_cores
+
+_TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS; read before any job changes it
+
+
+def choose_device(name: str, place: int = 0) -> torch.device:
+    """`place` numbers this process among those that share the machine's GPUs."""
+    if name == "auto":
+        alone = "WORLD_SIZE" not in os.environ
+        name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda":
+        count = torch.cuda.device_count()
+        if (device.index or 0) >= count:
+            raise UserError(f"trainer.device={name}, but torch finds {count} CUDA device(s). Use trainer.device=auto.")
+        device = torch.device("cuda", place % count if device.index is None else device.index)
+        torch.cuda.set_device(device)
+    elif device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("trainer.device=mps, but torch finds no MPS device. Use trainer.device=auto.")
+    return device
+
+
+def choose_threads(sharers: int) -> int:
+    return max(1, min(_TORCH_THREADS, available_cores() // sharers))
+
+
+def choose_workers(device: torch.device, sharers: int) -> int:
+    cores = available_cores() // sharers
+    # On a CPU a worker takes its core from the model, so a small machine is faster with none.
+    return max(0, min(8, cores // 4 if device.type == "cpu" else cores - 1))
+
+
+@contextmanager
+def torch_switches(threads: int, deterministic: bool) -> Iterator[None]:
+    """Restored afterwards, because the jobs of a sweep share a process."""
+    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    _switch(threads, deterministic)
+    try:
+        yield
+    finally:
+        _switch(*before)
+
+
+def _switch(threads: int, deterministic: bool) -> None:
+    torch.set_num_threads(threads)
+    if deterministic != torch.are_deterministic_algorithms_enabled():  # the setter imports the compiler
+        torch.use_deterministic_algorithms(deterministic)

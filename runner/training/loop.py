@@ -1,0 +1,110 @@
+"""The training loop: the same for every task, precision and number of ranks."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from runner.errors import Interrupted
+from runner.runs.monitor import Monitor
+from runner.runs.progress import Metrics
+from runner.runs.recorder import Recorder
+from runner.training.stopping import Stopper
+from runner.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Cadence:
+    log_steps: int
+    eval_epochs: int
+    checkpoint_steps: int | None
+
+
+def take_step(t: Trainer, micro_batches: list[Any]) -> None:
+    """One optimizer step. On a GPU it reads nothing back, except for fp16 with EMA."""
+    step, count = t.progress.step, len(micro_batches)
+    t.optimizer.set_lr_factor(t.schedule(step))
+
+    step_losses: dict[str, torch.Tensor] = {}
+    for index, batch in enumerate(micro_batches):
+        t.seed_forward(step, index, count)
+        with t.syncing_gradients(index == count - 1), t.precision.kernels():
+            batch = t.task.augment(batch, t.clock.fractional_epoch(step))
+            with t.precision.autocast():
+                losses = t.task.losses(t.network, batch)
+            first, *others = losses.values()
+            t.precision.backward(sum(others, first) / count)
+        for name, loss in losses.items():
+            step_losses[name] = step_losses.get(name, 0) + loss.detach().float() / count
+
+    t.precision.unscale(t.optimizer.inner)
+    norm = t.optimizer.gradient_norm()  # the true norm: unscaled, and before clipping
+    t.optimizer.clip(norm)
+    skipped = t.precision.step(t.optimizer.inner, norm)
+    t.optimizer.zero_grad()
+    if t.ema is not None and not skipped:
+        t.ema.update(t.model)
+
+    t.progress.step += 1  # the schedule advances even when fp16 skips the step
+    t.readings.add(step_losses, norm, t.precision.scale(), skipped)
+
+
+def train(
+    t: Trainer,
+    batches: Iterator[list[Any]],
+    validate: Callable[[], Metrics],
+    monitor: Monitor,
+    cadence: Cadence,
+    recorder: Recorder,
+    stopper: Stopper,
+) -> str:
+    """Trains from `t.progress` on. Returns finished, paused or interrupted; raises Diverged."""
+    progress, clock, timer = t.progress, t.clock, t.progress.timer
+
+    def save() -> None:
+        with timer("saving"):
+            t.check_finite()
+            recorder.save(t.state_dict, progress)
+        stopper.saved()
+
+    def close_step() -> None:
+        """Logs, evaluates and saves as due."""
+        step = progress.step
+        last = step >= clock.total_steps
+        epoch_over = clock.completes_epochs(step)
+        evaluate = last or clock.completes_epochs(step, cadence.eval_epochs)
+        if evaluate or epoch_over or step % cadence.log_steps == 0:
+            with timer("compute"):
+                t.readings.settle()
+            scores: Metrics = {}
+            if evaluate:
+                with timer("evaluation"):
+                    t.check_finite()
+                    scores = monitor.review(validate(), progress)
+            row = progress.take_row(clock, epoch_over or last)
+            recorder.log(row | t.optimizer.lrs(t.schedule(step - 1)) | scores)
+        progress.closed_step = step
+        recorder.advance(progress)
+        if evaluate or (cadence.checkpoint_steps and step % cadence.checkpoint_steps == 0):
+            save()
+
+    t.model.train()
+    try:
+        if progress.closed_step < progress.step:  # the last invocation ended inside an evaluation
+            close_step()
+        while progress.step < clock.total_steps and not monitor.out_of_patience(progress):
+            request = stopper.request(progress.step)
+            if request:
+                save()
+                if request != "checkpoint":
+                    return request
+            with timer("data"):
+                micro_batches = next(batches)
+            with timer("compute"):
+                take_step(t, micro_batches)
+            close_step()
+    except Interrupted:  # a signal does not wait for a long evaluation to end
+        save()
+        return "interrupted"
+    return "finished"

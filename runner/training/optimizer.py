@@ -1,0 +1,102 @@
+"""A torch optimizer with its named groups, base lrs and gradient clipping."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from runner.training.param_groups import Group
+
+_KERNEL_CHOICES = ("fused", "foreach", "capturable")
+
+
+@dataclass(frozen=True)
+class Clipping:
+    mode: str
+    threshold: float
+    p: float
+
+
+def torch_groups(groups: list[Group]) -> list[dict[str, Any]]:
+    return [
+        {"params": list(group.parameters.values())}
+        | ({} if group.weight_decay is None else {"weight_decay": group.weight_decay})
+        for group in groups
+    ]
+
+
+class Optimizer:
+    def __init__(self, inner: torch.optim.Optimizer, groups: list[Group], lr_scale: float, clipping: Clipping) -> None:
+        self.inner = inner
+        self.groups = groups
+        self.base_lrs = [
+            float(own["lr"]) * lr_scale * group.lr_factor for own, group in zip(inner.param_groups, groups, strict=True)
+        ]
+        self._clipping = clipping
+        self._named = {name: p for group in groups for name, p in group.parameters.items()}
+        self._parameters = list(self._named.values())
+        self._prepare_state()
+
+    def set_lr_factor(self, factor: float) -> None:
+        for own, base in zip(self.inner.param_groups, self.base_lrs, strict=True):
+            own["lr"] = base * factor
+
+    def lrs(self, factor: float) -> dict[str, float]:
+        return {f"lr/{group.name}": base * factor for group, base in zip(self.groups, self.base_lrs, strict=True)}
+
+    def gradient_norm(self) -> torch.Tensor:
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+
+    def clip(self, norm: torch.Tensor) -> None:
+        mode, threshold, p = self._clipping.mode, self._clipping.threshold, self._clipping.p
+        if mode == "norm" and p == 2:
+            nn.utils.clip_grads_with_norm_(self._parameters, threshold, norm)
+        elif mode == "norm":
+            nn.utils.clip_grad_norm_(self._parameters, threshold, p)
+        elif mode == "norm_per_param":
+            for parameter in self._parameters:
+                nn.utils.clip_grad_norm_(parameter, threshold, p)
+        elif mode == "value":
+            nn.utils.clip_grad_value_(self._parameters, threshold)
+
+    def zero_grad(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.inner.state_dict() | {"names": list(self._named)}
+
+    def load_state_dict(self, saved: dict[str, Any], same_groups: bool) -> None:
+        """Without `same_groups`, the present hyperparameters stay and only the moments are taken."""
+        groups = self.inner.state_dict()["param_groups"]
+        if same_groups:  # some optimizers keep running values in their groups
+            groups = [
+                old | {key: new[key] for key in _KERNEL_CHOICES if key in new}
+                for old, new in zip(saved["param_groups"], groups, strict=True)
+            ]
+        place = {name: index for index, name in enumerate(self._named)}
+        state = {}
+        for key, value in saved["state"].items():
+            if not isinstance(key, int):
+                state[key] = value
+            elif saved["names"][key] in place:
+                state[place[saved["names"][key]]] = value
+        self.inner.load_state_dict({"state": state, "param_groups": groups})
+        self._prepare_state()
+
+    def _prepare_state(self) -> None:
+        for own in self.inner.param_groups:
+            for parameter in own["params"]:
+                # Fused kernels walk raw memory, and go silently wrong on state of another layout.
+                for key, value in self.inner.state.get(parameter, {}).items():
+                    if (
+                        torch.is_tensor(value)
+                        and value.shape == parameter.shape
+                        and value.stride() != parameter.stride()
+                    ):
+                        self.inner.state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                # Fused SGD leaves its buffer uninitialised if the very first step is skipped.
+                if isinstance(self.inner, torch.optim.SGD) and own.get("fused") and own["momentum"]:
+                    self.inner.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))

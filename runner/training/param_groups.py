@@ -1,0 +1,86 @@
+"""Sorts a model's parameters into a few named groups of equal settings."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from runner.errors import UserError, nearest, some
+
+# _NormBase is every BatchNorm, SyncBatchNorm and InstanceNorm.
+_NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
+
+
+@dataclass
+class Group:
+    name: str
+    lr_factor: float
+    weight_decay: float | None  # None: the optimizer's own
+    parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A pattern is a glob over whole dotted parts, anywhere in the name; `^` ties it to the start."""
+    start = "." if pattern.startswith("^") else "*."
+    return fnmatchcase(f".{name}.", f"{start}{pattern.removeprefix('^').strip('.')}.*")
+
+
+def group_parameters(
+    model: nn.Module,
+    weight_decay: float | None,
+    *,
+    norm_weight_decay: float | None,
+    bias_weight_decay: float | None,
+    bias_lr_factor: float | None,
+    no_decay: Sequence[str],
+    lr_factors: Mapping[str, float],
+    freeze: Sequence[str],
+) -> list[Group]:
+    """Freezes what `freeze` matches and groups the rest. `weight_decay` is the optimizer's own."""
+    aliases: dict[nn.Parameter, list[str]] = {}  # a shared parameter counts once, and matches by any name
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        aliases.setdefault(parameter, []).append(name)
+    every_name = [name for names in aliases.values() for name in names]
+    for key, patterns in [("no_decay", no_decay), ("lr_factors", lr_factors), ("freeze", freeze)]:
+        for pattern in patterns:
+            if not any(matches(name, pattern) for name in every_name):
+                parts = {part for name in every_name for part in name.split(".")}
+                raise UserError(
+                    f"param_groups.{key}: {pattern!r} matches no parameter.{nearest(pattern, parts)} "
+                    f"The model has {some(every_name, 8)}."
+                )
+
+    in_norm = {p for module in model.modules() if _is_norm(module) for p in module.parameters(recurse=False)}
+    groups: dict[tuple[float, float | None], Group] = {}
+    for parameter, names in aliases.items():
+        hits = {p for p in (*no_decay, *lr_factors, *freeze) if any(matches(name, p) for name in names)}
+        if hits.intersection(freeze):
+            parameter.requires_grad_(False)
+        if not parameter.requires_grad:
+            continue
+        kind, factor, decay = "", 1.0, weight_decay
+        if parameter in in_norm and norm_weight_decay is not None:
+            kind, decay = "norm", norm_weight_decay
+        elif names[0].rpartition(".")[2] == "bias":
+            factor = 1.0 if bias_lr_factor is None else bias_lr_factor
+            decay = decay if bias_weight_decay is None else bias_weight_decay
+            kind = "bias" if (factor, decay) != (1.0, weight_decay) else ""
+        if hits.intersection(no_decay):
+            kind, decay = "no_decay", 0.0
+        pattern = max(sorted(hits.intersection(lr_factors)), key=len, default="")  # the most specific
+        factor *= lr_factors.get(pattern, 1.0)
+
+        if (factor, decay) not in groups:
+            label = "default" if (factor, decay) == (1.0, weight_decay) else "_".join(filter(None, [pattern, kind]))
+            taken = any(group.name == label for group in groups.values())
+            groups[factor, decay] = Group(f"{label}_{len(groups)}" if taken else label, factor, decay)
+        groups[factor, decay].parameters[names[0]] = parameter
+    if not groups:
+        raise UserError("The model has nothing to train: every parameter is frozen. Check param_groups.freeze.")
+    return sorted(groups.values(), key=lambda group: group.name != "default")
+
+
+def _is_norm(module: nn.Module) -> bool:
+    # timm and others define norm layers that inherit from none of torch's.
+    return isinstance(module, _NORM_LAYERS) or type(module).__name__.lower().startswith(("layernorm", "rmsnorm"))

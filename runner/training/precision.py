@@ -1,0 +1,60 @@
+"""Autocast and loss scaling for fp32, bf16 and fp16."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from runner.errors import UserError
+from runner.training.cpu_half import Fp32Kernels, has_native_kernels
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device, initial_scale: float = 2.0**16) -> None:
+        if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+            raise UserError("This GPU has no bf16. Use fp16 or fp32.")
+        self.name = name
+        self.device = device
+        self.dtype = _DTYPES[name]
+        self.emulated = device.type == "cpu" and name != "fp32" and not has_native_kernels(self.dtype)
+        # Without the device argument the scaler would turn itself off on a CPU.
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=initial_scale, enabled=name == "fp16")
+        self.gate_on_device = device.type == "cuda"
+        self._one = torch.ones((), device=device)
+        self._halted = torch.zeros((), dtype=torch.bool, device=device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, self.dtype)
+
+    def kernels(self) -> AbstractContextManager[Any]:
+        """Must wrap the backward pass as well as the forward one."""
+        return Fp32Kernels() if self.emulated else nullcontext()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self.scaler.scale(loss).backward()
+
+    def unscale(self, optimizer: torch.optim.Optimizer) -> None:
+        self.scaler.unscale_(optimizer)
+
+    def scale(self) -> torch.Tensor:
+        return self.scaler.scale(self._one)
+
+    def step(self, optimizer: torch.optim.Optimizer, norm: torch.Tensor) -> torch.Tensor | bool:
+        """Steps unless the gradient is not finite. Returns whether the scaler skipped the step.
+
+        Without a scaler such a gradient ends the run, and the weights stay as they were for the report.
+        """
+        if self.scaler.is_enabled():
+            before = self.scale()
+            self.scaler.step(optimizer)
+            self.scaler.update()
+            return self.scale() < before  # only a skip lowers the scale; no host read is needed
+        if self.gate_on_device and getattr(optimizer, "_step_supports_amp_scaling", False):
+            # The flag through which the scaler tells a fused kernel to do nothing.
+            optimizer.found_inf = self._halted.logical_or_(~norm.isfinite()).float()  # type: ignore[attr-defined]
+            optimizer.step()
+        elif norm.isfinite():
+            optimizer.step()
+        return False

@@ -1,0 +1,82 @@
+"""Requests to save or stop that come from outside the schedule: signals, limits and the wall clock."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from runner.errors import Interrupted
+from runner.training.world import World
+
+# Slurm warns with USR1 or USR2, as `--signal` says. HUP is a closed terminal.
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
+]
+
+
+class Stopper:
+    def __init__(
+        self,
+        world: World,
+        *,
+        last_step: int | None = None,
+        deadline: float | None = None,
+        checkpoint_minutes: float | None = None,
+    ) -> None:
+        """`deadline` is in seconds since the epoch."""
+        self.signal = 0
+        self._world = world
+        self._last_step = last_step
+        self._deadline = deadline
+        self._interval = checkpoint_minutes and 60 * checkpoint_minutes
+        self._saved_at = time.monotonic()
+        self._interrupts = 0
+
+    def request(self, step: int) -> str | None:
+        """interrupted, paused, checkpoint or None: the same answer on every rank."""
+        late = self._deadline is not None and time.time() >= self._deadline
+        stale = bool(self._interval and time.monotonic() - self._saved_at >= self._interval)
+        number, pause, save = self._world.largest(self.signal, int(late), int(stale))
+        if number:
+            self.signal = number
+            return "interrupted"
+        if pause or (self._last_step is not None and step >= self._last_step):
+            return "paused"
+        return "checkpoint" if save else None
+
+    def raise_if_signalled(self) -> None:
+        (number,) = self._world.largest(self.signal)
+        if number:
+            self.signal = number
+            raise Interrupted(number)
+
+    def saved(self) -> None:
+        self._saved_at = time.monotonic()
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():
+            yield  # Python delivers signals to the main thread only
+            return
+        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        for number, handler in before.items():
+            if not (number == getattr(signal, "SIGHUP", None) and handler == signal.SIG_IGN):  # nohup
+                signal.signal(number, self._note)
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    def _note(self, number: int, frame: Any) -> None:
+        self._interrupts += number == signal.SIGINT
+        if self._interrupts > 1:
+            os._exit(128 + number)  # every write is atomic, so the last checkpoint is safe
+        if not self.signal and self._world.leads:
+            with suppress(OSError):
+                os.write(2, b"\nSaving at the next step boundary. Ctrl-C again exits at once.\n")
+        if not self.signal or number != signal.SIGTERM:  # a warning signal asks for a requeue, so it wins
+            self.signal = number
