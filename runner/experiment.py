@@ -21,6 +21,7 @@ from runner.data.preprocessing import Preprocessing, View
 from runner.data.splits import Source, Split
 from runner.errors import UserError
 from runner.models.batchnorm import freeze_batchnorm
+from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.weights import Weights, head_entries, load_weights, take_weights
 from runner.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, selected_weights
 from runner.runs.loggers import Loggers
@@ -195,6 +196,7 @@ def build_model(
     model = targets.build(node, "model", num_keypoints=len(details.get("keypoints", ())), **offered)
     if not isinstance(model, nn.Module):
         raise UserError(f"model._target_={node['_target_']} must give a torch.nn.Module, not a {type(model).__name__}.")
+    keep_geometry_in_fp32(model)
     return model, take_weights(model)
 
 

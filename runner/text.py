@@ -3,6 +3,7 @@
 import codecs
 import logging
 import re
+import unicodedata
 from pathlib import Path
 
 from runner.errors import UserError
@@ -44,6 +45,11 @@ def read_text(path: Path, max_bytes: int) -> str:
         log.warning(f"{path} is not UTF-8, so it was read as Windows-1252. If names look wrong, save it as UTF-8.")
     # Ctrl-Z is the end-of-file mark that `copy` and old editors append on Windows.
     return text.lstrip("\ufeff").rstrip("\x1a")
+
+
+def class_name(text: str) -> str:
+    """macOS stores accented letters decomposed, and other systems composed."""
+    return unicodedata.normalize("NFC", text).strip()
 
 
 def printable(text: str) -> str:

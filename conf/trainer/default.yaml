@@ -10,7 +10,7 @@ eval_amp: fp32             # the precision of evaluation
 initial_loss_scale: 65536  # fp16 only
 
 clip:
-  mode: none      # none, norm (all gradients together), norm_per_param or value
+  mode: auto      # none, norm (all gradients together), norm_per_param, value; auto: norm for detection, else none
   threshold: 1.0
   p: 2.0          # which norm; inf for the largest entry
 ema_decay: null   # such as 0.999: also evaluate a moving average of the weights

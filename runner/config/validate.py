@@ -160,9 +160,12 @@ def _check_combinations(settings: Settings) -> None:
 
 def _check_task(settings: Settings) -> None:
     task, model = settings["task"], settings["model"]
+    detection = task["_target_"] == "runner.components.Detection"
+    if settings["trainer"]["clip"]["mode"] == "auto":
+        # A detector's first gradients are so large that an lr which suits its later ones diverges.
+        settings["trainer"]["clip"]["mode"] = "norm" if detection else "none"
     if not is_shipped(task):
         return
-    detection = task["_target_"] == "runner.components.Detection"
     if detection != (settings["data"]["_target_"] in _DETECTION_DATA):
         raise UserError(
             "task=detection goes with data=coco or data=shapes, and task=classification with the other data."

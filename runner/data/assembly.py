@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from runner.data.checks import damaged_images, identical_images, thin_classes
-from runner.data.splits import Problem, Source, Split, fixed_subset, hold_out
+from runner.data.problems import Problem
+from runner.data.splits import Source, Split, fixed_subset, hold_out
 from runner.errors import UserError
 
 _SHOWN_ERRORS = 10

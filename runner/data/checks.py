@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.custom import CustomSplit
-from runner.data.images import UnreadableImage, verify
-from runner.data.splits import Problem, Split
+from runner.data.images import UnreadableImage, size_mismatch, verify
+from runner.data.problems import Problem
+from runner.data.splits import Split
 from runner.data.tensors import TensorSplit
 from runner.errors import some
 from runner.machine import available_cores
@@ -43,13 +44,6 @@ def damaged_images(split: Split, thorough: bool) -> dict[int, str]:
     return found
 
 
-def size_mismatch(path: Path, size: tuple[int, int], stated: tuple[int, int]) -> str | None:
-    if size == stated:
-        return None
-    hint = " The labels may ignore its EXIF rotation; images are always turned upright." if size == stated[::-1] else ""
-    return f"{path} is {size[0]}x{size[1]} pixels, but its annotations say {stated[0]}x{stated[1]}.{hint}"
-
-
 def identical_images(splits: dict[str, Split], thorough: bool) -> list[Problem]:
     """Images whose bytes are in two splits, which inflates the score of the later one."""
     if not thorough and sum(map(len, splits.values())) > QUICK_CHECK_FILES:
@@ -69,8 +63,8 @@ def identical_images(splits: dict[str, Split], thorough: bool) -> list[Problem]:
     for first, second in itertools.combinations(splits, 2):
         pairs = [f"{names[first]} = {names[second]}" for names in seen.values() if first in names and second in names]
         if pairs:
-            message = f"{len(pairs)} identical image(s) are in both {first} and {second}, which inflates the {second} score: {some(pairs, 3)}."
-            problems.append(Problem("warning", message))
+            message = f"{len(pairs)} identical image(s) in both {first} and {second} inflate the {second} score"
+            problems.append(Problem("warning", f"{message}: {some(pairs, 3)}."))
     return problems
 
 

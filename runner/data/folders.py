@@ -8,8 +8,10 @@ import numpy as np
 from runner.data.listing import entries, is_image_name, walk_files
 from runner.data.packed import Names
 from runner.data.photos import PhotoSplit
-from runner.data.splits import SPLIT_NAMES, Problem, Source, Split, class_name
+from runner.data.problems import Problem
+from runner.data.splits import SPLIT_NAMES, Source, Split
 from runner.errors import UserError, some
+from runner.text import class_name
 
 
 def image_folder(root: str) -> Source:

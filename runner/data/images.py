@@ -76,6 +76,13 @@ def verify(path: Path, thorough: bool) -> tuple[int, int]:
     return size
 
 
+def size_mismatch(path: Path, size: tuple[int, int], stated: tuple[int, int]) -> str | None:
+    if size == stated:
+        return None
+    hint = " The labels may ignore its EXIF rotation; images are always turned upright." if size == stated[::-1] else ""
+    return f"{path} is {size[0]}x{size[1]} pixels, but its annotations say {stated[0]}x{stated[1]}.{hint}"
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     try:

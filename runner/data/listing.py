@@ -1,9 +1,11 @@
 """Finds image files: in a folder tree, and from the names that a label file gives them."""
 
+import operator
 import os
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -85,7 +87,7 @@ class Finder:
         shared: dict[int, list[str]] = {}
         for candidate in self._index().get(parts[-1], []):
             theirs, ours = _folded(candidate).split("/")[:-1], parts[:-1]
-            depth = len(os.path.commonprefix([theirs[::-1], ours[::-1]]))
+            depth = sum(takewhile(bool, map(operator.eq, theirs[::-1], ours[::-1])))
             # cats/1.jpg is not dogs/1.jpg, but C:/photos/1.jpg may well be images/1.jpg.
             if depth == min(len(theirs), len(ours)) or not (self._folders & set(ours[: len(ours) - depth][-1:])):
                 shared.setdefault(depth, []).append(candidate)

@@ -1,6 +1,7 @@
 """Many small byte strings in one buffer."""
 
 import os
+import zlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -24,6 +25,9 @@ class Packed:
 
     def __getitem__(self, index: int) -> bytes:
         return bytes(self._buffer[self._ends[index] : self._ends[index + 1]])
+
+    def checksum(self) -> int:
+        return zlib.crc32(self._buffer)
 
 
 class Names:

@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from runner.data.preprocessing import Preprocessing, View
+from runner.data.problems import Problem
 from runner.errors import UserError, nearest, some
 from runner.seeds import derive, numpy_stream
 
@@ -22,12 +23,6 @@ SPLIT_NAMES = {
 }
 _HASHED_FILES = 500
 _HASHED_BYTES = 2**16
-
-
-@dataclass(frozen=True)
-class Problem:
-    level: str  # error, warning or info
-    message: str
 
 
 class Split(ABC):
@@ -88,11 +83,6 @@ class Source:
     def __post_init__(self) -> None:
         for name, split in self.splits.items():
             self.counts.setdefault(name, {"images": len(split), "annotations": split.annotation_count()})
-
-
-def class_name(text: str) -> str:
-    """macOS stores accented letters decomposed, and other systems composed."""
-    return unicodedata.normalize("NFC", text).strip()
 
 
 def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], name: str) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Any torchvision or timm classifier, by name."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -8,7 +9,7 @@ from torchvision import models
 
 from runner import extras
 from runner.errors import UserError, nearest
-from runner.models.weights import Normalisation, Weights, file_weights, with_weights
+from runner.models.weights import Normalisation, State, Weights, file_weights, with_weights
 
 # What pretrained=true means for these two. timm's ResNets have torchvision's names and layout.
 _HUB_DEFAULTS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
@@ -57,6 +58,10 @@ def torchvision_weights(name: str, pretrained: bool | str) -> Weights | None:
     if from_file := file_weights(pretrained):
         return from_file
     wanted = _HUB_DEFAULTS.get(name, "DEFAULT") if pretrained is True else str(pretrained)
+    if wanted == _HUB_DEFAULTS.get(name):  # described without timm, so that a trained run opens without it
+        return Weights(
+            wanted, lambda: _timm_state(wanted.removeprefix("timm/")), Normalisation(interpolation="bicubic")
+        )
     if wanted.startswith("timm/"):
         return timm_weights(wanted.removeprefix("timm/").partition(".")[0], wanted)
     found = weights_member(models.get_model_weights(name), wanted, name)
@@ -92,7 +97,7 @@ def timm_classifier(
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise UserError(f"timm cannot build {name} with model.options={options} at {image_size} px: {error}") from error
     if ":" in name and pretrained in (True, name):  # a hub repository, which names its own weights
-        fetch = lambda: timm.create_model(name, pretrained=True, **arguments).state_dict()  # noqa: E731
+        fetch = partial(_timm_state, name, **arguments)
         return with_weights(model, Weights(name, fetch, _normalisation(model.pretrained_cfg)))
     weights = timm_weights(name, pretrained, **arguments)
     if weights and file_weights(pretrained):
@@ -124,9 +129,13 @@ def timm_weights(name: str, pretrained: bool | str, **arguments: Any) -> Weights
     tagged = f"{architecture}.{config.tag}" if config.tag else architecture
     return Weights(
         f"timm/{tagged}",
-        lambda: timm.create_model(tagged, pretrained=True, **arguments).state_dict(),
+        partial(_timm_state, tagged, **arguments),
         _normalisation(config.to_dict()),
     )
+
+
+def _timm_state(name: str, **arguments: Any) -> State:
+    return require_timm(name).create_model(name, pretrained=True, **arguments).state_dict()
 
 
 def _normalisation(config: dict[str, Any]) -> Normalisation:

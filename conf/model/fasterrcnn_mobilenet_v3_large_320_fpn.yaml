@@ -1,0 +1,2 @@
+defaults: [torchvision_detector, _self_]
+name: fasterrcnn_mobilenet_v3_large_320_fpn

@@ -1,0 +1,2 @@
+defaults: [torchvision_detector, _self_]
+name: fcos_resnet50_fpn

@@ -1,0 +1,2 @@
+defaults: [fasterrcnn_resnet18, _self_]
+detector: maskrcnn

@@ -1,0 +1,2 @@
+defaults: [torchvision_detector, _self_]
+name: maskrcnn_resnet50_fpn

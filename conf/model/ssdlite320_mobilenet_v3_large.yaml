@@ -1,0 +1,2 @@
+defaults: [torchvision_detector, _self_]
+name: ssdlite320_mobilenet_v3_large

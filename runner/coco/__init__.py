@@ -1,0 +1,1 @@
+"""The COCO format: reading annotations and results, and scoring. Nothing here imports torch."""

@@ -1,0 +1,124 @@
+"""Loads a JSON file and reads columns from its records, naming the record when one is wrong."""
+
+import gc
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.errors import UserError, some
+from runner.text import read_text
+
+MAX_JSON_BYTES = 4 * 2**30
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """The garbage collector would walk millions of new objects over and over, and find no garbage."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def load_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, MAX_JSON_BYTES))
+    except json.JSONDecodeError as error:
+        hint = " Is the file cut short?" if error.pos >= len(error.doc.rstrip()) or "Unterminated" in error.msg else ""
+        raise UserError(
+            f"{path}, line {error.lineno}, column {error.colno}: not valid JSON ({error.msg}).{hint}"
+        ) from None
+    except RecursionError:
+        raise UserError(f"{path} is nested about a thousand levels deep or more, the limit. COCO needs five.") from None
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON: {error}") from None
+
+
+def id_key(value: Any) -> int | str | None:
+    """Scripts write one id as 7, 7.0 or "7"."""
+    if isinstance(value, str):
+        text = value.strip()
+        return int(text.partition(".")[0]) if re.fullmatch(r"(0|-?[1-9]\d{0,30})(\.0+)?", text) else text or None
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value if isinstance(value, int) and not isinstance(value, bool) else None
+
+
+class Records:
+    def __init__(self, items: Any, kind: str, origin: object) -> None:
+        if isinstance(items, dict) and all(isinstance(item, dict) for item in items.values()):
+            items = list(items.values())  # keyed by id, as pycocotools holds them in memory
+        if not isinstance(items, list):
+            raise UserError(f"{origin}: the {kind} records must be a list.")
+        self.items: list[dict[str, Any]] = items
+        self._kind, self._origin = kind, origin
+        if set(map(type, items)) - {dict}:
+            place = next(index for index, item in enumerate(items) if not isinstance(item, dict))
+            raise UserError(f"{origin}: {kind} number {place + 1} is not an object.")
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def label(self, index: int) -> str:
+        own = self.items[index].get("id")
+        return (
+            f"{self._kind} number {index + 1}" if own is None else f"{self._kind} {str(own)[:40]} (number {index + 1})"
+        )
+
+    def refuse(self, index: int, reason: str) -> UserError:
+        return UserError(f"{self._origin}: {self.label(index)} {reason}.")
+
+    def column(self, key: str) -> list[Any]:
+        return [item.get(key) for item in self.items]
+
+    def references(self, key: str, places: dict[Any, int], what: str) -> np.ndarray:
+        """Each record's place among the things that its `key` refers to."""
+        values = self.column(key)
+        try:
+            return np.fromiter(map(places.__getitem__, values), np.int64, len(values))
+        except (KeyError, TypeError):
+            found = [places.get(id_key(value), -1) for value in values]
+        if -1 in found:
+            index = found.index(-1)
+            if values[index] is None:
+                raise self.refuse(index, f"has no {key}")
+            raise self.refuse(
+                index, f"has {key} {_brief(values[index])}, which is not among the {what} ({some(list(places))})"
+            )
+        return np.array(found, dtype=np.int64)
+
+    def numbers(self, key: str, values: Sequence[Any], width: int | None = None) -> np.ndarray:
+        """One finite number for each record, or `width` of them. Numbers written as text are read too."""
+        shape = (len(values),) if width is None else (len(values), width)
+        try:
+            array = np.array(values, dtype=np.float64)
+            if (array.shape == shape or not len(values)) and np.isfinite(array).all():
+                return array.reshape(shape)
+        except (TypeError, ValueError, OverflowError):
+            pass
+        array = np.empty(shape)
+        for index, value in enumerate(values):
+            try:
+                row = np.array(value, dtype=np.float64).reshape(shape[1:])
+                if not np.isfinite(row).all():
+                    raise ValueError
+            except (TypeError, ValueError, OverflowError):
+                wanted = "a finite number" if width is None else f"{width} finite numbers"
+                raise self.refuse(
+                    index, f"has no {key}" if value is None else f"has {key} {_brief(value)}, not {wanted}"
+                ) from None
+            array[index] = row
+        return array
+
+
+def _brief(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) < 80 else f"{text[:77]}..."

@@ -1,0 +1,162 @@
+"""COCO's scores, from pycocotools or hotcoco, on input that neither can misread."""
+
+import contextlib
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pycocotools import mask as coco_mask
+
+from runner import extras
+from runner.coco import masks
+from runner.coco.annotations import Annotations, Detections
+from runner.coco.records import collector_paused
+from runner.errors import UserError
+
+_FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
+_KEYPOINT_FIGURES = ["AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl"]
+COCO_KEYPOINTS = 17
+DEFAULT_SIGMA = 0.05
+
+
+@dataclass(frozen=True)
+class Scores:
+    """None stands for a size class or a class with no ground truth, which pycocotools gives as -1."""
+
+    figures: dict[str, float | None]
+    per_class: dict[str, float | None]
+
+
+def choose_evaluator(name: str) -> str:
+    if name == "hotcoco":
+        extras.ensure("hotcoco", "hotcoco", "The hotcoco evaluator")
+    return name if name != "auto" else "hotcoco" if extras.is_installed("hotcoco") else "pycocotools"
+
+
+def check_sigmas(sigmas: Sequence[float] | None, count: int, key: str) -> str | None:
+    """Refuses a wrong number of sigmas, and returns a warning if a stand-in will be used."""
+    if sigmas is not None and len(sigmas) != count:
+        raise UserError(f"{key} has {len(sigmas)} values, but the data has {count} keypoints.")
+    if sigmas is None and count != COCO_KEYPOINTS:
+        return f"These {count} keypoints are not COCO's, so each has the OKS sigma {DEFAULT_SIGMA}. See {key}."
+    return None
+
+
+def score(
+    truth: Annotations, found: Detections, iou_type: str, evaluator: str = "auto", sigmas: Sequence[float] | None = None
+) -> Scores:
+    if choose_evaluator(evaluator) == "hotcoco" and len(found.scores):
+        from hotcoco import COCO, COCOeval
+    else:
+        from pycocotools.coco import COCO  # type: ignore[assignment]
+        from pycocotools.cocoeval import COCOeval  # type: ignore[assignment]
+
+    def indexed(document: dict[str, Any]) -> Any:
+        if COCO.__module__.startswith("pycocotools"):
+            coco = COCO()
+            coco.dataset = document
+            coco.createIndex()
+            return coco
+        return COCO(document)
+
+    with contextlib.redirect_stdout(io.StringIO()), collector_paused():
+        document = _ground_truth(truth, iou_type)
+        reference = indexed(document)
+        results = (
+            reference.loadRes(_results(found, iou_type))
+            if len(found.scores)
+            else indexed(document | {"annotations": []})
+        )
+        evaluation = COCOeval(reference, results, iou_type)
+        if iou_type == "keypoints" and (sigmas or len(truth.keypoint_names) != COCO_KEYPOINTS):
+            evaluation.params.kpt_oks_sigmas = np.array(sigmas or [DEFAULT_SIGMA] * len(truth.keypoint_names))
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+        precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all sizes, the most detections
+
+    names = _KEYPOINT_FIGURES if iou_type == "keypoints" else _FIGURES
+    figures = {name: None if value < 0 else float(value) for name, value in zip(names, evaluation.stats, strict=True)}
+    by_class = precision.mean(axis=(0, 1))
+    return Scores(
+        figures, {name: None if ap < 0 else float(ap) for name, ap in zip(truth.classes, by_class, strict=True)}
+    )
+
+
+def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
+    """With every id counted from 1: pycocotools takes a match with annotation 0 for a miss."""
+    sizes, images = truth.sizes.tolist(), truth.image_of_objects().tolist()
+    columns = zip(
+        images, truth.labels.tolist(), truth.boxes.tolist(), truth.areas.tolist(), truth.crowd.tolist(), strict=True
+    )
+    objects = [
+        {
+            "id": number,
+            "image_id": image + 1,
+            "category_id": label + 1,
+            "bbox": box,
+            "area": area,
+            "iscrowd": int(crowd),
+        }
+        for number, (image, label, box, area, crowd) in enumerate(columns, 1)
+    ]
+    for index, record in enumerate(objects):
+        if iou_type == "segm":
+            record["segmentation"] = masks.to_rle(truth.segmentation(index), *sizes[images[index]])
+        elif iou_type == "keypoints" and truth.keypoints is not None:
+            points = truth.keypoints[index]
+            record |= {"keypoints": points.reshape(-1).tolist(), "num_keypoints": int((points[:, 2] > 0).sum())}
+    return {
+        "info": {},
+        "images": [{"id": number, "width": width, "height": height} for number, (width, height) in enumerate(sizes, 1)],
+        "categories": [{"id": number, "name": str(number)} for number in range(1, len(truth.classes) + 1)],
+        "annotations": objects,
+    }
+
+
+def _results(found: Detections, iou_type: str) -> Any:
+    if iou_type == "bbox":
+        assert found.boxes is not None
+        return np.column_stack([found.images + 1, found.boxes, found.scores, found.labels + 1]).astype(np.float64)
+    columns = zip(found.images.tolist(), found.labels.tolist(), found.scores.tolist(), strict=True)
+    records: list[dict[str, Any]] = [
+        {"image_id": image + 1, "category_id": label + 1, "score": score} for image, label, score in columns
+    ]
+    for index, record in enumerate(records):
+        if found.boxes is not None:
+            record["bbox"] = found.boxes[index].tolist()
+        if iou_type == "segm" and found.masks is not None:
+            record["segmentation"] = dict(found.masks[index])
+        elif found.keypoints is not None:
+            record["keypoints"] = found.keypoints[index].reshape(-1).tolist()
+    return records
+
+
+def confusion(truth: Annotations, found: Detections, min_score: float = 0.5, min_iou: float = 0.5) -> np.ndarray:
+    """Counts of true class by predicted class, from boxes. The last row and column stand for nothing there."""
+    assert found.boxes is not None
+    nothing = len(truth.classes)
+    counts = np.zeros((nothing + 1, nothing + 1), dtype=np.int64)
+    order = np.lexsort((-found.scores, found.images))
+    order = order[found.scores[order] >= min_score]
+    starts = np.searchsorted(found.images[order], np.arange(len(truth) + 1))
+    for image in range(len(truth)):
+        mine, objects = order[starts[image] : starts[image + 1]], np.array(truth.objects(image), dtype=np.int64)
+        crowd = truth.crowd[objects]
+        overlaps = np.zeros((len(mine), len(objects)))
+        if overlaps.size:
+            overlaps = np.asarray(
+                coco_mask.iou(found.boxes[mine].astype(float), truth.boxes[objects], crowd.astype(int).tolist())
+            )  # type: ignore
+        free = ~crowd
+        for index, overlap in zip(mine, overlaps, strict=True):
+            if (overlap * free).max(initial=0) >= min_iou:
+                best = (overlap * free).argmax()
+                free[best] = False
+                counts[truth.labels[objects[best]], found.labels[index]] += 1
+            elif (overlap * crowd).max(initial=0) < min_iou:  # a detection inside a crowd is neither right nor wrong
+                counts[nothing, found.labels[index]] += 1
+        np.add.at(counts[:, nothing], truth.labels[objects[free]], 1)
+    return counts

@@ -1,0 +1,85 @@
+"""Detection, instance masks and keypoints, for models that follow torchvision's conventions."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import nn
+from torch.nn import functional as F
+
+from runner.coco import masks, scoring
+from runner.coco.annotations import Detections
+from runner.data.objects import Objects
+from runner.errors import UserError
+from runner.tasks.drawing import draw_objects
+from runner.tasks.task import Task
+
+
+class Detection(Task):
+    def __init__(self, iou_type: str, evaluator: str, pictures: int) -> None:
+        self.monitor = f"val/{iou_type}_AP"
+        self._iou_type = iou_type
+        self._evaluator = scoring.choose_evaluator(evaluator)
+        self._pictures = pictures
+
+    def collate(self, samples: list[Any]) -> Any:
+        return [image for image, _ in samples], [target for _, target in samples]
+
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
+        return {name.removeprefix("loss_"): loss for name, loss in model(*batch).items()}
+
+    def predict(self, model: nn.Module, batch: Any) -> list[Detections]:
+        images, targets = batch
+        return [self._in_original(*parts) for parts in zip(model(images), images, targets, strict=True)]
+
+    def score(self, predictions: Sequence[list[Detections]], dataset: Objects) -> dict[str, float | None]:
+        found = Detections.joined([image for batch in predictions for image in batch])
+        metrics: dict[str, float | None] = {}
+        for kind in dict.fromkeys(["bbox", self._iou_type]):
+            # Without its box, a mask's own area decides its size class.
+            given = found if kind == "bbox" else replace(found, boxes=None)
+            scores = scoring.score(dataset.split.annotations, given, kind, self._evaluator, dataset.split.sigmas)
+            metrics |= {f"{kind}_{name}": value for name, value in scores.figures.items()}
+            metrics |= {f"{kind}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
+        return metrics
+
+    def pictures(self, predictions: Sequence[list[Detections]], dataset: Objects) -> dict[str, Image]:
+        split, found = dataset.split, [image for batch in predictions for image in batch]
+        truth = split.annotations
+        with_objects = np.flatnonzero(np.diff(truth.starts))
+        chosen = with_objects[:: max(1, len(with_objects) // max(1, self._pictures))][: self._pictures]
+        return {
+            split.name(index): draw_objects(
+                split.pixels(index), found[index].records(truth.classes, truth.category_ids), truth.skeleton
+            )
+            for index in chosen.tolist()
+        }
+
+    def _in_original(self, output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any]) -> Detections:
+        needed = {"segm": "masks", "keypoints": "keypoints"}.get(self._iou_type, "boxes")
+        if needed not in output:
+            raise UserError(f"task.iou_type={self._iou_type} needs a model that predicts {needed}.")
+        width, height = target["size"]
+        scale = np.array([width / image.shape[2], height / image.shape[1]])
+        # pycocotools counts a NaN box as a hit. Label 0 is the background, which one-stage heads can predict.
+        keep = output["boxes"].isfinite().all(dim=1) & output["scores"].isfinite() & (output["labels"] > 0)
+        corners = output["boxes"][keep].cpu().double().numpy() * np.tile(scale, 2)
+        shapes, keypoints = None, None
+        if needed == "masks":
+            resized = (
+                F.interpolate(mask[None].float(), (height, width), mode="bilinear") for mask in output["masks"][keep]
+            )
+            shapes = [masks.encode((mask[0, 0] > 0.5).cpu().numpy()) for mask in resized]
+        if needed == "keypoints":
+            keypoints = output["keypoints"][keep].cpu().double().nan_to_num().numpy() * [*scale, 1]
+        return Detections(
+            images=np.full(len(corners), target["index"]),
+            labels=output["labels"][keep].cpu().numpy() - 1,
+            scores=output["scores"][keep].cpu().double().numpy(),
+            boxes=np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]),
+            masks=shapes,
+            keypoints=keypoints,
+        )

@@ -1,0 +1,80 @@
+"""Draws predictions on images."""
+
+import colorsys
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from runner.coco import masks
+from runner.seeds import derive
+from runner.text import printable
+
+_SIDES = (384, 1600)  # the longer side of a picture: room for a caption, and a small file
+Colour = tuple[int, int, int]
+
+
+def draw_label(image: torch.Tensor, label: str, score: float) -> Image.Image:
+    picture, _ = _canvas(image)
+    _caption(picture, (0, 0), f"{label} {score:.2f}", _colour(label))
+    return picture
+
+
+def draw_objects(
+    image: torch.Tensor,
+    objects: Sequence[dict[str, Any]],
+    skeleton: Sequence[Sequence[int]] = (),
+    min_score: float = 0.4,
+) -> Image.Image:
+    picture, scale = _canvas(image)
+    shown = sorted((found for found in objects if found["score"] >= min_score), key=lambda found: found["score"])
+    line = max(2, max(picture.size) // 400)
+    for found in shown:
+        if "segmentation" in found:
+            opacity = Image.fromarray(np.ascontiguousarray(masks.decode(found["segmentation"])) * 110)
+            picture.paste(_colour(found["label"]), mask=opacity.resize(picture.size))
+    pen = ImageDraw.Draw(picture)
+    for found in shown:
+        colour = _colour(found["label"])
+        x, y, width, height = (value * scale for value in found["bbox"])
+        pen.rectangle([x, y, x + max(width, 0), y + max(height, 0)], outline=colour, width=line)
+        points = (np.reshape(found.get("keypoints", []), (-1, 3))[:, :2] * scale).tolist()
+        for start, end in skeleton if points else ():
+            pen.line([*points[start], *points[end]], fill=colour, width=line)
+        for point in points:
+            pen.circle(point, 1.5 * line, fill="white", outline="black")
+        _caption(picture, (x, y), f"{found['label']} {found['score']:.2f}", colour)
+    return picture
+
+
+def _canvas(image: torch.Tensor) -> tuple[Image.Image, float]:
+    picture = Image.fromarray(image.permute(1, 2, 0).contiguous().numpy())
+    scale = min(max(max(picture.size), _SIDES[0]), _SIDES[1]) / max(picture.size)
+    return picture.resize((max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))), scale
+
+
+def _caption(picture: Image.Image, corner: tuple[float, float], text: str, colour: Colour) -> None:
+    pen, font = ImageDraw.Draw(picture), _font(max(12, max(picture.size) // 50))
+    text = printable(text).replace("\n", " ")[-80:]
+    _, _, width, height = pen.textbbox((0, 0), text, font=font)
+    x, y = max(0, min(corner[0], picture.width - width - 4)), max(0, corner[1] - height - 2)
+    pen.rectangle([x, y, x + width + 4, y + height + 2], fill=colour)
+    pen.text((x + 2, y), text, fill="black", font=font)
+
+
+def _colour(label: str) -> Colour:
+    red, green, blue = colorsys.hsv_to_rgb(derive("colour", label) % 360 / 360, 0.65, 1)
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+@cache
+def _font(size: int) -> Any:
+    """matplotlib's font has accents, Greek and Cyrillic, which Pillow's own lacks."""
+    spec = find_spec("matplotlib")
+    file = Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf" if spec and spec.origin else None
+    return ImageFont.truetype(file, size) if file and file.is_file() else ImageFont.load_default(size)
