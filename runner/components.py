@@ -16,6 +16,7 @@ from runner.data.samplers import (
     StreamSubsetSampler,
 )
 from runner.data.shapes import shapes
+from runner.data.table import label_table
 from runner.models.classifiers import timm_classifier, torchvision_classifier
 from runner.models.detectors import backbone_detector, torchvision_detector
 from runner.models.small import mlp, small_cnn
@@ -43,6 +44,7 @@ __all__ = [
     "digits",
     "fashion_mnist",
     "image_folder",
+    "label_table",
     "mlp",
     "shapes",
     "small_cnn",

@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from runner.config import rules
 from runner.config.shipped import known_keys
 from runner.config.tree import under
 from runner.errors import UserError
@@ -67,7 +68,7 @@ def _prepare(override: str, sweeping: bool) -> str:
         is_list = sweeping and key not in OUTPUT_PATHS and not os.path.exists(os.path.expanduser(value))
         keywords = ("null", "true", "false") if key == "model.pretrained" else ("null",)
         parts = value.split(",") if is_list else [value]
-        value = ",".join(part if part.lower() in keywords else quoted(part) for part in parts)
+        value = ",".join(part if part.lower() in keywords else quoted(_anchored(key, part)) for part in parts)
     elif not _parses(f"{left}={value}"):
         if value[:1] in ("[", "{", "'", '"') or re.match(r"(range|choice|interval|tag|glob)\(", value):
             raise UserError(
@@ -76,6 +77,12 @@ def _prepare(override: str, sweeping: bool) -> str:
             )
         value = quoted(value)
     return f"{left}={value}"
+
+
+def _anchored(key: str, text: str) -> str:
+    """An input's absolute path, so that a sweep's saved command means the same from any folder."""
+    is_path = key in INPUT_PATHS or (key == "model.pretrained" and os.path.isfile(os.path.expanduser(text)))
+    return rules.path(text) if is_path and text.strip() and "${" not in text else text
 
 
 def _parses(override: str) -> bool:

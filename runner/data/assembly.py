@@ -1,5 +1,6 @@
 """From what a reader found to the splits that a run uses."""
 
+import logging
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +12,8 @@ from runner.data.problems import Problem
 from runner.data.splits import Source, Split, fixed_subset, hold_out
 from runner.errors import UserError
 
+log = logging.getLogger(__name__)
+
 _SHOWN_ERRORS = 10
 
 
@@ -20,6 +23,7 @@ class Data:
     splits: dict[str, Split]
     problems: list[Problem]
     skipped: int  # unreadable images that were left out
+    unsplit: str | None  # the fingerprint of data that came with no splits, from before any was held out
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -29,10 +33,15 @@ class Data:
         images = {name: len(split) for name, split in self.splits.items()}
         return {
             "fingerprint": self.fingerprints,
+            "unsplit": self.unsplit,
             "images": images,
             "classes": len(self.classes),
             "skipped_images": self.skipped,
         }
+
+    def log_problems(self) -> None:
+        for problem in self.problems:
+            log.log(logging.INFO if problem.level == "info" else logging.WARNING, problem.message)
 
     def raise_errors(self) -> None:
         errors = [problem.message for problem in self.problems if problem.level == "error"]
@@ -93,4 +102,5 @@ def assemble(
     problems += thin_classes(splits) + identical_images(splits, thorough)
     if eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], eval_subset)
-    return Data(classes, splits, problems, skipped)
+    unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
+    return Data(classes, splits, problems, skipped, unsplit)

@@ -139,8 +139,7 @@ def _set_up(job: Job, admission: Admission, run: RunDirectory, place: Placement)
     settings, world, changes = admission.settings, place.world, list(admission.changes)
     data = _read_data(job, settings)
     data.raise_errors()
-    for problem in data.problems:
-        log.log(logging.INFO if problem.level == "info" else logging.WARNING, problem.message)
+    data.log_problems()
 
     files = Checkpoints(run)
     checkpoint = on_rank_zero(world, files.latest) if admission.resuming else None

@@ -20,7 +20,7 @@ from runner.text import read_text
 
 FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
-SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
+_SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
 _LOCK = ".lock"
 
 
@@ -95,6 +95,30 @@ class RunDirectory:
             logging.getLogger("runner").removeHandler(handler)
             with suppress(OSError):
                 handler.close()
+
+
+def read_sweep(folder: Path) -> dict[str, Any]:
+    """The folder's sweep.json, or nothing if it holds no sweep."""
+    sweep = read_json(folder / SWEEP_FILE)
+    if sweep:
+        check_format(sweep.get("format_version"), folder / SWEEP_FILE)
+    return sweep
+
+
+def find_runs(folders: Sequence[Path], allow_none: bool = False) -> list[Path]:
+    """The runs at or below the folders, each once. Runs that were set aside count only if named."""
+    found: dict[str, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"There is no folder {folder}.")
+        for place, inner, files in os.walk(folder):
+            if "meta.json" in files and "config.yaml" in files:
+                found.setdefault(os.path.realpath(place), Path(place))
+                inner.clear()
+            inner[:] = sorted(name for name in inner if not name.startswith(".") and not _SET_ASIDE.fullmatch(name))
+    if not found and not allow_none:
+        raise UserError(f"There are no runs in {', '.join(map(str, folders))}.")
+    return list(found.values())
 
 
 @contextmanager

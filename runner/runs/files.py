@@ -1,14 +1,17 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
+import csv
+import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from runner.errors import UserError
+from runner.text import inert_cell
 
 
 @contextmanager
@@ -65,6 +68,12 @@ def strict_json(value: Any) -> Any:
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(strict_json(value), indent=2) + "\n").encode())
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows([header, *([inert_cell(row.get(name)) for name in header] for row in rows)])
+    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
 
 
 def read_json(path: Path) -> dict[str, Any]:

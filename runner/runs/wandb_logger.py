@@ -120,9 +120,13 @@ class WandbLogger:
             )
 
 
-def sync(directory: RunDirectory, config: Mapping[str, Any], options: Mapping[str, Any]) -> str:
-    """Leaves one clean W&B run for this run, and says what that took. `options` are the logger's settings."""
+def sync(directory: RunDirectory) -> str:
+    """Leaves one clean W&B run for this run, and says what that took."""
     meta, summary, rows = directory.meta(), directory.summary(), directory.history.rows()
+    settings = directory.settings()
+    options = (settings.get("logger") or {}).get("wandb", {})
+    in_sweep = {key: value for key, value in meta.get("sweep", {}).items() if key != "name"}
+    config = settings | {"choices": meta.get("choices", {})} | in_sweep
     state = meta.get("wandb") or {
         "id": _new_id(),
         "uploaded": None,

@@ -16,6 +16,7 @@ from runner.seeds import derive
 from runner.text import printable
 
 _SIDES = (384, 1600)  # the longer side of a picture: room for a caption, and a small file
+_MIN_SCORE = 0.4
 Colour = tuple[int, int, int]
 
 
@@ -29,9 +30,10 @@ def draw_objects(
     image: torch.Tensor,
     objects: Sequence[dict[str, Any]],
     skeleton: Sequence[Sequence[int]] = (),
-    min_score: float = 0.4,
+    min_score: float | None = None,
 ) -> Image.Image:
     picture, scale = _canvas(image)
+    min_score = _MIN_SCORE if min_score is None else min_score
     shown = sorted((found for found in objects if found["score"] >= min_score), key=lambda found: found["score"])
     line = max(2, max(picture.size) // 400)
     for found in shown:

@@ -1,6 +1,6 @@
 """Runs a model over a split, each sample once, whatever the number of ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
@@ -18,7 +18,7 @@ from runner.training.world import World
 
 def predictions_of(
     model: nn.Module, task: Task, batches: EvalBatches, precision: Precision, world: World
-) -> Iterator[Any]:
+) -> Generator[Any, None, None]:
     """What the task predicts for each of this rank's batches. `model` is bare: DDP would deadlock."""
     was_training = model.training
     model.eval()
@@ -51,11 +51,11 @@ def evaluate(
         stopper.raise_if_signalled()
     shards = world.gather(mine)
     predictions = [shards[index % world.size][index // world.size] for index in range(len(batches))]
-    scores = _plain(task.score(predictions, batches.dataset)) if world.leads else {}
+    scores = plain_scores(task.score(predictions, batches.dataset)) if world.leads else {}
     return world.share(scores), predictions
 
 
-def _plain(scores: Any) -> Metrics:
+def plain_scores(scores: Any) -> Metrics:
     # NumPy numbers would make a checkpoint that weights_only refuses.
     try:
         return {str(name): None if value is None else float(value) for name, value in scores.items()}

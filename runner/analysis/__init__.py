@@ -1,0 +1,1 @@
+"""Statistics, reports and the W&B workspace. Nothing here imports torch."""

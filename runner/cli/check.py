@@ -1,0 +1,69 @@
+"""`check`."""
+
+import argparse
+from typing import Any
+
+from runner.cli.train import compose
+from runner.config.compose import Composer
+from runner.config.tree import Settings
+from runner.errors import UserError
+from runner.jobs.single import make_job
+from runner.terminal import say, show_table
+
+
+def check(args: argparse.Namespace) -> tuple[int, Any]:
+    try:
+        jobs, warnings, count = _jobs(args)
+    except UserError as error:
+        if not args.json:
+            raise
+        say(f"Error: {error}")
+        return 2, {"classes": [], "splits": {}, "problems": [{"level": "error", "message": str(error)}]}
+
+    from runner.jobs.checking import Checker
+
+    checker = Checker()
+    for warning in warnings:
+        checker.note("warning", warning)
+    for label, settings in jobs.items():
+        checker.check(settings, f"{label}: " if label else "")
+    report = checker.report | {"jobs": count}
+    _show(report)
+    return 2 * any(problem["level"] == "error" for problem in report["problems"]), report
+
+
+def _jobs(args: argparse.Namespace) -> tuple[dict[str, Settings], list[str], int]:
+    """One job's settings for each arm, the config's warnings, and the number of jobs."""
+    composer = Composer([args.config_dir] if args.config_dir else [])
+    config, is_sweep = compose(args, composer)
+    if not is_sweep:
+        job = make_job(config, [])
+        return {"": job.settings}, job.warnings, 1
+    from runner.sweeping.plan import plan_sweep
+
+    plan = plan_sweep(composer, config)
+    return {point.arm: point.settings for point in plan.samples}, plan.warnings, plan.count
+
+
+def _show(report: dict[str, Any]) -> None:
+    used = report.get("used", {})
+    if report["splits"]:
+        names = [name for name in ("train", "val", "test") if name in report["splits"] or name in used]
+        held = [report["splits"].get(name, {}) for name in names]
+        rows = [
+            (n, c.get("images"), c.get("annotations"), used.get(n, {}).get("images"))
+            for n, c in zip(names, held, strict=True)
+        ]
+        show_table(["split", "images in the files", "annotations", "images used"], rows)
+    if counted := {name: split["per_class"] for name, split in used.items() if "per_class" in split}:
+        show_table(
+            ["class", *counted], [(name, *(counts[name] for counts in counted.values())) for name in report["classes"]]
+        )
+    if "step" in report:
+        groups, step = report["param_groups"], report["step"]
+        show_table(["group", "tensors", "values", "lr", "weight decay"], [list(group.values()) for group in groups])
+        say(f"The first of {step['of']:,} steps took {step['seconds']:.2f} s, with loss {step['loss']:.4f}.")
+    for problem in report["problems"]:
+        say(f"{problem['level'].capitalize()}: {problem['message']}")
+    errors = sum(problem["level"] == "error" for problem in report["problems"])
+    say(f"{errors} error(s) must be mended first." if errors else f"Ready to train {report['jobs']} job(s).")

@@ -1,0 +1,131 @@
+"""The commands' arguments. Each command imports what it needs only when it runs."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from importlib import import_module
+from pathlib import Path
+
+from runner.errors import UserError, nearest
+
+# Each is a function of the parsed arguments that returns the exit code and the --json document.
+_HANDLERS = {
+    "resume": "runs.resume",
+    "eval": "trained.evaluate",
+    "predict": "trained.predict",
+    "score": "score.score",
+    "check": "check.check",
+    "compare": "runs.compare",
+    "dashboard": "runs.dashboard",
+    "sync": "runs.sync",
+}
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def parsers() -> dict[str, argparse.ArgumentParser]:
+    def command(name: str, description: str) -> argparse.ArgumentParser:
+        made[name] = argparse.ArgumentParser(f"runner {name}", description=description, allow_abbrev=False)
+        return made[name]
+
+    made: dict[str, argparse.ArgumentParser] = {}
+    run_help = "a run's directory or a checkpoint file"
+
+    resume = command("resume", "Continues a run or a sweep from its saved config.")
+    resume.add_argument("directory", metavar="DIR", type=_path)
+
+    evaluate = command("eval", "Scores a run's checkpoint. Overrides may point at other data.")
+    evaluate.add_argument("run", metavar="RUN", type=_path, help=run_help)
+    evaluate.add_argument("--split", choices=["val", "test"], default="val")
+    evaluate.add_argument(
+        "--out", metavar="DIR", type=_path, help="for the per-class files (default: eval/ in the run)"
+    )
+
+    predict = command("predict", "Predicts on image files and folders.")
+    predict.add_argument("run", metavar="RUN", type=_path, help=run_help)
+    predict.add_argument("paths", metavar="PATH", nargs="+")
+    predict.add_argument("--out", metavar="FILE", type=_path, help="a .json or .csv file")
+    predict.add_argument("--draw", metavar="DIR", type=_path, help="save each image with its prediction drawn on it")
+    predict.add_argument("--min-score", type=float, help="of the detections to keep (default: all; 0.4 to draw)")
+    predict.add_argument("--skip-unreadable", action="store_true", help="leave out damaged files, and list them")
+    predict.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+
+    score = command("score", "Scores a COCO results file.")
+    score.add_argument("annotations", metavar="ANNOTATIONS", type=_path)
+    score.add_argument("results", metavar="RESULTS", type=_path)
+    score.add_argument("--iou-type", choices=["bbox", "segm", "keypoints"], default="bbox")
+    score.add_argument("--evaluator", choices=["auto", "pycocotools", "hotcoco"], default="auto")
+    score.add_argument(
+        "--sigmas", type=lambda text: [float(part) for part in text.split(",")], help="OKS sigmas, with commas"
+    )
+
+    check = command("check", "Checks the config and data of a run or a sweep, and tries one step. Trains nothing.")
+    check.add_argument("-m", "--multirun", action="store_true", help="check a sweep")
+
+    compare = command("compare", "Compares runs and gives a verdict.")
+    compare.add_argument("directories", metavar="DIR", nargs="+", type=_path, help="runs, or folders that hold them")
+    compare.add_argument("--by", metavar="KEY", action="append", help="form arms by this key or group alone")
+    compare.add_argument("--metric", metavar="NAME", help="default: the monitored one")
+    compare.add_argument("--mode", choices=["max", "min"], help="whether the metric is better high or low")
+    compare.add_argument("--html", metavar="FILE", type=_path)
+    compare.add_argument("--csv", metavar="FILE", type=_path)
+
+    command("dashboard", "Saves a W&B comparison workspace for a sweep.").add_argument(
+        "directory", metavar="DIR", type=_path
+    )
+    command("sync", "Sends local history to W&B, one clean W&B run for each run.").add_argument(
+        "directory", metavar="DIR", type=_path
+    )
+
+    for parser in (evaluate, predict):
+        parser.add_argument("--checkpoint", choices=["best", "last"], default="best")
+    for parser in (resume, evaluate, check):
+        parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="key=value")
+        parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own group files")
+    for parser in (resume, evaluate, predict):
+        parser.add_argument(
+            "--trust", action="store_true", help="let the run's config name code from outside the runner"
+        )
+    for parser in (evaluate, predict, score, check, compare):
+        parser.add_argument(
+            "--json", action="store_true", help="print one JSON document, and all else to standard error"
+        )
+    return made
+
+
+def run_command(arguments: Sequence[str]) -> int:
+    name, known = arguments[0], parsers()
+    if name not in known:
+        raise UserError(
+            f"There is no command {name!r}.{nearest(name, known)} The commands are {', '.join(known)}. "
+            "To train, give only key=value settings."
+        )
+    args = known[name].parse_intermixed_args(arguments[1:])
+    module, _, function = _HANDLERS[name].partition(".")
+    as_json = getattr(args, "json", False)
+    with _only_json_on_stdout() if as_json else nullcontext():
+        code, document = getattr(import_module(f"runner.cli.{module}"), function)(args)
+    if as_json:
+        from runner.runs.files import strict_json
+
+        print(json.dumps(strict_json(document)))
+    return code
+
+
+@contextmanager
+def _only_json_on_stdout() -> Iterator[None]:
+    """Also moves the descriptor, because compiled libraries and loader workers write to it directly."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)

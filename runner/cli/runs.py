@@ -1,0 +1,73 @@
+"""The commands that work on run and sweep directories: `resume`, `compare`, `dashboard` and `sync`."""
+
+import argparse
+import logging
+import os
+from typing import Any
+
+from runner.errors import RunError, UserError, describe
+from runner.runs.directory import SWEEP_FILE, RunDirectory, claimed, find_runs
+from runner.terminal import say, shell_path
+
+log = logging.getLogger(__name__)
+
+
+def resume(args: argparse.Namespace) -> tuple[int, Any]:
+    config_dirs = [args.config_dir] if args.config_dir else []
+    if (args.directory / SWEEP_FILE).is_file():
+        from runner.sweeping.sweep import resume_sweep
+
+        return resume_sweep(args.directory, args.overrides, args.trust, config_dirs), None
+    from runner.jobs.job import run_job
+    from runner.jobs.resuming import job_to_resume
+    from runner.jobs.single import show_outcome
+
+    outcome = run_job(job_to_resume(args.directory, args.overrides, args.trust, config_dirs))
+    if os.environ.get("RANK", "0") == "0":
+        show_outcome(outcome)
+    return outcome.exit_code, None
+
+
+def compare(args: argparse.Namespace) -> tuple[int, Any]:
+    from runner.analysis import tables
+    from runner.analysis.comparison import compare_runs
+    from runner.analysis.records import load_records
+
+    keys = [key for given in args.by or () for key in given.split(",")]
+    comparison = compare_runs(load_records(args.directories), keys, args.metric, args.mode)
+    tables.show(comparison)
+    if args.csv:
+        tables.write_table(comparison, args.csv)
+        say(f"Wrote {shell_path(args.csv)}")
+    if args.html:
+        from runner.analysis.report import write_report
+
+        write_report(comparison, args.html, args.directories[0].name)
+        say(f"Wrote {shell_path(args.html)}")
+    return 0, tables.as_document(comparison)
+
+
+def dashboard(args: argparse.Namespace) -> tuple[int, Any]:
+    from runner.analysis.dashboard import save_dashboard
+
+    say(f"Saved the workspace: {save_dashboard(args.directory)}")
+    return 0, None
+
+
+def sync(args: argparse.Namespace) -> tuple[int, Any]:
+    from runner.runs import wandb_logger
+
+    paths = find_runs([args.directory])
+    wandb_logger.require_server()
+    failures = 0
+    for path in paths:
+        try:
+            with claimed(path, restart=False):
+                say(f"{shell_path(path)}: {wandb_logger.sync(RunDirectory(path))}")
+        except (UserError, RunError) as error:
+            if len(paths) == 1:
+                raise
+            log.error(describe(error))
+            failures += 1
+            wandb_logger.require_server()
+    return int(failures > 0), None

@@ -1,0 +1,117 @@
+"""Checks data and tries one real step, writing nothing."""
+
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from runner import experiment as build
+from runner.config import targets
+from runner.config.tree import Settings
+from runner.data.assembly import Data, assemble
+from runner.data.custom import CustomSplit
+from runner.data.problems import Problem
+from runner.errors import RunError, UserError, describe, explained
+from runner.experiment import Placement
+from runner.jobs.bookkeeping import early_log
+from runner.runs.progress import Diverged
+from runner.training import hardware
+from runner.training.evaluation import predictions_of
+from runner.training.loop import take_step
+
+Report = dict[str, Any]
+
+
+class Checker:
+    """Reads each distinct data set once, however many jobs use it."""
+
+    def __init__(self) -> None:
+        self.report: Report = {"classes": [], "splits": {}, "problems": []}
+        self._data: dict[str, Data | None] = {}
+
+    def note(self, level: str, message: str) -> None:
+        problem = asdict(Problem(level, message))
+        if problem not in self.report["problems"]:
+            self.report["problems"].append(problem)
+
+    @contextmanager
+    def noting(self, prefix: str = "") -> Iterator[None]:
+        """Turns the block's warnings and its refusal into problems."""
+        with early_log() as records:
+            try:
+                yield
+            except Diverged as error:
+                self.note("error", f"{prefix}{error}")
+            except Exception as error:
+                if not isinstance(explained(error), UserError | RunError):
+                    raise
+                self.note("error", f"{prefix}{describe(error)}")
+            for record in records:
+                if record.levelno >= logging.WARNING:
+                    self.note("warning", record.getMessage())
+
+    def check(self, settings: Settings, prefix: str = "") -> None:
+        with self.noting(prefix):
+            key = repr((build.reader_node(settings), build.split_options(settings)))
+            if key not in self._data:
+                self._data[key] = None
+                self._data[key] = self._check_data(settings)
+            if data := self._data[key]:
+                self._try_step(settings, data)
+
+    def _check_data(self, settings: Settings) -> Data | None:
+        source = build.read_source(settings)
+        first = not self.report["splits"]
+        if first:
+            self.report["classes"] = next((split.classes for split in source.splits.values()), [])
+            self.report["splits"] = source.counts
+        data = assemble(source, **build.split_options(settings), thorough=True)
+        for problem in data.problems:
+            self.note(problem.level, problem.message)
+        if first:
+            self.report["used"] = {name: {"images": len(split)} for name, split in data.splits.items()}
+            for name, split in data.splits.items():
+                if not isinstance(split, CustomSplit):
+                    self.report["used"][name]["per_class"] = dict(
+                        zip(data.classes, split.class_counts().tolist(), strict=True)
+                    )
+        return None if any(problem.level == "error" for problem in data.problems) else data
+
+    def _try_step(self, settings: Settings, data: Data) -> None:
+        config = settings["trainer"]
+        # One process takes every rank's share in turn, so that a micro-batch has its real size.
+        alone = settings | {
+            "trainer": config | {"accumulate": config["accumulate"] * config["processes"], "compile": False}
+        }
+        for name, node in settings["logger"].items():
+            targets.locate(node, f"logger.{name}")
+        with hardware.torch_switches(config["threads"] or hardware.choose_threads(1), config["deterministic"]):
+            experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(config["device"]), 0))
+            t = experiment.trainer
+            start = time.perf_counter()
+            with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:
+                take_step(t, next(batches))
+            t.check_finite()
+            seconds = time.perf_counter() - start
+            with closing(
+                predictions_of(t.model, t.task, experiment.eval_batches["val"], experiment.eval_precision, t.world)
+            ) as predictions:
+                next(predictions)
+        groups = [
+            {
+                "name": group.name,
+                "tensors": len(group.parameters),
+                "values": sum(p.numel() for p in group.parameters.values()),
+                "lr": lr,
+                "weight_decay": own.get("weight_decay"),
+            }
+            for group, lr, own in zip(
+                t.optimizer.groups, t.optimizer.base_lrs, t.optimizer.inner.param_groups, strict=True
+            )
+        ]
+        self.report.setdefault("param_groups", groups)
+        self.report.setdefault(
+            "step", {"loss": t.progress.recent[-1]["loss"], "seconds": seconds, "of": t.clock.total_steps}
+        )

@@ -1,0 +1,1 @@
+"""Plans sweeps and runs their jobs through Hydra's launchers."""

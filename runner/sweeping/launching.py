@@ -1,0 +1,247 @@
+"""Runs batches of a sweep's jobs through the configured Hydra launcher."""
+
+import logging
+import os
+import signal
+import threading
+import time
+import traceback
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from hydra._internal.callbacks import Callbacks
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
+from hydra.types import HydraContext
+from omegaconf import DictConfig
+
+from runner.config.overrides import quoted
+from runner.errors import Interrupted, RunError, UserError, describe, explained
+from runner.jobs.admission import admit
+from runner.jobs.job import Job, Membership, Outcome, run_job
+from runner.machine import available_cores, exit_with_parent
+from runner.runs.directory import RunDirectory
+from runner.sweeping.manifest import Manifest
+from runner.sweeping.plan import Plan, Point
+from runner.terminal import figure, logging_to_terminal
+
+log = logging.getLogger(__name__)
+
+STOP_MARK = ".stop"  # tells the jobs in other processes that the sweep was interrupted
+
+
+class Batches:
+    """Skips what is over, continues what is broken and starts the rest."""
+
+    def __init__(self, plan: Plan, manifest: Manifest, arguments: Sequence[str]) -> None:
+        self.failures = 0
+        self._plan, self._manifest, self._arguments = plan, manifest, list(arguments)
+        self._invocation, self._started = uuid.uuid4().hex, time.time()
+        self._done = 0
+        self.context = HydraContext(plan.composer.hydra.config_loader, Callbacks(plan.config))
+
+    def run(self, points: Sequence[Point], role: str = "run") -> list[Outcome]:
+        jobs = [self._job(point, role) for point in points]
+        # Every refusal comes before any compute, and before the manifest changes.
+        over = [
+            admit(job.settings, RunDirectory(job.directory), job.settings["trainer"]["processes"]).over for job in jobs
+        ]
+        if role == "final":
+            self._manifest.retire_others("final", {job.directory.name for job in jobs})
+        self._manifest.save()
+
+        outcomes = {job.directory.name: _attempt(job) for job, skip in zip(jobs, over, strict=True) if skip}
+        if outcomes:
+            log.info(f"{len(outcomes)} job(s) are over already, and are skipped.")
+        waiting = {
+            job.directory.name: (job, point)
+            for job, point in zip(jobs, points, strict=True)
+            if job.directory.name not in outcomes
+        }
+        if waiting:
+            outcomes |= self._launch(waiting, self._done + len(outcomes))
+        self._done += len(jobs)
+        for name, outcome in outcomes.items():
+            if outcome.status == "failed":
+                self.failures += 1
+                self._manifest.jobs[name]["error"] = outcome.summary.get("error")
+        self._manifest.save()
+        if stopped := next((outcome.signal for outcome in outcomes.values() if outcome.signal), 0):
+            raise Interrupted(stopped)
+        return [outcomes[job.directory.name] for job in jobs]
+
+    def _job(self, point: Point, role: str) -> Job:
+        name, directory = self._manifest.place(point, role), self._plan.directory
+        settings = point.settings | {"name": name, "output_root": str(directory), "restart": False}
+        membership = Membership(directory, point.arm, role, self._invocation)
+        return Job(settings, directory / name, point.choices, self._arguments, [], membership, self._started)
+
+    def _launch(self, waiting: dict[str, tuple[Job, Point]], done: int) -> dict[str, Outcome]:
+        config = self._plan.config
+        kind = config.hydra.launcher._target_
+        # From the whole plan and not from what is left, so that a repeated sweep gives a job as many threads.
+        parallel = min(_parallel_jobs(config), max(1, self._plan.count))
+        jobs = {name: _sharing(job, parallel) for name, (job, _) in waiting.items()}
+        function = _JobFunction(jobs, self._plan.count, os.getpid(), "submitit" in kind)
+        launcher = Plugins.instance().instantiate_launcher(
+            hydra_context=self.context, task_function=function, config=config
+        )
+        overrides = [
+            [
+                *point.overrides,
+                f"hydra.sweep.dir={quoted(str(self._plan.directory))}",
+                f"hydra.sweep.subdir={quoted(name)}",
+            ]
+            for name, (_, point) in waiting.items()
+        ]
+        try:
+            with _stopping_gently(self._plan.directory, "joblib" in kind.lower() and parallel > 1) as received:
+                results = launcher.launch(overrides, initial_job_idx=done)
+        except Exception as error:
+            if explained(error) is not error or isinstance(error, UserError):
+                raise
+            raise RunError(
+                f"The launcher lost a job ({describe(error).strip()[:1000]}). Repeat the command to finish the sweep."
+            ) from error
+        outcomes = {name: result.return_value for name, result in zip(waiting, results, strict=True)}
+        return {
+            name: replace(outcome, signal=outcome.signal or max(received, default=0))
+            for name, outcome in outcomes.items()
+        }
+
+
+def _sharing(job: Job, parallel: int) -> Job:
+    assert job.sweep is not None
+    return replace(job, sweep=replace(job.sweep, parallel=parallel))
+
+
+def _parallel_jobs(config: DictConfig) -> int:
+    launcher = config.hydra.launcher
+    if launcher._target_.endswith("LocalLauncher"):  # submitit's starts all its jobs at once
+        return available_cores()
+    count = launcher.get("n_jobs") or 1
+    return count if count > 0 else max(1, available_cores() + 1 + count)
+
+
+@dataclass
+class _JobFunction:
+    """Hydra's task function. Launchers pickle it, and call it in whichever process they like."""
+
+    jobs: dict[str, Job]
+    total: int
+    coordinator: int
+    requeues: bool
+
+    def __call__(self, config: DictConfig) -> Outcome:
+        hydra = HydraConfig.get()
+        job = self.jobs[hydra.sweep.subdir]
+        assert job.sweep is not None
+        elsewhere = os.getpid() != self.coordinator
+        with logging_to_terminal(), ExitStack() as stack:
+            if elsewhere and not self.requeues:
+                _become_worker()
+                stack.enter_context(_obeying_stop_mark(job.sweep.directory))
+                if number := _stop_signal(job.sweep.directory):
+                    return Outcome(job.directory, {"status": "interrupted"}, number, trained=False)
+            if job.sweep.parallel > 1:
+                job = replace(job, sweep=replace(job.sweep, slot=stack.enter_context(_slot(job.sweep))))
+            log.info(f"[{hydra.job.num + 1}/{self.total}] {job.directory.name}")
+            outcome = _attempt(job)
+            best = outcome.summary.get("best")
+            score = f", {best['metric']} {figure(best['value'])}" if best and outcome.status == "finished" else ""
+            log.info(f"[{hydra.job.num + 1}/{self.total}] {outcome.status}{score}")
+        if outcome.signal and self.requeues and outcome.signal == signal.SIGUSR2 and outcome.status == "interrupted":
+            signal.raise_signal(signal.SIGUSR2)  # saved now, so submitit's own handler may requeue the job
+        if outcome.signal and not elsewhere:
+            raise Interrupted(outcome.signal)
+        return outcome
+
+
+def _attempt(job: Job) -> Outcome:
+    """A job's failure is its own: the sweep records it and goes on."""
+    try:
+        return run_job(job)
+    except Exception as error:
+        if type(error).__module__.startswith("submitit"):  # its handler's way to end a job that it will not requeue
+            raise
+        known = isinstance(explained(error), UserError | RunError) and os.environ.get("HYDRA_FULL_ERROR") != "1"
+        log.error(f"{job.directory.name} failed: {describe(error) if known else traceback.format_exc()}")
+        return Outcome(job.directory, {"status": "failed", "error": describe(error)})
+
+
+@contextmanager
+def _slot(sweep: Membership) -> Iterator[int]:
+    """The lowest number that no running job holds. It decides which GPU the job gets."""
+    for slot in range(sweep.parallel):
+        lock = FileLock(sweep.directory / f".slot-{slot}")
+        with suppress(Timeout):
+            lock.acquire(timeout=0)
+            try:
+                yield slot
+            finally:
+                lock.release()
+            return
+    yield 0
+
+
+@contextmanager
+def _stopping_gently(directory: Path, workers: bool) -> Iterator[list[int]]:
+    """joblib answers an interrupt by killing its workers. They are asked to save and stop instead."""
+    received: list[int] = []
+
+    def ask(number: int, frame: Any) -> None:
+        if number == signal.SIGINT and number in received:
+            os._exit(128 + number)  # the workers end with their parent
+        received.append(number)
+        (directory / STOP_MARK).write_text(str(number))
+
+    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+    workers = workers and threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, ask) for number in numbers if workers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _stop_signal(directory: Path) -> int:
+    try:
+        return int((directory / STOP_MARK).read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+_is_worker = False
+
+
+def _become_worker() -> None:
+    global _is_worker
+    if not _is_worker:
+        _is_worker = True
+        exit_with_parent()
+        for number in (signal.SIGINT, signal.SIGTERM):  # outside training, the stop mark speaks for them
+            signal.signal(number, lambda *_: None)
+
+
+@contextmanager
+def _obeying_stop_mark(directory: Path) -> Iterator[None]:
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.25):
+            if _stop_signal(directory):
+                signal.raise_signal(signal.SIGTERM)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()

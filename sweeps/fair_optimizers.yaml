@@ -1,0 +1,11 @@
+# @package _global_
+# Every optimizer gets the same lr trials. Each then runs at its best lr on fresh seeds, which alone decide.
+tune:
+  lr_factors: [0.1, 0.3, 1, 3, 10]  # times the optimizer's own lr and lr_scale
+  seeds: 5                          # fresh ones, counted on from `seed`
+
+hydra:
+  mode: MULTIRUN
+  sweeper:
+    params:
+      optimizer: sgd,adam,adam_amsgrad,adamw,adamw_amsgrad
