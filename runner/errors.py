@@ -23,8 +23,9 @@ class Interrupted(BaseException):
 
 def nearest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message that offers the closest spelling, or nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=0.6)
-    return f" Did you mean {close[0]}?" if close else ""
+    spellings = {name.casefold(): name for name in known}
+    close = difflib.get_close_matches(word.casefold(), spellings, n=1, cutoff=0.6)
+    return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
 def some(items: Sequence[object], limit: int = 5) -> str:

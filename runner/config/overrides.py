@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config import rules
-from runner.config.shipped import known_keys
+from runner.config.shipped import OPEN_MAPPINGS, known_keys
 from runner.config.tree import under
 from runner.errors import UserError
 
@@ -31,7 +31,6 @@ _TEXT = (
     "logger.wandb.entity",
     "logger.wandb.group",
 )
-_OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options")
 
 
 def key_of(override: str) -> str:
@@ -61,7 +60,7 @@ def _prepare(override: str, sweeping: bool) -> str:
         value = value.replace("+amsgrad", "_amsgrad")
     if key in ("experiment", "sweeps"):
         left = key  # other Hydra projects teach +experiment=NAME
-    elif key in known_keys() or under(key, *_OPEN_MAPPINGS):
+    elif key in known_keys() or under(key, *OPEN_MAPPINGS):
         left = f"++{key}"  # validation then says which options have the key; Hydra would suggest adding it
 
     if key in (*INPUT_PATHS, *OUTPUT_PATHS, *_TEXT) and not re.fullmatch(r"'.*'|\".*\"|choice\(.*\)", value):

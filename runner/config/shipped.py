@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from runner.config.tree import Settings, flatten, merged
+from runner.config.tree import Settings, flatten, merged, under
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the folders inside the package; a checkout holds them beside it.
@@ -16,6 +16,7 @@ SWEEPS = CONF.parent / "sweeps"
 
 COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
 GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
+OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options")  # these take any key
 
 # Arguments of torch's optimizers that the files leave at torch's defaults.
 _TORCH_ARGUMENTS = {
@@ -69,12 +70,13 @@ def keys_of(defaults: Settings) -> set[str]:
 @cache
 def known_keys() -> frozenset[str]:
     """Every dotted key that some shipped file defines."""
-    keys = set(flatten(root())) | {"param_groups.lr_factors"}
+    keys = set(flatten(root()))
     for group in GROUPS:
         for found in options(group).values():
             keys |= set(flatten(found, f"{group}."))
             keys |= {f"{group}.{key}" for key in keys_of(found) if not found.get(key)}
-    return frozenset(key for key in keys if not key.endswith("_target_"))
+    closed = (key for key in keys if not key.endswith("_target_") and not under(key, *OPEN_MAPPINGS))
+    return frozenset([*closed, *OPEN_MAPPINGS])
 
 
 @cache

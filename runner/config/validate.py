@@ -98,7 +98,7 @@ def _refuse_unknown(section: Settings, defaults: Settings, prefix: str) -> None:
         if key not in defaults:
             inner = next(iter(flatten(value)), None) if isinstance(value, dict) else None
             raise unknown_key(f"{prefix}{key}.{inner}" if inner else f"{prefix}{key}")
-        if defaults[key] and isinstance(defaults[key], dict):
+        if isinstance(defaults[key], dict) and f"{prefix}{key}" not in shipped.OPEN_MAPPINGS:
             if not isinstance(value, dict):
                 keys = ", ".join(f"{prefix}{key}.{inner}" for inner in defaults[key])
                 raise UserError(f"{prefix}{key} is a section, not a value. Set {keys}.")

@@ -40,7 +40,9 @@ def _fp32_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _fp32_outputs(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    return _widened(outputs)
+    outputs = _widened(outputs)
+    # The keypoint loss calls .view() on its logits, which a channels-last tensor refuses.
+    return outputs.contiguous() if isinstance(outputs, torch.Tensor) else outputs
 
 
 def _widened(value: Any) -> Any:

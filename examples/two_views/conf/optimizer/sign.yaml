@@ -1,0 +1,2 @@
+_target_: parts.SignDescent
+lr: 0.03

@@ -1,0 +1,197 @@
+import inspect
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from runner import components
+from runner.config import shipped
+from runner.config.rules import RULES
+from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train
+from support.data import PHOTOS, photo_folder, write_coco, write_files
+
+SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
+
+
+@pytest.mark.parametrize("choice", [f"{group}={name}" for group in SMALL_GROUPS for name in shipped.options(group)])
+def test_every_option_takes_a_step(choice):
+    assert train(choice, "trainer.max_steps=1").summary["step"] == 1
+
+
+@pytest.mark.parametrize("name", shipped.options("model"))
+def test_every_model_takes_a_step(name):
+    options = ["model.options={box_batch_size_per_image:4,box_detections_per_img:2,rpn_post_nms_top_n_test:4}"]
+    base = TINY[:2]
+    if "detector" in shipped.option("model", name)["_target_"]:
+        base = (*TINY_DETECTOR[:7], "data.val_images=1", *(options if "rcnn" in name or "detector" in name else []))
+    assert cli("check", *base, f"model={name}", "--json").json["step"]["loss"] > 0
+
+
+def test_the_published_recipes_take_steps_on_small_data():
+    small = ("logger=none", "data.batch_size=4", "data.image_size=64", "trainer.max_steps=2")
+    config = train(
+        "experiment=imagenet_resnet50", f"data.root={photo_folder('set')}", "data.eval_size=64", base=small
+    ).checkpoint()["config"]
+    assert (config["optimizer"]["lr"], config["optimizer"]["weight_decay"], config["trainer"]["epochs"]) == (
+        0.5,
+        2e-5,
+        600,
+    )
+    write_coco("coco/train.json", images="coco")
+    few = "model.options={box_batch_size_per_image:4,rpn_post_nms_top_n_test:4}"
+    for recipe in ("coco_fasterrcnn", "detect"):
+        assert (
+            cli(
+                "check", *small, f"experiment={recipe}", "data.root=coco", "model.pretrained=false", few, "--json"
+            ).json["step"]["loss"]
+            > 0
+        )
+
+
+def test_recipes_leave_the_optimizer_and_precision_to_the_sweep():
+    for file in (ROOT / "conf/experiment").glob("*.yaml"):
+        recipe = yaml.safe_load(file.read_text())
+        assert "optimizer" not in recipe and "amp" not in recipe.get("trainer", {}), file
+
+
+def test_every_key_has_a_rule_and_every_target_exists():
+    own_checks = {"scheduler.name", "data.train", "data.val", "data.test"}
+    extra_arguments = {f"optimizer.{key}" for keys in shipped._TORCH_ARGUMENTS.values() for key in keys}
+    keys = {key for key in shipped.known_keys() if not key.startswith("model.options.")}
+    assert keys - own_checks - extra_arguments == set(RULES)
+    assert {t.rpartition(".")[2] for t in shipped.targets() if t.startswith("runner.")} == set(components.__all__)
+    for target, arguments in shipped._TORCH_ARGUMENTS.items():
+        assert arguments <= set(inspect.signature(getattr(torch.optim, target.rpartition(".")[2])).parameters)
+
+
+MISTAKES = [
+    ("trainer.ampp=bf16", "Did you mean trainer.amp?"),
+    ("+trainer.ampp=bf16", "Did you mean trainer.amp?"),
+    ("+optimizer.momentun=0.5", "Did you mean optimizer.momentum?"),
+    ("+trainer.clip.treshold=1", "trainer.clip.threshold"),
+    ("epochs=3", "trainer.epochs"),
+    ("+lr=0.1", "optimizer.lr"),
+    ("trainer.amp=fp8", "fp32, bf16, fp16"),
+    ("optimizer=adamww", "Did you mean adamw?"),
+    ("optimizer.lr=-1", "at least 0"),
+    ("optimizer.lr=nan", "at least 0"),
+    ("trainer.epochs=1.5", "whole number"),
+    ("trainer.clip=1", "trainer.clip.mode"),
+    ("trainer.accumulate=5", "multiple of"),
+    ("optimizer=sgd,adamw", "--multirun"),
+    ("data=image_folder", "data.root"),
+    ("data=shapes model=mlp", "fasterrcnn_resnet18"),
+    ("task=detection", "data=coco"),
+    ("monitor.metric=accuracy", "val/top1"),
+    ("monitor.metric=test/top1", "validation metric"),
+    ("logger.wandb.project=a/b", "without any of"),
+    ("seed=${nothing}", "nothing"),
+    ("data=shapes model=ssdlite320_mobilenet_v3_large data.batch_size=1", "two images"),
+    ("-m trainer.amp=fp32,fp8", "In the job trainer.amp=fp8"),
+    ("evall", "Did you mean eval?"),
+    ("seed=1 epochs", "key=value"),
+]
+
+
+@pytest.mark.parametrize(("arguments", "message"), MISTAKES)
+def test_mistakes_are_refused_with_the_fix(arguments, message):
+    assert message in refused(*arguments.split())
+    assert not Path("outputs").exists()
+
+
+def test_mistakes_help_and_compare_never_import_torch():
+    train()
+    cases = [arguments.split() for arguments, _ in MISTAKES] + [
+        ["--help"],
+        ["--cfg", "job"],
+        ["compare", "outputs", "--html", "a.html"],
+        ["seed=1", "name=run"],
+    ]
+    program = f"import sys; from runner.cli.main import main; list(map(main, {cases})); exit('torch' in sys.modules)"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"), [("off", "fp32"), ("false", "fp32"), ("32", "fp32"), ("BFloat16", "bf16"), ("16-mixed", "fp16")]
+)
+def test_other_spellings_of_a_precision(typed, meant):
+    assert train(f"trainer.amp={typed}", "trainer.max_steps=1").checkpoint()["config"]["trainer"]["amp"] == meant
+
+
+@pytest.mark.parametrize(
+    "idle",
+    [
+        "trainer.clip.threshold=2",
+        "sampler.subset_ratio=0.1",
+        "optimizer.eps=0.1",
+        "data.root=photos",
+        "logger.wandb.project=p",
+        "task.mixup_off_epoch=1",
+    ],
+)
+def test_a_setting_with_no_effect_is_warned_of(idle):
+    assert "has no effect" in train(idle).text
+
+
+def test_help_lists_groups_but_no_internals():
+    Path("outputs/old").mkdir(parents=True)
+    text = cli("--help").out
+    assert (
+        "sweeps: fair_optimizers" in text
+        and "optimizer: adam," in text
+        and "_shared" not in text
+        and "outputs/old" not in text
+    )
+
+
+def test_tab_completion(monkeypatch):
+    monkeypatch.setenv("COMP_LINE", "runner optimizer=adamw_")
+    assert "optimizer=adamw_amsgrad" in cli("-sc", "query=bash").out
+
+
+@pytest.mark.parametrize("folder", ["Données (v2)/set", "a,b=c [1]", "it's", "2024_01", "null set"])
+def test_paths_and_names_as_people_type_them(folder, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    root = photo_folder(folder)
+    run = train(f"data.root=~/{folder}", base=PHOTOS, name=folder)
+    assert run.checkpoint()["config"]["data"]["root"] == str(root)
+
+
+def test_hydras_own_directory_is_honoured_and_unnamed_runs_never_meet():
+    cli(*TINY, "hydra.run.dir=else where/${seed}")
+    assert Path("else where/0/summary.json").exists()
+    cli(*TINY)
+    cli(*TINY)
+    assert len(list(Path("outputs").iterdir())) == 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_saved_on_windows(encoding):
+    Path("own/experiment").mkdir(parents=True)
+    text = "# @package _global_\n# café\nname: été\ntrainer:\n  amp: off\n  clip: {mode: off}\nlr_scale: 1e-3\n"
+    Path("own/experiment/mine.yaml").write_text(text, encoding, newline="\r\n")
+    cli(*TINY, "--config-dir", "own", "experiment=mine")
+    assert yaml.safe_load(Path("outputs/été/config.yaml").read_text())["lr_scale"] == 0.001
+
+
+@pytest.mark.parametrize("line", ["\tlr: 1", "lr: a: b", 'root: "C:\\Users"', "\u00a0 lr: 1", "_target_: twice"])
+def test_a_yaml_error_names_file_and_line(line):
+    write_files({"own/optimizer/mine.yaml": f"_target_: torch.optim.SGD\n# fine\n{line}\n"})
+    assert "mine.yaml, line 3" in refused("--config-dir", "own", "optimizer=mine")
+
+
+def test_a_config_dir_replaces_a_shipped_file():
+    write_files({"own/optimizer/sgd.yaml": "_target_: torch.optim.RMSprop\nlr: 0.003\n"})
+    assert train("scheduler=constant", base=("--config-dir", "own", *TINY)).rows[-1]["lr/default"] == 0.003
+    assert "Did you mean alpha?" in refused("--config-dir", "own", "+optimizer.alfa=0.9")
+    assert "cannot import no.Such" in refused("optimizer._target_=no.Such")
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setattr("runner.extras.is_installed", lambda module: False)
+    assert "-m pip install 'tensorboard>=" in refused("logger=tensorboard")
+    assert "vision-runner[timm]" in refused("model=timm")

@@ -1,0 +1,56 @@
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+TESTS = Path(__file__).parent
+_HOME = tempfile.TemporaryDirectory(prefix="runner-tests-")
+_NOWHERE = "http://127.0.0.1:9"
+
+# Before anything imports torch or W&B, which read these once.
+for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
+    del os.environ[name]
+os.environ |= {
+    "OMP_NUM_THREADS": "1",
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "HF_HUB_OFFLINE": "1",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_BASE_URL": _NOWHERE,
+    "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": _NOWHERE,
+    "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "guard", TESTS.parent, TESTS])),
+    **{
+        name: f"{_HOME.name}/{name}"
+        for name in ("HF_HOME", "TORCH_HOME", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
+    },
+}
+sys.path.append(str(TESTS / "guard"))
+__import__("loopback_only").install()
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def real_data():
+    folder = os.environ.get("RUNNER_TEST_DATA")
+    if not folder:
+        pytest.skip("RUNNER_TEST_DATA does not name a folder of real data")
+    return Path(folder)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """A loopback W&B server, and a login for the processes that the test starts."""
+    from support.wandb_server import WandbServer
+
+    with WandbServer() as running:
+        monkeypatch.setenv("WANDB_BASE_URL", running.url)
+        monkeypatch.setenv("WANDB_API_KEY", running.key)
+        yield running

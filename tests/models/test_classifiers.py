@@ -1,0 +1,99 @@
+import os
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+import torchvision
+from safetensors.torch import save_file
+
+from support import assert_same_weights, cli, refused, train
+from support.data import COLOURS, PHOTOS, photo_folder
+
+STILL = ("lr_scale=1e-30", "trainer.max_steps=1", "trainer.freeze_bn=stats", "data.eval_subset=4")
+
+
+def cache_on_hub(repository, state):
+    """Lays out the Hugging Face cache as a download would."""
+    root = Path(os.environ["HF_HOME"], "hub", f"models--{repository.replace('/', '--')}")
+    (root / "snapshots" / ("0" * 40)).mkdir(parents=True, exist_ok=True)
+    (root / "refs").mkdir(exist_ok=True)
+    (root / "refs/main").write_text("0" * 40)
+    file = root / "snapshots" / ("0" * 40) / "model.safetensors"
+    save_file(state, file)
+    return file
+
+
+def test_hub_weights_bring_their_id_and_normalisation_and_are_fetched_once():
+    published = timm.create_model("resnet18").state_dict()
+    file = cache_on_hub("timm/resnet18.a1_in1k", published)
+    base = (*PHOTOS[:-2], f"data.root={photo_folder('set')}", "experiment=finetune", *STILL)
+    run = train(base=base)
+    file.unlink()
+    saved = run.checkpoint()
+    assert saved["config"]["model"]["pretrained"] == "timm/resnet18.a1_in1k"
+    assert (saved["preprocessing"]["mean"], saved["preprocessing"]["interpolation"]) == (
+        (0.485, 0.456, 0.406),
+        "bicubic",
+    )
+    assert torch.equal(saved["model"]["layer4.1.conv2.weight"], published["layer4.1.conv2.weight"])
+    torchvision.models.resnet18(num_classes=3).load_state_dict(saved["model"])
+    assert cli("eval", run.path, "--json").json["metrics"]["val/loss"] == run.rows[-1]["val/loss"]
+    assert "nothing was trained" in train(base=base).text
+    assert "Could not fetch" in refused(*base)
+
+
+def test_a_timm_model_takes_its_own_normalisation():
+    config = timm.get_pretrained_cfg("test_vit")
+    cache_on_hub(config.hf_hub_id, timm.create_model("test_vit").state_dict())
+    saved = train(
+        "model=timm", "model.name=test_vit", "model.pretrained=true", "data.image_size=32", *STILL
+    ).checkpoint()
+    assert saved["preprocessing"]["mean"] == (0.5,) and saved["config"]["model"]["pretrained"] == config.hf_hub_id
+
+
+def test_torchvision_weights_on_grey_images():
+    published = torchvision.models.squeezenet1_1().state_dict()
+    cached = Path(torch.hub.get_dir(), "checkpoints", Path(torchvision.models.SqueezeNet1_1_Weights.DEFAULT.url).name)
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(published, cached)
+    saved = train(
+        "model=torchvision", "model.name=squeezenet1_1", "model.pretrained=true", "data.image_size=32", *STILL
+    ).checkpoint()
+    assert saved["config"]["model"]["pretrained"] == "SqueezeNet1_1_Weights.IMAGENET1K_V1"
+    torch.testing.assert_close(saved["model"]["features.0.weight"], published["features.0.weight"].sum(1, keepdim=True))
+    assert len(saved["model"]["classifier.1.weight"]) == 10
+
+
+def test_a_weights_file_must_fit():
+    torch.save(train(name="first").weights, "weights.pth")
+    assert_same_weights(train("model.pretrained=weights.pth", *STILL).weights, torch.load("weights.pth"), atol=1e-20)
+    assert "does not fit" in refused("model.pretrained=weights.pth")
+
+
+def test_init_from_keeps_the_head_only_for_the_same_classes():
+    source = train(f"data.root={photo_folder('set')}", base=PHOTOS, name="source")
+    best = source.checkpoint("best")["model"]
+    same = train("data.root=set", f"init_from={source.path}", *STILL, base=PHOTOS, name="same")
+    assert_same_weights(same.weights, best, atol=1e-20)
+    renamed = photo_folder("other", classes=dict(zip("xyz", COLOURS.values(), strict=True)))
+    other = train(f"data.root={renamed}", f"init_from={source.path}", *STILL, base=PHOTOS, name="other").weights
+    assert torch.equal(other["features.0.weight"], best["features.0.weight"]) and not torch.allclose(
+        other["head.weight"], best["head.weight"]
+    )
+    assert "init_from" in refused(*PHOTOS, "data.root=set", f"init_from={source.path}", "model.widths=[9]")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("model=torchvision model.name=resnet19", "Did you mean resnet18?"),
+        ("model=timm model.name=resnet19", "timm has no model"),
+        ("model=resnet18 model.pretrained=V9", "IMAGENET1K_V1"),
+        ("model=timm model.pretrained=v9", "resnet18.a1_in1k"),
+        ("model.pretrained=true", "no published weights"),
+        ("data=shapes model.options.box_scor_thresh=0.1", "box_score_thresh"),
+    ],
+)
+def test_wrong_names_get_the_right_ones(overrides, message):
+    assert message in refused(*overrides.split())

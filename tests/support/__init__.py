@@ -1,0 +1,216 @@
+"""Ways to run the program and to read what it left."""
+
+import contextlib
+import io
+import json
+import multiprocessing
+import os
+import sys
+import time
+import traceback
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from runner.cli.main import main
+
+ROOT = Path(__file__).resolve().parents[2]
+TINY = (
+    "logger=none",
+    "trainer.device=cpu",
+    "model.widths=[8,8]",
+    "trainer.epochs=2",
+    "trainer.steps_per_epoch=4",
+    "data.batch_size=16",
+)
+TINY_DETECTOR = (
+    "logger=none",
+    "trainer.device=cpu",
+    "data=shapes",
+    "data.train_images=8",
+    "data.val_images=3",
+    "data.image_size=64",
+    "data.batch_size=2",
+    "model=timm_detector",
+    "model.backbone=test_resnet",
+    "model.fpn_channels=32",
+    "model.head_width=16",
+    "model.options={box_batch_size_per_image:16,rpn_post_nms_top_n_train:32,rpn_post_nms_top_n_test:16,box_detections_per_img:8}",
+    "trainer.epochs=1",
+)
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def text(self):
+        return self.out + self.err
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+def cli(*arguments, code=0):
+    """Runs the command line in this process."""
+    out, err = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+        result = Result(main(list(map(str, arguments))), out.getvalue(), err.getvalue())
+    assert result.code == code, result.text
+    return result
+
+
+def refused(*arguments):
+    text = cli(*arguments, code=2).text
+    assert "Traceback" not in text
+    return text
+
+
+def train(*overrides, name="run", base=TINY, code=0):
+    result = cli(*base, *overrides, f"name={name}", code=code)
+    return SavedRun(Path("outputs", str(name)).absolute(), result.text)
+
+
+@dataclass
+class SavedRun:
+    path: Path
+    text: str = ""
+
+    def read(self, name):
+        return json.loads((self.path / name).read_text())
+
+    @property
+    def summary(self):
+        return self.read("summary.json")
+
+    @property
+    def meta(self):
+        return self.read("meta.json")
+
+    @property
+    def rows(self):
+        rows = map(json.loads, (self.path / "metrics.jsonl").read_text().splitlines())
+        return [{name: value for name, value in row.items() if not name.startswith("perf/")} for row in rows]
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]
+
+    def checkpoint(self, which="last"):
+        return torch.load(self.path / f"checkpoints/{which}.pt", weights_only=True, map_location="cpu")
+
+    @property
+    def weights(self):
+        return self.checkpoint()["model"]
+
+
+def assert_same_weights(first, second, atol=0.0):
+    torch.testing.assert_close(dict(first), dict(second), rtol=0, atol=atol)
+
+
+def assert_same_run(first, second):
+    assert first.rows == second.rows
+    assert first.summary["best"] == second.summary["best"]
+    assert first.summary["status"] == second.summary["status"] == "finished"
+    for which in ("last", "best"):
+        one, other = first.checkpoint(which), second.checkpoint(which)
+        assert (one["step"], one["selected"], one.get("scaler")) == (
+            other["step"],
+            other["selected"],
+            other.get("scaler"),
+        )
+        for key in ("model", "ema"):
+            assert_same_weights(one.get(key, {}), other.get(key, {}))
+
+
+class Process:
+    """The command line in a process and session of its own, forked from one that has torch imported."""
+
+    def __init__(self, *arguments, before=None):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(
+            ["support", "runner.components", "runner.jobs.training", "runner.cli.train", "timm", "wandb"]
+        )
+        self._log = Path(f"process-{uuid.uuid4().hex}.log").absolute()
+        self._log.touch()
+        self._process = context.Process(
+            target=_serve, args=(list(map(str, arguments)), dict(os.environ), self._log, before)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def text(self):
+        return self._log.read_text()
+
+    @property
+    def running(self):
+        return self._process.is_alive()
+
+    def wait(self, timeout=240):
+        self._process.join(timeout)
+        if self.running:
+            self._process.kill()
+            raise TimeoutError(self.text)
+        return self._process.exitcode
+
+    def finish(self, code=0):
+        assert self.wait() == code, self.text
+        return self.text
+
+    def until(self, condition):
+        wait_for(lambda: condition() or not self.running)
+        assert self.running, self.text
+
+    def descendants(self):
+        parents = {}
+        for status in Path("/proc").glob("[0-9]*/stat"):
+            with contextlib.suppress(OSError):
+                parents[int(status.parent.name)] = int(status.read_text().rpartition(")")[2].split()[1])
+        found = [self.pid]
+        for pid in found:
+            found += [child for child, parent in parents.items() if parent == pid]
+        return found[1:]
+
+
+def _serve(arguments, environment, log, before):
+    os.setsid()
+    os.environ.clear()
+    os.environ.update(environment)
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    try:
+        if before:
+            before()
+        code = main(arguments)
+    except Exception:
+        traceback.print_exc()
+        code = 1
+    __import__("atexit")._run_exitfuncs()  # multiprocessing skips them, and W&B stops its service in one
+    sys.exit(code)
+
+
+def alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_for(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
+def rows_logged(path):
+    file = Path(path, "metrics.jsonl")
+    return file.read_bytes().count(b"\n") if file.exists() else 0

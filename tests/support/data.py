@@ -1,0 +1,88 @@
+"""Small data sets on disk."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
+PHOTOS = (
+    "logger=none",
+    "trainer.device=cpu",
+    "data=image_folder",
+    "data.image_size=16",
+    "data.batch_size=4",
+    "model.widths=[8]",
+    "trainer.epochs=2",
+)
+
+
+def picture(path, colour=(120, 120, 120), size=(40, 30), seed=0):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.RandomState(seed).randint(-25, 25, (size[1], size[0], 3))
+    Image.fromarray((noise + colour).clip(0, 255).astype(np.uint8)).save(
+        path, "PNG" if path.suffix == ".png" else "JPEG"
+    )
+    return path
+
+
+def photo_folder(root, splits=(("train", 4), ("val", 2)), classes=COLOURS):
+    seed = 0
+    for split, count in splits:
+        for name, colour in classes.items():
+            for index in range(count):
+                seed += 1
+                picture(Path(root, split, name, f"{index}.jpg"), colour, seed=seed)
+    return Path(root).absolute()
+
+
+def coco_document(images=3):
+    """Two objects an image, with boxes, masks and keypoints, under awkward ids."""
+    objects = []
+    for image in range(images):
+        for place, category in enumerate([0, 90 if image % 2 else 7]):
+            x, y, w, h = 4 + 30 * place, 5 + image, 20, 24
+            objects.append(
+                {
+                    "id": len(objects),
+                    "image_id": image,
+                    "category_id": category,
+                    "bbox": [x, y, w, h],
+                    "area": w * h,
+                    "iscrowd": 0,
+                    "segmentation": [[x, y, x + w, y, x + w, y + h, x, y + h]],
+                    "keypoints": [x + 10, y + 2, 2, x + 3, y + 20, 2, x + 17, y + 20, 1],
+                }
+            )
+    points = ["nose", "left_paw", "right_paw"]
+    return {
+        "images": [{"id": image, "file_name": f"{image}.png", "width": 64, "height": 48} for image in range(images)],
+        "annotations": objects,
+        "categories": [
+            {"id": id, "name": name, "keypoints": points} for id, name in [(0, "cat"), (7, "dog"), (90, "émeu")]
+        ],
+    }
+
+
+def write_coco(file, document=None, images=None, seed=0):
+    file, document = Path(file), document or coco_document()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(document))
+    for index, record in enumerate(document["images"] if images else []):
+        picture(Path(images, record["file_name"]), size=(record["width"], record["height"]), seed=seed + index)
+    return file.absolute()
+
+
+def own_results(document):
+    return [
+        {key: value for key, value in one.items() if key not in ("id", "area", "iscrowd")} | {"score": 1.0}
+        for one in document["annotations"]
+    ]
+
+
+def write_files(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)

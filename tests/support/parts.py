@@ -1,0 +1,73 @@
+"""Components of a user's own, for `_target_`."""
+
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from support.data import write_files
+
+
+class Points(torch.utils.data.Dataset):
+    classes = ("a", "b", "c")
+
+    def __init__(self, size, noisy=False, poisoned=None, fatal=None):
+        generator = torch.Generator().manual_seed(size)
+        self.targets = torch.arange(size) % 3
+        self.images = torch.randn(size, 1, 4, 4, generator=generator) + self.targets.view(-1, 1, 1, 1)
+        self.noisy, self.fatal = noisy, fatal
+        if poisoned is not None:
+            self.images[poisoned] = torch.nan
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        if index == self.fatal and Path("die").exists() and Path("outputs/run/checkpoints/last.pt").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        noise = torch.rand(()).item() + np.random.rand() + random.random() if self.noisy else 0
+        return self.images[index] + noise, int(self.targets[index])
+
+
+class Net(nn.Module):
+    """Files in the working directory make it fail or dawdle, so that its config stays the same."""
+
+    def __init__(self, num_classes, in_channels, gain=1.0, fail=False):
+        super().__init__()
+        self.conv = nn.Conv2d(in_channels, 4, 3)
+        self.head = nn.Linear(4, num_classes)
+        self.gain = gain
+        if fail:
+            raise RuntimeError(f"broken on purpose with gain {gain}")
+
+    def forward(self, images):
+        if Path("slow").exists():
+            time.sleep(0.05)
+        if Path(f"fail-rank-{os.environ.get('RANK')}").exists():
+            raise RuntimeError("broken on purpose")
+        if Path("interrupt-evaluation").exists() and not self.training:
+            Path("interrupt-evaluation").unlink()
+            signal.raise_signal(signal.SIGTERM)
+        if Path("exhaust").exists():
+            torch.empty(2**60, dtype=torch.uint8)
+        features = self.conv(images * self.gain)
+        return self.head(features.view(len(images), 4, -1).mean(2).tanh())
+
+
+def own(train=48, val=101, **train_options):
+    """Writes the group files, and returns the arguments that use them."""
+    options = "".join(f", {key}: {value}" for key, value in train_options.items())
+    write_files(
+        {
+            "own/model/net.yaml": "_target_: support.parts.Net\n",
+            "own/data/points.yaml": "defaults: [custom, _self_]\nbatch_size: 12\n"
+            f"train: {{_target_: support.parts.Points, size: {train}{options}}}\n"
+            f"val: {{_target_: support.parts.Points, size: {val}}}\n",
+        }
+    )
+    return ("--config-dir", "own", "model=net", "data=points", "logger=none", "trainer.device=cpu", "trainer.epochs=2")

@@ -1,0 +1,134 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import (
+    ROOT,
+    TINY,
+    TINY_DETECTOR,
+    Process,
+    SavedRun,
+    alive,
+    assert_same_run,
+    assert_same_weights,
+    cli,
+    rows_logged,
+    train,
+    wait_for,
+)
+from support.parts import own
+
+RUN = Path("outputs/run")
+
+
+def test_two_ranks_equal_one_and_continue_on_one():
+    overrides = (
+        *own(noisy=True),
+        "trainer.log_every_steps=1",
+        "trainer.accumulate=2",
+        "trainer.epochs=3",
+        "trainer=fp16",
+        "trainer.initial_loss_scale=8",
+    )
+    one = train(base=overrides, name="one")
+    two = train("trainer.processes=2", "trainer.stop_after_steps=9", "logger=wandb", base=overrides)
+    assert len(list(RUN.glob("wandb/offline-run-*"))) == 1 and two.meta["ranks"] == 2
+    assert two.column("train/loss") == pytest.approx(one.column("train/loss")[:9], abs=1e-3)
+    train(base=overrides)
+    assert two.column("step") == one.column("step")
+    assert_same_weights(two.weights, one.weights, atol=1e-3)
+
+
+def test_in_fp32_ranks_agree_closely_and_score_the_same():
+    runs = [
+        train(f"trainer.processes={ranks}", "data.test={_target_:support.parts.Points,size:2}", base=own(), name=ranks)
+        for ranks in (1, 2, 3)
+    ]
+    for run in runs[1:]:
+        assert_same_weights(run.weights, runs[0].weights, atol=1e-5)
+        assert run.column("val/top1") == runs[0].column("val/top1") and run.column("test/top1") == runs[0].column(
+            "test/top1"
+        )
+        alone = cli("eval", run.path, "--trust", "--json").json
+        assert alone["images"] == 101 and alone["metrics"] == run.summary["best"]["metrics"]
+
+
+def test_a_detector_scores_on_ranks_what_it_scores_alone():
+    run = train("trainer.processes=2", "trainer.epochs=2", "model.options.box_score_thresh=0", base=TINY_DETECTOR)
+    assert cli("eval", run.path, "--json").json["metrics"] == run.summary["best"]["metrics"]
+
+
+def test_three_ranks_resume_exactly():
+    overrides = (*TINY, "trainer.processes=3", "data.batch_size=12", "model.dropout=0.2", "trainer.ema_decay=0.9")
+    train("trainer.stop_after_steps=3", base=overrides)
+    assert_same_run(train(base=overrides), train(base=overrides, name="whole"))
+
+
+def test_a_failure_on_one_rank_ends_all_and_is_the_one_shown():
+    Path("fail-rank-1").touch()
+    run = train("trainer.processes=2", base=own(), code=1)
+    assert "Rank 1 failed" in run.text and "broken on purpose" in run.summary["error"]
+
+
+def test_a_signal_stops_a_sweep_of_distributed_jobs():
+    arguments = ("-m", *own(), "trainer.processes=2", "seed=0,1", "trainer.epochs=30", "name=run")
+    Path("slow").touch()
+    process = Process(*arguments)
+    process.until(lambda: rows_logged(RUN / "seed=0"))
+    helpers = process.descendants()
+    os.kill(process.pid, signal.SIGTERM)
+    process.finish(128 + signal.SIGTERM)
+    wait_for(lambda: not any(map(alive, helpers)), timeout=3)
+    assert SavedRun(RUN / "seed=0").summary["status"] == "interrupted" and not (RUN / "seed=1").exists()
+
+
+def test_two_nodes_survive_a_killed_worker():
+    arguments = (*own(noisy=True), "trainer.epochs=5", "trainer.log_every_steps=1")
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    Path("slow").touch()
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--max-restarts=3",
+        "--local-addr=127.0.0.1",
+    ]
+    launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
+    with Path("agents.log").open("w") as log:
+        agents = [
+            subprocess.Popen(
+                [*launcher, f"--rdzv-conf=is_host={1 - node}", ROOT / "run.py", *arguments], stdout=log, stderr=log
+            )
+            for node in range(2)
+        ]
+    try:
+        wait_for(
+            lambda: any(rows_logged(path) >= 6 for path in Path("outputs").glob("*")) or agents[1].poll() is not None
+        )
+        (worker,) = Path(f"/proc/{agents[1].pid}/task/{agents[1].pid}/children").read_text().split()
+        os.kill(int(worker), signal.SIGKILL)
+        Path("slow").unlink()
+        assert [agent.wait(200) for agent in agents] == [0, 0], Path("agents.log").read_text()
+    finally:
+        for agent in agents:
+            agent.terminate()
+    (path,) = Path("outputs").iterdir()  # unnamed, and still one directory
+    assert SavedRun(path).meta["resumes"]
+    assert_same_run(SavedRun(path), train("trainer.processes=2", base=arguments, name="whole"))
+
+
+def test_a_compiled_run_loads_plain(monkeypatch):
+    import torch
+
+    compiled, real = [], torch.compile
+    monkeypatch.setattr(torch, "compile", lambda model: compiled.append(model) or real(model, backend="eager"))
+    assert_same_weights(train("trainer.compile=true").weights, train(name="plain").weights)
+    assert len(compiled) == 1

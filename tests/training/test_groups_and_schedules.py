@@ -1,0 +1,99 @@
+import pytest
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from runner.clock import Clock
+from runner.errors import UserError
+from runner.training.param_groups import group_parameters
+from runner.training.schedules import make_schedule
+from support import train
+
+UNSET = {
+    "norm_weight_decay": None,
+    "bias_weight_decay": None,
+    "bias_lr_factor": None,
+    "no_decay": [],
+    "lr_factors": {},
+    "freeze": [],
+}
+
+
+def grouped(model, **rules):
+    return {
+        g.name: (g.lr_factor, g.weight_decay, list(g.parameters)) for g in group_parameters(model, 0.1, **UNSET | rules)
+    }
+
+
+def net():
+    return nn.ModuleDict({"conv": nn.Conv2d(1, 1, 1), "bn": nn.BatchNorm2d(1), "fc": nn.Linear(1, 1)})
+
+
+def test_the_rules_in_order_of_precedence():
+    assert grouped(net(), norm_weight_decay=0.01, bias_lr_factor=2.0, bias_weight_decay=0.02, no_decay=["fc.bias"]) == {
+        "default": (1, 0.1, ["conv.weight", "fc.weight"]),
+        "bias": (2, 0.02, ["conv.bias"]),
+        "norm": (1, 0.01, ["bn.weight", "bn.bias"]),
+        "no_decay": (2, 0, ["fc.bias"]),
+    }
+    assert grouped(net(), bias_lr_factor=2.0)["bias"] == (2, 0.1, ["conv.bias", "bn.bias", "fc.bias"])
+    assert len(grouped(net(), norm_weight_decay=0.0, bias_weight_decay=0.0)) == 2
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.BatchNorm3d(2),
+        nn.SyncBatchNorm(2),
+        nn.GroupNorm(1, 2),
+        nn.InstanceNorm1d(2, affine=True),
+        nn.LayerNorm(2),
+        nn.RMSNorm(2),
+    ],
+)
+def test_every_norm_layer_counts(layer):
+    assert list(grouped(nn.Sequential(layer), norm_weight_decay=0.0)) == ["norm"]
+
+
+def test_frozen_and_shared_parameters():
+    model = net()
+    model["twin"] = model["fc"]
+    assert grouped(model, freeze=["conv", "b*"], lr_factors={"twin": 10.0}) == {"twin": (10, 0.1, ["fc.weight"])}
+    assert not model["conv"].weight.requires_grad
+
+
+@pytest.mark.parametrize("rules", [{"freeze": ["con"]}, {"no_decay": ["^weight"]}, {"lr_factors": {"fcc": 2}}])
+def test_a_pattern_that_matches_nothing_is_refused(rules):
+    with pytest.raises(UserError, match="matches no parameter"):
+        grouped(net(), **rules)
+
+
+def test_each_group_logs_its_lr():
+    row = train("param_groups.lr_factors.head=10", "lr_scale=0.5", "scheduler=constant").rows[-1]
+    assert (row["lr/default"], row["lr/head"]) == pytest.approx((0.025, 0.25))
+
+
+@pytest.mark.parametrize(
+    ("options", "after_warmup"),
+    [
+        ({"name": "cosine", "final_factor": 0.1}, lambda o: lr_scheduler.CosineAnnealingLR(o, 30, 0.1)),
+        ({"name": "linear", "final_factor": 0.1}, lambda o: lr_scheduler.LinearLR(o, 1, 0.1, 30)),
+        (
+            {"name": "multistep", "milestones": [2, 3.5], "gamma": 0.5},
+            lambda o: lr_scheduler.MultiStepLR(o, [10, 25], 0.5),
+        ),
+        ({"name": "constant"}, lambda o: lr_scheduler.ConstantLR(o, 1)),
+    ],
+)
+def test_schedules_equal_torchs(options, after_warmup):
+    schedule = make_schedule(
+        Clock(100, 10, 40), warmup_fraction=0.9, warmup_epochs=1, warmup_steps=None, warmup_start=0.01, **options
+    )
+    optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+    reference = lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer, 0.01, 1, 10), after_warmup(optimizer)], [10]
+    )
+    for step in range(40):
+        assert schedule(step) == pytest.approx(reference.get_last_lr()[0])
+        optimizer.step()
+        reference.step()
