@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from runner.analysis import statistics
 from runner.analysis.records import Record, describe_arms, varying_keys
+from runner.config.changes import RESOLVED
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
 from runner.runs.monitor import is_finite, natural_mode
@@ -78,7 +79,9 @@ def compare_runs(
     tuned = ["lr_scale"] if any(record.role in ("trial", "final") for record in started) else []
     usable = [record for record in deciding if record.status != "failed" or "data" in record.meta]
     arms: dict[str, Arm] = {}
-    for record, label in zip(deciding, describe_arms(_with_resolved(deciding, usable), by, tuned), strict=True):
+    for record, label in zip(
+        deciding, describe_arms([_with_resolved(one, usable) for one in deciding], by, tuned), strict=True
+    ):
         arms.setdefault(label, Arm(label)).records.append(record)
 
     curves: dict[str, dict[float, float | None]] = {}
@@ -102,24 +105,12 @@ def compare_runs(
     return comparison
 
 
-def _with_resolved(records: list[Record], usable: list[Record]) -> list[Record]:
+def _with_resolved(record: Record, usable: list[Record]) -> Record:
     """A job that failed in set-up never resolved its open settings, which must not make it an arm of its own."""
-    if not usable:
-        return records
-    keys = ("monitor.metric", "monitor.mode", "model.pretrained")
-    known = {key: usable[0].settings.get(key) for key in keys}
-    return [
-        record
-        if "data" in record.meta or record.status != "failed"
-        else Record(
-            **vars(record)
-            | {
-                "settings": record.settings
-                | {k: v for k, v in known.items() if v and record.settings.get(k) in (None, True)}
-            }
-        )
-        for record in records
-    ]
+    if not usable or "data" in record.meta or record.status != "failed":
+        return record
+    still_open = [key for key, value in RESOLVED.items() if record.settings.get(key, "") is value]
+    return replace(record, settings=record.settings | {key: usable[0].settings.get(key) for key in still_open})
 
 
 def _metric_and_mode(records: list[Record], metric: str | None, mode: str | None) -> tuple[str, str]:
@@ -150,7 +141,7 @@ def _fill_scores(arms: list[Arm], metric: str, mode: str) -> list[str]:
     if mode == "max" and all(0 <= score <= 1 for score in seen):
         worst = 0.0
     else:
-        margin = (max(seen) - min(seen) or abs(seen[0]) or 1.0) if seen else 0.0
+        margin = max(max(seen) - min(seen), *map(abs, seen)) or 1.0 if seen else 0.0
         worst = min(seen, default=0) - margin if mode == "max" else max(seen, default=0) + margin
     warnings = []
     for arm in arms:

@@ -48,7 +48,7 @@ def build_workspace(name: str, entity: str, project: str, records: list[Record])
         grouped: Any = {"groupby": panels.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
         return [panels.LinePlot(title=one, x="step", y=[one], log_y=log_y, **grouped) for one in metrics]
 
-    axes = [
+    axes: list[Any] = [
         panels.Config("arm"),
         *(panels.Config(key) for key in varying_keys(shown)[:8]),
         panels.SummaryMetric("val/best"),

@@ -27,7 +27,7 @@ def check(args: argparse.Namespace) -> tuple[int, Any]:
         checker.note("warning", warning)
     for label, settings in jobs.items():
         checker.check(settings, f"{label}: " if label else "")
-    report = checker.report | {"jobs": count}
+    report: dict[str, Any] = checker.report | {"jobs": count}
     _show(report)
     return 2 * any(problem["level"] == "error" for problem in report["problems"]), report
 

@@ -54,7 +54,7 @@ def parse_coco(
 
     problems: list[Problem] = []
 
-    def note(chosen: np.ndarray, what: str) -> None:
+    def note(chosen: Any, what: str) -> None:
         if chosen.any():
             names = [objects.label(index) for index in np.flatnonzero(chosen)[:20]] + [""] * max(0, chosen.sum() - 20)
             problems.append(Problem("warning", f"{origin}: {chosen.sum()} {what}: {some(names, 20)}."))
@@ -67,9 +67,9 @@ def parse_coco(
     crowd = _crowd_flags(objects)
     kept_categories = [categories.items[row] for row in category_rows]
 
-    names, skeleton, keypoints = [], [], None
-    if iou_type == "keypoints":
-        names, skeleton, keypoints = _keypoints(objects, kept_categories, origin)
+    names, skeleton, keypoints = (
+        _keypoints(objects, kept_categories, origin) if iou_type == "keypoints" else ([], [], None)
+    )
     shapes = (
         [_mask(objects, index, sizes[place], bool(crowd[index])) for index, place in enumerate(image)]
         if iou_type == "segm"

@@ -2,8 +2,10 @@
 
 import contextlib
 import io
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -47,21 +49,20 @@ def check_sigmas(sigmas: Sequence[float] | None, count: int, key: str) -> str | 
 def score(
     truth: Annotations, found: Detections, iou_type: str, evaluator: str = "auto", sigmas: Sequence[float] | None = None
 ) -> Scores:
-    if choose_evaluator(evaluator) == "hotcoco" and len(found.scores):
-        from hotcoco import COCO, COCOeval
-    else:
-        from pycocotools.coco import COCO  # type: ignore[assignment]
-        from pycocotools.cocoeval import COCOeval  # type: ignore[assignment]
+    fast = choose_evaluator(evaluator) == "hotcoco" and len(found.scores) > 0
+    coco: Any = import_module("hotcoco" if fast else "pycocotools.coco")
+    evaluators: Any = import_module("hotcoco" if fast else "pycocotools.cocoeval")
 
     def indexed(document: dict[str, Any]) -> Any:
-        if COCO.__module__.startswith("pycocotools"):
-            coco = COCO()
-            coco.dataset = document
-            coco.createIndex()
-            return coco
-        return COCO(document)
+        if fast:
+            return coco.COCO(document)
+        index = coco.COCO()
+        index.dataset = document
+        index.createIndex()
+        return index
 
-    with contextlib.redirect_stdout(io.StringIO()), collector_paused():
+    with contextlib.redirect_stdout(io.StringIO()), collector_paused(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "hotcoco: kpt_oks_sigmas")  # the user is told once, not at each evaluation
         document = _ground_truth(truth, iou_type)
         reference = indexed(document)
         results = (
@@ -69,7 +70,7 @@ def score(
             if len(found.scores)
             else indexed(document | {"annotations": []})
         )
-        evaluation = COCOeval(reference, results, iou_type)
+        evaluation = evaluators.COCOeval(reference, results, iou_type)
         if iou_type == "keypoints" and (sigmas or len(truth.keypoint_names) != COCO_KEYPOINTS):
             evaluation.params.kpt_oks_sigmas = np.array(sigmas or [DEFAULT_SIGMA] * len(truth.keypoint_names))
         evaluation.evaluate()

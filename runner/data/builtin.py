@@ -52,7 +52,7 @@ def fashion_mnist(root: str | None) -> Source:
         folder = home / "FashionMNIST/raw"
     arrays = [_read_idx(_idx_file(folder, stem) or folder / stem) for stem in stems]
     splits: dict[str, Split] = {}
-    for name, images, labels in [("train", *arrays[:2]), ("test", *arrays[2:])]:
+    for name, images, labels in [("train", arrays[0], arrays[1]), ("test", arrays[2], arrays[3])]:
         if len(images) != len(labels):
             raise UserError(f"{folder}: the {name} split has {len(images)} images but {len(labels)} labels.")
         splits[name] = _split(images[:, None], labels, FashionMNIST.classes)

@@ -36,7 +36,7 @@ def damaged_images(split: Split, thorough: bool) -> dict[int, str]:
         return size_mismatch(path, size, stated) if stated else None
 
     indices = range(0, len(split), 1 if thorough else 1 + (len(split) - 1) // QUICK_CHECK_FILES)
-    found = {}
+    found: dict[int, str] = {}
     with ThreadPoolExecutor(min(16, available_cores())) as pool:
         for start in range(0, len(indices), 1024):  # in parts, so that Ctrl-C does not wait for all
             part = indices[start : start + 1024]

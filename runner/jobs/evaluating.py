@@ -92,9 +92,8 @@ def _load(trained: Trained, split_name: str) -> Data:
     except UserError as error:
         hint = "" if elsewhere or not settings["data"]["root"] else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
-    options = build.split_options(settings) | {"classes": trained.classes, "only": split_name}
+    options: dict[str, Any] = build.split_options(settings) | {"classes": trained.classes, "only": split_name}
 
-    data = None
     if elsewhere and list(source.splits) == ["train"]:
         # Other data with no splits is scored whole, unless it is the training data in a new place.
         whole = source.splits["train"]
@@ -102,8 +101,8 @@ def _load(trained: Trained, split_name: str) -> Data:
             log.info(f"The data has no splits, so all of its {len(whole)} images are scored.")
             if len(whole) >= trained.checkpoint["data"]["images"]["train"]:
                 log.warning("If this data includes the training images, the score is too high.")
-            data = assemble(replace(source, splits={split_name: whole}), **options | {"eval_subset": None})
-    data = data or assemble(source, **options)
+            source, options["eval_subset"] = replace(source, splits={split_name: whole}), None
+    data = assemble(source, **options)
     data.raise_errors()
     data.log_problems()
     if data.fingerprints[split_name] != recorded.get(split_name):

@@ -10,7 +10,7 @@ def freeze_batchnorm(model: nn.Module, mode: str) -> int:
     layers = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)] if mode != "none" else []
     for layer in layers:
         layer.eval()
-        layer.train = partial(_stay_frozen, layer)  # type: ignore[method-assign]
+        layer.train = partial(_stay_frozen, layer)  # type: ignore[assignment, method-assign]
         if mode == "all":
             layer.requires_grad_(False)
     return len(layers)

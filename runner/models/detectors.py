@@ -13,6 +13,7 @@ from torchvision.models import detection
 from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.ops import FrozenBatchNorm2d, MultiScaleRoIAlign
+from torchvision.ops.poolers import LevelMapper
 
 from runner.errors import UserError, nearest
 from runner.models.backbones import Pyramid, make_body
@@ -73,6 +74,7 @@ def torchvision_detector(
         for module in model.modules():
             if isinstance(module, FrozenBatchNorm2d):
                 module.eps = 0.0
+    _fix_pooling_scales(model, [32, 32] if "mobilenet" in name else [4, 8, 16, 32])
     return with_weights(_without_resizing(model), weights)
 
 
@@ -100,6 +102,7 @@ def backbone_detector(
     _refuse_unused_options(_CLASSES[detector], options, set())
     with _refusing_options(detector, options):
         model = _CLASSES[detector](Pyramid(body, fpn_channels, two_stage), **(arguments | options))
+    _fix_pooling_scales(model, strides)
     return with_weights(_without_resizing(model), weights and _placed(weights))
 
 
@@ -139,6 +142,18 @@ def _placed(weights: Weights) -> Weights:
         )
 
     return replace(weights, fetch=fetch, scope=prefix)
+
+
+def _fix_pooling_scales(model: nn.Module, strides: list[int]) -> None:
+    """torchvision guesses the strides from the first batch that it sees, and keeps them.
+
+    Padding makes the guess wrong for a small image, so a resumed run could pool from other places.
+    """
+    for pool in model.modules():
+        if isinstance(pool, MultiScaleRoIAlign):
+            pool.scales = [1 / stride for stride in strides]
+            levels = (stride.bit_length() - 1 for stride in (strides[0], strides[-1]))
+            pool.map_levels = LevelMapper(*levels, pool.canonical_scale, pool.canonical_level)
 
 
 def _without_resizing(model: Any) -> nn.Module:

@@ -47,7 +47,6 @@ class Display:
         self._metric = metric
         self._bar = bar
         self._loss: float | None = None
-        self._speed = ""
         self._line_at = time.monotonic()
 
     def advance(self, progress: Progress) -> None:
@@ -56,7 +55,7 @@ class Display:
         loss = progress.recent[-1]["loss"]
         self._loss = loss if self._loss is None else 0.9 * self._loss + 0.1 * loss
         rate = self._bar.tasks[0].speed
-        speed = f"  {rate * self._clock.batch_size:,.0f} img/s" if rate else ""
+        speed = f"  {_speed(rate * self._clock.batch_size)}" if rate else ""
         text = f"epoch {self._clock.fractional_epoch(progress.step):.1f}  loss {self._loss:.4f}{speed}"
         self._bar.update(self._bar.task_ids[0], completed=progress.step, description=text)
 
@@ -67,11 +66,15 @@ class Display:
         due = self._metric in row or (self._bar.disable and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES)
         log.info(
             f"step {row['step']}/{self._clock.total_steps}  epoch {row['epoch']:.2f}  {'  '.join(parts)}  "
-            f"{row['perf/images_per_s']:,.0f} img/s  {duration(left)} left",
+            f"{_speed(row['perf/images_per_s'])}  {duration(left)} left",
             extra={"file_only": not due},
         )
         if due:
             self._line_at = time.monotonic()
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:,.{int(rate < 20)}f} img/s"
 
 
 def duration(seconds: float) -> str:

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 from runner.errors import UserError, nearest
 from runner.runs.progress import Metrics, Progress
@@ -30,7 +30,7 @@ def natural_mode(metric: str) -> str:
     return "min" if words & lower_is_better else "max"
 
 
-def is_finite(value: Any) -> bool:
+def is_finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
 
 

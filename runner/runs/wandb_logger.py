@@ -50,7 +50,7 @@ class WandbLogger:
             "tags": list(tags),
         }
         self._state["job_type"] = config.get("role")
-        self._online = self._clean = False
+        self._tried = self._online = self._clean = False
         self._run: Any = None
 
         wandb_client.prepare_client()
@@ -61,8 +61,10 @@ class WandbLogger:
             mode = {"dryrun": "offline", "offline": "offline", "disabled": "disabled"}.get(configured, "online")
         why_offline = "" if mode != "online" else self._go_online(config)
         if self._run is None and mode != "disabled":
-            self._directory.update_meta(wandb=self._state)
-            self._run = wandb_client.start(run_dir, self._state, config, "offline")
+            # After a failed start the client still holds the id. `sync` needs no offline file.
+            if not self._tried:
+                self._directory.update_meta(wandb=self._state)
+                self._run = wandb_client.start(run_dir, self._state, config, "offline")
             log.info(f"W&B is offline{why_offline}. To upload later: {command('sync', sweep_dir or run_dir)}")
 
     def _go_online(self, config: Mapping[str, Any]) -> str:
@@ -75,9 +77,11 @@ class WandbLogger:
         rows = self._directory.history.rows()
         unsent = _unsent(self._state, rows)
         self._directory.update_meta(wandb=self._state | {"uploaded": {"clean": False}})
+        self._tried = True
         try:
             self._run = wandb_client.start(self._directory.path, self._state, config, "online")
         except Exception as error:
+            self._directory.update_meta(wandb=self._state)  # no row was sent
             self._give_up()
             return f" ({str(error).partition(chr(10))[0]})"
         self._online = True

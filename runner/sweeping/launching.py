@@ -43,6 +43,7 @@ class Batches:
         self._plan, self._manifest, self._arguments = plan, manifest, list(arguments)
         self._invocation, self._started = uuid.uuid4().hex, time.time()
         self._done = 0
+        self._pooled = False
         self.context = HydraContext(plan.composer.hydra.config_loader, Callbacks(plan.config))
 
     def run(self, points: Sequence[Point], role: str = "run") -> list[Outcome]:
@@ -75,6 +76,13 @@ class Batches:
             raise Interrupted(stopped)
         return [outcomes[job.directory.name] for job in jobs]
 
+    def close(self) -> None:
+        """joblib keeps its workers, and their GPU memory, for minutes."""
+        if self._pooled:
+            from joblib.externals.loky import get_reusable_executor
+
+            get_reusable_executor(reuse=True).shutdown(wait=True)
+
     def _job(self, point: Point, role: str) -> Job:
         name, directory = self._manifest.place(point, role), self._plan.directory
         settings = point.settings | {"name": name, "output_root": str(directory), "restart": False}
@@ -86,6 +94,7 @@ class Batches:
         kind = config.hydra.launcher._target_
         # From the whole plan and not from what is left, so that a repeated sweep gives a job as many threads.
         parallel = min(_parallel_jobs(config), max(1, self._plan.count))
+        self._pooled = "joblib" in kind.lower() and parallel > 1
         jobs = {name: _sharing(job, parallel) for name, (job, _) in waiting.items()}
         function = _JobFunction(jobs, self._plan.count, os.getpid(), "submitit" in kind)
         launcher = Plugins.instance().instantiate_launcher(
@@ -100,7 +109,7 @@ class Batches:
             for name, (_, point) in waiting.items()
         ]
         try:
-            with _stopping_gently(self._plan.directory, "joblib" in kind.lower() and parallel > 1) as received:
+            with _stopping_gently(self._plan.directory, self._pooled) as received:
                 results = launcher.launch(overrides, initial_job_idx=done)
         except Exception as error:
             if explained(error) is not error or isinstance(error, UserError):
@@ -205,6 +214,10 @@ def _stopping_gently(directory: Path, workers: bool) -> Iterator[list[int]]:
     before = {number: signal.signal(number, ask) for number in numbers if workers}
     try:
         yield received
+    except Exception:
+        if received:  # a worker that was still starting died of the terminal's Ctrl-C
+            raise Interrupted(received[0]) from None
+        raise
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -128,7 +128,7 @@ def _values(override: Override, searching: bool) -> list[str]:
             raise UserError(
                 f"{override.input_line} is a range to search, not a list. Add sweeps=search, or list the values."
             )
-        if not span.start < span.end or ("log" in span.tags and span.start <= 0):
+        if (span.start or 0) >= (span.end or 0) or ("log" in span.tags and (span.start or 0) <= 0):
             raise UserError(f"{override.input_line}: an interval runs from low to high, and a log one starts above 0.")
         return [f"{key}={span.start}", f"{key}={span.end}"]
     values = [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)]
@@ -141,14 +141,14 @@ def _brief(value: str) -> str:
     try:
         return value if value.lstrip("-").isdigit() else f"{float(value):.6g}"
     except ValueError:
-        return value.strip("'\"")
+        return value.lower() if value in ("True", "False") else value.strip("'\"")
 
 
 def _tune(config: DictConfig, varied: set[str], searching: bool) -> dict[str, Any] | None:
     if config.get("tune") is None:
         return None
     tune: Any = OmegaConf.to_container(config.tune, resolve=True)
-    if clash := varied & {"seed", "lr_scale"} or searching:
+    if (clash := varied & {"seed", "lr_scale"}) or searching:
         what = some(sorted(clash)) if not searching else "a search"
         raise UserError(
             f"This sweep chooses seeds and lrs itself, so it cannot have {what} too. Set tune.seeds and "

@@ -71,6 +71,8 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str]) 
         except (Interrupted, KeyboardInterrupt):
             say(f"The sweep was interrupted. To continue: {again}")
             raise
+        finally:
+            batches.close()
         batches.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
         unfinished = _conclude(plan)
     if unfinished:

@@ -106,7 +106,7 @@ def leave_world() -> None:
         dist.destroy_process_group()
 
 
-def _fresh_prefix(store: "dist.Store", world: World) -> str:
+def _fresh_prefix(store: Any, world: World) -> str:
     """A key prefix for this attempt alone.
 
     The launcher's store outlives a restart, and gloo would connect to the dead ranks' addresses in it.

@@ -125,7 +125,7 @@ def test_divergence_counts_against_an_arm_and_stays_in_sight():
     assert float(next(csv.DictReader(Path("arms.csv").read_text().splitlines()))["mean"]) == pytest.approx(
         np.mean(CLEAR["c"])
     )
-    assert compare_runs(runs, metric="val/loss").arms[-1].label == "model.name=a"
+    assert compare_runs(runs, metric="val/loss").arms[0].label == "model.name=c"  # a led before it diverged
 
 
 def test_a_copied_run_is_no_further_seed():

@@ -59,6 +59,11 @@ def test_eval_reproduces_a_detectors_best_and_score_agrees():
         "trainer.ema_decay=0.5",
         "monitor.metric=val_ema/bbox_AP50",
         "trainer.epochs=15",
+        "model.options.box_score_thresh=0",
+        "optimizer=adamw",
+        "data.augment=none",
+        "trainer.freeze_bn=stats",
+        "model.min_stride=8",
     )
     run = train(*overrides, "model.detector=maskrcnn", "trainer.eval_every_epochs=15", base=TINY_DETECTOR)
     metrics = cli("eval", run.path, "--json").json["metrics"]
@@ -190,7 +195,7 @@ def test_the_python_interface(photos):
     )
     assert_same_run(SavedRun(run.path), photos)
     loaded = runner.load("outputs/again")
-    assert loaded.classes == sorted(COLOURS) and not loaded.model.training and len(loaded.history) == 12
+    assert loaded.classes == sorted(COLOURS) and not loaded.model.training and loaded.history[-1]["step"] == 36
     assert loaded.evaluate() == loaded.summary["best"]["metrics"]
     assert loaded.predict(Path("set/val")) == cli("predict", run.path, "set/val", "--json").json
     with pytest.raises(runner.UserError, match=r"trainer\.amp"):

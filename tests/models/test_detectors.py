@@ -121,6 +121,17 @@ def test_a_pretrained_architecture_is_rebuilt_without_a_download(name, monkeypat
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.parametrize("name", ["fasterrcnn_mobilenet_v3_large_fpn", "fasterrcnn_resnet50_fpn_v2"])
+def test_pooling_strides_are_those_that_torchvision_finds_on_an_unpadded_image(name):
+    ours, reference = (
+        torchvision_detector(name, False, {}, 1, 0).roi_heads.box_roi_pool,
+        models.get_model(name, weights_backbone=None),
+    )
+    theirs = reference.roi_heads.box_roi_pool
+    theirs(reference.backbone(torch.zeros(2, 3, 128, 128)), [torch.zeros(0, 4)] * 2, [(128, 128)] * 2)
+    assert (ours.scales, vars(ours.map_levels)) == (theirs.scales, vars(theirs.map_levels))
+
+
 def test_coco_weights_get_a_new_head(monkeypatch):
     name = "ssdlite320_mobilenet_v3_large"
     monkeypatch.setenv("TORCH_HOME", "hub")

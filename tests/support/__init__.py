@@ -35,7 +35,7 @@ TINY_DETECTOR = (
     "data.batch_size=2",
     "model=timm_detector",
     "model.backbone=test_resnet",
-    "model.fpn_channels=32",
+    "model.fpn_channels=64",
     "model.head_width=16",
     "model.options={box_batch_size_per_image:16,rpn_post_nms_top_n_train:32,rpn_post_nms_top_n_test:16,box_detections_per_img:8}",
     "trainer.epochs=1",
@@ -152,7 +152,7 @@ class Process:
     def running(self):
         return self._process.is_alive()
 
-    def wait(self, timeout=240):
+    def wait(self, timeout=120):
         self._process.join(timeout)
         if self.running:
             self._process.kill()
@@ -182,6 +182,7 @@ def _serve(arguments, environment, log, before):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
+    os.environ.pop("WANDB_SERVICE", None)  # the W&B service of an earlier test
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)

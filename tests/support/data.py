@@ -71,7 +71,15 @@ def write_coco(file, document=None, images=None, seed=0):
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps(document))
     for index, record in enumerate(document["images"] if images else []):
-        picture(Path(images, record["file_name"]), size=(record["width"], record["height"]), seed=seed + index)
+        path = picture(
+            Path(images, record["file_name"]), (30, 30, 30), (record["width"], record["height"]), seed + index
+        )
+        image = Image.open(path).copy()
+        for one in document["annotations"]:
+            x, y, w, h = one["bbox"]
+            if one["image_id"] == record["id"] and min(w, h) > 0:
+                image.paste((250, 2 * one["category_id"], 30 * one["category_id"] % 256), (x, y, x + w, y + h))
+        image.save(path)
     return file.absolute()
 
 

@@ -1,0 +1,52 @@
+"""Runs the benchmark and prints its results as Markdown rows."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+from benchmarks import overheads, scaling, throughput
+from benchmarks.measuring import Setup, hardware
+
+CASES = {
+    "cnn": throughput.cnn,
+    "mlp": throughput.mlp,
+    "loading": throughput.loading,
+    "resnet": throughput.resnet,
+    "detector": throughput.detector,
+    "precision": throughput.precision,
+    "scoring": overheads.scoring,
+    "startup": overheads.startup,
+    "sweep": overheads.sweep,
+    "memory": overheads.memory,
+    "annotations": scaling.annotations,
+    "indexing": scaling.indexing,
+    "long_run": scaling.long_run,
+    "compare": scaling.compare,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description="Needs the benchmarks extra and an idle machine."
+    )
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("--photos", type=Path, help="an image folder, for resnet; default: generated photographs")
+    parser.add_argument("--coco", type=Path, help="a COCO-format set, for detector; without it that case is left out")
+    parser.add_argument("--repeats", type=int, default=5)
+    args = parser.parse_args()
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"no such case: {', '.join(sorted(unknown))}")
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    print(f"{hardware()}\n\n| Case | Measure | Median | Range |\n|---|---|---|---|", flush=True)
+    for name in args.cases or CASES:
+        with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as scratch:
+            setup = Setup(
+                Path(scratch), args.repeats, args.photos and args.photos.absolute(), args.coco and args.coco.absolute()
+            )
+            for measure, middle, spread in CASES[name](setup):
+                print(f"| {name} | {measure} | {middle} | {spread} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Training and loading speed."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from benchmarks import contenders
+from benchmarks.contenders import Work, the_runner
+from benchmarks.measuring import Rows, Setup, against_others, at_best_workers, interleaved, ratio, row
+
+CNN = Work("small_cnn", (1, 28, 28), 10, 128, 20, 40, ("data=fashion_mnist",))
+MLP = replace(CNN, model="mlp", steps=200)
+RESNET = Work("resnet18", (3, 160, 160), 5, 16, 2, 6, ("data=image_folder", "data.image_size=160"))
+DETECTOR = Work(
+    "fasterrcnn_resnet18",
+    (3, 320, 320),
+    0,
+    2,
+    2,
+    6,
+    ("data=coco", "data.image_size=320", "data.scale_range=[1,1]", "task.pictures=0"),
+)
+
+
+def _on_fashion(work: Work, setup: Setup) -> Rows:
+    entrants: dict[str, Any] = {
+        "runner": partial(the_runner, work, setup.scratch),
+        "the floor": partial(contenders.floor, work),
+    }
+    entrants |= at_best_workers("Lightning", partial(contenders.lightning, work))
+    entrants |= at_best_workers("a plain DataLoader loop", partial(contenders.plain, work))
+    return against_others(interleaved(entrants, setup.repeats))
+
+
+def cnn(setup: Setup) -> Rows:
+    return _on_fashion(CNN, setup)
+
+
+def mlp(setup: Setup) -> Rows:
+    return _on_fashion(MLP, setup)
+
+
+def _photographs(folder: Path, count: int = 480) -> Path:
+    """640x480 JPEGs cut from the two photographs that scikit-learn ships."""
+    from sklearn.datasets import load_sample_images
+
+    originals, random = [Image.fromarray(image) for image in load_sample_images().images], np.random.RandomState(0)
+    for split, number in [("train", count), ("val", 5)]:
+        for index in range(number):
+            file = folder / f"{split}/{index % 5}/{index}.jpg"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            left, top = random.uniform(0, 60), random.uniform(0, 25)
+            originals[index % 2].resize((640, 480), box=(left, top, left + 533, top + 400)).save(file, quality=90)
+    return folder
+
+
+def resnet(setup: Setup) -> Rows:
+    folder = setup.photos or _photographs(setup.scratch / "photos")
+    entrants: dict[str, Any] = {
+        "runner": partial(the_runner, RESNET, setup.scratch, f"data.root={folder}"),
+        "the floor": partial(contenders.floor, RESNET),
+    }
+    entrants |= at_best_workers("a timm-loader loop", partial(contenders.timm_loop, RESNET, folder))
+    return against_others(interleaved(entrants, setup.repeats))
+
+
+def detector(setup: Setup) -> Rows:
+    if setup.coco:
+        entrants: dict[str, Any] = {"runner": partial(_without_test_split, setup)}
+        entrants |= at_best_workers(
+            "a plain torchvision loop", partial(contenders.torchvision_loop, DETECTOR, setup.coco)
+        )
+        yield from against_others(interleaved(entrants, setup.repeats))
+
+
+def _without_test_split(setup: Setup) -> float:
+    """Scoring it would take longer than the steps that are timed."""
+    from runner.data.coco import _discover
+
+    assert setup.coco
+    files = _discover(setup.coco, {}, "bbox", [])
+    return the_runner(
+        DETECTOR, setup.scratch, *(f"data.{name}_annotations={files[name]}" for name in files if name != "test")
+    )
+
+
+def precision(setup: Setup) -> Rows:
+    photos = f"data.root={_photographs(setup.scratch / 'photos', 160)}"
+    for name, work, more in [
+        ("CNN", replace(CNN, warm_steps=5, steps=20), ()),
+        ("ResNet-18", replace(RESNET, steps=4), (photos,)),
+    ]:
+        entrants = {
+            amp: partial(the_runner, work, setup.scratch, f"trainer.amp={amp}", *more)
+            for amp in ("fp32", "bf16", "fp16")
+        }
+        speeds = interleaved(entrants, setup.repeats)
+        for amp in ("bf16", "fp16"):
+            yield ratio(f"{name}: {amp} step time over fp32's", speeds["fp32"], speeds[amp])
+
+
+def _two_epochs(batches: Iterable[Any], steps: int) -> tuple[float, ...]:
+    speeds, stream = [], iter(batches)
+    for _ in range(2):
+        start = contenders.now()
+        images = sum(len(batch[0]) for batch in itertools.islice(stream, steps))
+        speeds.append(images / (contenders.now() - start))
+    return tuple(speeds)
+
+
+def _timm_loading(folder: Path, workers: int) -> tuple[float, ...]:
+    loader = contenders.timm_loader(folder, replace(RESNET, batch=32), workers)
+    return _two_epochs(contenders.endless(loader), len(loader))
+
+
+def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
+    from runner import experiment
+    from runner.config.compose import Composer
+    from runner.config.overrides import prepare
+    from runner.jobs.single import make_job
+
+    overrides = prepare(
+        [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2"], sweeping=False
+    )
+    settings = make_job(Composer().compose(overrides), []).settings
+    built = experiment.build_experiment(
+        settings, experiment.load_data(settings), experiment.Placement(contenders.device(), workers)
+    )
+    return _two_epochs((step[0] for step in built.train_batches.from_step(0)), int(built.trainer.clock.steps_per_epoch))
+
+
+def loading(setup: Setup) -> Rows:
+    """With no model to feed, each loader gets the worker count that suits it best."""
+    folder = _photographs(setup.scratch / "photos", 960)
+    entrants = at_best_workers("runner", partial(_runner_loading, folder)) | at_best_workers(
+        "timm's loader", partial(_timm_loading, folder)
+    )
+    (ours, mine), (theirs, others) = interleaved(entrants, setup.repeats).items()
+    for epoch, name in enumerate(["first epoch", "later"]):
+        yield row(f"{ours}, {name}, images/s", [speeds[epoch] for speeds in mine])
+        yield ratio(f"times {theirs}, {name}", [speeds[epoch] for speeds in mine], [speeds[epoch] for speeds in others])
