@@ -76,7 +76,7 @@ def compare_runs(
     deciding = [record for record in started if record.role != "trial"]
     trials = [record for record in started if record.role == "trial"]
     # A tuned lr belongs to its arm, and is no reason for another.
-    tuned = ["lr_scale"] if any(record.role in ("trial", "final") for record in started) else []
+    tuned = ["lr_scale"] if all(record.role == "final" for record in deciding) else []
     usable = [record for record in deciding if record.status != "failed" or "data" in record.meta]
     arms: dict[str, Arm] = {}
     for record, label in zip(
@@ -217,6 +217,23 @@ def best_lr(scores: dict[float, float]) -> float:
     return top[(len(top) - 1) // 2]
 
 
+def _despite_divergence(p: float | None, best: Arm, arm: Arm, mode: str, resolution: float) -> float | None:
+    """The very low score of a diverged run widens the spread, and so would shield its arm from losing.
+
+    The arm also loses if it would with those runs scored like its worst finished one, which flatters it.
+    The smaller of the two p is doubled, because there were two chances.
+    """
+    diverged = {record.seed for record in arm.records if record.status == "diverged"}
+    sign = 1 if mode == "max" else -1
+    finished = {seed: sign * score for seed, score in arm.scores.items() if seed not in diverged}
+    if p is None or not diverged or not finished:
+        return p
+    shared = [seed for seed in best.scores if seed in arm.scores]
+    differences = [sign * best.scores[seed] - finished.get(seed, min(finished.values())) for seed in shared]
+    flattered = statistics.paired_p(differences, resolution) if np.mean(differences) > 0 else None
+    return min(1.0, 2 * min(p, 1.0 if flattered is None else flattered))
+
+
 def _judge(comparison: Comparison) -> None:
     scored = [arm for arm in comparison.arms if arm.scores]
     if len(scored) < 2:
@@ -238,7 +255,8 @@ def _judge(comparison: Comparison) -> None:
         if arm.paired:
             # The shared seeds must point the same way as the means, or they prove the opposite.
             agrees = np.mean(differences) * ((best.mean or 0) - (arm.mean or 0)) > 0
-            raw.append(statistics.paired_p(differences, resolution) if agrees else 1.0)
+            p = statistics.paired_p(differences, resolution) if agrees else 1.0
+            raw.append(_despite_divergence(p, best, arm, comparison.mode, resolution))
             arm.seeds_needed = statistics.seeds_needed(differences, len(others), resolution)
         else:
             raw.append(statistics.unpaired_p(list(best.scores.values()), list(arm.scores.values()), resolution))

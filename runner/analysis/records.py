@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.config.changes import significant
+from runner.config.changes import DATA_PATHS, significant
 from runner.config.tree import Settings, under
 from runner.errors import UserError
 from runner.runs.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
@@ -38,10 +38,15 @@ def load_records(folders: Sequence[Path]) -> list[Record]:
             sweeps[folder] = read_sweep(folder)["jobs"]
     for path in find_runs(folders, allow_none=bool(sweeps)):
         if path.parent not in sweeps:
-            sweeps[path.parent] = read_sweep(path.parent).get("jobs", {}) if path not in folders else {}
+            sweeps[path.parent] = read_sweep(path.parent).get("jobs", {})
         job, run = sweeps[path.parent].get(path.name, {}), RunDirectory(path)
         try:
             summary = run.summary()
+            if job.get("error") and summary["status"] not in (
+                "finished",
+                "diverged",
+            ):  # it failed before it could say so
+                summary |= {"status": "failed", "error": job["error"]}
             records.append(
                 Record(
                     path, summary["status"], significant(run.settings()), run.meta(), summary, job.get("role", "run")
@@ -51,7 +56,7 @@ def load_records(folders: Sequence[Path]) -> list[Record]:
             records.append(Record(path, "failed", {}, {}, {"error": str(error)}))
     seen = {record.path for record in records}
     for folder, jobs in sweeps.items():
-        for name, job in jobs.items():
+        for name, job in jobs.items() if any(folder.is_relative_to(given) for given in folders) else ():
             if folder / name not in seen and job["role"] != "superseded":
                 records.append(
                     Record(
@@ -72,6 +77,10 @@ def describe_arms(records: Sequence[Record], by: Sequence[str] = (), ignore: Seq
     With `by`, only those keys and groups count.
     """
     keys = [key for key in varying_keys(records) if not under(key, "seed", *_DERIVED, *ignore)]
+    if len({str(record.meta["data"].get("fingerprint")) for record in records if "data" in record.meta}) == 1:
+        keys = [
+            key for key in keys if key not in DATA_PATHS or not all("data" in record.meta for record in records)
+        ]  # the same data in another place
     if by:
         known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}
         if unknown := [key for key in by if key not in known]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.secrets import HIDDEN, redact
-from runner.config.tree import Settings, flatten, under
+from runner.config.tree import Settings, flatten, get, under
 
 # These hold for one invocation and are never carried into the next.
 ONE_TIME = ("allow_changes", "restart", "trainer.stop_after_steps", "trainer.stop_after_minutes")
@@ -64,8 +64,16 @@ def significant(settings: Settings) -> Settings:
 
 
 def identity(settings: Settings) -> str:
-    """Equal for two jobs exactly when they are the same experiment."""
-    return hashlib.sha256(json.dumps(significant(redact(settings)), sort_keys=True).encode()).hexdigest()[:16]
+    """Equal for two jobs exactly when they are the same experiment, wherever their data lies."""
+    return _hashed({key: value for key, value in significant(redact(settings)).items() if key not in DATA_PATHS})
+
+
+def data_place(settings: Settings) -> str:
+    return _hashed([get(settings, key) for key in DATA_PATHS])
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def differences(old: Settings, new: Settings) -> list[Change]:

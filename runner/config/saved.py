@@ -75,6 +75,12 @@ def reopen(
     if choices:
         fresh = resolve(Composer(config_dirs).compose(choices))
         for group in map(key_of, choices):
+            if group == "trainer":  # its options are presets, so only what they set over the default is taken
+                plain = flatten(shipped.option("trainer", "default"))
+                for key, value in flatten(fresh[group]).items():
+                    if value != plain.get(key) or key == "amp":
+                        put(settings[group], key, value)
+                continue
             kept = ("batch_size", "eval_batch_size", "image_size", "max_size") if group == "data" else ()
             settings[group] = fresh[group] | {
                 k: v for k, v in settings[group].items() if k in kept and k in fresh[group]

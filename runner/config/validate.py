@@ -73,7 +73,8 @@ def _check_keys(settings: Settings) -> list[str]:
             warnings.append(f"{group}.{key} has no effect here: it belongs to {group}={' or '.join(owners)}.")
             del section[key]
         _refuse_unknown({k: v for k, v in section.items() if k in defaults}, defaults, f"{group}.")
-        settings[group] = merged(copy.deepcopy(defaults), section)
+        if group != "optimizer":  # a user's file for a torch optimizer gets torch's defaults, not ours
+            settings[group] = merged(copy.deepcopy(defaults), section)
     return warnings + _check_loggers(settings)
 
 
@@ -129,7 +130,7 @@ def _check_combinations(settings: Settings) -> None:
             f"data.batch_size={data['batch_size']} is the batch of a whole step, so it must be a multiple of "
             f"{ranks} rank(s) times trainer.accumulate={trainer['accumulate']}."
         )
-    if is_shipped(optimizer) and optimizer.get("nesterov") and not optimizer["momentum"]:
+    if is_shipped(optimizer) and optimizer.get("nesterov") and not optimizer.get("momentum"):
         optimizer["nesterov"] = False  # with no momentum the two updates are the same, and torch refuses one
     if is_shipped(optimizer) and optimizer.get("nesterov") and optimizer.get("dampening"):
         raise UserError("optimizer.dampening needs optimizer.nesterov=false.")

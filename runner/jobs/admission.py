@@ -19,6 +19,7 @@ class Admission:
     resuming: bool = False
     over: bool = False  # finished or diverged, with nothing changed: there is nothing to train
     changes: list[Change] = field(default_factory=list)
+    guarded: bool = False  # some of the changes needed allow_changes
 
 
 def admit(requested: Settings, run: RunDirectory, ranks: int) -> Admission:
@@ -60,7 +61,9 @@ def admit(requested: Settings, run: RunDirectory, ranks: int) -> Admission:
         )
     if guarded and not settings["allow_changes"]:
         raise refusal(run, guarded)
-    return Admission(settings, True, status in ("finished", "diverged") and not guarded, changes)
+    if moved:
+        changes.append(Change("ranks", meta["ranks"], ranks))
+    return Admission(settings, True, status in ("finished", "diverged") and not guarded, changes, bool(guarded))
 
 
 def refusal(run: RunDirectory, changes: list[Change], advice: str = "") -> UserError:

@@ -41,7 +41,7 @@ def record_start(
         "versions": provenance.versions(),
         "git": provenance.git_state(),
     }
-    entries = facts | {"code": code_of(settings)}
+    entries = facts | {"code": code_of(settings), "choices": job.choices}
     if resuming:
         meta = run.meta()
         entries["resumes"] = [*meta.get("resumes", []), invocation | {"step": step}]
@@ -50,11 +50,18 @@ def record_start(
             *(asdict(change) | {"step": step} for change in changes),
         ]
     else:
-        entries |= invocation | {"choices": job.choices, "resumes": [], "changes": []}
-    if job.sweep:
-        entries["sweep"] = {"name": job.sweep.directory.name, "arm": job.sweep.arm, "role": job.sweep.role}
+        entries |= invocation | {"resumes": [], "changes": []}
     run.update_meta(**entries)
+    record_membership(job, run)
     run.write_settings(redact(settings))
+
+
+def record_membership(job: Job, run: RunDirectory) -> None:
+    """Also for a job that is over: its arm's name changes when the sweep gains an axis."""
+    if job.sweep:
+        membership = {"name": job.sweep.directory.name, "arm": job.sweep.arm, "role": job.sweep.role}
+        if run.meta().get("sweep") != membership:
+            run.update_meta(sweep=membership)
 
 
 @contextmanager

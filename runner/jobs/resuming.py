@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.config.overrides import key_of
 from runner.config.saved import reopen, require_secrets
+from runner.config.shipped import GROUPS
 from runner.errors import UserError
 from runner.jobs.job import Job, Membership
 from runner.runs.directory import SWEEP_FILE, RunDirectory
@@ -24,14 +26,15 @@ def job_to_resume(path: Path, overrides: Sequence[str], trust: bool, config_dirs
         saved["trainer"]["threads"] = None  # admission takes the saved count unless the ranks change
     settings, warnings = reopen(saved, overrides, trust=trust, origin=path, config_dirs=config_dirs)
     require_secrets(settings, "model", "data", "task", "optimizer", "sampler", "logger")
-    if any(settings[key] != saved.get(key) for key in ("name", "output_root")):
+    if any(key_of(line) in ("name", "output_root") for line in overrides):
         raise UserError(
             "resume continues the run where it is, so name and output_root cannot be set. Move the folder instead."
         )
     sweep = None
     if "sweep" in meta and (path.parent / SWEEP_FILE).is_file():
         sweep = Membership(path.parent, meta["sweep"]["arm"], meta["sweep"]["role"], os.urandom(8).hex())
-    return Job(settings, path, meta.get("choices", {}), ["resume", str(path), *overrides], warnings, sweep)
+    chosen = {key_of(line): line.partition("=")[2] for line in overrides if key_of(line) in GROUPS}
+    return Job(settings, path, meta.get("choices", {}) | chosen, ["resume", str(path), *overrides], warnings, sweep)
 
 
 def refuse_links(path: Path) -> None:

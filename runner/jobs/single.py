@@ -50,8 +50,10 @@ def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[s
     return result.return_value
 
 
-def resume_command(outcome: Outcome, settings: dict[str, object]) -> str:
-    return command("resume", outcome.directory, *(["--trust"] if any(foreign_code(settings)) else []))
+def _resume_command(run: RunDirectory) -> str:
+    settings, ranks = run.settings(), run.meta()["ranks"]
+    under_torchrun = [f"trainer.processes={ranks}"] if ranks != settings["trainer"]["processes"] else []
+    return command("resume", run.path, *under_torchrun, *(["--trust"] if any(foreign_code(settings)) else []))
 
 
 def show_outcome(outcome: Outcome) -> None:
@@ -66,4 +68,4 @@ def show_outcome(outcome: Outcome) -> None:
     show_result(summary)
     say(f"{outcome.status.capitalize()} at step {summary['step']}: {place}")
     if outcome.status in ("paused", "interrupted"):
-        say(f"To continue: {resume_command(outcome, RunDirectory(outcome.directory).settings())}")
+        say(f"To continue: {_resume_command(RunDirectory(outcome.directory))}")

@@ -132,6 +132,7 @@ def _revisit(job: Job, admission: Admission, run: RunDirectory) -> Outcome:
         log.warning(f"The data has changed since {run.path} was trained. restart=true trains it again.")
     if bookkeeping.code_of(admission.settings) != run.meta().get("code"):
         log.warning(f"The code has changed since {run.path} was trained. restart=true trains it again.")
+    bookkeeping.record_membership(job, run)
     return Outcome(run.path, run.summary(), trained=False)
 
 
@@ -158,9 +159,22 @@ def _set_up(job: Job, admission: Admission, run: RunDirectory, place: Placement)
             f"{run.path} has taken {checkpoint['step']} steps, so its schedule cannot shrink to "
             f"{experiment.trainer.clock.total_steps}."
         )
+    if checkpoint and admission.guarded and not _steps_remain(experiment, checkpoint):
+        raise refusal(
+            run,
+            changes,
+            "It has no step left to take, so its result would not be that of the new settings. Lengthen it too, "
+            "choose another name, or add restart=true.",
+        )
     if admission.resuming:
         _restore(experiment, run, files, checkpoint, changes)
     return experiment, changes
+
+
+def _steps_remain(experiment: Experiment, checkpoint: Checkpoint) -> bool:
+    progress, patience = checkpoint["progress"], experiment.monitor.patience
+    out_of_patience = patience is not None and progress["evaluations_since_best"] >= patience
+    return progress["closed_step"] < experiment.trainer.clock.total_steps and not out_of_patience
 
 
 def _restore(
@@ -194,7 +208,9 @@ def _restore(
         )
         progress.best, progress.evaluations_since_best = None, 0
     log.info(f"Resuming {run.path} from step {progress.step}.")
-    if any(under(change.key, "trainer.device", "trainer.processes", "trainer.threads") for change in changes):
+    for change in changes:
+        log.info(f"Changed: {change}")
+    if any(under(change.key, "trainer.device", "trainer.threads", "ranks") for change in changes):
         log.warning(
             "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
             "draws."

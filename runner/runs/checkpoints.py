@@ -96,6 +96,15 @@ class Checkpoints:
                 fallback = f"the previous checkpoint, {previous}" if previous.exists() else "the first step"
                 log.warning(f"{error} Resuming from {fallback}.")
                 self._last_is_damaged = True
+        elif (
+            not previous.exists()
+            and (self.best.exists() or self._run.summary()["status"] in ("finished", "paused"))
+            and self._run.summary()["step"]
+        ):
+            raise UserError(
+                f"{self.last} is missing, so the run cannot continue. Start another from its best weights with "
+                f"init_from={self._run.path}, or add restart=true to set it aside and start over."
+            )
         try:
             return read_checkpoint(previous) if previous.exists() else None
         except DamagedCheckpoint as error:

@@ -81,6 +81,8 @@ def start(
         settings=settings,
         **{key: identity.get(key) or None for key in ("id", "name", "project", "entity", "group", "tags", "job_type")},
     )
+    if run.resumed:  # the server's config would otherwise win over a changed setting
+        run.config.update(dict(config), allow_val_change=True)
     # W&B's own step only counts rows. Charts use ours, which survives a resume.
     run.define_metric("step")
     run.define_metric("*", step_metric="step")

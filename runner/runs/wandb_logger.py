@@ -99,12 +99,18 @@ class WandbLogger:
             self._mark.touch()
 
     def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        if self._run is not None:
-            self._run.log({"step": step, **metrics})
+        self._send({"step": step, **metrics})
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
+        clean, self._clean = self._clean, False
+        self._send({"step": step, "val/predictions": _images(files)})
+        self._clean = clean
+
+    def _send(self, row: dict[str, Any]) -> None:
+        clean, self._clean = self._clean, False  # if this raises, no more rows will come
         if self._run is not None:
-            self._run.log({"step": step, "val/predictions": _images(files)})
+            self._run.log(row)
+        self._clean = clean
 
     def close(self, status: str) -> None:
         if self._run is None:
@@ -115,9 +121,7 @@ class WandbLogger:
         if not delivered:
             self._give_up()
         if delivered and self._clean:
-            self._directory.update_meta(
-                wandb=self._state | {"uploaded": _receipt(self._directory.history.rows(), status)}
-            )
+            self._directory.update_meta(wandb=self._state | {"uploaded": _receipt(self._directory, status)})
         else:
             log.warning(
                 f"W&B's copy may have gaps or repeated steps. For a clean one: {command('sync', self._directory.path)}"
@@ -140,7 +144,7 @@ def sync(directory: RunDirectory) -> str:
         "group": options.get("group") or meta.get("sweep", {}).get("name"),
     }
     unsent = _unsent(state, rows)
-    if unsent == [] and (state["uploaded"] or {}).get("status") == summary["status"]:
+    if unsent == [] and state["uploaded"] == _receipt(directory, summary["status"]):
         return "already up to date"
 
     def begin(identity: dict[str, Any]) -> Any:
@@ -168,7 +172,7 @@ def sync(directory: RunDirectory) -> str:
     url = run.url
     if not wandb_client.finish(run, summary["status"], summary):
         raise RunError(f"W&B stopped answering while {directory.path} was sent. Repeat the command.")
-    directory.update_meta(wandb=state | {"uploaded": _receipt(rows, summary["status"])})
+    directory.update_meta(wandb=state | {"uploaded": _receipt(directory, summary["status"])})
     return f"{action}: {url}"
 
 
@@ -197,8 +201,9 @@ def _uploaded_by_others(state: Mapping[str, Any], run: Any) -> bool:
     return state["uploaded"] is None and run.resumed and run.step > 0
 
 
-def _receipt(rows: list[Metrics], status: str) -> dict[str, Any]:
-    return {"clean": True, "rows": len(rows), "digest": _digest(rows), "status": status}
+def _receipt(directory: RunDirectory, status: str) -> dict[str, Any]:
+    rows, arm = directory.history.rows(), directory.meta().get("sweep", {}).get("arm")
+    return {"clean": True, "rows": len(rows), "digest": _digest(rows), "status": status, "arm": arm}
 
 
 def _digest(rows: list[Metrics]) -> str:

@@ -11,7 +11,7 @@ from hydra.core.override_parser.types import IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
 from runner.config import rules
-from runner.config.changes import identity, significant
+from runner.config.changes import data_place, identity, significant
 from runner.config.compose import Composer, chosen_options, name_output, resolve
 from runner.config.overrides import key_of, prepare
 from runner.config.tree import Settings
@@ -167,7 +167,7 @@ def _tune(config: DictConfig, varied: set[str], searching: bool) -> dict[str, An
 def _distinct(points: list[Point], warnings: list[str]) -> list[Point]:
     first: dict[str, Point] = {}
     for point in points:
-        twin = first.setdefault(identity(point.settings), point)
+        twin = first.setdefault(identity(point.settings) + data_place(point.settings), point)
         if twin is not point:
             names = [" ".join(f"{key}={value}" for key, value in one.varied.items()) for one in (twin, point)]
             warnings.append(f"{names[0]} and {names[1]} are the same experiment, so it runs once.")

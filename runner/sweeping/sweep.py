@@ -63,7 +63,6 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str]) 
         for mark in (UNREACHABLE_MARK, STOP_MARK):
             (directory / mark).unlink(missing_ok=True)
         manifest = Manifest(directory, saved)
-        manifest.forget_unstarted()
         batches = Batches(plan, manifest, arguments)
         batches.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         try:

@@ -181,3 +181,11 @@ def test_the_report_in_a_browser():
     seen = json.loads(re.search(r"PROBE(\{.*\})", line).group(1))
     assert seen["before"] == ["model.name=a", "model.name=c", f"model.name={name}"] == seen["after"][::-1]
     assert (seen["images"], seen["requests"], seen["title"], seen["charts"]) == (0, 0, "runs", 4)
+
+
+@pytest.mark.parametrize("count", range(1, 6))
+@pytest.mark.parametrize("metric", ["val/top1", "val/loss"])
+def test_diverging_never_saves_a_losing_arm(count, metric):
+    runs = records({"a": CLEAR["a"], "b": CLEAR["b"]})
+    runs[5 : 5 + count] = [record("b", seed, 0.5, "diverged") for seed in range(count)]
+    assert compare_runs(runs, metric=metric).winner == "model.name=a"

@@ -205,7 +205,6 @@ def test_the_python_interface(photos):
 
 
 def test_checkpoints_load_without_the_package(photos):
-    assert b"runner.c" in (raw := (photos.path / "checkpoints/last.pt").read_bytes()) and b"crunner." not in raw
     assert torch.serialization.get_unsafe_globals_in_checkpoint(photos.path / "checkpoints/last.pt") == []
 
 

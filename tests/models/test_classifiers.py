@@ -1,27 +1,14 @@
-import os
 from pathlib import Path
 
 import pytest
 import timm
 import torch
 import torchvision
-from safetensors.torch import save_file
 
 from support import assert_same_weights, cli, refused, train
-from support.data import COLOURS, PHOTOS, photo_folder
+from support.data import COLOURS, PHOTOS, cache_on_hub, photo_folder
 
 STILL = ("lr_scale=1e-30", "trainer.max_steps=1", "trainer.freeze_bn=stats", "data.eval_subset=4")
-
-
-def cache_on_hub(repository, state):
-    """Lays out the Hugging Face cache as a download would."""
-    root = Path(os.environ["HF_HOME"], "hub", f"models--{repository.replace('/', '--')}")
-    (root / "snapshots" / ("0" * 40)).mkdir(parents=True, exist_ok=True)
-    (root / "refs").mkdir(exist_ok=True)
-    (root / "refs/main").write_text("0" * 40)
-    file = root / "snapshots" / ("0" * 40) / "model.safetensors"
-    save_file(state, file)
-    return file
 
 
 def test_hub_weights_bring_their_id_and_normalisation_and_are_fetched_once():

@@ -307,3 +307,25 @@ def test_optimizer_state_of_another_layout_is_restrided():
     cli("resume", RUN, "trainer.channels_last=true", "allow_changes=true")
     whole = train("optimizer=adamw", name="whole")
     assert (SavedRun(RUN).weights["features.4.weight"] - whole.weights["features.4.weight"]).abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("change", ["seed=1", "monitor.metric=loss"])
+def test_a_finished_run_is_never_relabelled(change):
+    summary = train().summary
+    assert "no step left" in refused("resume", RUN, change, "allow_changes=true") and SavedRun(RUN).summary == summary
+
+
+def test_deleted_checkpoints_cost_no_history():
+    rows = train().rows
+    for file in RUN.glob("checkpoints/last*"):
+        file.unlink()
+    assert (
+        "init_from" in refused("resume", RUN, "trainer.epochs=3", "allow_changes=true") and SavedRun(RUN).rows == rows
+    )
+
+
+def test_a_trainer_option_on_resume_changes_only_what_it_sets():
+    train("trainer.stop_after_steps=1")
+    cli("resume", RUN, "trainer=bf16", "allow_changes=true")
+    meta = SavedRun(RUN).meta
+    assert [change["key"] for change in meta["changes"]] == ["trainer.amp"] and meta["choices"]["trainer"] == "bf16"

@@ -1,10 +1,12 @@
 """Small data sets on disk."""
 
 import json
+import os
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
+from safetensors.torch import save_file
 
 COLOURS = {"red": (200, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 200)}
 PHOTOS = (
@@ -94,3 +96,14 @@ def write_files(files):
     for name, text in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
+
+
+def cache_on_hub(repository, state):
+    """Lays out the Hugging Face cache as a download would."""
+    root = Path(os.environ["HF_HOME"], "hub", f"models--{repository.replace('/', '--')}")
+    (root / "snapshots" / ("0" * 40)).mkdir(parents=True, exist_ok=True)
+    (root / "refs").mkdir(exist_ok=True)
+    (root / "refs/main").write_text("0" * 40)
+    file = root / "snapshots" / ("0" * 40) / "model.safetensors"
+    save_file(state, file)
+    return file

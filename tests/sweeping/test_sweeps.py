@@ -9,6 +9,7 @@ import pytest
 from runner.config import shipped
 from runner.training.hardware import choose_device
 from support import TINY, Process, SavedRun, alive, assert_same_run, cli, refused, rows_logged, train, wait_for
+from support.data import PHOTOS, photo_folder
 from support.parts import own
 
 SWEEP = Path("outputs/study")
@@ -252,3 +253,26 @@ def test_a_strangers_sweep_cannot_run_code(line):
     manifest["command"]["overrides"].append(line)
     (SWEEP / "sweep.json").write_text(json.dumps(manifest))
     assert "--trust" in refused("resume", SWEEP)
+
+
+def test_moved_data_and_a_lone_new_seed_keep_the_arms_whole():
+    photo_folder("old")
+    sweep("-m", "optimizer=sgd,adamw", "data.root=old", base=PHOTOS)
+    Path("old").rename("new")
+    assert "Training" not in sweep("-m", "optimizer=sgd,adamw", "data.root=new", base=PHOTOS)
+    assert sweep("-m", "optimizer=sgd,adamw", "data.root=new", "seed=1", base=PHOTOS).count("Training") == 2
+    assert [arm["n"] for arm in cli("compare", SWEEP, "--json").json["arms"]] == [2, 2]
+
+
+def test_a_new_axis_renames_the_arms_of_finished_jobs():
+    sweep("-m", "seed=0,1")
+    sweep("-m", "seed=0,1", "optimizer=sgd,adam")
+    assert jobs()["seed=0"].meta["sweep"]["arm"] == "optimizer=sgd"
+
+
+def test_a_paused_job_that_fails_in_set_up_is_listed_as_failed():
+    arguments = ("-m", "seed=0,1", f"data.root={photo_folder('set')}")
+    sweep(*arguments, "trainer.stop_after_steps=1", base=PHOTOS)
+    Path("set/train/red/0.jpg").write_text("x")
+    sweep(*arguments, base=PHOTOS, code=1)
+    assert len(cli("compare", SWEEP, "--json").json["failed"]) == 2

@@ -7,7 +7,8 @@ from torch import nn
 from runner.runs.progress import MAX_SKIPS_IN_A_ROW, Diverged, Progress, StepReading
 from runner.training.cpu_half import Fp32Kernels
 from runner.training.precision import Precision
-from support import assert_same_weights, train
+from runner.training.readings import Readings
+from support import assert_same_run, assert_same_weights, train
 from support.parts import own
 
 
@@ -90,6 +91,21 @@ def test_evaluation_is_fp32_unless_asked():
     cases = [["trainer.amp=fp32"], ["trainer.amp=bf16"], ["trainer.eval_amp=bf16"]]
     losses = [train(*still, *case, base=own(), name=index).rows[-1]["val/loss"] for index, case in enumerate(cases)]
     assert losses[0] == losses[1] != losses[2]
+
+
+def test_reading_late_as_on_a_gpu_gives_the_same_run_and_names_the_same_step(monkeypatch):
+    def runs(name):
+        return train("trainer=fp16", "trainer.checkpoint_every_steps=3", name=name), train(
+            base=own(poisoned=17), name=f"{name}-bad", code=1
+        )
+
+    prompt, prompt_bad = runs("prompt")
+    monkeypatch.setattr(
+        "runner.training.trainer.Readings", lambda progress, world, each_step: Readings(progress, world, False)
+    )
+    late, late_bad = runs("late")
+    assert_same_run(prompt, late)
+    assert prompt_bad.read("divergence.json") == late_bad.read("divergence.json")
 
 
 def test_the_gate_for_gpus_holds_the_weights_from_the_first_bad_gradient_on():
