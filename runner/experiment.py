@@ -22,7 +22,7 @@ from runner.data.splits import Source, Split
 from runner.errors import UserError
 from runner.models.batchnorm import freeze_batchnorm
 from runner.models.geometry import keep_geometry_in_fp32
-from runner.models.weights import Weights, head_entries, load_weights, take_weights
+from runner.models.weights import Weights, head_entries, load_weights, normalise_as, own_normalisation, take_weights
 from runner.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, selected_weights
 from runner.runs.loggers import Loggers
 from runner.runs.monitor import Monitor, natural_mode
@@ -101,7 +101,7 @@ def build_experiment(settings: Settings, data: Data, place: Placement, resumed: 
 
     seed_globals(derive(settings["seed"], "weights"))
     model, weights = build_model(settings, len(data.classes), train.details(), preprocessing)
-    normalisation: Any = weights and weights.normalisation
+    normalisation: Any = own_normalisation(model) or (weights and weights.normalisation)
     if weights:
         settings["model"]["pretrained"] = weights.id
     if resumed is not None:
@@ -115,6 +115,7 @@ def build_experiment(settings: Settings, data: Data, place: Placement, resumed: 
         load_weights(model, state, f"model.pretrained={weights.id}", head, weights.scope)
     if normalisation:
         preprocessing = preprocessing.normalised_like(normalisation)
+        normalise_as(model, preprocessing)
 
     if config["sync_bn"] and place.world.size > 1:
         if place.device.type != "cuda":

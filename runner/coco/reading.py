@@ -11,6 +11,7 @@ import numpy as np
 from runner.coco import masks
 from runner.coco.annotations import Annotations
 from runner.coco.records import Records, collector_paused, id_key, load_json
+from runner.coco.units import doubt_box_format, refuse_shares
 from runner.data.packed import Names, Packed
 from runner.data.problems import Problem
 from runner.errors import UserError, some
@@ -76,8 +77,10 @@ def parse_coco(
         else None
     )
     boxes, derived = _boxes(objects, sizes[image], shapes)
-    _refuse_other_box_formats(boxes[~derived], sizes[image][~derived], origin)
-    areas = _areas(objects, boxes, sizes[image], shapes)
+    areas = objects.numbers("area", [area or 0 for area in objects.column("area")])
+    problems += doubt_box_format(boxes[~derived], areas[~derived], sizes[image][~derived], origin)
+    refuse_shares(boxes, shapes, keypoints, origin)
+    _fill_areas(areas, boxes, sizes[image], shapes)
 
     empty = (boxes[:, 2:] <= 0).any(axis=1)
     if shapes is not None:
@@ -87,6 +90,7 @@ def parse_coco(
         (boxes[:, :2] + boxes[:, 2:] > sizes[image] + 0.5) & (sizes[image] > 0)
     ).any(axis=1)
     note(derived, "annotation(s) have no box, so it is taken from the mask or keypoints")
+    note(_rotated(objects), "box(es) have a rotation, which COCO lacks, and are read without it")
     note(empty, "annotation(s) have a zero or negative size, and are dropped")
     note(outside & ~empty, "box(es) pass the image's edge, and are clipped for training")
 
@@ -201,27 +205,18 @@ def _boxes(objects: Records, sizes: np.ndarray, shapes: list[Any] | None) -> tup
     return objects.numbers("bbox", values, 4), derived
 
 
-def _refuse_other_box_formats(boxes: np.ndarray, sizes: np.ndarray, origin: object) -> None:
-    wanted = "COCO boxes are [x, y, width, height] in pixels."
-    if len(boxes) and 0 < np.abs(boxes).max() <= 1.01 and sizes.max() > 4:
-        raise UserError(f"{origin}: every box lies between 0 and 1, so they are shares of the image. {wanted}")
-    could_be_corners = (boxes[:, 2:] >= boxes[:, :2]).all() and (boxes[:, 2:] <= sizes + 1).all()
-    far_outside = (boxes[:, :2] + boxes[:, 2:] > 1.1 * sizes).any(axis=1)
-    if could_be_corners and far_outside.sum() >= max(3, 0.2 * len(boxes)):
-        raise UserError(
-            f"{origin}: {far_outside.sum()} boxes lie far outside their images, and all fit as [x1, y1, x2, y2]. "
-            f"{wanted}"
-        )
+def _rotated(objects: Records) -> np.ndarray:
+    """CVAT writes a rotated box as the upright one and an angle."""
+    details = objects.column("attributes")
+    return np.array([type(one) is dict and one.get("rotation") not in (None, 0, 360) for one in details], dtype=bool)
 
 
-def _areas(objects: Records, boxes: np.ndarray, sizes: np.ndarray, shapes: list[Any] | None) -> np.ndarray:
-    areas = objects.numbers("area", [area or 0 for area in objects.column("area")])
+def _fill_areas(areas: np.ndarray, boxes: np.ndarray, sizes: np.ndarray, shapes: list[Any] | None) -> None:
     for index in np.flatnonzero(areas <= 0).tolist():
         if shapes and shapes[index]:
             areas[index] = masks.area(masks.to_rle(shapes[index], *sizes[index].tolist()))
         else:
             areas[index] = boxes[index, 2] * boxes[index, 3]
-    return areas
 
 
 def _keypoints(

@@ -11,7 +11,7 @@ from runner.data.listing import Finder, entries
 from runner.data.objects import ObjectSplit, mirrored_keypoints
 from runner.data.packed import Names
 from runner.data.problems import Problem
-from runner.data.splits import SPLIT_NAMES, Source
+from runner.data.splits import SPLIT_NAMES, Source, split_named_in
 from runner.errors import UserError, some
 
 _OTHER_COCO_FILES = ("captions_", "panoptic_", "stuff_", "image_info_")
@@ -50,6 +50,7 @@ def coco(
             source.problems.append(Problem("warning", f"{files[split]} has no annotations, so it is not scored."))
             continue
         folder, names = locator.locate(read.annotations.files)
+        source.problems += _repeated_images(files[split], read.annotations.files, names)
         source.splits[split] = ObjectSplit(read.annotations, folder, names, keypoint_sigmas)
         source.counts[split] = read.counts
         if split == "train" or len(files) == 1:
@@ -60,6 +61,23 @@ def coco(
             f"The keypoints differ between {some(list(files.values()))}. Every split needs the same ones, in one order."
         )
     return source
+
+
+def _repeated_images(file: Path, written: Names, found: Names) -> list[Problem]:
+    first: dict[str, int] = {}
+    repeated = []
+    for index in range(len(found)):
+        twin = first.setdefault(found[index], index)
+        if twin != index and written[twin].replace("\\", "/") != written[index].replace("\\", "/"):
+            raise UserError(
+                f"{file}: {written[twin]!r} and {written[index]!r} both lead to {found[index]}. Is one of them missing?"
+            )
+        repeated += [found[index]] if twin != index else []
+    message = (
+        f"{file}: {len(repeated)} image record(s) repeat a file under another id: {some(repeated)}. Each counts as an "
+        "image of its own, on which the other's objects are background. Give a file one id."
+    )
+    return [Problem("warning", message)] if repeated else []
 
 
 def _keypoint_notes(names: list[str], sigmas: Sequence[float] | None) -> list[Problem]:
@@ -81,6 +99,10 @@ def _discover(root: Path, given: dict[str, Path], iou_type: str, problems: list[
         by_split.setdefault(_split_of(file.relative_to(root)), []).append(file)
     if "train" not in by_split and "train" not in given and None in by_split:
         by_split["train"] = by_split.pop(None)
+    if not given and len(fitting or found) == 1 and "train" not in by_split:
+        by_split = {"train": fitting or found}
+        message = f"{by_split['train'][0]} is the only COCO file, so it is taken as the whole set, whatever its name."
+        problems.append(Problem("warning", message))
     if unplaced := by_split.pop(None, None):
         problems.append(
             Problem(
@@ -126,12 +148,7 @@ def _looks_like_coco(file: Path) -> bool:
 
 def _split_of(relative: Path) -> str | None:
     """From the file's name, or else from its nearest folder that names one split."""
-    for part in [relative.stem, *relative.parts[-2::-1]]:
-        words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", part).lower())
-        named = {SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES}
-        if len(named) == 1:
-            return named.pop()
-    return None
+    return next(filter(None, map(split_named_in, [relative.stem, *relative.parts[-2::-1]])), None)
 
 
 class _Locator:
@@ -139,17 +156,24 @@ class _Locator:
 
     def __init__(self, file: Path, split: str, root: Path | None, images: Path | None) -> None:
         beside = file.parent
-        top = root or (beside.parent if beside.name.lower() in ("annotations", "annotation") else beside)
-        bases = [images] if images else [beside / "images", beside, top / "images", top, beside / "data"]
-        bases = [base for base in dict.fromkeys(bases) if base.is_dir()]
-        # A folder named for the split comes first: train2017/, images/val/, CVAT's images/default/.
-        subset = file.stem.rpartition("_")[2].lower()
-        inner = [Path(entry.path) for base in bases for entry in entries(base) if entry.is_dir()]
-        named = [folder for folder in inner if folder.name.lower() == subset]
-        named += [folder for folder in inner if _split_of(Path(folder.name)) == split]
-        self._folders = [*named, *(folder / "images" for folder in named), *bases]
+        near = beside.parent if beside.name.lower() in ("annotations", "annotation") else beside
+        top = root or near
+        groups = [[beside / "images", beside, top / "images", top, beside / "data"]]
+        if root and not file.resolve().is_relative_to(root.resolve()):
+            # A file from elsewhere may label the root's images, but its own 1.jpg comes before the root's.
+            groups = [[beside / "images", beside, near / "images", near, beside / "data"], [root / "images", root]]
+        self._folders: list[Path] = []
+        named: list[Path] = []
+        for group in [[images]] if images else groups:
+            bases = [base for base in dict.fromkeys(group) if base.is_dir()]
+            # A folder named for the split comes first: train2017/, images/val/, CVAT's images/default/.
+            inner = [Path(entry.path) for base in bases for entry in entries(base) if entry.is_dir()]
+            fitting = [folder for folder in inner if folder.name.lower() == file.stem.rpartition("_")[2].lower()]
+            fitting += [folder for folder in inner if split_named_in(folder.name) == split]
+            self._folders += [*fitting, *(folder / "images" for folder in fitting), *bases]
+            named += fitting
         # The search stays inside the split's own folder if it has one, where another split's 1.jpg cannot be.
-        own = beside if not images and _split_of(Path(beside.name)) else images or top
+        own = beside if not images and split_named_in(beside.name) else images or top
         self._finders = [Finder(folder) for folder in [*named[:1], own]]
 
     def locate(self, written: Names) -> tuple[Path, Names]:

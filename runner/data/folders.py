@@ -9,7 +9,7 @@ from runner.data.listing import entries, is_image_name, walk_files
 from runner.data.packed import Names
 from runner.data.photos import PhotoSplit
 from runner.data.problems import Problem
-from runner.data.splits import SPLIT_NAMES, Source, Split
+from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
 from runner.errors import UserError, some
 from runner.text import class_name
 
@@ -33,43 +33,80 @@ def image_folder(root: str) -> Source:
 
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:
     folders = [folder for folder in _subfolders(root) if _has_images(folder)]
-    named = [folder for folder in folders if folder.name.strip().lower() in SPLIT_NAMES]
+    named = _named_as_splits(folders)
     others = [folder.name for folder in folders if folder not in named]
     # "train" is also a vehicle: a folder is a split only if it holds class folders.
-    with_classes = [folder for folder in named if any(map(_has_images, _subfolders(folder)))]
+    with_classes = [folder for folder in named if _inner_names(folder)]
     if not with_classes and (others or not named):
         return {"train": root}
     if others and len(named) == 1:
         raise UserError(
-            f"In {root}, {named[0].name}/ could be a split or a class beside {some(others)}. Point data.root at "
-            "the folder that holds the class folders, or move the other folders away."
+            f"In {root}, {with_classes[0].name}/ could be a split or a class beside {some(others)}. Point data.root "
+            "at the folder that holds the class folders, or move the other folders away."
         )
     if others:
-        problems.append(
-            Problem(
-                "warning",
-                f"These folders of {root} are not train, val or test, and are left out: {some(others)}.",
-            )
-        )
-
+        message = f"These folders of {root} are not train, val or test, and are left out: {some(others)}."
+        problems.append(Problem("warning", message))
     places: dict[str, Path] = {}
-    for folder in named:
-        split = SPLIT_NAMES[folder.name.strip().lower()]
+    for folder, split in named.items():
         if split in places:
             raise UserError(f"{root} has both {places[split].name}/ and {folder.name}/. Keep one {split} folder.")
         if split == "test" and folder not in with_classes:
-            problems.append(
-                Problem(
-                    "warning",
-                    f"{folder} has no class folders, so it is not scored. `predict` labels such images.",
-                )
-            )
+            message = f"{folder} has no class folders, so it is not scored. `predict` labels such images."
+            problems.append(Problem("warning", message))
         else:
             places[split] = folder
     for folder in _subfolders(root):
         if folder.name.lower() in SPLIT_NAMES and folder not in folders:
             problems.append(Problem("warning", f"{folder} holds no images, and is left out."))
-    return places
+    return {split: _unwrapped(folder) for split, folder in places.items()}
+
+
+def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
+    """training_set/ and seg_test/ are splits, but steam_train/ and test_tube/ among other classes are not."""
+    exact = {folder: SPLIT_NAMES[name] for folder in folders if (name := folder.name.strip().lower()) in SPLIT_NAMES}
+    worded = {folder: split for folder in folders if (split := split_named_in(folder.name))}
+    worded = {folder: split for folder, split in worded.items() if folder in exact or split not in exact.values()}
+    if len(set(worded.values())) < 2:
+        return exact
+    inside = {folder: _inner_names(folder) for folder in worded}
+    if len(worded) == len(folders) and any(inside.values()):
+        return worded
+    return {
+        folder: split
+        for folder, split in worded.items()
+        if folder in exact or any(inside[folder] & inside[other] for other in worded if other != folder)
+    }
+
+
+def _unwrapped(folder: Path) -> Path:
+    """An archive of one split unpacks to train/train/."""
+    inner = _subfolders(folder)
+    return inner[0] if [one.name for one in inner] == [folder.name] and not _loose_images(folder) else folder
+
+
+def _inner_names(folder: Path) -> set[str]:
+    return {inner.name for inner in _subfolders(_unwrapped(folder)) if _has_images(inner)}
+
+
+def _doubt_the_classes(folder: Path, files: list[str], problems: list[Problem]) -> None:
+    """Classes that all hold the same subfolders are often splits, folds or cameras, with the classes inside."""
+    inside: dict[str, set[str]] = {}
+    for file in files:
+        outer, inner, *deeper = file.split("/")
+        if not deeper:
+            return
+        inside.setdefault(outer, set()).add(inner)
+    shared = sorted(set.intersection(*inside.values()))
+    if len(inside) < 2 or len(shared) < 2:
+        return
+    if all(name.lower() in SPLIT_NAMES for name in shared):
+        raise UserError(
+            f"Each class folder of {folder} holds {some(shared)}. Put the splits outside and the classes inside, "
+            "as in train/CLASS/, or list the files and use data=csv."
+        )
+    message = f"The classes of {folder} are taken to be {some(list(inside))}, but each holds {some(shared)}."
+    problems.append(Problem("warning", f"{message} If those are the classes, name the outer folders train and val."))
 
 
 def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
@@ -96,6 +133,7 @@ def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
             if loose
             else f"{folder} holds no images. It should hold one folder of images for each class."
         )
+    _doubt_the_classes(folder, files, problems)
     if loose:
         problems.append(
             Problem(

@@ -117,6 +117,8 @@ def _eight_bit_opaque(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
         values = np.asarray(image)
         top = 65535 if image.mode != "F" else 1
+        if image.mode == "I" and image.format == "TIFF" and values.max() <= 255:  # 8-bit values in NumPy's integers
+            top = 255
         if not (values.min() >= 0 and values.max() <= top):
             raise ValueError(f"its values lie outside 0 to {top}, so their scale is unknown; save it with 8 or 16 bits")
         return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))

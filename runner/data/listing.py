@@ -16,6 +16,8 @@ IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff",
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif",
 )  # fmt: skip
+DRAWN = ".predicted.jpg"  # so that a drawn picture can never overwrite an input, or become one
+_GENERAL_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "data", "default"}
 _LITTER = {
     "__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found",
     "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r",
@@ -23,7 +25,13 @@ _LITTER = {
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.endswith(("~", "Zone.Identifier")) or name.lower() in _LITTER
+    return name.startswith((".", "~$")) or name.endswith(("~", "Zone.Identifier", DRAWN)) or name.lower() in _LITTER
+
+
+def _is_run(entry: os.DirEntry[str]) -> bool:
+    """With data.root=. the outputs lie inside the data, and their pictures and JSON files are not part of it."""
+    marks = ("meta.json", "summary.json", "config.yaml")
+    return entry.is_dir(follow_symlinks=False) and all(os.path.exists(f"{entry.path}/{name}") for name in marks)
 
 
 def is_image_name(name: str) -> bool:
@@ -31,11 +39,11 @@ def is_image_name(name: str) -> bool:
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Without litter, in an order that does not depend on the file system."""
+    """Without litter and runs, in an order that does not depend on the file system."""
     try:
         with os.scandir(folder) as found:
             return sorted(
-                (e for e in found if not is_litter(e.name)),
+                (e for e in found if not is_litter(e.name) and not _is_run(e)),
                 key=lambda e: unicodedata.normalize("NFC", e.name),
             )
     except OSError as error:
@@ -84,12 +92,15 @@ class Finder:
         parts = [part for part in _folded(name).split("/") if part not in ("", ".", "..")]
         if not parts:
             return None
+        foreign = bool(re.match(r"/|~|\.\./|\w+:", name))
         shared: dict[int, list[str]] = {}
         for candidate in self._index().get(parts[-1], []):
             theirs, ours = _folded(candidate).split("/")[:-1], parts[:-1]
             depth = sum(takewhile(bool, map(operator.eq, theirs[::-1], ours[::-1])))
             # cats/1.jpg is not dogs/1.jpg, but C:/photos/1.jpg may well be images/1.jpg.
-            if depth == min(len(theirs), len(ours)) or not (self._folders & set(ours[: len(ours) - depth][-1:])):
+            if depth == min(len(theirs), len(ours)) or (
+                ours[-depth - 1] not in self._folders and (foreign or theirs[-depth - 1] in _GENERAL_FOLDERS)
+            ):
                 shared.setdefault(depth, []).append(candidate)
         best = shared[max(shared)] if shared else [None]
         if len(best) > 1:

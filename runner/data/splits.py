@@ -1,6 +1,7 @@
 """What every reader gives: splits of labelled samples, and what it noticed while reading them."""
 
 import hashlib
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -23,6 +24,13 @@ SPLIT_NAMES = {
 }
 _HASHED_FILES = 500
 _HASHED_BYTES = 2**16
+
+
+def split_named_in(name: str) -> str | None:
+    """The one split that a word of the name stands for, as in train2017, seg_test or valLabels."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    named = {SPLIT_NAMES[stem] for word in words if (stem := word.removesuffix("set")) in SPLIT_NAMES}
+    return named.pop() if len(named) == 1 else None
 
 
 class Split(ABC):
@@ -119,6 +127,8 @@ def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
         members = np.flatnonzero(groups == group)
         count = min(max(1, round(fraction * len(members))), len(members) - 1)
         held[members[np.argsort(rank[members], kind="stable")[:count]]] = True
+    if not held.any() and len(split) > 1 and isinstance(split.labels(), list):
+        held[np.argmin(rank)] = True  # each image has a rarest class of its own, but they share others
     if not held.any():
         raise UserError(
             f"With {len(split)} image(s) and no class of two or more, none can be held out for validation. "

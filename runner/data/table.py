@@ -12,7 +12,7 @@ from runner.data.listing import Finder, entries, is_image_name
 from runner.data.packed import Names
 from runner.data.photos import PhotoSplit
 from runner.data.problems import Problem
-from runner.data.splits import SPLIT_NAMES, Source, Split
+from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
 from runner.errors import UserError, nearest, some
 from runner.text import class_name, read_text
 
@@ -24,10 +24,15 @@ _HEADERS = {
         "file filename filepath path image imagename imagepath imagefile img imgname imgpath fname photo",
         "imageid imgid id name",
     ),
-    "label": ("label labels class classname labelname category target", "classid labelid categoryid y"),
-    "split": ("split subset partition", "set dataset phase"),
+    "label": ("label labels class classname labelname category target", "classid labelid categoryid"),
+    "split": ("split subset partition", "set dataset phase isvalid"),
 }
+_IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # fastai's split column
 _NOT_A_LABEL = re.compile(r"|nan|null|n/a|#(n/a|ref!|value!|name\?|div/0!)", re.IGNORECASE)
+
+
+class _NoColumns(UserError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,20 @@ def label_table(
     split_column: str | None,
     skip_unreadable: bool,
 ) -> Source:
-    tables = _tables(Path(root))
+    problems: list[Problem] = []
+    tables = _tables(Path(root), problems)
     if images and not Path(images).is_dir():
         raise UserError(f"data.images={images} is not a folder.")
     finder = Finder(Path(images) if images else next(iter(tables)).parent)
     columns = {"file": file_column, "label": label_column, "split": split_column}
-    rows = [row for table, split in tables.items() for row in _read_rows(table, split, columns)]
-
-    problems = []
+    rows: list[_Row] = []
+    for table, split in tables.items():
+        try:
+            rows += _read_rows(table, split, columns)
+        except _NoColumns:
+            if split != "test" or len(tables) == 1:
+                raise
+            problems.append(Problem("warning", f"{table} has no file and label columns, so it is not scored."))
     if unlabelled := [row for row in rows if row.split == "test" and not row.label]:
         problems.append(
             Problem(
@@ -98,7 +109,7 @@ def label_table(
     return Source(splits, problems, counts)
 
 
-def _tables(root: Path) -> dict[Path, str]:
+def _tables(root: Path, problems: list[Problem]) -> dict[Path, str]:
     """Each table, and the split of its rows if they name none."""
     if not root.exists():
         raise UserError(f"data.root={root} does not exist.")
@@ -108,7 +119,12 @@ def _tables(root: Path) -> dict[Path, str]:
         return {root: "train"}
     found = [Path(entry.path) for entry in entries(root) if entry.name.lower().endswith((".csv", ".tsv"))]
     named = {table: SPLIT_NAMES[table.stem.lower()] for table in found if table.stem.lower() in SPLIT_NAMES}
+    worded = {table: split for table in found if (split := split_named_in(table.stem)) and split not in named.values()}
+    if len(found) > 1:  # train_labels.csv, val_labels.csv
+        named |= worded
     if named and len(named) == len(set(named.values())):
+        if unused := [table.name for table in found if table not in named]:
+            problems.append(Problem("warning", f"These tables of {root} are left out: {some(unused)}."))
         return named
     if len(found) != 1:
         raise UserError(
@@ -127,6 +143,19 @@ def _read_rows(table: Path, default_split: str, wanted: dict[str, str | None]) -
     lines, start, columns = _parse(table, wanted)
     header = lines[start - 1][1] if start else None
     width = max(index for index, cell in enumerate(header or lines[0][1]) if cell) + 1
+    splits = SPLIT_NAMES
+    if header and "split" in columns:
+        values = [cells[columns["split"]].lower() for _, cells in lines[start:] if len(cells) > columns["split"]]
+        name = _plain(header[columns["split"]])
+        if name == "isvalid":
+            splits = _IS_VALID
+            if sum(splits.get(value) == "val" for value in values) > len(values) / 2:
+                raise UserError(
+                    f"{table}: {header[columns['split']]} is true for most rows, so it may not mark the validation "
+                    "split. Use a column named split, or rename this one."
+                )
+        elif not wanted["split"] and name not in _HEADERS["split"][0].split() and not splits.keys() & set(values):
+            del columns["split"]  # such as a column "dataset" that says where each image came from
     rows = []
     for number, cells in lines[start:]:
         place = f"{table}, line {number}"
@@ -141,9 +170,10 @@ def _read_rows(table: Path, default_split: str, wanted: dict[str, str | None]) -
         )
         if not file:
             raise UserError(f"{place} has no file name.")
-        if "split" in columns and split.lower() not in SPLIT_NAMES:
-            raise UserError(f"{place}: the split is {split!r}, but must be train, val or test.")
-        split = SPLIT_NAMES[split.lower()] if "split" in columns else default_split
+        if "split" in columns and split.lower() not in splits:
+            allowed = "true or false" if splits is _IS_VALID else "train, val or test"
+            raise UserError(f"{place}: the split is {split!r}, but must be {allowed}.")
+        split = splits[split.lower()] if "split" in columns else default_split
         if _NOT_A_LABEL.fullmatch(label):
             if split != "test":
                 raise UserError(
@@ -182,7 +212,7 @@ def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[list[tuple[int, 
         for role, name in wanted.items()
         if name and name not in first
     ]
-    raise UserError(
+    raise _NoColumns(
         f"{table} has no header that names a file column and a label column. It starts with: {some(first, 10)}. "
         + (" ".join(absent) or "Name them file and label, or set data.file_column and data.label_column.")
     )
@@ -206,14 +236,15 @@ def _cells(text: str, separator: str, table: Path, strict: bool = True) -> list[
     return lines
 
 
-def _columns(header: list[str], wanted: dict[str, str | None], place: str) -> dict[str, int] | None:
-    def plain(name: str) -> str:
-        return re.sub(r"[\W_]+", "", name.casefold())
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
 
+
+def _columns(header: list[str], wanted: dict[str, str | None], place: str) -> dict[str, int] | None:
     matches = {}
     for role, tiers in _HEADERS.items():
-        names = [[plain(wanted[role] or "")]] if wanted[role] else [tier.split() for tier in tiers]
-        by_tier = ([index for index, cell in enumerate(header) if plain(cell) in tier] for tier in names)
+        names = [[_plain(wanted[role] or "")]] if wanted[role] else [tier.split() for tier in tiers]
+        by_tier = ([index for index, cell in enumerate(header) if _plain(cell) in tier] for tier in names)
         matches[role] = next(filter(None, by_tier), [])
     if not matches["file"] or not matches["label"] or (wanted["split"] and not matches["split"]):
         return None

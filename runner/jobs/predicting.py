@@ -13,12 +13,12 @@ from runner import experiment as build
 from runner.coco.reading import parse_coco
 from runner.data.checks import damaged_images
 from runner.data.images import read_image, upright_size
-from runner.data.listing import is_image_name, walk_files
+from runner.data.listing import DRAWN, is_image_name, walk_files
 from runner.data.objects import ObjectSplit
 from runner.data.packed import Names
 from runner.data.photos import PhotoSplit
 from runner.data.splits import Split
-from runner.errors import RunError, UserError
+from runner.errors import RunError, UserError, some
 from runner.jobs.trained import Trained
 from runner.runs.display import progress_bar
 from runner.runs.files import write_atomically, write_csv
@@ -31,16 +31,21 @@ from runner.training.evaluation import predictions_of
 log = logging.getLogger(__name__)
 
 Prediction = dict[str, Any]
-_DRAWN = ".predicted.jpg"  # so that a picture can never overwrite an input, or become one
 
 
 def image_files(paths: Sequence[str | Path]) -> list[str]:
     files = []
     for path in map(os.path.expanduser, paths):
         if os.path.isdir(path):
-            inside = [name for name in walk_files(path) if is_image_name(name) and not name.endswith(_DRAWN)]
+            found = list(walk_files(path))
+            inside = list(filter(is_image_name, found))
             if not inside:
                 raise UserError(f"{path} holds no images.")
+            if others := [name for name in found if not is_image_name(name)]:
+                log.warning(
+                    f"{len(others)} file(s) in {path} have no image extension, and are left out: {some(others)}. "
+                    "A file that you name is read whatever its extension."
+                )
             files += [os.path.join(path, name) for name in inside]
         elif os.path.exists(path):
             files.append(path)
@@ -135,4 +140,4 @@ def draw_predictions(trained: Trained, predictions: list[Prediction], folder: Pa
             picture = draw_label(image, prediction["label"], prediction["score"])
         stem = file_stem(Path(prediction["file"]).stem)
         count = used[stem.casefold()] = used.get(stem.casefold(), 0) + 1
-        picture.save(folder / f"{stem}{f'~{count}' if count > 1 else ''}{_DRAWN}", quality=90)
+        picture.save(folder / f"{stem}{f'~{count}' if count > 1 else ''}{DRAWN}", quality=90)

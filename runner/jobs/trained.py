@@ -20,6 +20,7 @@ from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.experiment import Placement
 from runner.machine import available_cores
+from runner.models.weights import normalise_as
 from runner.runs.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, selected_weights
 from runner.runs.directory import RunDirectory
 from runner.tasks.task import Task
@@ -94,6 +95,8 @@ def open_trained(
     typed = [key_of(override) for override in overrides]
     if "data.root" in typed:  # files that were named for the old data must not outvote the new root
         saved["data"] |= {key: None for key in saved["data"] if f"data.{key}" in DATA_PATHS}
+    if "data.image_size" in typed and "eval_size" in saved["data"]:  # nor an old crop the new size
+        saved["data"]["eval_size"] = None
     saved["logger"] = {}
     saved["trainer"] |= {"device": "auto", "processes": 1, "sync_bn": False}
     saved["data"]["workers"] = None
@@ -112,9 +115,11 @@ def open_trained(
         model.load_state_dict(selected_weights(checkpoint))
     except RuntimeError as error:
         raise UserError(f"{file} does not fit the model that its config builds today: {str(error)[:500]}") from error
+    normalise_as(model, preprocessing)
     build.place_model(settings, model, device)
     task = build.build_task(settings, checkpoint["classes"])
-    resized = any(key in _SIZE_KEYS and get(settings, key) != get(saved, key) for key in typed)
+    resized = any(key in _SIZE_KEYS and get(settings, key) != get(checkpoint["config"], key) for key in typed)
+    resized |= get(settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
     return Trained(
         file, checkpoint, settings, model.eval(), task, Placement(device, hardware.choose_workers(device, 1)), resized
     )

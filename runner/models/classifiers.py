@@ -96,13 +96,10 @@ def timm_classifier(
         model = timm.create_model(name, **arguments)
     except (TypeError, ValueError, RuntimeError, AssertionError) as error:
         raise UserError(f"timm cannot build {name} with model.options={options} at {image_size} px: {error}") from error
-    if ":" in name and pretrained in (True, name):  # a hub repository, which names its own weights
-        fetch = partial(_timm_state, name, **arguments)
-        return with_weights(model, Weights(name, fetch, _normalisation(model.pretrained_cfg)))
-    weights = timm_weights(name, pretrained, **arguments)
-    if weights and file_weights(pretrained):
-        weights = replace(weights, normalisation=_normalisation(model.pretrained_cfg))
-    return with_weights(model, weights)
+    if ":" in name and (pretrained in (True, name) or file_weights(pretrained)):  # a hub repository describes itself
+        weights = file_weights(pretrained) or Weights(name, partial(_timm_state, name, **arguments), None)
+        return with_weights(model, replace(weights, normalisation=_normalisation(model.pretrained_cfg)))
+    return with_weights(model, timm_weights(name, pretrained, **arguments))
 
 
 def require_timm(name: str) -> Any:
@@ -113,9 +110,12 @@ def require_timm(name: str) -> Any:
 
 
 def timm_weights(name: str, pretrained: bool | str, **arguments: Any) -> Weights | None:
-    if not pretrained or file_weights(pretrained):
-        return file_weights(pretrained)
+    if not pretrained:
+        return None
     timm = require_timm(name)
+    if from_file := file_weights(pretrained):  # a file does not say what input it expects, but the architecture does
+        config = timm.get_pretrained_cfg(name) if ":" not in name else None
+        return replace(from_file, normalisation=_normalisation(config.to_dict())) if config else from_file
     architecture = name.partition(".")[0]
     tagged = (
         name

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from runner import extras
-from runner.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from runner.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from runner.errors import UserError, explained, some
 from runner.runs.checkpoints import read_file
 
@@ -53,6 +53,19 @@ def with_weights(model: nn.Module, weights: Weights | None) -> nn.Module:
 
 def take_weights(model: nn.Module) -> Weights | None:
     return model.__dict__.pop("_runner_weights", None)
+
+
+def own_normalisation(model: nn.Module) -> Normalisation | None:
+    """torchvision's detectors normalise their input themselves."""
+    transform: Any = getattr(model, "transform", None)
+    if not hasattr(transform, "image_mean"):
+        return None
+    return Normalisation(tuple(map(float, transform.image_mean)), tuple(map(float, transform.image_std)))
+
+
+def normalise_as(model: Any, recorded: Preprocessing) -> None:
+    if recorded.kind == "detection" and own_normalisation(model):
+        model.transform.image_mean, model.transform.image_std = list(recorded.mean), list(recorded.std)
 
 
 def file_weights(pretrained: bool | str, normalised: bool = True) -> Weights | None:

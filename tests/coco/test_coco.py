@@ -279,8 +279,33 @@ def test_real_exports(real_data, evaluator):
         results = own_results(document)
         for result in results:
             if "bbox" not in result:
-                points = np.reshape(result["keypoints"], (-1, 3))[:, :2]
+                points = np.array([(x, y) for x, y, labelled in np.reshape(result["keypoints"], (-1, 3)) if labelled])
                 result["bbox"] = [*points.min(0), *np.ptp(points, axis=0)]
         assert score(document, [r for r in results if min(r["bbox"][2:]) > 0], "--evaluator", evaluator)[
             "AP"
         ] == pytest.approx(1), name
+
+
+@pytest.mark.parametrize(("kind", "key"), [("segm", "segmentation"), ("keypoints", "keypoints")])
+def test_polygons_and_keypoints_in_shares_of_the_image_are_refused(kind, key):
+    document = coco_document()
+    for record in document["annotations"]:
+        record[key] = (np.array(record[key]) / 64).tolist()
+    with pytest.raises(UserError, match="shares of the image"):
+        parse_coco(document, "truth", kind)
+
+
+def test_a_rotated_box_is_reported():
+    document = coco_document()
+    document["annotations"][0]["attributes"] = {"rotation": 0.0}
+    document["annotations"][1]["attributes"] = {"rotation": 35.5}
+    (problem,) = parse_coco(document, "truth").problems
+    assert "1 box(es) have a rotation" in problem.message and "annotation 1 " in problem.message
+
+
+def test_boxes_that_fit_as_corners_are_read_if_their_areas_say_otherwise():
+    document = coco_document()
+    for record in document["annotations"]:
+        record |= {"bbox": [30, 20, 60, 40], "area": 2400}
+    read = parse_coco(document, "truth")
+    assert read.annotations.boxes.tolist() == [[30, 20, 60, 40]] * 6 and "x1, y1" in read.problems[0].message

@@ -10,6 +10,8 @@ import yaml
 from runner import components
 from runner.config import shipped
 from runner.config.rules import RULES
+from runner.config.secrets import redact, redact_argument
+from runner.config.tree import flatten
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train
 from support.data import PHOTOS, photo_folder, write_coco, write_files
 
@@ -195,3 +197,33 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setattr("runner.extras.is_installed", lambda module: False)
     assert "-m pip install 'tensorboard>=" in refused("logger=tensorboard")
     assert "vision-runner[timm]" in refused("model=timm")
+
+
+def test_a_users_optimizer_file_gets_torchs_defaults():
+    write_files({"own/optimizer/plain.yaml": "_target_: torch.optim.SGD\nlr: 0.1\n"})
+    (group,) = train("optimizer=plain", base=("--config-dir", "own", *TINY)).checkpoint()["optimizer"]["param_groups"]
+    assert (group["momentum"], group["weight_decay"]) == (0, 0)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        {"password": 31337},
+        {"credentials": {"user": "a", "pin": "31337"}},
+        {"apiKey": "31337"},
+        {"accessToken": "a31337"},
+        {"private_key": "31337"},
+        {"wandb_key": "31337"},
+        {"headers": {"X-Api-Key": "31337"}},
+    ],
+)
+def test_credentials_are_hidden_in_settings_and_commands(node):
+    assert "31337" not in str(redact({"data": node}))
+    assert "31337" not in str([redact_argument(f"+data.{key}={value}") for key, value in flatten(node).items()])
+    assert "31337" not in redact_argument(f"+data={node}".replace("'", ""))
+
+
+def test_settings_that_only_sound_like_credentials_stay():
+    node = {"class_token": True, "cls_token": 0.1, "label_key": "y", "author": "x", "token": None}
+    assert redact(node) == node
+    assert all(redact_argument(line) == line for line in ("+model.options.class_token=false", "+a.cls_token=0.1"))

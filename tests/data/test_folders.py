@@ -116,3 +116,45 @@ def test_check_reports_counts_leaks_and_groups_and_writes_nothing():
     (root / "train/red/0.jpg").write_text("x")
     assert cli("check", *PHOTOS, f"data.root={root}", "--json", code=2).json["problems"][0]["level"] == "error"
     assert "ampp" in cli("check", "trainer.ampp=1", "--json", code=2).json["problems"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    "names", [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test"), ("train", "TestImages")]
+)
+def test_split_names_among_other_words(names):
+    splits = image_folder(str(photo_folder("set", list(zip(names, (2, 1), strict=True))))).splits
+    assert {name: (len(split), split.classes) for name, split in splits.items()} == {
+        "train": (6, sorted(COLOURS)),
+        "test": (3, sorted(COLOURS)),
+    }
+
+
+def test_classes_that_sound_like_splits_stay_classes():
+    for name in ("steam_train/old/a.jpg", "test_tube/glass/a.jpg", "cup/a.jpg"):
+        picture(Path("set", name))
+    assert image_folder("set").splits["train"].classes == ["cup", "steam_train", "test_tube"]
+
+
+def test_classes_that_all_hold_the_same_folders_are_doubted():
+    (problem,) = image_folder(str(photo_folder("folds", [("one", 1), ("two", 1)]))).problems
+    assert "taken to be one, two, but each holds blue, green, red" in problem.message
+    root = photo_folder("inverted", [("cat", 1), ("dog", 1)], dict.fromkeys(["train", "val"], COLOURS["red"]))
+    assert "splits outside" in refused(*PHOTOS, f"data.root={root}")
+
+
+def test_outputs_inside_the_data_are_not_data(monkeypatch):
+    monkeypatch.chdir(photo_folder("set", [("", 3)]))
+    run = train("data.root=.", base=PHOTOS)
+    cli("eval", run.path)
+    write_files({"red/no-extension": "x"})
+    assert "no-extension" in cli("predict", run.path, "red", "--draw", "red").err
+    assert train("data.root=.", base=PHOTOS, name="second").meta["data"] == run.meta["data"]
+
+
+def test_eval_at_another_size_drops_the_saved_crop():
+    run = train(f"data.root={photo_folder('set')}", "data.eval_size=24", base=PHOTOS)
+    loss = {
+        more: cli("eval", run.path, *more.split(), "--json").json["metrics"]["val/loss"]
+        for more in ("", "data.image_size=8", "data.eval_size=8")
+    }
+    assert loss[""] != loss["data.image_size=8"] == loss["data.eval_size=8"]

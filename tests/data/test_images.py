@@ -32,6 +32,7 @@ def test_exif_orientation(orientation, suffix):
     [
         (Image.new("I;16", (4, 4), 32896), "a.png", [128] * 3),
         (Image.new("I;16B", (4, 4), 0x4040), "a.tif", [64] * 3),
+        (Image.new("I", (4, 4), 200), "a.tif", [200] * 3),
         (Image.new("F", (4, 4), 0.2), "a.tif", [51] * 3),
         (Image.new("1", (4, 4), 1), "a.png", [255] * 3),
         (Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "a.jpg", [255, 0, 0]),

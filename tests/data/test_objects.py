@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import numpy as np
@@ -153,3 +154,39 @@ def test_bad_boxes_crowds_and_empty_images_are_reported_and_train():
     assert run.summary["status"] == "finished"
     found = cli("predict", run.path, "set/0.png", "--json").json[0]["detections"]
     assert found and {(one["label"], one["category_id"]) for one in found} <= {("cat", 0), ("dog", 7), ("émeu", 90)}
+
+
+def test_a_file_from_elsewhere_takes_its_own_images_before_the_roots():
+    write_coco("set/train.json", images="set/images")
+    write_coco("other/labels.json", images="other/images")
+    write_coco("bare/labels.json")
+    assert read(val_annotations="other/labels.json").splits["val"].path(0) == Path("other/images/0.png")
+    assert read(val_annotations="bare/labels.json").splits["val"].path(0) == Path("set/images/0.png")
+
+
+def test_two_records_of_one_image():
+    document = coco_document()
+    write_coco("set/train.json", document, "set/images")
+    document["images"][1]["file_name"] = "0.png"
+    write_coco("set/train.json", document)
+    assert "repeat a file under another id: 0.png" in read().problems[0].message
+    document["images"][1]["file_name"] = "D:/batch_2/0.png"
+    write_coco("set/train.json", document)
+    with pytest.raises(UserError, match="both lead to"):
+        read()
+
+
+def test_a_lone_file_is_the_whole_set_and_a_tiny_set_gets_a_validation_image():
+    document = coco_document(2)  # one image has the only dog, and the other the only emu
+    write_coco("set/test_pets.json", document, "set")
+    report = cli("check", *TINY_DETECTOR[5:], "data=coco", "data.root=set", "--json").json
+    assert [split["images"] for split in report["used"].values()] == [1, 1]
+    assert "only COCO file" in report["problems"][0]["message"]
+
+
+def test_real_exports_that_have_images_are_ready_from_their_folder_alone(real_data):
+    for name, case in json.loads((real_data / "coco-exports/expected.json").read_text()).items():
+        if (case["image_root"] or "").startswith(name):
+            root = f"data.root={real_data / 'coco-exports' / name}"
+            report = cli("check", *TINY_DETECTOR[5:], "data=coco", root, "--json").json
+            assert report["splits"] == {"train": {key: case[key] for key in ("images", "annotations")}}

@@ -138,3 +138,37 @@ def test_a_table_trains():
         "chat, gris",
         "3",
     ]
+
+
+def test_a_missing_folder_is_not_made_up_by_its_sibling():
+    picture("set/batch_1/x.jpg")
+    with pytest.raises(UserError, match="no image"):
+        read("file,label\nbatch_2/x.jpg,cat")
+
+
+def test_tables_named_for_splits_among_other_words_and_an_unlabelled_test_table():
+    Path("set/val_labels.csv").write_text("file,label\nété 1,b\n")
+    Path("set/test.csv").write_text("id\nété 2\n")
+    Path("set/submission.csv").write_text("id,label\nété 2,a\n")
+    assert read("file,label\nété 0,a\n", "train.csv") == [(ROWS[0][0], "a", "train"), (ROWS[1][0], "b", "val")]
+    unused, unlabelled = label_table("set", None, None, None, None, False).problems
+    assert "submission.csv" in unused.message and "test.csv" in unlabelled.message
+
+
+def test_columns_that_may_or_may_not_be_the_split():
+    def splits(column, *values):
+        return [
+            row[2] for row in read(f"file,label,{column}\n" + "".join(f"été {i},a,{v}\n" for i, v in enumerate(values)))
+        ]
+
+    assert splits("is_valid", False, True, False) == ["train", "val", "train"]
+    assert splits("dataset", "web", "phone") == ["train", "train"]
+    with pytest.raises(UserError, match="true for most rows"):
+        splits("is_valid", 1, 1, 0)
+    with pytest.raises(UserError, match="'phone'"):
+        splits("dataset", "train", "phone")
+
+
+def test_a_column_for_each_class_is_not_read_as_labels():
+    with pytest.raises(UserError, match="label_column"):
+        read("file,X,Y,Z\nété 0.jpg,1,0,0\nété 1.jpg,0,1,0\n")

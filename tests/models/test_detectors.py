@@ -3,10 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
 from torch import nn
 from torchvision import models, ops
 
+import runner
 from runner.coco import scoring
 from runner.coco.reading import parse_coco
 from runner.models.detectors import backbone_detector, torchvision_detector
@@ -164,3 +166,15 @@ def test_predictions_return_to_the_originals_pixels():
     )
     assert (found.boxes.tolist(), found.labels.tolist(), found.images.tolist()) == ([[20, 15, 40, 15]], [1], [4])
     assert scoring.masks.box(found.masks[0]) == [20, 15, 40, 15]
+
+
+def test_a_detectors_normalisation_is_recorded_and_inherited():
+    backbone = "model.backbone=test_vit"
+    wanted = list(timm.get_pretrained_cfg("test_vit").mean)
+    assert wanted == [0.5] * 3
+    torch.save(train(backbone, base=TINY_DETECTOR, name="source").weights, "weights.pt")
+    first = train(backbone, "model.pretrained=weights.pt", base=TINY_DETECTOR)
+    second = train(backbone, f"init_from={first.path}", base=TINY_DETECTOR, name="second")
+    for run in (first, second):
+        assert list(run.checkpoint()["preprocessing"]["mean"]) == wanted
+        assert runner.load(run.path).model.transform.image_mean == wanted
