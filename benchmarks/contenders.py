@@ -19,6 +19,7 @@ from torchvision.transforms import functional as TF
 import runner
 from runner import components
 from runner.config import shipped
+from runner.machine import reusing_memory
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,8 @@ def floor(work: Work) -> float:
     images = torch.randn(work.batch, *work.shape, device=device()).contiguous(memory_format=torch.channels_last)
     # Labels that change, or the model would learn the batch and its gradients would sink into slow denormals.
     labels = torch.randint(work.classes, (work.warm_steps + work.steps, work.batch), device=device())
-    return classifier_loop(work, ((images, own) for own in labels), tuned=True)
+    with reusing_memory():  # as the runner does, or it would beat its own floor
+        return classifier_loop(work, ((images, own) for own in labels), tuned=True)
 
 
 class Fashion(torch.utils.data.Dataset[Any]):
@@ -187,12 +189,12 @@ def timm_loader(folder: Path, work: Work, workers: int) -> Any:
     from timm.data import create_dataset, create_loader
 
     return create_loader(
-        create_dataset("", str(folder)),
+        create_dataset("", str(folder), split="train"),
         work.shape,
         work.batch,
         is_training=True,
         scale=(0.35, 1.0),
-        color_jitter=0,
+        color_jitter=None,
         num_workers=workers,
         persistent_workers=workers > 0,
         device=device(),

@@ -13,6 +13,7 @@ from PIL import Image
 from benchmarks import contenders
 from benchmarks.contenders import Work, the_runner
 from benchmarks.measuring import Rows, Setup, against_others, at_best_workers, interleaved, ratio, row
+from runner.machine import reusing_memory
 
 CNN = Work("small_cnn", (1, 28, 28), 10, 128, 20, 40, ("data=fashion_mnist",))
 MLP = replace(CNN, model="mlp", steps=200)
@@ -132,7 +133,9 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
     built = experiment.build_experiment(
         settings, experiment.load_data(settings), experiment.Placement(contenders.device(), workers)
     )
-    return _two_epochs((step[0] for step in built.train_batches.from_step(0)), int(built.trainer.clock.steps_per_epoch))
+    with reusing_memory():  # as in a run
+        batches = (step[0] for step in built.train_batches.from_step(0))
+        return _two_epochs(batches, int(built.trainer.clock.steps_per_epoch))
 
 
 def loading(setup: Setup) -> Rows:

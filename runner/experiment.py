@@ -17,6 +17,7 @@ from runner.config.validate import is_shipped
 from runner.data.assembly import Data, assemble
 from runner.data.loading import EvalBatches, Loader, TrainBatches
 from runner.data.order import Order
+from runner.data.photos import Photos
 from runner.data.preprocessing import Preprocessing, View
 from runner.data.splits import Source, Split
 from runner.errors import UserError
@@ -332,9 +333,6 @@ def _loader(
     options = {field.name: data[field.name] for field in fields(View) if field.name in data}
     options |= {"cache_mb": data.get("cache_mb", 0) * cache_share} | ({} if training else {"augment": "none"})
     view = View(preprocessing, place.device, _channels_last(settings), training, **options)
-    return Loader(
-        split.dataset(view),
-        task.collate,
-        place.device,
-        place.workers if data["workers"] is None else data["workers"],
-    )
+    dataset = split.dataset(view)
+    collate = dataset.collate if isinstance(dataset, Photos) and type(task).collate is Task.collate else task.collate
+    return Loader(dataset, collate, place.device, place.workers if data["workers"] is None else data["workers"])

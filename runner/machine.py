@@ -1,12 +1,17 @@
 """What this machine gives the process: cores, memory and a parent."""
 
 import contextlib
+import ctypes
 import math
 import os
+import platform
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def available_cores() -> int:
@@ -29,6 +34,24 @@ def resident_mb() -> float:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+@contextlib.contextmanager
+def reusing_memory() -> Iterator[None]:
+    """Has glibc keep freed memory until the block ends.
+
+    By default it returns a step's activations to the system, and the next step faults every page in again.
+    """
+    libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    if libc:
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
+    try:
+        yield
+    finally:
+        if libc:
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**26)  # where its own adjustment would end up
+            libc.malloc_trim(0)
 
 
 def exit_with_parent() -> None:

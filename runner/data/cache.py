@@ -25,7 +25,7 @@ class ImageCache:
     def get(self, index: int, decode: Callable[[int], torch.Tensor]) -> torch.Tensor:
         """The uint8 image. A hit and a miss have the same pixels and layout."""
         if self._memory is None or index + 1 >= len(self._starts):
-            return _interleaved(decode(index))
+            return interleaved(decode(index))
         start, end = self._starts[index : index + 2]
         slot = np.frombuffer(self._memory, np.uint8, end - start, start)
         header, pixels = slot[:_HEADER].view(np.int32), slot[_HEADER:]
@@ -34,7 +34,7 @@ class ImageCache:
             return torch.from_numpy(
                 pixels[: height * width * channels].reshape(height, width, channels).copy()
             ).permute(2, 0, 1)
-        image = _interleaved(decode(index))
+        image = interleaved(decode(index))
         if image.numel() <= len(pixels):
             stored = image.permute(1, 2, 0).numpy()
             pixels[: stored.size] = stored.reshape(-1)
@@ -46,5 +46,6 @@ class ImageCache:
         return self.__dict__ | {"_memory": None}  # where workers are spawned, they go without
 
 
-def _interleaved(image: torch.Tensor) -> torch.Tensor:
+def interleaved(image: torch.Tensor) -> torch.Tensor:
+    """Channels last in memory: the layout that decoders give, and that torch resizes fastest."""
     return image.permute(1, 2, 0).contiguous().permute(2, 0, 1)

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as TF
 
-from runner.data.cache import ImageCache
+from runner.data.cache import ImageCache, interleaved
 from runner.data.images import read_image
 from runner.data.packed import Names
 from runner.data.preprocessing import Normaliser, Preprocessing, View
@@ -83,12 +84,9 @@ class Photos:
         self._shrink_to = round(view.shrink * prep.size) if view.shrink else None
         self._augmenting = view.training and view.augment != "none"
 
-        self._steps: list[Any] = []
-        if self._augmenting:
-            self._steps.append(
-                v2.RandomResizedCrop(prep.size, (view.min_crop_area, 1.0), interpolation=self._interpolation)
-            )
-            self._steps += [v2.RandomHorizontalFlip()] if view.flip else []
+        self._cropper = v2.RandomResizedCrop(prep.size, (view.min_crop_area, 1.0))
+        self._flip = view.flip
+        self._steps: list[Any] = [self._crop_and_flip] if self._augmenting else []
         if self._augmenting and view.augment == "strong":
             self._steps.append(v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR))
             self._steps.append(v2.RandomErasing(p=0.1, value=[round(255 * mean) for mean in prep.mean]))
@@ -104,8 +102,19 @@ class Photos:
             image = step(image)
         return image, int(self._split.targets[index])
 
+    def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        """As default_collate, but the channels stay last in memory."""
+        images, labels = default_collate([(image.permute(1, 2, 0), label) for image, label in samples])
+        return images.permute(0, 3, 1, 2), labels
+
     def finish(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         return self._normalise(batch[0]), batch[1]
+
+    def _crop_and_flip(self, image: torch.Tensor) -> torch.Tensor:
+        # Calling the transform itself would resize a strided view, which takes twice as long.
+        crop = interleaved(TF.crop(image, **self._cropper.make_params([image])))
+        image = TF.resize(crop, [self._crop, self._crop], self._interpolation)
+        return image.flip(2) if self._flip and torch.rand(()).item() < 0.5 else image
 
     def _shrunk(self, index: int) -> torch.Tensor:
         image = read_image(self._split.path(index), self._channels, self._shrink_to)

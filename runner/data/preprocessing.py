@@ -56,14 +56,17 @@ class Normaliser:
     def __init__(self, view: View) -> None:
         self._view = view
         self._format = torch.channels_last if view.channels_last else torch.contiguous_format
-        self._terms: tuple[torch.Tensor, torch.Tensor] | None = None
+        self._terms: list[torch.Tensor] | None = None
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        if self._terms is None:
-            mean, std = (
-                torch.tensor(v).view(1, -1, 1, 1) for v in (self._view.preprocessing.mean, self._view.preprocessing.std)
-            )
-            self._terms = (1 / (255 * std)).to(images.device), (-mean / std).to(images.device)
+        if self._terms is None or self._terms[0].shape[1:] != images.shape[1:]:
+            prep = self._view.preprocessing
+            mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (prep.mean, prep.std))
+            # As large as an image: a CPU cannot vectorise a broadcast over three interleaved channels.
+            self._terms = [
+                term.expand(1, *images.shape[1:]).contiguous(memory_format=self._format).to(images.device)
+                for term in (1 / (255 * std), -mean / std)
+            ]
         return images.to(torch.float32, memory_format=self._format, copy=True).mul_(self._terms[0]).add_(self._terms[1])
 
     def __getstate__(self) -> dict[str, Any]:

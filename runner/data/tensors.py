@@ -80,13 +80,12 @@ class TensorImages:
     def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """`draws` holds uniform numbers, DRAWS_PER_SAMPLE for each sample."""
         view = self._view
-        rows = torch.from_numpy(indices).to(view.device, non_blocking=view.device.type == "cuda")
+        rows = _sent(indices, view.device)
         images = self._images.index_select(0, rows)
         if draws is not None and view.augment != "none":
-            draws = draws.to(view.device, non_blocking=view.device.type == "cuda")
-            images = _shift_and_flip(images, draws, view.crop_padding, view.flip)
+            images = _shift_and_flip(images, draws.numpy(), view.crop_padding, view.flip)
             if view.augment == "strong":
-                images = _jitter_and_erase(images, draws)
+                images = _jitter_and_erase(images, _sent(draws.numpy(), view.device))
         if images.shape[1] != view.preprocessing.channels:  # a checkpoint that was trained on other data
             images = images.float().mean(1, keepdim=True).expand(-1, view.preprocessing.channels or 1, -1, -1)
         side = view.preprocessing.size if view.training else view.preprocessing.eval_size
@@ -96,16 +95,24 @@ class TensorImages:
         return self._normalise(images), self._labels.index_select(0, rows)
 
 
-def _shift_and_flip(images: torch.Tensor, draws: torch.Tensor, padding: int, flip: bool) -> torch.Tensor:
-    count, _, height, width = images.shape
-    samples = torch.arange(count, device=images.device)
-    if padding:
-        top, left = (draws[:, _SHIFT_Y : _SHIFT_X + 1] * (2 * padding + 1)).long().unbind(1)
-        windows = F.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
-        images = windows[samples, :, top, left]
+def _shift_and_flip(images: torch.Tensor, draws: np.ndarray, padding: int, flip: bool) -> torch.Tensor:
+    """Each row of the result is a run of pixels in the padded batch, or in that batch read backwards.
+
+    Copying whole rows is faster than indexing pixels.
+    """
+    count, channels, height, width = images.shape
+    pixels, pitch = F.pad(images, [padding] * 4).reshape(-1), width + 2 * padding
+    top, left = (draws[:, _SHIFT_Y : _SHIFT_X + 1] * (2 * padding + 1)).astype(np.int64).T
+    rows = np.arange(0, len(pixels), pitch).reshape(count, channels, -1)[..., :height]
+    starts = rows + (top * pitch + left)[:, None, None]
     if flip:
-        images = torch.cat([images, images.flip(3)]).index_select(0, samples + count * (draws[:, _FLIP] < 0.5))
-    return images
+        starts = np.where(draws[:, _FLIP, None, None] < 0.5, 2 * len(pixels) - width - starts, starts)
+        pixels = torch.cat([pixels, pixels.flip(0)])
+    return pixels.unfold(0, width, 1).index_select(0, _sent(starts.reshape(-1), images.device)).view(images.shape)
+
+
+def _sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
 def _jitter_and_erase(images: torch.Tensor, draws: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,8 @@ def small_cnn(
 ) -> nn.Module:
     layers: list[nn.Module] = []
     for stage, width in enumerate(widths):
-        layers += [nn.MaxPool2d(2, ceil_mode=True)] if stage else []
+        if stage:  # before the last ReLU, which gives the same values from a quarter of the work
+            layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))
         for _ in range(depth):
             layers += [
                 nn.Conv2d(in_channels, width, 3, padding=1, bias=False),

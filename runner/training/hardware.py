@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 
 from runner.errors import UserError
-from runner.machine import available_cores
+from runner.machine import available_cores, reusing_memory
 
 _TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS; read before any job changes it
 
@@ -47,7 +47,8 @@ def torch_switches(threads: int, deterministic: bool) -> Iterator[None]:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     _switch(threads, deterministic)
     try:
-        yield
+        with reusing_memory():
+            yield
     finally:
         _switch(*before)
 

@@ -33,10 +33,12 @@ def take_step(t: Trainer, micro_batches: list[Any]) -> None:
             batch = t.task.augment(batch, t.clock.fractional_epoch(step))
             with t.precision.autocast():
                 losses = t.task.losses(t.network, batch)
+            losses = {name: loss / count for name, loss in losses.items()} if count > 1 else losses
             first, *others = losses.values()
-            t.precision.backward(sum(others, first) / count)
+            t.precision.backward(sum(others, first))
         for name, loss in losses.items():
-            step_losses[name] = step_losses.get(name, 0) + loss.detach().float() / count
+            value = loss.detach().float()
+            step_losses[name] = step_losses[name] + value if name in step_losses else value
 
     t.precision.unscale(t.optimizer.inner)
     norm = t.optimizer.gradient_norm()  # the true norm: unscaled, and before clipping

@@ -1,5 +1,6 @@
 """Autocast and loss scaling for fp32, bf16 and fp16."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -55,6 +56,6 @@ class Precision:
             # The flag through which the scaler tells a fused kernel to do nothing.
             optimizer.found_inf = self._halted.logical_or_(~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
-        elif norm.isfinite():
+        elif math.isfinite(norm.item()):
             optimizer.step()
         return False
