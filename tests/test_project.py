@@ -1,0 +1,141 @@
+"""The project as a whole: its layers, its public surface, its docs and its package."""
+
+import ast
+import inspect
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import loopback_only
+import pytest
+import timm
+
+import runner
+from runner import components
+from runner.cli.commands import parsers
+from runner.config import shipped
+from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
+from support.data import COLOURS, cache_on_hub, photo_folder, picture
+
+LAYERS = [
+    {"cli", "api", "__main__", "__init__"},
+    {"sweeping"},
+    {"jobs"},
+    {"experiment", "components", "analysis"},
+    {"config", "training"},
+    {"tasks", "models"},
+    {"data", "coco", "runs"},
+    {"clock", "errors", "extras", "machine", "seeds", "terminal", "text"},
+]
+
+
+def test_imports_go_one_way_and_hydra_stops_at_the_edge():
+    depth = {name: index for index, layer in enumerate(LAYERS) for name in layer}
+    for file in (ROOT / "runner").rglob("*.py"):
+        own = file.relative_to(ROOT / "runner").parts[0].removesuffix(".py")
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for alias in node.names:
+                    top, inner, *_ = [*f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."), None]
+                    assert top != "runner" or inner is None or depth[inner] >= depth[own], (file, inner)
+                    assert top not in ("hydra", "omegaconf") or depth[own] <= 2 or own == "config", file
+
+
+def public_surface():
+    lines = {f"key {key}" for key in shipped.known_keys()} | {"key tune.lr_factors", "key tune.seeds"}
+    lines |= {
+        f"option {file.parent.name}={file.stem}"
+        for file in [*shipped.CONF.glob("*/[!_]*.yaml"), *shipped.SWEEPS.iterdir()]
+    }
+    for name, parser in parsers().items():
+        lines |= {
+            f"command {name} {flag}" for action in parser._actions for flag in action.option_strings or [action.metavar]
+        }
+    things = {f"runner.{name}": getattr(runner, name) for name in runner.__all__}
+    things |= {
+        f"{name}.{member}": value
+        for name, thing in things.items()
+        if inspect.isclass(thing)
+        for member, value in vars(thing).items()
+        if member[0] != "_"
+    }
+    for name, thing in things.items():
+        arguments = inspect.signature(thing).parameters if inspect.isfunction(thing) else []
+        lines |= {f"python {name}", *(f"python {name} {index} {argument}" for index, argument in enumerate(arguments))}
+    lines |= {f"target runner.components.{name}" for name in components.__all__}
+
+    runs = [train("trainer.ema_decay=0.9")]
+    runs += [
+        train(f"model.detector={kind}", "data.test_images=1", base=TINY_DETECTOR, name=kind)
+        for kind in ("maskrcnn", "keypointrcnn")
+    ]
+    for run in runs:
+        lines |= {f"metric {name}" for name in run.summary["metrics"] if name.count("/") < 2}
+        lines |= {f"summary {key}" for key in run.summary} | {f"checkpoint {key}" for key in run.checkpoint("best")}
+    return lines
+
+
+def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed():
+    frozen, today = set((ROOT / "tests/public_surface.txt").read_text().splitlines()), public_surface()
+    assert not frozen - today, "a release had these, so they must stay"
+    assert not today - frozen, "these would be public for good: add them to tests/public_surface.txt if that is meant"
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def test_the_photographs_page_and_the_python_example():
+    cache_on_hub("timm/resnet18.a1_in1k", timm.create_model("resnet18").state_dict())
+    photo_folder("photos", [("", 3)], dict(list(COLOURS.items())[:2]))
+    picture("new_photos/a.jpg")
+    (commands,) = blocks("docs/photographs.md", "bash")
+    assert len(commands.splitlines()) == 3
+    for line in commands.splitlines():
+        program, *arguments = shlex.split(line)
+        assert program == "runner"
+        cli(*arguments, *(["data.image_size=32"] if "data.root=photos" in arguments else []))
+    assert "new_photos/a.jpg" in Path("labels.csv").read_text() and Path("drawn/a.predicted.jpg").exists()
+    exec(blocks("docs/commands.md", "python")[0], {})
+    assert SavedRun(Path("outputs/notebook")).summary["status"] == "finished"
+
+
+def test_ci_calls_the_readmes_test_command():
+    assert blocks("README.md", "bash")[1].strip() in (ROOT / ".ci/run").read_text()
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page, link)
+
+
+def test_the_headline_command_from_a_wheel_outside_the_checkout():
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", Path("dist").absolute()], cwd=ROOT, check=True
+    )
+    shutil.unpack_archive(next(Path("dist").iterdir()), "site", "zip")
+    # -S leaves out the .pth file through which an editable install would supply the checkout.
+    places = [ROOT / "tests/guard", Path("site").absolute(), sysconfig.get_path("purelib")]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, places))}
+    for arguments in (
+        ["optimizer=adamw", "trainer.amp=bf16", "name=run"],
+        ["sweeps=seeds", "seed=0,1", "trainer=debug"],
+    ):
+        result = subprocess.run(
+            [sys.executable, "-S", "-m", "runner", *arguments], env=environment, capture_output=True, text=True
+        )
+        assert result.returncode == 0, result.stderr
+    assert SavedRun(Path("outputs/run")).summary["best"]["value"] >= 0.97
+
+
+def test_the_tests_reach_loopback_only():
+    sys.audit("socket.getaddrinfo", "127.0.0.1", 80, 0, 0, 0)
+    with pytest.raises(OSError, match="loopback only"):
+        sys.audit("socket.getaddrinfo", "example.invalid", 80, 0, 0, 0)  # the event alone: nothing is looked up
+    assert not loopback_only.is_local("192.0.2.1")
