@@ -194,7 +194,7 @@ def timm_loader(folder: Path, work: Work, workers: int) -> Any:
         work.batch,
         is_training=True,
         scale=(0.35, 1.0),
-        color_jitter=None,
+        color_jitter=None,  # type: ignore[arg-type]
         num_workers=workers,
         persistent_workers=workers > 0,
         device=device(),

@@ -1,8 +1,7 @@
-"""The fast route for bf16 and fp16 on a CPU with no 16-bit instructions.
+"""Stand-ins for the CPU's 16-bit kernels, where those are slow or wrong.
 
-There, 16-bit convolution and matrix products are up to fifty times slower than fp32. Computing them
-in fp32 from the rounded inputs, and rounding the result, is what 16-bit hardware does too: it
-accumulates in fp32. So values, overflows and the loss scale behave as they would on such hardware.
+Computing in fp32 from the rounded inputs, and rounding the result, is what 16-bit hardware does too:
+it accumulates in fp32. So values, overflows and the loss scale behave as they would on such hardware.
 """
 
 import platform
@@ -30,22 +29,28 @@ _SLOW = {
 def has_native_kernels(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
+    # oneDNN also claims support where it emulates bf16 with plain AVX-512, and where AVX2 gives it a forward pass only.
+    if platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_avx512_bf16_supported():
+        return False
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    # On x86, oneDNN also reports bf16 as supported where it only emulates it with AVX-512.
-    x86 = platform.machine().lower() in ("x86_64", "amd64")
-    emulated = x86 and torch.cpu._is_avx512_supported() and not torch.cpu._is_avx512_bf16_supported()
-    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported()) and not emulated
+    return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
 
 
 class Fp32Kernels(TorchDispatchMode):
-    """Use under `no_grad`, not `inference_mode`, where these operators arrive under other names."""
+    """For a CPU with no 16-bit instructions, where these operators are up to fifty times slower than in fp32.
+
+    Use under `no_grad`, not `inference_mode`, where they arrive under other names.
+    """
+
+    def replaces(self, func: Any, args: Sequence[Any]) -> bool:
+        return func in _SLOW
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func not in _SLOW or args[0].dtype not in _HALF:
+        if not self.replaces(func, args) or args[0].dtype not in _HALF:
             return func(*args, **kwargs)
         dtype = args[0].dtype
         result = func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
@@ -54,6 +59,20 @@ class Fp32Kernels(TorchDispatchMode):
         if isinstance(result, torch.Tensor):
             return result.to(dtype)
         return tuple(part if part is None else part.to(dtype) for part in result)
+
+
+class NarrowGradientsInFp32(Fp32Kernels):
+    """For the backward pass on a CPU with 16-bit instructions.
+
+    In torch 2.14, oneDNN's bf16 weight gradient is garbage for a strided convolution whose output is one column
+    wide. A ResNet's last stage on 32 px images is one.
+    """
+
+    def replaces(self, func: Any, args: Sequence[Any]) -> bool:
+        if func is not _aten.convolution_backward.default:
+            return False
+        gradient, inputs, _, _, stride, *_ = args
+        return stride[-1] > 1 and 1 in (gradient.shape[-1], inputs.shape[-1])  # the input, if it is transposed
 
 
 def _widen(value: Any) -> Any:

@@ -77,7 +77,8 @@ def _replay(t: Trainer, batches: TrainBatches, step: int, precision: Precision) 
                 with precision.autocast():
                     loss = torch.stack([part.float() for part in t.task.losses(t.model, augmented).values()]).sum()
                 trained = [p for p in t.model.parameters() if p.requires_grad]
-                finite &= _finite([loss, torch.autograd.grad(loss, trained, allow_unused=True)])
+                with precision.backward_kernels():
+                    finite &= _finite([loss, torch.autograd.grad(loss, trained, allow_unused=True)])
     ranks = t.world.gather((_finite(micro_batches), culprits, finite))
     first = next((found[0] for _, found, _ in ranks if found), None)
     return all(rank[0] for rank in ranks), first, all(rank[2] for rank in ranks)

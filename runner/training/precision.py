@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.errors import UserError
-from runner.training.cpu_half import Fp32Kernels, has_native_kernels
+from runner.training.cpu_half import Fp32Kernels, NarrowGradientsInFp32, has_native_kernels
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,7 +19,9 @@ class Precision:
         self.name = name
         self.device = device
         self.dtype = _DTYPES[name]
-        self.emulated = device.type == "cpu" and name != "fp32" and not has_native_kernels(self.dtype)
+        half_on_cpu = device.type == "cpu" and name != "fp32"
+        self.emulated = half_on_cpu and not has_native_kernels(self.dtype)
+        self.backward_kernels = NarrowGradientsInFp32 if half_on_cpu and not self.emulated else nullcontext
         # Without the device argument the scaler would turn itself off on a CPU.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=initial_scale, enabled=name == "fp16")
         self.gate_on_device = device.type == "cuda"
@@ -34,7 +36,8 @@ class Precision:
         return Fp32Kernels() if self.emulated else nullcontext()
 
     def backward(self, loss: torch.Tensor) -> None:
-        self.scaler.scale(loss).backward()
+        with self.backward_kernels():
+            self.scaler.scale(loss).backward()
 
     def unscale(self, optimizer: torch.optim.Optimizer) -> None:
         self.scaler.unscale_(optimizer)

@@ -1,4 +1,5 @@
 import copy
+import itertools
 
 import pytest
 import torch
@@ -77,6 +78,24 @@ def test_the_fast_route_gives_what_plain_autocast_gives(dtype):
         fast = run(model)
     assert fast[0].dtype == dtype
     torch.testing.assert_close(fast, run(twin), rtol=0.05, atol=0.08)
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp16"])
+@pytest.mark.parametrize("kind", [nn.Conv2d, nn.ConvTranspose2d])
+def test_gradients_on_tiny_feature_maps_are_those_of_float64(kind, name):
+    """The kernels of a CPU with bf16 instructions get several of these wrong."""
+    torch.manual_seed(0)
+    precision = Precision(name, torch.device("cpu"), initial_scale=1)
+    for kernel, stride, size in itertools.product([3, 7], [1, 2, 3], [(1, 1), (2, 2), (8, 1), (1, 8), (4, 4)]):
+        layer, images = kind(64, 64, kernel, stride, kernel // 2), torch.randn(2, 64, *size)
+        exact = copy.deepcopy(layer).double()
+        exact(images.double()).square().sum().backward()
+        with precision.kernels():
+            with precision.autocast():
+                output = layer(images)
+            precision.backward(output.float().square().sum())
+        error = (layer.weight.grad - exact.weight.grad).norm() / exact.weight.grad.norm()
+        assert error < 0.02, (kernel, stride, size)
 
 
 def test_the_fast_route_overflows_as_fp16_does_and_is_announced(monkeypatch):
