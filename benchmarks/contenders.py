@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ def the_runner(work: Work, scratch: Path, *more: str) -> float:
         "lr_scale=0.1",
         f"data.batch_size={work.batch}",
         f"trainer.max_steps={last + 1}",
-        f"trainer.log_every_steps={min(20, work.warm_steps)}",
+        f"trainer.log_every_steps={math.gcd(20, work.warm_steps, work.steps)}",
         "trainer.eval_every_epochs=1000",
         "trainer.initial_loss_scale=128",
         "data.eval_subset=1",

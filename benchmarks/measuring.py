@@ -73,7 +73,7 @@ def at_best_workers(name: str, contender: Callable[..., Any]) -> dict[str, Calla
     cores = available_cores()
     counts = sorted({0, 1, max(1, cores // 2), cores})
     best = max(counts, key=lambda count: isolated(partial(contender, workers=count)))
-    return {f"{name} ({best} workers)": partial(contender, workers=best)}
+    return {f"{name} (workers: {best})": partial(contender, workers=best)}
 
 
 def row(measure: str, values: Sequence[float]) -> Row:
@@ -89,10 +89,10 @@ def ratio(measure: str, above: Sequence[float], below: Sequence[float]) -> Row:
 
 
 def against_others(results: Mapping[str, Sequence[float]]) -> Rows:
-    yield row("runner, images/s", results["runner"])
-    for name in results:
-        if name != "runner":
-            yield ratio(f"times {name}", results["runner"], results[name])
+    ours = [name for name in results if name.startswith("runner")]
+    for own in ours:
+        yield row(f"{own}, images/s", results[own])
+        yield from (ratio(f"times {name}", results[own], results[name]) for name in results if name not in ours)
 
 
 def seconds(work: Callable[[], Any]) -> float:

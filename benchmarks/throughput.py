@@ -13,18 +13,20 @@ from PIL import Image
 from benchmarks import contenders
 from benchmarks.contenders import Work, the_runner
 from benchmarks.measuring import Rows, Setup, against_others, at_best_workers, interleaved, ratio, row
+from runner import components
+from runner.clock import ceil_div
 from runner.machine import reusing_memory
 
-CNN = Work("small_cnn", (1, 28, 28), 10, 128, 20, 40, ("data=fashion_mnist",))
-MLP = replace(CNN, model="mlp", steps=200)
-RESNET = Work("resnet18", (3, 160, 160), 5, 16, 2, 6, ("data=image_folder", "data.image_size=160"))
+CNN = Work("small_cnn", (1, 28, 28), 10, 128, 20, 80, ("data=fashion_mnist",))
+MLP = replace(CNN, model="mlp", steps=400)
+RESNET = Work("resnet18", (3, 160, 160), 5, 16, 2, 12, ("data=image_folder", "data.image_size=160"))
 DETECTOR = Work(
     "fasterrcnn_resnet18",
     (3, 320, 320),
     0,
     2,
     2,
-    6,
+    12,
     ("data=coco", "data.image_size=320", "data.scale_range=[1,1]", "task.pictures=0"),
 )
 
@@ -63,8 +65,11 @@ def _photographs(folder: Path, count: int = 480) -> Path:
 
 def resnet(setup: Setup) -> Rows:
     folder = setup.photos or _photographs(setup.scratch / "photos")
+    images = len(components.image_folder(str(folder)).splits["train"])
+    cached = replace(RESNET, warm_steps=ceil_div(images, RESNET.batch * RESNET.steps) * RESNET.steps)
     entrants: dict[str, Any] = {
-        "runner": partial(the_runner, RESNET, setup.scratch, f"data.root={folder}"),
+        "runner, first epoch": partial(the_runner, RESNET, setup.scratch, f"data.root={folder}"),
+        "runner, later": partial(the_runner, cached, setup.scratch, f"data.root={folder}"),
         "the floor": partial(contenders.floor, RESNET),
     }
     entrants |= at_best_workers("a timm-loader loop", partial(contenders.timm_loop, RESNET, folder))

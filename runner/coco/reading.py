@@ -31,7 +31,7 @@ class CocoFile:
 def read_coco(path: Path, iou_type: str = "bbox", measure: Callable[[str], tuple[int, int]] | None = None) -> CocoFile:
     """`measure` gives the size of an image whose record has none."""
     with collector_paused():
-        return parse_coco(load_json(path), path, iou_type, measure)
+        return parse_coco(load_json(path, masks=iou_type == "segm"), path, iou_type, measure)
 
 
 def parse_coco(

@@ -4,10 +4,11 @@ import gc
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+import msgspec
 import numpy as np
 
 from runner.errors import UserError, some
@@ -28,9 +29,34 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def load_json(path: Path) -> Any:
+class _Unmasked(TypedDict, total=False):
+    """Every key of an annotation that is read, but for its segmentation."""
+
+    id: Any
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    area: Any
+    iscrowd: Any
+    keypoints: Any
+    attributes: Any
+    segments_info: Any
+
+
+def load_json(path: Path, masks: bool = True) -> Any:
+    """Without `masks`, segmentations may be left out: they are most of a large file's time and memory."""
+    text = read_text(path, MAX_JSON_BYTES)
+    if not masks:
+        # Whatever this strict parser dislikes, such as NaN, is left to json, which reads it or says where it is wrong.
+        with suppress(msgspec.MsgspecError, RecursionError, ValueError):
+            document = {
+                key: msgspec.json.decode(part, type=list[_Unmasked] if key == "annotations" else Any)
+                for key, part in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items()
+            }
+            if all(item.get("bbox") for item in document.get("annotations", [])):  # or a box comes from its mask
+                return document
     try:
-        return json.loads(read_text(path, MAX_JSON_BYTES))
+        return json.loads(text)
     except json.JSONDecodeError as error:
         hint = " Is the file cut short?" if error.pos >= len(error.doc.rstrip()) or "Unterminated" in error.msg else ""
         raise UserError(

@@ -49,7 +49,10 @@ class Loader:
                 if isinstance(batch, UserError):
                     raise batch
                 batch = batch if self.device.type == "cpu" else move(batch, self.device)
-                yield finish(batch) if finish else batch
+                if finish:
+                    with _openmp().limit(limits=1):  # idle OpenMP threads spin, on cores that the workers need
+                        batch = finish(batch)
+                yield batch
 
     def _made_by_workers(self, maker: "_BatchMaker", requests: Iterable[Request]) -> Generator[Any, None, None]:
         loader = DataLoader(

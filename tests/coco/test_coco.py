@@ -1,7 +1,9 @@
 import contextlib
 import copy
 import io
+import itertools
 import json
+import pickle
 import random
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from pycocotools.cocoeval import COCOeval
 
 from runner.coco import masks, scoring
 from runner.coco.reading import parse_coco, read_coco
+from runner.coco.records import load_json
 from runner.coco.results import parse_results, result_records
 from runner.errors import UserError
 from support import cli, refused
@@ -215,9 +218,28 @@ def test_any_wrong_value_is_read_or_refused_but_never_crashes():
     assert 1000 < refusals < 3000
 
 
+def test_skipping_the_masks_of_a_file_changes_nothing_that_is_read():
+    def outcome(read, *arguments):
+        try:
+            found = read(*arguments)
+        except UserError as error:
+            return str(error)
+        return found.problems, found.counts, pickle.dumps(found.annotations)
+
+    values = [None, "", "7", 0, 1, 0.1, 10**30, float("nan"), "\ud800", [], [1, 2, 3.3, 4], {"rotation": 9}]
+    keys = [*coco_document()["annotations"][0], "attributes", "segments_info"]
+    for seed, (key, value, kind) in enumerate(itertools.product(keys, values, ["bbox", "keypoints"])):
+        document, file = coco_document(2), Path("file.json")
+        document["annotations"][seed % 3][key] = value
+        file.write_text(json.dumps(document))
+        assert outcome(read_coco, file, kind) == outcome(parse_coco, json.loads(file.read_text()), file, kind)
+    assert "segmentation" not in load_json(write_coco("plain.json"), masks=False)["annotations"][0]
+
+
 def test_limits_and_syntax_errors(monkeypatch):
     for text, message in [
         ("[" * 200_000, "nested"),
+        ('{"annotations": [{"segmentation": ' + "[" * 200_000, "nested"),
         ('{"images": [\n{"id": 1', "line 2.*cut short"),
         ("[]", "results file"),
     ]:
