@@ -48,8 +48,8 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def class_name(text: str) -> str:
-    """macOS stores accented letters decomposed, and other systems composed."""
-    return unicodedata.normalize("NFC", text).strip()
+    """macOS stores accented letters decomposed, and fixed-width exports pad with NULs."""
+    return unicodedata.normalize("NFC", text).strip("\0").strip()
 
 
 def printable(text: str) -> str:

@@ -4,6 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 Rule = Callable[[Any], Any]
@@ -15,6 +16,14 @@ _PRECISIONS = {
 }
 
 
+def _unquoted(value: Any) -> Any:
+    """A number in quotes, or from an environment variable, arrives as text."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with suppress(ValueError):
+            return kind(value)
+    return value
+
+
 def number(low: float = 0, high: float = math.inf, ends: str = "[)") -> Rule:
     """`ends` says which bounds are included, in interval notation."""
     wanted = f"a number {'of at least' if ends[0] == '[' else 'above'} {low:g}"
@@ -22,6 +31,7 @@ def number(low: float = 0, high: float = math.inf, ends: str = "[)") -> Rule:
         wanted += f" and {'at most' if ends[1] == ']' else 'below'} {high:g}"
 
     def rule(value: Any) -> float:
+        value = _unquoted(value)
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise ValueError(wanted)
         above = value >= low if ends[0] == "[" else value > low
@@ -34,6 +44,7 @@ def number(low: float = 0, high: float = math.inf, ends: str = "[)") -> Rule:
 
 def whole(low: int = 1) -> Rule:
     def rule(value: Any) -> int:
+        value = _unquoted(value)
         if isinstance(value, float) and value.is_integer():
             value = int(value)  # 1e4 is a natural way to type a step count
         if isinstance(value, bool) or not isinstance(value, int) or value < low:

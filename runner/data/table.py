@@ -203,6 +203,8 @@ def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[list[tuple[int, 
         if shapes in ({(True, False)}, {(False, True)}):
             file = shapes.pop().index(True)
             start = 0 if any(map(is_image_name, lines[0][1])) else 1
+            if start and any(_plain(name) in _HEADERS["split"][0].split() for name in lines[0][1]):
+                continue  # the other column says that it holds splits, so the labels are missing
             return _cells(text, separator, table), start, {"file": file, "label": 1 - file}
     first = max((lines[0][1] for lines in readings.values() if lines), key=len, default=None)
     if first is None:
@@ -223,7 +225,7 @@ def _cells(text: str, separator: str, table: Path, strict: bool = True) -> list[
     lines, number = [], 1
     try:
         for row in reader:
-            cells = [cell.strip().strip("\u200b\ufeff") for cell in row]
+            cells = [cell.strip().strip("\0\u200b\ufeff") for cell in row]
             if strict and any(
                 "\n" in cell and separator in cell and re.search(r"(?i)\.(jpe?g|png)\b", cell) for cell in row
             ):

@@ -227,3 +227,8 @@ def test_settings_that_only_sound_like_credentials_stay():
     node = {"class_token": True, "cls_token": 0.1, "label_key": "y", "author": "x", "token": None}
     assert redact(node) == node
     assert all(redact_argument(line) == line for line in ("+model.options.class_token=false", "+a.cls_token=0.1"))
+
+
+def test_numbers_in_quotes_are_numbers():
+    settings = train("trainer.epochs='1'", "optimizer.lr='1e-2'", "seed='3'").checkpoint()["config"]
+    assert (settings["trainer"]["epochs"], settings["optimizer"]["lr"], settings["seed"]) == (1, 0.01, 3)

@@ -1,6 +1,7 @@
 import csv
 import io
 import random
+import unicodedata
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,7 @@ def resaved(draw):
             lambda n: f"C:\\Users\\me\\{n}",
             lambda n: n[7:],
             str.upper,
+            lambda n: f"{n}\0",
             lambda n: n[:-4],
             lambda n: f"./{n}",
         ]
@@ -52,7 +54,7 @@ def resaved(draw):
         [["file", "label", "split"], [" File Name ", "CLASS", "Subset"], ["image_path", "Category ", "set"]]
     )
     rows = [
-        [spell(file), label.replace("3", draw.choice(["3", "3.0"])), draw.choice([split, split.title()])]
+        [spell(file), label.replace("3", draw.choice(["3", "3.0", "3\0"])), draw.choice([split, split.title()])]
         for file, label, split in ROWS
     ]
     draw.shuffle(rows)
@@ -111,6 +113,7 @@ def test_named_columns_and_a_table_for_each_split():
         ("file,label,split\nété 0.jpg,a,trian", "'trian'"),
         ("file,label,class\nété 0.jpg,a,b", "data.label_column"),
         ("one,two,three\n1,2,3", "data.file_column"),
+        ("file,split\nété 0.jpg,train\nété 1.jpg,train", "data.label_column"),
         ("file,label\n", "no rows"),
         ("", "is empty"),
     ],
@@ -172,3 +175,8 @@ def test_columns_that_may_or_may_not_be_the_split():
 def test_a_column_for_each_class_is_not_read_as_labels():
     with pytest.raises(UserError, match="label_column"):
         read("file,X,Y,Z\nété 0.jpg,1,0,0\nété 1.jpg,0,1,0\n")
+
+
+def test_names_written_by_macos_find_their_files():
+    text = "file,label,split\n" + "".join(f'{file},"{label}",{split}\n' for file, label, split in ROWS)
+    assert read(unicodedata.normalize("NFD", text)) == ROWS
