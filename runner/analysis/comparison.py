@@ -25,6 +25,7 @@ class Arm:
     p: float | None = None  # against the best arm, after Holm's correction
     paired: bool = True
     seeds_needed: int | None = None
+    resolution: float = 0.0  # the step in which its scores move
 
     @property
     def mean(self) -> float | None:
@@ -32,7 +33,7 @@ class Arm:
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        return statistics.interval(list(self.scores.values()))
+        return statistics.interval(list(self.scores.values()), self.resolution)
 
     def count(self, *statuses: str) -> int:
         return sum(record.status in statuses for record in self.records)
@@ -86,6 +87,8 @@ def compare_runs(
 
     curves: dict[str, dict[float, float | None]] = {}
     warnings = _fill_scores(list(arms.values()), metric, mode)
+    for arm in arms.values():
+        arm.resolution = _resolution(arm.records, metric)
     for record, label in zip(
         trials or deciding, describe_arms(trials or deciding, by, ["lr_scale", "optimizer.lr"]), strict=True
     ):
@@ -234,6 +237,13 @@ def _despite_divergence(p: float | None, best: Arm, arm: Arm, mode: str, resolut
     return min(1.0, 2 * min(p, 1.0 if flattered is None else flattered))
 
 
+def _resolution(records: list[Record], metric: str) -> float:
+    """An accuracy moves in steps of one image."""
+    split = metric.partition("/")[0].removesuffix("_ema")
+    sizes = [size for record in records if (size := get(record.meta, f"data.images.{split}"))]
+    return 1 / min(sizes) if sizes and metric.endswith(("top1", "top5")) else 0.0
+
+
 def _judge(comparison: Comparison) -> None:
     scored = [arm for arm in comparison.arms if arm.scores]
     if len(scored) < 2:
@@ -242,12 +252,7 @@ def _judge(comparison: Comparison) -> None:
         )
         return
     best, *others = scored
-    sizes = {
-        get(record.meta, f"data.images.{comparison.metric.partition('/')[0].removesuffix('_ema')}")
-        for arm in scored
-        for record in arm.records
-    }
-    resolution = 1 / min(sizes) if comparison.metric.endswith(("top1", "top5")) and all(sizes) else 0.0
+    resolution = max(arm.resolution for arm in scored)
     raw = []
     for arm in others:
         differences = [best.scores[seed] - arm.scores[seed] for seed in best.scores if seed in arm.scores]

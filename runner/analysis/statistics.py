@@ -10,11 +10,12 @@ ALPHA = 0.05
 MOST_SEEDS = 1000
 
 
-def interval(values: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% t interval of the mean."""
+def interval(values: Sequence[float], resolution: float = 0.0) -> tuple[float, float] | None:
+    """The 95% t interval of the mean. Scores that are equal only by rounding to `resolution` still get a width."""
     if len(values) < 2:
         return None
-    mean, error = float(np.mean(values)), float(np.std(values, ddof=1)) / math.sqrt(len(values))
+    spread = _spread(values, resolution / math.sqrt(2))  # a score is rounded once, and a difference twice
+    mean, error = float(np.mean(values)), spread / math.sqrt(len(values))
     half = float(special.stdtrit(len(values) - 1, 1 - ALPHA / 2)) * error
     return mean - half, mean + half
 

@@ -111,6 +111,14 @@ def test_no_winner_from_one_seed_noise_or_a_lucky_tie():
     assert compare_runs(one_image).winner is None
 
 
+def test_equal_accuracies_do_not_claim_certainty():
+    runs = records({"a": [0.9] * 3})
+    for run in runs:
+        run.meta["data"] = {"images": {"val": 100}}
+    rounding = stats.uniform(scale=0.01).std()
+    assert compare_runs(runs).arms[0].interval == pytest.approx(stats.t.interval(0.95, 2, 0.9, rounding / 3**0.5))
+
+
 def test_divergence_counts_against_an_arm_and_stays_in_sight():
     runs = records(CLEAR)
     runs[0] = record("a", 0, 0.99, "diverged")
