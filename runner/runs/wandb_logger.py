@@ -6,6 +6,7 @@ digest. While a process is sending, "clean" is false, because a kill leaves the 
 """
 
 import hashlib
+import io
 import json
 import logging
 import os
@@ -14,6 +15,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from PIL import Image, ImageOps
 
 from runner.errors import RunError, UserError
 from runner.runs import wandb_client
@@ -213,7 +216,13 @@ def _digest(rows: list[Metrics]) -> str:
 def _images(files: Sequence[Path]) -> list[Any]:
     import wandb
 
-    return [wandb.Image(str(file), caption=file.stem) for file in files]
+    pictures = [Image.open(io.BytesIO(file.read_bytes())) for file in files]
+    # W&B shows every picture of a list at the size of the first.
+    size = max(picture.width for picture in pictures), max(picture.height for picture in pictures)
+    return [
+        wandb.Image(ImageOps.pad(picture, size, color="white"), caption=file.stem, file_type="jpg")
+        for picture, file in zip(pictures, files, strict=True)
+    ]
 
 
 def _new_id() -> str:

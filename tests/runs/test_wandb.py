@@ -4,9 +4,11 @@ import shlex
 import signal
 from pathlib import Path
 
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from support import TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, rows_logged, train
+from support.data import coco_document, write_coco
 from support.parts import own
 from support.wandb_server import offline_run
 
@@ -60,13 +62,17 @@ def test_a_job_that_fails_in_set_up_still_has_its_run():
     ]
 
 
-def test_drawn_predictions_reach_wandb():
-    assert (
-        len(
-            list(train("logger=wandb", base=TINY_DETECTOR).path.glob("wandb/offline-run-*/files/media/images/**/*.jpg"))
-        )
-        == 3
+def test_drawn_predictions_reach_wandb_at_one_size():
+    document = coco_document()
+    document["images"][1]["height"] = 100
+    for split, seed in [("train", 0), ("val", 9)]:
+        write_coco(f"set/{split}/_annotations.coco.json", document, f"set/{split}", seed)
+    run = train("logger=wandb", base=("data=coco", "data.root=set", *TINY_DETECTOR[5:]))
+    drawn, sent = (
+        [Image.open(file).size for file in run.path.glob(pattern)]
+        for pattern in ("pictures/*.jpg", "wandb/offline-run-*/files/media/images/**/*.jpg")
     )
+    assert (len(drawn), len(set(drawn)), len(sent), len(set(sent))) == (3, 2, 3, 1)
 
 
 def test_a_broken_logger_does_not_cost_the_run(monkeypatch):
