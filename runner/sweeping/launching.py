@@ -118,9 +118,9 @@ class Batches:
                 f"The launcher lost a job ({describe(error).strip()[:1000]}). Repeat the command to finish the sweep."
             ) from error
         outcomes = {name: result.return_value for name, result in zip(waiting, results, strict=True)}
+        # The signal that the sweep got wins over the SIGTERM with which the stop mark passed it on.
         return {
-            name: replace(outcome, signal=outcome.signal or max(received, default=0))
-            for name, outcome in outcomes.items()
+            name: replace(outcome, signal=max(received, default=outcome.signal)) for name, outcome in outcomes.items()
         }
 
 

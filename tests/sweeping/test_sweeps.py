@@ -132,15 +132,18 @@ def test_unfair_or_pointless_arms_are_flagged_first(arguments, message):
 
 
 @pytest.mark.parametrize(
-    "launcher", [[], ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"]], ids=["basic", "joblib"]
+    ("joblib", "send"),
+    [(False, os.killpg), (True, os.killpg), (True, os.kill)],
+    ids=["basic", "joblib", "unheard by workers"],
 )
-def test_ctrl_c_stops_the_whole_sweep_and_a_repeat_finishes_it(launcher):
+def test_ctrl_c_stops_the_whole_sweep_and_a_repeat_finishes_it(joblib, send):
+    launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"] if joblib else []
     arguments = ("-m", *own(), "seed=0,1,2", "trainer.epochs=8", *launcher)
     Path("slow").touch()
     process = Process(*arguments, "name=study")
     process.until(lambda: any(map(rows_logged, SWEEP.glob("seed=*"))))
     helpers = process.descendants()
-    os.killpg(process.pid, signal.SIGINT)
+    send(process.pid, signal.SIGINT)
     assert "To continue" in process.finish(130)
     wait_for(lambda: not any(map(alive, helpers)), timeout=10)
     assert set(statuses()) == {"interrupted"} and "seed=2" not in jobs()
