@@ -42,10 +42,8 @@ def load_records(folders: Sequence[Path]) -> list[Record]:
         job, run = sweeps[path.parent].get(path.name, {}), RunDirectory(path)
         try:
             summary = run.summary()
-            if job.get("error") and summary["status"] not in (
-                "finished",
-                "diverged",
-            ):  # it failed before it could say so
+            # It failed before it could say so.
+            if job.get("error") and summary["status"] not in ("finished", "diverged"):
                 summary |= {"status": "failed", "error": job["error"]}
             records.append(
                 Record(
@@ -77,10 +75,9 @@ def describe_arms(records: Sequence[Record], by: Sequence[str] = (), ignore: Seq
     With `by`, only those keys and groups count.
     """
     keys = [key for key in varying_keys(records) if not under(key, "seed", *_DERIVED, *ignore)]
-    if len({str(record.meta["data"].get("fingerprint")) for record in records if "data" in record.meta}) == 1:
-        keys = [
-            key for key in keys if key not in DATA_PATHS or not all("data" in record.meta for record in records)
-        ]  # the same data in another place
+    fingerprints = [str(record.meta["data"].get("fingerprint")) for record in records if "data" in record.meta]
+    if len(fingerprints) == len(records) and len(set(fingerprints)) == 1:  # the same data in another place
+        keys = [key for key in keys if key not in DATA_PATHS]
     if by:
         known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}
         if unknown := [key for key in by if key not in known]:

@@ -20,7 +20,8 @@ import runner
 from runner.errors import Interrupted, RunError, UserError, describe, explained
 from runner.jobs.admission import admit
 from runner.jobs.job import Job, Outcome
-from runner.jobs.training import conduct, on_rank_zero
+from runner.jobs.preparing import on_rank_zero
+from runner.jobs.training import conduct
 from runner.machine import exit_with_parent
 from runner.runs.directory import RunDirectory, claimed
 from runner.terminal import logging_to_terminal

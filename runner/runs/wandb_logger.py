@@ -105,14 +105,12 @@ class WandbLogger:
         self._send({"step": step, **metrics})
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
-        clean, self._clean = self._clean, False
-        self._send({"step": step, "val/predictions": _images(files)})
-        self._clean = clean
+        self._send({"step": step}, files)
 
-    def _send(self, row: dict[str, Any]) -> None:
+    def _send(self, row: dict[str, Any], pictures: Sequence[Path] = ()) -> None:
         clean, self._clean = self._clean, False  # if this raises, no more rows will come
         if self._run is not None:
-            self._run.log(row)
+            self._run.log(row | ({"val/predictions": _images(pictures)} if pictures else {}))
         self._clean = clean
 
     def close(self, status: str) -> None:
@@ -124,7 +122,8 @@ class WandbLogger:
         if not delivered:
             self._give_up()
         if delivered and self._clean:
-            self._directory.update_meta(wandb=self._state | {"uploaded": _receipt(self._directory, status)})
+            receipt = _receipt(self._directory.history.rows(), self._directory.meta(), status)
+            self._directory.update_meta(wandb=self._state | {"uploaded": receipt})
         else:
             log.warning(
                 f"W&B's copy may have gaps or repeated steps. For a clean one: {command('sync', self._directory.path)}"
@@ -147,7 +146,7 @@ def sync(directory: RunDirectory) -> str:
         "group": options.get("group") or meta.get("sweep", {}).get("name"),
     }
     unsent = _unsent(state, rows)
-    if unsent == [] and state["uploaded"] == _receipt(directory, summary["status"]):
+    if unsent == [] and state["uploaded"] == _receipt(rows, meta, summary["status"]):
         return "already up to date"
 
     def begin(identity: dict[str, Any]) -> Any:
@@ -175,7 +174,7 @@ def sync(directory: RunDirectory) -> str:
     url = run.url
     if not wandb_client.finish(run, summary["status"], summary):
         raise RunError(f"W&B stopped answering while {directory.path} was sent. Repeat the command.")
-    directory.update_meta(wandb=state | {"uploaded": _receipt(directory, summary["status"])})
+    directory.update_meta(wandb=state | {"uploaded": _receipt(rows, meta, summary["status"])})
     return f"{action}: {url}"
 
 
@@ -204,8 +203,8 @@ def _uploaded_by_others(state: Mapping[str, Any], run: Any) -> bool:
     return state["uploaded"] is None and run.resumed and run.step > 0
 
 
-def _receipt(directory: RunDirectory, status: str) -> dict[str, Any]:
-    rows, arm = directory.history.rows(), directory.meta().get("sweep", {}).get("arm")
+def _receipt(rows: list[Metrics], meta: Mapping[str, Any], status: str) -> dict[str, Any]:
+    arm = meta.get("sweep", {}).get("arm")
     return {"clean": True, "rows": len(rows), "digest": _digest(rows), "status": status, "arm": arm}
 
 
