@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
+from multiprocessing import connection
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,12 @@ class Loader:
         batches: Any = iter(loader)
         try:
             yield from batches
+        except (ConnectionError, EOFError, FileNotFoundError) as error:
+            # A batch is fetched through its worker's socket, which breaks a moment before torch sees the death.
+            pids = {worker.sentinel: worker.pid for worker in batches._workers}
+            if dead := connection.wait(list(pids), timeout=2):
+                raise RuntimeError(f"DataLoader worker (pid {pids[dead[0]]}) exited unexpectedly") from error
+            raise
         finally:
             batches._shutdown_workers()
             for worker in batches._workers:

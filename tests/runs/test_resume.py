@@ -1,11 +1,13 @@
 import errno
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import shlex
 import shutil
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -300,6 +302,18 @@ def test_a_dead_loader_worker_loses_nothing():
     assert "loader process died" in Process(*overrides, "name=run", "data.workers=1").finish(1)
     Path("die").unlink()
     assert_same_run(train(base=overrides), train(base=overrides, name="whole"))
+
+
+def test_a_worker_that_dies_while_it_hands_a_batch_over_is_named(monkeypatch):
+    others = set(multiprocessing.active_children())
+
+    def hang_up(handle):
+        for worker in set(multiprocessing.active_children()) - others:
+            threading.Timer(0.2, worker.kill).start()  # its socket closes before its death shows
+        raise ConnectionResetError
+
+    monkeypatch.setattr("multiprocessing.resource_sharer.DupFd.detach", hang_up)
+    assert "loader process died" in cli(*own(), "data.workers=1", code=1).text
 
 
 def test_optimizer_state_of_another_layout_is_restrided():
