@@ -71,3 +71,29 @@ def own(train=48, val=101, **train_options):
         }
     )
     return ("--config-dir", "own", "model=net", "data=points", "logger=none", "trainer.device=cpu", "trainer.epochs=2")
+
+
+SEEN = []
+
+
+class Spy(nn.Module):
+    """Notes what training feeds it, and what it draws itself."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.scores = nn.Parameter(torch.zeros(num_classes))
+
+    def forward(self, images, targets=None):
+        if self.training:
+            SEEN.append({"images": images, "targets": targets, "draw": torch.rand(()).item()})
+        if not isinstance(images, list):
+            return self.scores.expand(len(images), -1)
+        nothing = {"boxes": torch.zeros(0, 4), "scores": torch.zeros(0), "labels": torch.zeros(0, dtype=torch.long)}
+        return {"loss": self.scores.sum()} if self.training else [nothing] * len(images)
+
+
+class Dice(Points):
+    """An item is its index and one draw from each global generator."""
+
+    def __getitem__(self, index):
+        return torch.tensor([[[index, torch.rand(()).item(), np.random.rand(), random.random()]]]), 0

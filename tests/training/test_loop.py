@@ -7,8 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from runner.data.samplers import EpochSampler
-from runner.seeds import derive
 from support import assert_same_weights, train
 from support.parts import Net, Points, own
 
@@ -19,16 +17,24 @@ PLAIN = {
     "adamw": lambda p: torch.optim.AdamW(p, 0.002, weight_decay=0.05),
     "adamw+amsgrad": lambda p: torch.optim.AdamW(p, 0.002, weight_decay=0.05, amsgrad=True),
 }
+# What seed 0 stands for.
+WEIGHT_SEED = 3818541864
+ORDERS = [
+    "14 7 25 28 24 1 42 46 13 39 30 23 19 20 16 31 3 22 8 0 37 11 4 27 45 5 12 47 43 2 44 34 17 21 40 6 9 36 26 15 32 "
+    "41 29 18 10 33 38 35",
+    "20 22 36 28 29 2 40 11 1 44 27 33 25 10 13 16 19 35 8 7 15 43 21 45 14 47 32 42 9 12 37 31 24 4 5 6 3 17 26 41 23 "
+    "39 34 0 46 18 30 38",
+]
 
 
 def plain_loop(make_optimizer, clip=None, smoothing=0.0):
-    torch.manual_seed(derive(0, "weights"))
+    torch.manual_seed(WEIGHT_SEED)
     model, data = Net(3, 1), Points(48)
     optimizer = make_optimizer(model.parameters())
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
     log = []
-    for epoch in range(2):
-        for batch in torch.tensor(EpochSampler(48, 12, 0).order(epoch)).split(12):
+    for order in ORDERS:
+        for batch in torch.tensor(list(map(int, order.split()))).split(12):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(data.images[batch]), data.targets[batch], label_smoothing=smoothing)
             loss.backward()
@@ -128,12 +134,11 @@ def test_the_test_split_is_scored_once_from_the_best_checkpoint():
     assert run.column("step") == [4, 8, 12]
 
 
-def test_ema_equals_a_hand_average_and_warms_up():
-    overrides = ("trainer.ema_decay=0.9998", "trainer.stop_after_steps=1")
+def test_ema_equals_a_hand_average_through_its_warm_up_and_past_it():
+    overrides = ("trainer.ema_decay=0.3", "trainer.stop_after_steps=1")
     average = None
-    for step in range(5):
+    for step, decay in enumerate([None, 2 / 11, 3 / 12, 0.3, 0.3, 0.3, 0.3]):
         saved = train(*overrides).checkpoint()
-        decay = (1 + step) / (10 + step)
         live = saved["model"]
         average = (
             {k: decay * average[k] + (1 - decay) * v if v.is_floating_point() else v for k, v in live.items()}
@@ -141,7 +146,7 @@ def test_ema_equals_a_hand_average_and_warms_up():
             else live
         )
         assert_same_weights(saved["ema"], average, atol=1e-6)
-    run = train("trainer.ema_decay=0.9998")
+    run = train("trainer.ema_decay=0.3")
     assert "val_ema/top1" in run.text and "chosen by the" in run.text
     assert run.summary["best"]["value"] == max(run.column("val/top1") + run.column("val_ema/top1"))
 
