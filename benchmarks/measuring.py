@@ -44,7 +44,7 @@ def isolated(work: Callable[[], Any]) -> Any:
     """So that one contender's allocator, caches and threads cannot touch the next one's."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["benchmarks.contenders", "runner.components", "runner.jobs.training", "runner.api", "wandb"]
+        ["benchmarks.contenders", "runner.components", "runner.jobs.session", "runner.api", "wandb"]
     )
     with ProcessPoolExecutor(1, context) as pool:
         return pool.submit(_quietly, work).result()

@@ -87,7 +87,7 @@ def detector(setup: Setup) -> Rows:
 
 def _without_test_split(setup: Setup) -> float:
     """Scoring it would take longer than the steps that are timed."""
-    from runner.data.coco import _discover
+    from runner.data.readers.coco import _discover
 
     assert setup.coco
     files = _discover(setup.coco, {}, "bbox", [])
@@ -126,7 +126,7 @@ def _timm_loading(folder: Path, workers: int) -> tuple[float, ...]:
 
 
 def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
-    from runner import experiment
+    from runner import build
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
     from runner.jobs.single import make_job
@@ -135,9 +135,7 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
         [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2"], sweeping=False
     )
     settings = make_job(Composer().compose(overrides), []).settings
-    built = experiment.build_experiment(
-        settings, experiment.load_data(settings), experiment.Placement(contenders.device(), workers)
-    )
+    built = build.build_experiment(settings, build.load_data(settings), build.Placement(contenders.device(), workers))
     with reusing_memory():  # as in a run
         batches = (step[0] for step in built.train_batches.from_step(0))
         return _two_epochs(batches, int(built.trainer.clock.steps_per_epoch))

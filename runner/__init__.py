@@ -7,14 +7,16 @@ module is internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from runner.version import VERSION
+
 if TYPE_CHECKING:
     from runner.api import Run, load, train
     from runner.data.samplers import Sampler
     from runner.errors import RunError, UserError
-    from runner.runs.loggers import Logger
+    from runner.loggers.interface import Logger
     from runner.tasks.task import Task
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "load", "train"]
 
 # Imported on first use, so that `--help`, config errors and `compare` never wait for torch.
@@ -25,7 +27,7 @@ _HOMES = {
     "Sampler": "data.samplers",
     "RunError": "errors",
     "UserError": "errors",
-    "Logger": "runs.loggers",
+    "Logger": "loggers.interface",
     "Task": "tasks.task",
 }
 

@@ -12,13 +12,13 @@ from runner.config.compose import Composer
 from runner.config.overrides import prepare
 from runner.errors import Interrupted, RunError, UserError, explained
 from runner.jobs.single import show_outcome, train_composed
-from runner.runs.directory import RunDirectory
+from runner.storage.directory import RunDirectory
 from runner.terminal import logging_to_terminal
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from runner.jobs.trained import Trained
+    from runner.inference.load import Trained
 
 PathLike = str | os.PathLike[str]
 
@@ -55,7 +55,7 @@ class Run:
 
     def predict(self, *paths: PathLike | Sequence[PathLike]) -> list[dict[str, Any]]:
         """What `runner predict --json` prints for these image files and folders."""
-        from runner.jobs.predicting import image_files, predict_files
+        from runner.inference.predict import image_files, predict_files
 
         flat = [one for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
         with logging_to_terminal():
@@ -63,7 +63,7 @@ class Run:
 
     def evaluate(self, *overrides: str, split: str = "val") -> dict[str, float | None]:
         """The metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""
-        from runner.jobs.evaluating import evaluate_trained
+        from runner.inference.evaluate import evaluate_trained
 
         with logging_to_terminal():
             return evaluate_trained(self._open(overrides) if overrides else self._trained, split).metrics
@@ -73,7 +73,7 @@ class Run:
         return self._open(())
 
     def _open(self, overrides: Sequence[str]) -> "Trained":
-        from runner.jobs.trained import open_trained
+        from runner.inference.load import open_trained
 
         return open_trained(self.path, self._checkpoint, overrides, self._trust)
 

@@ -3,10 +3,14 @@
 Saved configs outlive refactors, so these names and their arguments never change.
 """
 
-from runner.data.builtin import cifar10, cifar100, digits, fashion_mnist
-from runner.data.coco import coco
 from runner.data.custom import custom_data
-from runner.data.folders import image_folder
+from runner.data.readers.cifar import cifar10, cifar100
+from runner.data.readers.coco import coco
+from runner.data.readers.digits import digits
+from runner.data.readers.fashion_mnist import fashion_mnist
+from runner.data.readers.folders import image_folder
+from runner.data.readers.shapes import shapes
+from runner.data.readers.table import label_table
 from runner.data.samplers import (
     BalancedSampler,
     EpochSampler,
@@ -15,13 +19,11 @@ from runner.data.samplers import (
     StreamSampler,
     StreamSubsetSampler,
 )
-from runner.data.shapes import shapes
-from runner.data.table import label_table
+from runner.loggers.tensorboard import TensorBoardLogger
+from runner.loggers.wandb_logger import WandbLogger
 from runner.models.classifiers import timm_classifier, torchvision_classifier
 from runner.models.detectors import backbone_detector, torchvision_detector
 from runner.models.small import mlp, small_cnn
-from runner.runs.loggers import TensorBoardLogger
-from runner.runs.wandb_logger import WandbLogger
 from runner.tasks.classification import Classification
 from runner.tasks.detection import Detection
 

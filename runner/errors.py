@@ -1,8 +1,9 @@
-"""The failures that are shown as a short message instead of a traceback."""
+"""The failures that are shown as a short message instead of a traceback, and the problems that are only noted."""
 
 import difflib
 import errno
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 
 class UserError(Exception):
@@ -19,6 +20,14 @@ class Interrupted(BaseException):
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
         self.signal = signal
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that was noticed in the data."""
+
+    level: str  # error, warning or info
+    message: str
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

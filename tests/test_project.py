@@ -25,12 +25,12 @@ from support.data import COLOURS, cache_on_hub, photo_folder, picture
 LAYERS = [
     {"cli", "api", "__main__", "__init__"},
     {"sweeping"},
-    {"jobs"},
-    {"experiment", "components", "analysis"},
+    {"jobs", "inference"},
+    {"build", "components", "analysis"},
     {"config", "training"},
     {"tasks", "models"},
-    {"data", "coco", "runs"},
-    {"clock", "errors", "extras", "machine", "seeds", "terminal", "text"},
+    {"data", "coco", "storage", "loggers"},
+    {"clock", "errors", "extras", "machine", "seeds", "terminal", "text", "metrics", "packed", "version"},
 ]
 
 

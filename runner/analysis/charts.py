@@ -13,8 +13,8 @@ from matplotlib.ticker import NullFormatter
 
 from runner.analysis.comparison import Comparison
 from runner.errors import UserError
-from runner.runs.directory import RunDirectory
-from runner.runs.monitor import is_finite
+from runner.metrics import is_finite
+from runner.storage.directory import RunDirectory
 from runner.text import printable
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#555555", "#8c6d31", "#a6a600"]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from runner.analysis import statistics
-from runner.analysis.records import Record, describe_arms, varying_keys
+from runner.analysis.runs import Record, describe_arms, varying_keys
 from runner.config.changes import RESOLVED
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
-from runner.runs.monitor import is_finite, natural_mode
+from runner.metrics import is_finite, natural_mode
 
 _BUDGET_KEYS = ("trainer.epochs", "trainer.max_steps", "trainer.steps_per_epoch", "data.batch_size", "monitor.patience")
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner import extras
-from runner.analysis.records import Record, load_records, varying_keys
+from runner.analysis.runs import Record, load_records, varying_keys
 from runner.errors import RunError, UserError
-from runner.runs import wandb_logger
+from runner.loggers import wandb_logger
 from runner.terminal import command
 
 log = logging.getLogger(__name__)

@@ -11,8 +11,8 @@ from typing import Any
 from runner.analysis import tables
 from runner.analysis.charts import COLOURS, charts
 from runner.analysis.comparison import Comparison
-from runner.analysis.records import varying_keys
-from runner.runs.files import write_atomically
+from runner.analysis.runs import varying_keys
+from runner.storage.files import write_atomically
 from runner.text import printable
 
 

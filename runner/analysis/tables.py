@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.analysis.comparison import Arm, Comparison
-from runner.analysis.records import Record
-from runner.runs.files import write_csv
+from runner.analysis.runs import Record
+from runner.storage.files import write_csv
 from runner.terminal import figure, say, shell_path, show_table
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from runner.errors import UserError, nearest
 # Each is a function of the parsed arguments that returns the exit code and the --json document.
 _HANDLERS = {
     "resume": "runs.resume",
-    "eval": "trained.evaluate",
-    "predict": "trained.predict",
+    "eval": "inference.evaluate",
+    "predict": "inference.predict",
     "score": "score.score",
     "check": "check.check",
     "compare": "runs.compare",
@@ -111,7 +111,7 @@ def run_command(arguments: Sequence[str]) -> int:
     with _only_json_on_stdout() if as_json else nullcontext():
         code, document = getattr(import_module(f"runner.cli.{module}"), function)(args)
     if as_json:
-        from runner.runs.files import strict_json
+        from runner.storage.files import strict_json
 
         print(json.dumps(strict_json(document)))
     return code

@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from runner.errors import RunError, UserError, describe
-from runner.runs.directory import SWEEP_FILE, RunDirectory, claimed, find_runs
+from runner.storage.directory import SWEEP_FILE, RunDirectory, claimed, find_runs
 from runner.terminal import say, shell_path
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
 
         return resume_sweep(args.directory, args.overrides, args.trust, config_dirs), None
     from runner.jobs.job import run_job
-    from runner.jobs.resuming import job_to_resume
+    from runner.jobs.saved_job import job_to_resume
     from runner.jobs.single import show_outcome
 
     outcome = run_job(job_to_resume(args.directory, args.overrides, args.trust, config_dirs))
@@ -31,7 +31,7 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
 def compare(args: argparse.Namespace) -> tuple[int, Any]:
     from runner.analysis import tables
     from runner.analysis.comparison import compare_runs
-    from runner.analysis.records import load_records
+    from runner.analysis.runs import load_records
 
     keys = [key for given in args.by or () for key in given.split(",")]
     comparison = compare_runs(load_records(args.directories), keys, args.metric, args.mode)
@@ -55,7 +55,7 @@ def dashboard(args: argparse.Namespace) -> tuple[int, Any]:
 
 
 def sync(args: argparse.Namespace) -> tuple[int, Any]:
-    from runner.runs import wandb_logger
+    from runner.loggers import wandb_logger
 
     paths = find_runs([args.directory])
     wandb_logger.require_server()

@@ -8,11 +8,11 @@ from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-import runner
 from runner.config.compose import Composer
 from runner.config.overrides import key_of, prepare
 from runner.errors import UserError
 from runner.jobs.single import show_outcome, train_composed
+from runner.version import VERSION
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace, Composer]:
@@ -37,7 +37,7 @@ def compose(args: argparse.Namespace, composer: Composer) -> tuple[DictConfig, b
 
 def run_hydra(arguments: Sequence[str]) -> int:
     if "--version" in arguments:
-        print(f"vision-runner {runner.__version__}")
+        print(f"vision-runner {VERSION}")
         return 0
     parser, args, composer = parse(arguments)
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:

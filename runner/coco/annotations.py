@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runner.data.packed import Names, Packed
+from runner.packed import Names, Packed
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,10 @@ import numpy as np
 
 from runner.coco import masks
 from runner.coco.annotations import Annotations
-from runner.coco.records import Records, collector_paused, id_key, load_json
+from runner.coco.json_file import Records, collector_paused, id_key, load_json
 from runner.coco.units import doubt_box_format, refuse_shares
-from runner.data.packed import Names, Packed
-from runner.data.problems import Problem
-from runner.errors import UserError, some
+from runner.errors import Problem, UserError, some
+from runner.packed import Names, Packed
 from runner.text import class_name
 
 _MAX_SIDE = 10**6

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
-from runner.coco.records import Records, collector_paused, id_key, load_json
+from runner.coco.json_file import Records, collector_paused, id_key, load_json
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from pycocotools import mask as coco_mask
 from runner import extras
 from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
-from runner.coco.records import collector_paused
+from runner.coco.json_file import collector_paused
 from runner.errors import UserError
 
 _FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]

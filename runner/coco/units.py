@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.problems import Problem
-from runner.errors import UserError
+from runner.errors import Problem, UserError
 
 _WANTED = "COCO boxes are [x, y, width, height] in pixels."
 

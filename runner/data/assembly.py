@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from runner.data.checks import damaged_images, identical_images, thin_classes
-from runner.data.problems import Problem
 from runner.data.splits import Source, Split, fixed_subset, hold_out
-from runner.errors import UserError
+from runner.errors import Problem, UserError
 
 log = logging.getLogger(__name__)
 

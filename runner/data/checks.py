@@ -11,10 +11,9 @@ import numpy as np
 
 from runner.data.custom import CustomSplit
 from runner.data.images import UnreadableImage, size_mismatch, verify
-from runner.data.problems import Problem
 from runner.data.splits import Split
 from runner.data.tensors import TensorSplit
-from runner.errors import some
+from runner.errors import Problem, some
 from runner.machine import available_cores
 
 # A larger split is only sampled at the start of training. `runner check` reads all of it.

@@ -15,10 +15,10 @@ from runner.coco import masks
 from runner.coco.annotations import Annotations
 from runner.data.cache import ImageCache
 from runner.data.images import read_image, size_mismatch, upright_size
-from runner.data.packed import Names
 from runner.data.preprocessing import Preprocessing, View
 from runner.data.splits import Split, class_mapping, digest, files_digest
 from runner.errors import UserError
+from runner.packed import Names
 
 _STRONG_SCALES = (0.5, 1.6)
 _MIN_SIDE = 0.5  # in pixels, after clipping and augmentation; torchvision raises on a box with none

@@ -13,9 +13,9 @@ from torchvision.transforms.v2 import functional as TF
 
 from runner.data.cache import ImageCache, interleaved
 from runner.data.images import read_image
-from runner.data.packed import Names
 from runner.data.preprocessing import Normaliser, Preprocessing, View
 from runner.data.splits import Split, class_mapping, digest, files_digest
+from runner.packed import Names
 
 _CACHED_ASPECT = 1.8  # a cache slot has room for a shrunk image of up to this shape
 

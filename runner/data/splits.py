@@ -13,8 +13,7 @@ from typing import Any, Self
 import numpy as np
 
 from runner.data.preprocessing import Preprocessing, View
-from runner.data.problems import Problem
-from runner.errors import UserError, nearest, some
+from runner.errors import Problem, UserError, nearest, some
 from runner.seeds import derive, numpy_stream
 
 SPLIT_NAMES = {

@@ -22,6 +22,10 @@ class TensorSplit(Split):
     classes: list[str]
     rows: np.ndarray | None = None  # each sample's place in the published set
 
+    @classmethod
+    def of(cls, images: np.ndarray, labels: np.ndarray, classes: list[str]) -> Self:
+        return cls(torch.tensor(images), labels.astype(np.int64), list(classes))
+
     def __len__(self) -> int:
         return len(self.targets)
 

@@ -1,1 +1,1 @@
-"""Carries out one piece of work on a run's directory: training it, checking it, scoring it."""
+"""A training job's life: its start, the rules of resuming, restoring, the session and the ranks."""

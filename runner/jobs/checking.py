@@ -7,19 +7,18 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from runner import experiment as build
+from runner import build
+from runner.build import Placement
 from runner.config import targets
 from runner.config.tree import Settings
 from runner.data.assembly import Data, assemble
 from runner.data.custom import CustomSplit
-from runner.data.problems import Problem
-from runner.errors import RunError, UserError, describe, explained
-from runner.experiment import Placement
-from runner.jobs.bookkeeping import early_log
-from runner.runs.progress import Diverged
+from runner.errors import Problem, RunError, UserError, describe, explained
+from runner.jobs.invocation import early_log
 from runner.training import hardware
 from runner.training.evaluation import predictions_of
 from runner.training.loop import take_step
+from runner.training.progress import Diverged
 
 Report = dict[str, Any]
 

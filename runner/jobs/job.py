@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.tree import Settings
-from runner.jobs.admission import admit
-from runner.runs.directory import RunDirectory, claimed
+from runner.jobs.resume_rules import admit
+from runner.storage.directory import RunDirectory, claimed
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def run_job(job: Job) -> Outcome:
     with claimed(job.directory, job.settings["restart"]):
         admission = admit(job.settings, RunDirectory(job.directory), job.settings["trainer"]["processes"])
         if job.settings["trainer"]["processes"] == 1 or admission.over:
-            from runner.jobs.training import conduct
+            from runner.jobs.session import conduct
 
             return conduct(job, admission)
     from runner.jobs.ranks import launch_ranks

@@ -16,14 +16,13 @@ from typing import Any
 
 import torch
 
-import runner
 from runner.errors import Interrupted, RunError, UserError, describe, explained
-from runner.jobs.admission import admit
 from runner.jobs.job import Job, Outcome
-from runner.jobs.preparing import on_rank_zero
-from runner.jobs.training import conduct
+from runner.jobs.restore import on_rank_zero
+from runner.jobs.resume_rules import admit
+from runner.jobs.session import conduct
 from runner.machine import exit_with_parent
-from runner.runs.directory import RunDirectory, claimed
+from runner.storage.directory import RunDirectory, claimed
 from runner.terminal import logging_to_terminal
 from runner.training import hardware
 from runner.training.stopping import STOP_SIGNALS
@@ -88,7 +87,7 @@ def launch_ranks(job: Job) -> Outcome:
             local_addr="127.0.0.1",
             max_restarts=0,
         )
-        paths = [str(Path(runner.__file__).parent.parent), *filter(None, sys.path)]
+        paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
         failures: list[BaseException] = []
 
         def supervise() -> None:

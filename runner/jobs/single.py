@@ -14,9 +14,9 @@ from runner.config.overrides import key_of
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
 from runner.jobs.job import Job, Outcome, is_rank, run_job
-from runner.runs.directory import RunDirectory
-from runner.runs.display import show_result
+from runner.storage.directory import RunDirectory
 from runner.terminal import command, say, shell_path
+from runner.training.display import show_result
 
 log = logging.getLogger(__name__)
 

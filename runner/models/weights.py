@@ -12,7 +12,7 @@ from torch import nn
 from runner import extras
 from runner.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from runner.errors import UserError, explained, some
-from runner.runs.checkpoints import read_file
+from runner.storage.checkpoints import read_file
 
 State = dict[str, torch.Tensor]
 

@@ -22,10 +22,10 @@ from omegaconf import DictConfig
 
 from runner.config.overrides import quoted
 from runner.errors import Interrupted, RunError, UserError, describe, explained
-from runner.jobs.admission import admit
 from runner.jobs.job import Job, Membership, Outcome, run_job
+from runner.jobs.resume_rules import admit
 from runner.machine import available_cores, exit_with_parent
-from runner.runs.directory import RunDirectory
+from runner.storage.directory import RunDirectory
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
 from runner.terminal import figure, logging_to_terminal
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 STOP_MARK = ".stop"  # tells the jobs in other processes that the sweep was interrupted
 
 
-class Batches:
+class Dispatcher:
     """Skips what is over, continues what is broken and starts the rest."""
 
     def __init__(self, plan: Plan, manifest: Manifest, arguments: Sequence[str]) -> None:

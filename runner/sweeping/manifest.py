@@ -4,8 +4,8 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.changes import DATA_PATHS, data_place, identity
-from runner.runs.directory import FORMAT_VERSION, SWEEP_FILE, read_sweep
-from runner.runs.files import write_json
+from runner.storage.directory import FORMAT_VERSION, SWEEP_FILE, read_sweep
+from runner.storage.files import write_json
 from runner.sweeping.plan import Point
 from runner.text import file_stem
 

@@ -10,9 +10,9 @@ from hydra.core.utils import JobReturn, JobStatus
 from runner.analysis.comparison import best_lr
 from runner.errors import UserError
 from runner.jobs.job import Outcome
-from runner.runs.directory import RunDirectory
-from runner.runs.monitor import natural_mode
-from runner.sweeping.launching import Batches
+from runner.metrics import natural_mode
+from runner.storage.directory import RunDirectory
+from runner.sweeping.launching import Dispatcher
 from runner.sweeping.plan import Plan, Point
 
 log = logging.getLogger(__name__)
@@ -20,13 +20,13 @@ log = logging.getLogger(__name__)
 _WORST = 1e9  # finite, because Optuna ends a study on NaN
 
 
-def run_plan(plan: Plan, batches: Batches) -> None:
+def run_plan(plan: Plan, dispatcher: Dispatcher) -> None:
     if plan.searching:
-        _search(plan, batches)
+        _search(plan, dispatcher)
     elif plan.tune:
-        _tune_then_decide(plan, batches, **plan.tune)
+        _tune_then_decide(plan, dispatcher, **plan.tune)
     else:
-        batches.run(plan.samples)
+        dispatcher.run(plan.samples)
 
 
 def _goodness(outcome: Outcome) -> float | None:
@@ -37,7 +37,7 @@ def _goodness(outcome: Outcome) -> float | None:
     return outcome.summary["best"]["value"] * (1 if mode == "max" else -1)
 
 
-def _tune_then_decide(plan: Plan, batches: Batches, lr_factors: list[float], seeds: int) -> None:
+def _tune_then_decide(plan: Plan, dispatcher: Dispatcher, lr_factors: list[float], seeds: int) -> None:
     """The trials choose each arm's lr. Their best score is flattered by that choice, so only fresh seeds decide."""
 
     def variant(arm: Point, factor: float, seed: int, named: str) -> Point:
@@ -45,7 +45,7 @@ def _tune_then_decide(plan: Plan, batches: Batches, lr_factors: list[float], see
         return plan.point([*arm.overrides, f"++lr_scale={scale}", f"++seed={seed}"], [named])
 
     trials = [variant(arm, factor, arm.settings["seed"], "lr_scale") for arm in plan.samples for factor in lr_factors]
-    outcomes = batches.run(trials, "trial")
+    outcomes = dispatcher.run(trials, "trial")
     if any(outcome.status not in ("finished", "diverged") for outcome in outcomes):
         log.warning("Not every lr trial has ended, so the deciding runs wait: the arms would not be tuned equally.")
         return
@@ -57,14 +57,14 @@ def _tune_then_decide(plan: Plan, batches: Batches, lr_factors: list[float], see
         }
         factor = best_lr(scores) if scores else lr_factors[0]
         finals += [variant(arm, factor, arm.settings["seed"] + offset, "seed") for offset in range(1, seeds + 1)]
-    batches.run(finals, "final")
+    dispatcher.run(finals, "final")
 
 
 class _SearchLauncher:
     """Stands in for the sweeper's launcher. A finished trial returns its saved score, so a seeded search replays."""
 
-    def __init__(self, plan: Plan, batches: Batches, minimise: bool) -> None:
-        self._plan, self._batches = plan, batches
+    def __init__(self, plan: Plan, dispatcher: Dispatcher, minimise: bool) -> None:
+        self._plan, self._dispatcher = plan, dispatcher
         self._sign = -1 if minimise else 1
 
     def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
@@ -74,9 +74,9 @@ class _SearchLauncher:
                 points.append(self._plan.point(self._as_typed(overrides)))
             except UserError as error:  # a combination of values that were each valid
                 log.error(str(error))
-                self._batches.failures += 1
+                self._dispatcher.failures += 1
                 points.append(None)
-        outcomes = iter(self._batches.run([point for point in points if point]))
+        outcomes = iter(self._dispatcher.run([point for point in points if point]))
         results = []
         for point in points:
             outcome = point and next(outcomes)
@@ -100,7 +100,7 @@ class _Paused(Exception):
     pass
 
 
-def _search(plan: Plan, batches: Batches) -> None:
+def _search(plan: Plan, dispatcher: Dispatcher) -> None:
     config, monitor = plan.config, plan.samples[0].settings["monitor"]
     options = config.hydra.sweeper
     if "sampler" in options and options.sampler.get("seed", 0) is None:
@@ -113,9 +113,9 @@ def _search(plan: Plan, batches: Batches) -> None:
         options.direction = "minimize" if mode == "min" else "maximize"
     minimise = "maximize" not in str(options.get("direction", "minimize"))
     sweeper: Any = Plugins.instance().instantiate_sweeper(
-        hydra_context=batches.context, task_function=_unused, config=config
+        hydra_context=dispatcher.context, task_function=_unused, config=config
     )
-    getattr(sweeper, "sweeper", sweeper).launcher = _SearchLauncher(plan, batches, minimise)
+    getattr(sweeper, "sweeper", sweeper).launcher = _SearchLauncher(plan, dispatcher, minimise)
     logging.getLogger("optuna").setLevel(logging.WARNING)
     try:
         sweeper.sweep(arguments=list(config.hydra.overrides.task))

@@ -19,10 +19,10 @@ from runner.config.saved import foreign_code, require_trust
 from runner.config.secrets import HIDDEN, redact_argument
 from runner.errors import Interrupted, UserError, some
 from runner.jobs.job import is_rank
-from runner.jobs.resuming import refuse_links
-from runner.runs.directory import RunDirectory, claimed, read_sweep
-from runner.runs.wandb_logger import UNREACHABLE_MARK
-from runner.sweeping.launching import STOP_MARK, Batches
+from runner.jobs.saved_job import refuse_links
+from runner.loggers.wandb_logger import UNREACHABLE_MARK
+from runner.storage.directory import RunDirectory, claimed, read_sweep
+from runner.sweeping.launching import STOP_MARK, Dispatcher
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, plan_sweep
 from runner.terminal import command, say, shell_path
@@ -63,28 +63,28 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str]) 
         for mark in (UNREACHABLE_MARK, STOP_MARK):
             (directory / mark).unlink(missing_ok=True)
         manifest = Manifest(directory, saved)
-        batches = Batches(plan, manifest, arguments)
-        batches.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
+        dispatcher = Dispatcher(plan, manifest, arguments)
+        dispatcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         try:
-            run_plan(plan, batches)
+            run_plan(plan, dispatcher)
         except (Interrupted, KeyboardInterrupt):
             say(f"The sweep was interrupted. To continue: {again}")
             raise
         finally:
-            batches.close()
-        batches.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
+            dispatcher.close()
+        dispatcher.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
         unfinished = _conclude(plan)
     if unfinished:
         say(f"To finish the sweep: {again}")
-    return int(batches.failures > 0)
+    return int(dispatcher.failures > 0)
 
 
 def _conclude(plan: Plan) -> bool:
     """Prints the verdict and writes the report. Returns whether any job has yet to end."""
     from runner.analysis import tables
     from runner.analysis.comparison import compare_runs
-    from runner.analysis.records import load_records
     from runner.analysis.report import write_report
+    from runner.analysis.runs import load_records
 
     records = load_records([plan.directory])
     unfinished = any(record.status not in ("finished", "diverged") for record in records)

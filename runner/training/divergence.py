@@ -8,9 +8,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from runner.data.loading import TrainBatches
-from runner.runs.progress import Diverged
 from runner.training.precision import Precision
-from runner.training.trainer import Trainer
+from runner.training.progress import Diverged
+from runner.training.state import TrainState
 
 _ADVICE = {
     "data": "The batch is the cause: look at the samples named here.",
@@ -20,7 +20,7 @@ _ADVICE = {
 }
 
 
-def diagnose(t: Trainer, batches: TrainBatches, error: Diverged) -> dict[str, Any]:
+def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str, Any]:
     """Every rank must call this. It spends the model: its BatchNorm statistics are not restored."""
     step = error.step - 1
     fp32 = Precision("fp32", t.precision.device)
@@ -50,13 +50,13 @@ def diagnose(t: Trainer, batches: TrainBatches, error: Diverged) -> dict[str, An
     }
 
 
-def _growing(t: Trainer) -> bool:
+def _growing(t: TrainState) -> bool:
     """Whether the loss had already run away before the step that failed."""
     losses = [abs(entry["loss"]) for entry in t.progress.recent if math.isfinite(entry["loss"])]
     return len(losses) > 1 and losses[-1] > 100 * max(losses[0], 1.0)
 
 
-def _replay(t: Trainer, batches: TrainBatches, step: int, precision: Precision) -> tuple[bool, str | None, bool]:
+def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precision) -> tuple[bool, str | None, bool]:
     """Whether the inputs are finite, the first module whose output is not, and whether loss and gradient are."""
     culprits: list[str] = []
     with closing(batches.from_step(step, in_process=True)) as stream:

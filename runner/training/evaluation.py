@@ -9,7 +9,7 @@ from torch import nn
 
 from runner.data.loading import EvalBatches
 from runner.errors import UserError
-from runner.runs.progress import Metrics
+from runner.metrics import Metrics
 from runner.tasks.task import Task
 from runner.training.precision import Precision
 from runner.training.stopping import Stopper

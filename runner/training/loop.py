@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from runner.errors import Interrupted
-from runner.runs.monitor import Monitor
-from runner.runs.progress import Metrics
-from runner.runs.recorder import Recorder
+from runner.metrics import Metrics
+from runner.training.monitor import Monitor
+from runner.training.recorder import Recorder
+from runner.training.state import TrainState
 from runner.training.stopping import Stopper
-from runner.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Cadence:
     checkpoint_steps: int | None
 
 
-def take_step(t: Trainer, micro_batches: list[Any]) -> None:
+def take_step(t: TrainState, micro_batches: list[Any]) -> None:
     """One optimizer step. On a GPU it reads nothing back, except for fp16 with EMA."""
     step, count = t.progress.step, len(micro_batches)
     t.optimizer.set_lr_factor(t.schedule(step))
@@ -53,7 +53,7 @@ def take_step(t: Trainer, micro_batches: list[Any]) -> None:
 
 
 def train(
-    t: Trainer,
+    t: TrainState,
     batches: Iterator[list[Any]],
     validate: Callable[[], Metrics],
     monitor: Monitor,

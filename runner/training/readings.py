@@ -2,7 +2,7 @@
 
 import torch
 
-from runner.runs.progress import Progress, StepReading
+from runner.training.progress import Progress, StepReading
 from runner.training.world import World
 
 

@@ -12,7 +12,7 @@ from scipy import stats
 
 from runner.analysis import statistics
 from runner.analysis.comparison import compare_runs
-from runner.analysis.records import Record
+from runner.analysis.runs import Record
 from runner.config.tree import put
 from support import cli, refused
 

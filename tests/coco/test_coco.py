@@ -14,8 +14,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from runner.coco import masks, scoring
+from runner.coco.json_file import load_json
 from runner.coco.reading import parse_coco, read_coco
-from runner.coco.records import load_json
 from runner.coco.results import parse_results, result_records
 from runner.errors import UserError
 from support import cli, refused
@@ -246,7 +246,7 @@ def test_limits_and_syntax_errors(monkeypatch):
         Path("bad.json").write_text(text)
         with pytest.raises(UserError, match=message):
             read_coco(Path("bad.json"))
-    monkeypatch.setattr("runner.coco.records.MAX_JSON_BYTES", 1)
+    monkeypatch.setattr("runner.coco.json_file.MAX_JSON_BYTES", 1)
     with pytest.raises(UserError, match="above the limit"):
         read_coco(Path("bad.json"))
 

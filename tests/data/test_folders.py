@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.data.folders import image_folder
+from runner.data.readers.folders import image_folder
 from support import cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_files
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from runner.data.coco import coco
 from runner.data.objects import mirrored_keypoints
 from runner.data.preprocessing import Preprocessing, View
-from runner.data.shapes import shapes
+from runner.data.readers.coco import coco
+from runner.data.readers.shapes import shapes
 from runner.errors import UserError
 from support import TINY_DETECTOR, cli, refused, train
 from support.data import coco_document, picture, write_coco

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.data.table import label_table
+from runner.data.readers.table import label_table
 from runner.errors import UserError
 from support import train
 from support.data import PHOTOS, picture

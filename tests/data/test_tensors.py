@@ -15,21 +15,22 @@ import torchvision
 from sklearn.datasets import load_digits
 from torchvision.transforms.v2 import functional as TF
 
-from runner.data import builtin
+from runner import components
 from runner.data.preprocessing import Preprocessing, View
+from runner.data.readers import fashion_mnist
 from runner.data.splits import hold_out
 from runner.data.tensors import DRAWS_PER_SAMPLE, TensorSplit
 from support import refused, train
 
 
 def test_digits_are_scikit_learns():
-    split, reference = builtin.digits().splits["train"], load_digits()
+    split, reference = components.digits().splits["train"], load_digits()
     assert np.array_equal(np.rint(split.images[:, 0].numpy() * (16 / 255)), reference.images)
     assert np.array_equal(split.targets, reference.target)
 
 
 def test_the_held_out_split_is_stratified_disjoint_and_fixed():
-    whole = builtin.digits().splits["train"]
+    whole = components.digits().splits["train"]
     rest, held = hold_out(whole, 0.2)
     assert sorted([*rest.rows, *held.rows]) == list(range(1797))
     assert np.abs(held.class_counts() - 0.2 * whole.class_counts()).max() <= 0.5
@@ -88,14 +89,14 @@ def test_fashion_mnist_from_a_root_then_debian_then_a_download(mirror, monkeypat
     write_fashion(Path("mirror"))
     monkeypatch.setattr(kind, "mirrors", [mirror + "missing/"])
     monkeypatch.setattr(kind, "resources", [(file.name, md5(file)) for file in Path("mirror").iterdir()])
-    monkeypatch.setattr(builtin, "DEBIAN_FASHION_MNIST", Path("absent"))
+    monkeypatch.setattr(fashion_mnist, "DEBIAN_FASHION_MNIST", Path("absent"))
     assert "Set data.root" in refused("data=fashion_mnist")
 
     monkeypatch.setattr(kind, "mirrors", [mirror])
-    downloaded = builtin.fashion_mnist(None).splits["train"]
+    downloaded = components.fashion_mnist(None).splits["train"]
     assert torch.equal(downloaded.images[:, 0], kind("cache/vision-runner").data)
-    assert builtin.fashion_mnist("mirror").splits["train"].fingerprint() == downloaded.fingerprint()
-    monkeypatch.setattr(builtin, "DEBIAN_FASHION_MNIST", Path("mirror"))
+    assert components.fashion_mnist("mirror").splits["train"].fingerprint() == downloaded.fingerprint()
+    monkeypatch.setattr(fashion_mnist, "DEBIAN_FASHION_MNIST", Path("mirror"))
     monkeypatch.setenv("XDG_CACHE_HOME", "unused")
     assert len(train("experiment=fashion_mnist").column("test/top1")) == 1 and not Path("unused").exists()
 
@@ -124,7 +125,7 @@ def test_cifar_equals_torchvisions_reading(name, key, mirror, monkeypatch):
         "x",
         "y",
     ]
-    split, reference = getattr(builtin, name.lower())("fetched").splits["train"], kind("fetched")
+    split, reference = getattr(components, name.lower())("fetched").splits["train"], kind("fetched")
     assert (
         np.array_equal(split.images.permute(0, 2, 3, 1), reference.data) and split.targets.tolist() == reference.targets
     )

@@ -134,7 +134,7 @@ class Process:
     def __init__(self, *arguments, before=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(
-            ["support", "runner.components", "runner.jobs.training", "runner.cli.train", "timm", "wandb"]
+            ["support", "runner.components", "runner.jobs.session", "runner.cli.train", "timm", "wandb"]
         )
         self._log = Path(f"process-{uuid.uuid4().hex}.log").absolute()
         self._log.touch()

@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 
-from runner.runs.progress import MAX_SKIPS_IN_A_ROW, Diverged, Progress, StepReading
 from runner.training.cpu_half import Fp32Kernels
 from runner.training.precision import Precision
+from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged, Progress, StepReading
 from runner.training.readings import Readings
 from support import assert_same_run, assert_same_weights, train
 from support.parts import own
@@ -120,7 +120,7 @@ def test_reading_late_as_on_a_gpu_gives_the_same_run_and_names_the_same_step(mon
 
     prompt, prompt_bad = runs("prompt")
     monkeypatch.setattr(
-        "runner.training.trainer.Readings", lambda progress, world, each_step: Readings(progress, world, False)
+        "runner.training.state.Readings", lambda progress, world, each_step: Readings(progress, world, False)
     )
     late, late_bad = runs("late")
     assert_same_run(prompt, late)

@@ -1,0 +1,125 @@
+"""A trained run, opened from its path alone."""
+
+import copy
+import logging
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from runner import build
+from runner.build import Placement
+from runner.config.changes import DATA_PATHS
+from runner.config.overrides import key_of
+from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
+from runner.config.tree import Settings, get, put, under
+from runner.data.preprocessing import Preprocessing
+from runner.errors import UserError
+from runner.machine import available_cores
+from runner.models.weights import normalise_as
+from runner.storage.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, selected_weights
+from runner.storage.directory import RunDirectory
+from runner.tasks.task import Task
+from runner.training import hardware
+from runner.training.precision import Precision
+
+log = logging.getLogger(__name__)
+
+_SIZE_KEYS = ("data.image_size", "data.eval_size", "data.eval_crop", "data.max_size")
+_USED_KEYS = (
+    "data",
+    "task",
+    "model.options",
+    "trainer.eval_amp",
+    "trainer.device",
+    "trainer.threads",
+    "trainer.channels_last",
+    "trainer.deterministic",
+)
+
+
+@dataclass
+class Trained:
+    file: Path
+    checkpoint: Checkpoint
+    settings: Settings
+    model: nn.Module
+    task: Task
+    place: Placement
+    resized: bool  # the user asked for another image size
+
+    @property
+    def classes(self) -> list[str]:
+        return self.checkpoint["classes"]
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing(**self.checkpoint["preprocessing"])
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.settings["trainer"]["eval_amp"], self.place.device)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """With the threads of training, where this machine has them, so that the rounding is the same."""
+        config = self.settings["trainer"]
+        with hardware.torch_switches(min(config["threads"] or 1, available_cores()), config["deterministic"]):
+            yield
+
+
+def open_trained(
+    run: Path, which: str = "best", overrides: Sequence[str] = (), trust: bool = False, config_dirs: Sequence[str] = ()
+) -> Trained:
+    run = run.expanduser().absolute()
+    directory = RunDirectory(run)
+    meta = directory.meta()
+    beside = directory.settings() if directory.holds_run() else {}
+    if not trust:
+        require_trust(list(foreign_code(beside)), run)
+    file = find_checkpoint(run, which)
+    checkpoint = read_checkpoint(file)
+    saved = copy.deepcopy(checkpoint["config"])
+    if not trust:
+        require_trust(list(foreign_code(saved)), run)
+    elif os.path.isdir(meta.get("cwd", "")) and meta["cwd"] not in sys.path:
+        sys.path.append(meta["cwd"])  # where the run's own modules were
+
+    for key in DATA_PATHS:  # the data may have moved since this checkpoint was saved
+        if get(beside, key):
+            put(saved, key, get(beside, key))
+    typed = [key_of(override) for override in overrides]
+    if "data.root" in typed:  # files that were named for the old data must not outvote the new root
+        saved["data"] |= {key: None for key in saved["data"] if f"data.{key}" in DATA_PATHS}
+    if "data.image_size" in typed and "eval_size" in saved["data"]:  # nor an old crop the new size
+        saved["data"]["eval_size"] = None
+    saved["logger"] = {}
+    saved["trainer"] |= {"device": "auto", "processes": 1, "sync_bn": False}
+    saved["data"]["workers"] = None
+    settings, warnings = reopen(saved, overrides, trust=True, origin=run, config_dirs=config_dirs)
+    warnings += [f"{key} has no effect on a trained model." for key in typed if not under(key, *_USED_KEYS)]
+    for warning in warnings:
+        log.warning(warning)
+    if any(under(key, "model") and not under(key, "model.options") for key in typed):
+        raise UserError("A checkpoint fits only the model that it was trained with, so model cannot be overridden.")
+    require_secrets(settings, "model", "task")
+
+    device = hardware.choose_device(settings["trainer"]["device"])
+    preprocessing = Preprocessing(**checkpoint["preprocessing"])
+    model, _ = build.build_model(settings, len(checkpoint["classes"]), checkpoint["class_details"], preprocessing)
+    try:
+        model.load_state_dict(selected_weights(checkpoint))
+    except RuntimeError as error:
+        raise UserError(f"{file} does not fit the model that its config builds today: {str(error)[:500]}") from error
+    normalise_as(model, preprocessing)
+    build.place_model(settings, model, device)
+    task = build.build_task(settings, checkpoint["classes"])
+    resized = any(key in _SIZE_KEYS and get(settings, key) != get(checkpoint["config"], key) for key in typed)
+    resized |= get(settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
+    return Trained(
+        file, checkpoint, settings, model.eval(), task, Placement(device, hardware.choose_workers(device, 1)), resized
+    )

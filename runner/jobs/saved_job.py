@@ -1,0 +1,44 @@
+"""Turns a run's directory back into a job."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from runner.config.overrides import key_of
+from runner.config.saved import reopen, require_secrets
+from runner.config.shipped import GROUPS
+from runner.errors import UserError
+from runner.jobs.job import Job, Membership
+from runner.storage.directory import SWEEP_FILE, RunDirectory
+
+
+def job_to_resume(path: Path, overrides: Sequence[str], trust: bool, config_dirs: Sequence[str] = ()) -> Job:
+    run = RunDirectory(path)
+    if not run.holds_run():
+        raise UserError(f"{path} holds no run or sweep to resume.")
+    meta, saved = run.meta(), run.settings()
+    if not trust:
+        refuse_links(path)
+    elif os.path.isdir(meta.get("cwd", "")) and meta["cwd"] not in sys.path:
+        sys.path.append(meta["cwd"])  # where the run's own modules were
+    if isinstance(saved.get("trainer"), dict):
+        saved["trainer"]["threads"] = None  # admission takes the saved count unless the ranks change
+    settings, warnings = reopen(saved, overrides, trust=trust, origin=path, config_dirs=config_dirs)
+    require_secrets(settings, "model", "data", "task", "optimizer", "sampler", "logger")
+    if any(key_of(line) in ("name", "output_root") for line in overrides):
+        raise UserError(
+            "resume continues the run where it is, so name and output_root cannot be set. Move the folder instead."
+        )
+    sweep = None
+    if "sweep" in meta and (path.parent / SWEEP_FILE).is_file():
+        sweep = Membership(path.parent, meta["sweep"]["arm"], meta["sweep"]["role"], os.urandom(8).hex())
+    chosen = {key_of(line): line.partition("=")[2] for line in overrides if key_of(line) in GROUPS}
+    return Job(settings, path, meta.get("choices", {}) | chosen, ["resume", str(path), *overrides], warnings, sweep)
+
+
+def refuse_links(path: Path) -> None:
+    """A link in a stranger's run could turn its log into a write to any file of yours."""
+    links = [f"{entry} is a link" for entry in path.iterdir() if entry.is_symlink()]
+    if links:
+        raise UserError(f"{links[0]}, so the run could write outside its folder. If you made it, add --trust.")

@@ -1,0 +1,18 @@
+"""What every layer knows about metrics."""
+
+import math
+import re
+from typing import Any, TypeGuard
+
+Metrics = dict[str, Any]
+
+_LOWER_IS_BETTER = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "seconds", "memory", "wait", "skipped"}
+
+
+def natural_mode(metric: str) -> str:
+    words = set(re.split(r"[^a-z0-9]+", "/".join(metric.lower().split("/")[:2])))
+    return "min" if words & _LOWER_IS_BETTER else "max"
+
+
+def is_finite(value: Any) -> TypeGuard[float]:
+    return isinstance(value, int | float) and math.isfinite(value)

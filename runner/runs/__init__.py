@@ -1,1 +1,0 @@
-"""A run's record: its directory, history, checkpoints and loggers."""

@@ -1,0 +1,1 @@
+"""A run's files: its directory, history, checkpoints and provenance."""

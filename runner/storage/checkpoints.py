@@ -1,0 +1,160 @@
+"""Checkpoint files, written in an order that a kill at any point leaves recoverable.
+
+A save writes `last.pt` and then, if the step is the best so far, `best.pt`. Each keeps the file that
+it replaces. So whichever of `last.pt` and `last.previous.pt` is resumed, the best weights that it
+knows of are in itself, in `best.pt` or in `best.previous.pt`.
+"""
+
+import io
+import logging
+import os
+import pickle
+import shutil
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from runner.errors import UserError
+from runner.storage.directory import RunDirectory, check_format
+from runner.storage.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+Checkpoint = dict[str, Any]
+_TRAINING_ONLY = ("optimizer", "scaler", "progress", "ema_updates")
+
+
+class DamagedCheckpoint(UserError):
+    pass
+
+
+def read_file(path: Path) -> Any:
+    """Tensors and plain containers only, so that a file can never run code."""
+    if not path.is_file():
+        raise UserError(f"There is no file {path}.")
+    try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # torch.load does not look at the checksums
+                    raise zipfile.BadZipFile("a checksum is wrong")
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise DamagedCheckpoint(
+            f"{path} is damaged, or holds Python objects besides tensors, so it was not loaded."
+        ) from error
+    except (PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a cut file raises whatever the reader trips over first
+        raise DamagedCheckpoint(f"{path} is damaged or cut short ({str(error).partition('. ')[0]}).") from error
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    checkpoint = read_file(path)
+    check_format(checkpoint.get("format_version") if isinstance(checkpoint, dict) else None, path)
+    return checkpoint
+
+
+def selected_weights(checkpoint: Checkpoint) -> dict[str, Any]:
+    return checkpoint[checkpoint["selected"]]
+
+
+def find_checkpoint(run: Path, which: str) -> Path:
+    """`run` is a run's directory or a checkpoint file."""
+    if run.is_file():
+        return run
+    path = RunDirectory(run).checkpoints / f"{which}.pt"
+    if path.is_file():
+        return path
+    if not run.exists():
+        raise UserError(f"There is no run or checkpoint at {run}.")
+    if path.with_name("last.pt").is_file():
+        raise UserError(f"{run} has no best checkpoint yet. Give the last one instead: {path.with_name('last.pt')}")
+    raise UserError(f"{run} holds no checkpoint. Give a run's directory (for a sweep, one of its jobs) or a .pt file.")
+
+
+class Checkpoints:
+    def __init__(self, run: RunDirectory) -> None:
+        self._run = run
+        self._last_is_damaged = False
+        self.last, self.best = run.checkpoints / "last.pt", run.checkpoints / "best.pt"
+
+    def save(self, checkpoint: Checkpoint, is_best: bool) -> None:
+        self._run.checkpoints.mkdir(exist_ok=True)
+        _write(self.last, checkpoint, _previous(self.last))
+        if is_best:
+            _write(self.best, _for_inference(checkpoint), _previous(self.best))
+
+    def latest(self) -> Checkpoint | None:
+        """The newest good checkpoint, or None to start from the first step. Changes no file."""
+        previous = _previous(self.last)
+        if self.last.exists():
+            try:
+                return read_checkpoint(self.last)
+            except DamagedCheckpoint as error:
+                fallback = f"the previous checkpoint, {previous}" if previous.exists() else "the first step"
+                log.warning(f"{error} Resuming from {fallback}.")
+                self._last_is_damaged = True
+        elif (
+            not previous.exists()
+            and (self.best.exists() or self._run.summary()["status"] in ("finished", "paused"))
+            and self._run.summary()["step"]
+        ):
+            raise UserError(
+                f"{self.last} is missing, so the run cannot continue. Start another from its best weights with "
+                f"init_from={self._run.path}, or add restart=true to set it aside and start over."
+            )
+        try:
+            return read_checkpoint(previous) if previous.exists() else None
+        except DamagedCheckpoint as error:
+            raise UserError(
+                f"{error} No good checkpoint is left. restart=true sets this run aside and starts over."
+            ) from error
+
+    def reconcile(self, checkpoint: Checkpoint | None) -> None:
+        """Makes the files agree with the checkpoint that `latest` gave."""
+        if self._last_is_damaged:
+            if self._run.history.path.exists():  # more of it is about to be dropped than a kill would cost
+                shutil.copyfile(self._run.history.path, self._run.path / "metrics.before-fallback.jsonl")
+            os.replace(self.last, self.last.with_suffix(".damaged"))
+        if checkpoint is not None and not self.last.exists():
+            _write(self.last, checkpoint)
+
+        best = checkpoint["progress"]["best"] if checkpoint else None
+        if checkpoint is None or best is None:
+            if self.best.exists():
+                os.replace(self.best, self.best.with_suffix(".unused"))
+        elif _step_of(self.best) == best["step"]:
+            pass
+        elif best["step"] == checkpoint["step"]:
+            _write(self.best, _for_inference(checkpoint), _previous(self.best))
+        elif _step_of(_previous(self.best)) == best["step"]:
+            os.replace(_previous(self.best), self.best)
+        else:
+            log.warning(
+                f"{self.best} (step {best['step']}) is missing or damaged, so the best is chosen anew "
+                "from the evaluations to come."
+            )
+            checkpoint["progress"] |= {"best": None, "evaluations_since_best": 0}
+
+
+def _previous(path: Path) -> Path:
+    return path.with_suffix(".previous.pt")
+
+
+def _step_of(path: Path) -> int | None:
+    try:
+        return read_checkpoint(path)["step"] if path.exists() else None
+    except DamagedCheckpoint:
+        return None
+
+
+def _for_inference(checkpoint: Checkpoint) -> Checkpoint:
+    return {key: value for key, value in checkpoint.items() if key not in _TRAINING_ONLY}
+
+
+def _write(path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None) -> None:
+    buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError
+    torch.save(checkpoint, buffer)
+    write_atomically(path, buffer.getbuffer(), keep_old_as)

@@ -1,0 +1,180 @@
+"""A run's directory: its small files and its lock. No torch import."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from runner.errors import UserError
+from runner.storage.files import read_json, write_atomically, write_json
+from runner.storage.history import History
+from runner.terminal import LogFormat
+from runner.text import read_text
+
+FORMAT_VERSION = 1
+SWEEP_FILE = "sweep.json"
+_SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
+_LOCK = ".lock"
+
+
+def check_format(version: object, path: Path) -> None:
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by vision-runner: it has no format version.")
+    if version > FORMAT_VERSION:
+        raise UserError(
+            f"{path} has format {version}, from a newer vision-runner. This one reads up to format "
+            f"{FORMAT_VERSION}: upgrade it."
+        )
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.history = History(path / "metrics.jsonl")
+        self.checkpoints = path / "checkpoints"
+
+    def holds_run(self) -> bool:
+        return (self.path / "meta.json").is_file() and (self.path / "config.yaml").is_file()
+
+    def settings(self) -> dict[str, Any]:
+        """Read as plain YAML, so that nothing in it is resolved or run."""
+        path = self.path / "config.yaml"
+        text = read_text(path, 2**20)
+        try:
+            if "*" in text and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+                raise yaml.YAMLError("a saved config has no aliases")
+            settings = yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        except yaml.YAMLError as error:
+            raise UserError(f"{path} is damaged: {error}") from error
+        if not isinstance(settings, dict):
+            raise UserError(f"{path} is damaged: it holds no settings.")
+        return settings
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        text = yaml.dump(settings, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True)
+        write_atomically(self.path / "config.yaml", text.encode())
+
+    def meta(self) -> dict[str, Any]:
+        meta = read_json(self.path / "meta.json")
+        if meta:
+            check_format(meta.get("format_version"), self.path / "meta.json")
+        return meta
+
+    def update_meta(self, **entries: Any) -> None:
+        write_json(self.path / "meta.json", {"format_version": FORMAT_VERSION} | self.meta() | entries)
+
+    def summary(self) -> dict[str, Any]:
+        return {"status": "running", "step": 0, "metrics": {}, "best": None} | read_json(self.path / "summary.json")
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        write_json(self.path / "summary.json", summary)
+
+    def has_progress(self) -> bool:
+        with suppress(FileNotFoundError):
+            if self.history.path.stat().st_size:
+                return True
+        return any(self.checkpoints.glob("*.pt"))
+
+    @contextmanager
+    def keeping_log(self, earlier: Sequence[logging.LogRecord]) -> Iterator[None]:
+        handler = _LogFile(self.path / "train.log", encoding="utf-8", delay=True)
+        handler.setFormatter(LogFormat("%(asctime)s %(kind)s%(message)s"))
+        for record in earlier:
+            handler.emit(record)
+        logging.getLogger("runner").addHandler(handler)
+        try:
+            yield
+        finally:
+            logging.getLogger("runner").removeHandler(handler)
+            with suppress(OSError):
+                handler.close()
+
+
+def read_sweep(folder: Path) -> dict[str, Any]:
+    """The folder's sweep.json, or nothing if it holds no sweep."""
+    sweep = read_json(folder / SWEEP_FILE)
+    if sweep:
+        check_format(sweep.get("format_version"), folder / SWEEP_FILE)
+    return sweep
+
+
+def find_runs(folders: Sequence[Path], allow_none: bool = False) -> list[Path]:
+    """The runs at or below the folders, each once. Runs that were set aside count only if named."""
+    found: dict[str, Path] = {}
+    for folder in folders:
+        if not folder.is_dir():
+            raise UserError(f"There is no folder {folder}.")
+        for place, inner, files in os.walk(folder):
+            if "meta.json" in files and "config.yaml" in files:
+                found.setdefault(os.path.realpath(place), Path(place))
+                inner.clear()
+            inner[:] = sorted(name for name in inner if not name.startswith(".") and not _SET_ASIDE.fullmatch(name))
+    if not found and not allow_none:
+        raise UserError(f"There are no runs in {', '.join(map(str, folders))}.")
+    return list(found.values())
+
+
+@contextmanager
+def claimed(folder: Path, restart: bool) -> Iterator[None]:
+    """Holds the folder's lock. The system releases it when the process dies, however it dies.
+
+    `restart` first sets an earlier run or sweep aside. A folder that ends up empty is removed.
+    """
+    if restart and any((folder / name).exists() for name in ("meta.json", SWEEP_FILE)):
+        with _locked(folder):
+            aside = stem = f"{folder}.old-{time.strftime('%Y%m%d-%H%M%S')}"
+            count = 1
+            while os.path.exists(aside):
+                aside, count = f"{stem}-{count}", count + 1
+            os.rename(folder, aside)
+        logging.getLogger(__name__).info(f"The earlier run was set aside as {aside}")
+    with _locked(folder):
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                if os.listdir(folder) == [_LOCK]:
+                    (folder / _LOCK).unlink()
+                    folder.rmdir()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except (FileExistsError, NotADirectoryError) as error:
+        raise UserError(
+            f"Cannot make the folder {folder}: a file is in the way. Choose another name or output_root."
+        ) from error
+    lock = FileLock(folder / _LOCK)
+    try:
+        lock.acquire(timeout=1)  # a killed run's loader workers need a moment to notice and let go
+    except Timeout:
+        raise UserError(
+            f"{folder} is locked: another process is running it. Wait for it, or choose another name."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class _PlainDumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+
+class _LogFile(logging.FileHandler):
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            super().emit(record)
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, by the write that matters."""

@@ -1,0 +1,101 @@
+"""Puts what the loop reports into the run's files, the loggers and the terminal."""
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from runner.loggers.interface import Loggers
+from runner.metrics import Metrics
+from runner.storage.checkpoints import Checkpoints
+from runner.storage.directory import FORMAT_VERSION, RunDirectory
+from runner.storage.files import strict_json
+from runner.text import file_stem
+from runner.training.display import Display
+from runner.training.progress import Progress
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+class Recorder:
+    """Only rank 0's recorder writes. `header` is what every checkpoint carries beside the training state."""
+
+    def __init__(
+        self,
+        run: RunDirectory,
+        progress: Progress,
+        header: dict[str, Any],
+        loggers: Loggers,
+        display: Display,
+        writes: bool,
+    ) -> None:
+        self._run = run
+        self._progress = progress
+        self._header = header
+        self._loggers = loggers
+        self._display = display
+        self._writes = writes
+        self._saved = (progress.step, progress.closed_step)
+
+    def log(self, row: Metrics) -> None:
+        self._progress.latest |= row
+        if self._writes:
+            self._run.history.append(row)
+            self._loggers.log(strict_json(row))
+            self._display.show_row(row)
+
+    def log_test(self, scores: Metrics) -> None:
+        self._progress.latest |= scores
+        if self._writes:
+            self._run.history.add_to_step(self._progress.step, scores)
+            self._loggers.log(strict_json(scores) | {"step": self._progress.step})
+
+    def log_pictures(self, pictures: Mapping[str, "Image"]) -> None:
+        if self._writes and pictures:
+            folder = self._run.path / "pictures"
+            folder.mkdir(exist_ok=True)
+            files = [folder / f"{index}_{file_stem(name)}.jpg" for index, name in enumerate(pictures)]
+            for file, picture in zip(files, pictures.values(), strict=True):
+                file.unlink(missing_ok=True)
+                picture.convert("RGB").save(file, quality=90)
+            self._loggers.log_images(self._progress.step, files)
+
+    def advance(self, progress: Progress) -> None:
+        if self._writes:
+            self._display.advance(progress)
+
+    def save(self, state: Callable[[], dict[str, Any]], progress: Progress) -> None:
+        # Saving one state twice would push the only older checkpoint out.
+        if not self._writes or self._saved == (progress.step, progress.closed_step):
+            return
+        training, best = state(), progress.best
+        selected = best["selected"] if best and best["selected"] in training else "model"
+        checkpoint = {
+            "format_version": FORMAT_VERSION,
+            "step": progress.step,
+            "selected": selected,
+            "best": best,
+        }
+        self._run.history.flush_to_disk()  # a checkpoint must never be ahead of the history
+        is_best = best is not None and best["step"] == progress.step
+        Checkpoints(self._run).save(checkpoint | self._header | training, is_best)
+        self._saved = (progress.step, progress.closed_step)
+        self.summarize("running")
+
+    def summarize(self, status: str) -> None:
+        if self._writes:
+            self._run.write_summary(summary_of(self._progress, status))
+
+
+def summary_of(progress: Progress, status: str) -> dict[str, Any]:
+    perf = {
+        "seconds": sum(progress.seconds.values()),
+        "phases": progress.seconds,
+        "peak_memory_mb": progress.peak_memory_mb,
+    }
+    return {
+        "status": status,
+        "step": progress.step,
+        "metrics": progress.latest,
+        "best": progress.best,
+        "perf": perf,
+    }

@@ -1,0 +1,89 @@
+"""The objects that a step uses, and the part of them that a checkpoint holds."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from runner.clock import Clock
+from runner.seeds import derive, seed_globals
+from runner.tasks.task import Task
+from runner.training.ema import Ema
+from runner.training.optimizer import Optimizer
+from runner.training.precision import Precision
+from runner.training.progress import Diverged, Progress
+from runner.training.readings import Readings
+from runner.training.world import World
+
+
+@dataclass
+class TrainState:
+    model: nn.Module  # bare: what is evaluated and saved
+    task: Task
+    optimizer: Optimizer
+    schedule: Callable[[int], float]
+    precision: Precision
+    ema: Ema | None
+    clock: Clock
+    world: World
+    seed: int
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        self.progress = Progress()
+        self.readings = Readings(self.progress, self.world, each_step=self.precision.device.type != "cuda")
+        self._replica = self.world.replicate(self.model, self.precision.device)
+        self.network: Any = torch.compile(self._replica) if self.compile else self._replica
+
+    def seed_forward(self, step: int, micro_batch: int, count: int) -> None:
+        # Numbered across ranks, so that two ranks draw what one rank draws with two micro-batches.
+        place = self.world.rank * count + micro_batch
+        seed_globals(derive(self.seed, "forward", step, place), self.precision.device)
+
+    def syncing_gradients(self, sync: bool) -> AbstractContextManager[Any]:
+        if sync or not isinstance(self._replica, DistributedDataParallel):
+            return nullcontext()
+        return self._replica.no_sync()
+
+    def candidates(self) -> dict[str, nn.Module]:
+        """The models to validate, by the prefix of their metrics."""
+        return {"val": self.model} | ({"val_ema": self.ema.model} if self.ema else {})
+
+    def check_finite(self) -> None:
+        """Raises Diverged unless every step so far, and the weights that they left, are finite."""
+        self.readings.settle()
+        statistics = [buffer for name, buffer in self.model.named_buffers() if "running_" in name]
+        largest = nn.utils.get_total_norm([*self.model.parameters(), *statistics], math.inf)
+        if self.world.largest(int(not largest.isfinite()))[0]:
+            raise Diverged(self.progress.step, "the weights or BatchNorm statistics are not finite")
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {
+            "model": _portable(self.model),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.precision.scaler.state_dict(),
+            "progress": self.progress.state_dict(),
+        }
+        return state | ({"ema": _portable(self.ema.model), "ema_updates": self.ema.updates} if self.ema else {})
+
+    def load_state_dict(self, state: dict[str, Any], same_groups: bool = True) -> None:
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"], same_groups)
+        if state["scaler"]:  # empty unless the run was in fp16 when it was saved
+            self.precision.scaler.load_state_dict(state["scaler"])
+        if self.ema:
+            self.ema.restore(state.get("ema", state["model"]), state.get("ema_updates", 0))
+        self.progress.load_state_dict(state["progress"])
+
+
+def _portable(model: nn.Module) -> dict[str, Any]:
+    state = model.state_dict()  # edited in place: it carries the version of each module's format
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = value.cpu().contiguous()
+    return state
