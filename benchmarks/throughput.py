@@ -134,11 +134,11 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
     overrides = prepare(
         [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2"], sweeping=False
     )
-    settings = make_job(Composer().compose(overrides), []).settings
-    built = build.build_experiment(settings, build.load_data(settings), build.Placement(contenders.device(), workers))
+    config = make_job(Composer().compose(overrides), []).config
+    built = build.build_experiment(config, build.load_data(config), build.Placement(contenders.device(), workers))
     with reusing_memory():  # as in a run
         batches = (step[0] for step in built.train_batches.from_step(0))
-        return _two_epochs(batches, int(built.trainer.clock.steps_per_epoch))
+        return _two_epochs(batches, int(built.state.clock.steps_per_epoch))
 
 
 def loading(setup: Setup) -> Rows:

@@ -1,56 +1,22 @@
-"""Everything that a shipped config names as a `_target_`.
+"""Everything that a shipped config names as a `_target_`, imported from its home on first use.
 
 Saved configs outlive refactors, so these names and their arguments never change.
 """
 
-from runner.data.custom import custom_data
-from runner.data.readers.cifar import cifar10, cifar100
-from runner.data.readers.coco import coco
-from runner.data.readers.digits import digits
-from runner.data.readers.fashion_mnist import fashion_mnist
-from runner.data.readers.folders import image_folder
-from runner.data.readers.shapes import shapes
-from runner.data.readers.table import label_table
-from runner.data.samplers import (
-    BalancedSampler,
-    EpochSampler,
-    EpochSubsetSampler,
-    RepeatFactorSampler,
-    StreamSampler,
-    StreamSubsetSampler,
-)
-from runner.loggers.tensorboard import TensorBoardLogger
-from runner.loggers.wandb_logger import WandbLogger
-from runner.models.classifiers import timm_classifier, torchvision_classifier
-from runner.models.detectors import backbone_detector, torchvision_detector
-from runner.models.small import mlp, small_cnn
-from runner.tasks.classification import Classification
-from runner.tasks.detection import Detection
+from pkgutil import resolve_name
+from typing import Any
 
-__all__ = [
-    "BalancedSampler",
-    "Classification",
-    "Detection",
-    "EpochSampler",
-    "EpochSubsetSampler",
-    "RepeatFactorSampler",
-    "StreamSampler",
-    "StreamSubsetSampler",
-    "TensorBoardLogger",
-    "WandbLogger",
-    "backbone_detector",
-    "cifar10",
-    "cifar100",
-    "coco",
-    "custom_data",
-    "digits",
-    "fashion_mnist",
-    "image_folder",
-    "label_table",
-    "mlp",
-    "shapes",
-    "small_cnn",
-    "timm_classifier",
-    "torchvision_classifier",
-    "torchvision_detector",
-]
+from runner.config.catalog import ENTRIES
+
+_HOMES = {entry.name: entry.home for entry in ENTRIES.values() if entry.target != entry.home}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'runner.components' has no attribute {name!r}")
+    return resolve_name(":".join(_HOMES[name].rsplit(".", 1)))
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 from rich import box
@@ -54,6 +55,17 @@ def logging_to_terminal() -> Iterator[None]:
         logger.removeHandler(handler)
         logger.setLevel(level)
         logger.propagate = propagate
+
+
+@contextmanager
+def collected_log() -> Iterator[list[logging.LogRecord]]:
+    """Also keeps what is logged in the block, as during set-up, when train.log cannot exist yet."""
+    handler = BufferingHandler(10_000)
+    logging.getLogger("runner").addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logging.getLogger("runner").removeHandler(handler)
 
 
 def say(text: str) -> None:

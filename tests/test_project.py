@@ -27,7 +27,7 @@ LAYERS = [
     {"sweeping"},
     {"jobs", "inference"},
     {"build", "components", "analysis"},
-    {"config", "training"},
+    {"training", "config"},
     {"tasks", "models"},
     {"data", "coco", "storage", "loggers"},
     {"clock", "errors", "extras", "machine", "seeds", "terminal", "text", "metrics", "packed", "version"},

@@ -5,7 +5,7 @@ from typing import Any
 
 from runner.cli.train import compose
 from runner.config.compose import Composer
-from runner.config.tree import Settings
+from runner.config.schema import Config
 from runner.errors import UserError
 from runner.jobs.single import make_job
 from runner.terminal import say, show_table
@@ -25,24 +25,24 @@ def check(args: argparse.Namespace) -> tuple[int, Any]:
     checker = Checker()
     for warning in warnings:
         checker.note("warning", warning)
-    for label, settings in jobs.items():
-        checker.check(settings, f"{label}: " if label else "")
+    for label, config in jobs.items():
+        checker.check(config, f"{label}: " if label else "")
     report: dict[str, Any] = checker.report | {"jobs": count}
     _show(report)
     return 2 * any(problem["level"] == "error" for problem in report["problems"]), report
 
 
-def _jobs(args: argparse.Namespace) -> tuple[dict[str, Settings], list[str], int]:
-    """One job's settings for each arm, the config's warnings, and the number of jobs."""
+def _jobs(args: argparse.Namespace) -> tuple[dict[str, Config], list[str], int]:
+    """One job's config for each arm, the config's warnings, and the number of jobs."""
     composer = Composer([args.config_dir] if args.config_dir else [])
     config, is_sweep = compose(args, composer)
     if not is_sweep:
         job = make_job(config, [])
-        return {"": job.settings}, job.warnings, 1
+        return {"": job.config}, job.warnings, 1
     from runner.sweeping.plan import plan_sweep
 
     plan = plan_sweep(composer, config)
-    return {point.arm: point.settings for point in plan.samples}, plan.warnings, plan.count
+    return {point.arm: point.config for point in plan.samples}, plan.warnings, plan.count
 
 
 def _show(report: dict[str, Any]) -> None:

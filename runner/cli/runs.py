@@ -18,9 +18,9 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
         from runner.sweeping.sweep import resume_sweep
 
         return resume_sweep(args.directory, args.overrides, args.trust, config_dirs), None
-    from runner.jobs.job import run_job
     from runner.jobs.saved_job import job_to_resume
     from runner.jobs.single import show_outcome
+    from runner.jobs.start import run_job
 
     outcome = run_job(job_to_resume(args.directory, args.overrides, args.trust, config_dirs))
     if os.environ.get("RANK", "0") == "0":

@@ -4,11 +4,11 @@ import argparse
 import os
 from collections.abc import Sequence
 
-from hydra._internal.utils import get_args_parser
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.config.compose import Composer
+from runner.config.hydra_internals import argument_parser
 from runner.config.overrides import key_of, prepare
 from runner.errors import UserError
 from runner.jobs.single import show_outcome, train_composed
@@ -16,7 +16,7 @@ from runner.version import VERSION
 
 
 def parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace, Composer]:
-    parser = get_args_parser()
+    parser = argument_parser()
     parser.prog = "runner"
     args = parser.parse_intermixed_args(arguments)
     if args.experimental_rerun:

@@ -5,47 +5,20 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from runner.config.catalog import KEYS, keys_with
+from runner.config.keys import UNSET, Role
 from runner.config.secrets import HIDDEN, redact
 from runner.config.tree import Settings, flatten, get, under
 
-# These hold for one invocation and are never carried into the next.
-ONE_TIME = ("allow_changes", "restart", "trainer.stop_after_steps", "trainer.stop_after_minutes")
-DATA_PATHS = (
-    "data.root",
-    "data.images",
-    "data.train_annotations",
-    "data.val_annotations",
-    "data.test_annotations",
-)
-# These change where and how fast a run goes, not what it learns.
-HARMLESS = (
-    *ONE_TIME,
-    "name",
-    "output_root",
-    "logger",
-    "data.workers",
-    "data.cache_mb",
-    "task.evaluator",
-    "task.pictures",
-    "trainer.log_every_steps",
-    "trainer.checkpoint_every_steps",
-    "trainer.checkpoint_every_minutes",
-    "trainer.profile",
-)
-# These keep the experiment the same, but may change its rounding.
-HARDWARE = ("trainer.device", "trainer.processes", "trainer.threads")
-# A checkpoint's position and state only mean something while these stay as they were.
-FIXED = (
-    "model",
-    "sampler",
-    "data.batch_size",
-    "trainer.steps_per_epoch",
-    "optimizer._target_",
-    "optimizer.amsgrad",
-    "task._target_",
-)
+ONE_TIME = keys_with(Role.ONE_TIME)
+DATA_PATHS = keys_with(Role.PLACE)
+HARMLESS = (*keys_with(Role.ONE_TIME, Role.HARMLESS), "logger")
+HARDWARE = keys_with(Role.HARDWARE)
+FIXED = (*keys_with(Role.FIXED), "model", "sampler", "optimizer._target_", "task._target_")
 # A run saves what it resolved these to. Asking for the open value again is no change.
-RESOLVED = {"model.pretrained": True, "trainer.threads": None, "monitor.metric": None, "monitor.mode": None}
+RESOLVED = {name: key.open_value for name, key in KEYS.items() if key.open_value is not UNSET}
+# Released sweeps hold a hash of these, in this order.
+_FIRST_PATHS = ("data.root", "data.images", "data.train_annotations", "data.val_annotations", "data.test_annotations")
 
 
 @dataclass(frozen=True)
@@ -69,11 +42,24 @@ def identity(settings: Settings) -> str:
 
 
 def data_place(settings: Settings) -> str:
-    return _hashed([get(settings, key) for key in DATA_PATHS])
+    later = [value for key in DATA_PATHS if key not in _FIRST_PATHS and (value := get(settings, key))]
+    return _hashed([*(get(settings, key) for key in _FIRST_PATHS), *later])
 
 
 def _hashed(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def chosen_before(requested: Settings, saved: Settings) -> Settings:
+    """What a saved run chose for the keys that the request leaves open."""
+    chosen = {
+        key: get(saved, key)
+        for key, open_value in RESOLVED.items()
+        if get(requested, key, "") is open_value and get(saved, key)
+    }
+    if get(requested, "monitor.metric") not in (None, get(saved, "monitor.metric")):
+        chosen.pop("monitor.mode", None)  # it belonged to the other metric
+    return chosen
 
 
 def differences(old: Settings, new: Settings) -> list[Change]:

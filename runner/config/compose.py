@@ -9,10 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hydra import version
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
@@ -22,10 +18,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from runner import extras
 from runner.config import shipped
+from runner.config.hydra_internals import new_hydra
 from runner.config.overrides import key_of
+from runner.config.sections import unknown_key
 from runner.config.source import FolderSource
 from runner.config.tree import Settings
-from runner.config.validate import unknown_key
 from runner.errors import UserError, nearest
 
 _PLUGINS = {
@@ -44,13 +41,10 @@ class Composer:
         self.config_name = config_name
         version.setbase("1.3")
         Plugins.instance().register(FolderSource)
-        search_path = create_config_search_path(None)
-        for folder in [*self.config_dirs, shipped.CONF]:
-            if not folder.is_dir():
-                raise UserError(f"The config folder {folder} does not exist.")
-            provider = "main" if folder == shipped.CONF else "command-line"
-            search_path.prepend(provider, f"runner://{folder}", SearchPathQuery(provider="schema"))
-        self.hydra = Hydra(task_name="runner", config_loader=ConfigLoaderImpl(search_path))
+        if absent := [folder for folder in self.config_dirs if not folder.is_dir()]:
+            raise UserError(f"The config folder {absent[0]} does not exist.")
+        places = [*(("command-line", folder) for folder in self.config_dirs), ("main", shipped.CONF)]
+        self.hydra = new_hydra([(provider, f"runner://{folder}") for provider, folder in places])
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):

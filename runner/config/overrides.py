@@ -9,28 +9,15 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config import rules
+from runner.config.catalog import keys_with
+from runner.config.keys import Spelling
 from runner.config.shipped import OPEN_MAPPINGS, known_keys
 from runner.config.tree import under
 from runner.errors import UserError
 
-INPUT_PATHS = (
-    "init_from",
-    "data.root",
-    "data.images",
-    "data.train_annotations",
-    "data.val_annotations",
-    "data.test_annotations",
-)
-OUTPUT_PATHS = ("name", "output_root", "hydra.run.dir", "hydra.sweep.dir")
-_TEXT = (
-    "model.pretrained",
-    "data.file_column",
-    "data.label_column",
-    "data.split_column",
-    "logger.wandb.project",
-    "logger.wandb.entity",
-    "logger.wandb.group",
-)
+INPUT_PATHS = keys_with(Spelling.INPUT_PATH)
+OUTPUT_PATHS = (*keys_with(Spelling.OUTPUT_PATH), "hydra.run.dir", "hydra.sweep.dir")
+_TEXT = keys_with(Spelling.TEXT)
 
 
 def key_of(override: str) -> str:

@@ -16,6 +16,11 @@ _PRECISIONS = {
 }
 
 
+def anything(value: Any) -> Any:
+    """For an argument that the component itself checks."""
+    return value
+
+
 def _unquoted(value: Any) -> Any:
     """A number in quotes, or from an environment variable, arrives as text."""
     for kind in (int, float) if isinstance(value, str) else ():
@@ -126,32 +131,32 @@ def precision(value: Any) -> str:
     raise ValueError("one of fp32, bf16, fp16")
 
 
-def _device(value: Any) -> str:
+def device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", str(value).lower()):
         raise ValueError("one of auto, cpu, cuda, cuda:N, mps")
     return str(value).lower()
 
 
-def _pretrained(value: Any) -> bool | str:
+def pretrained(value: Any) -> bool | str:
     if value is None or str(value).lower() in ("true", "false", "yes", "no", "none"):
         return str(value).lower() in ("true", "yes")
     is_file = text(value).endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors")) or os.path.isfile(path(value))
     return path(value) if is_file else text(value)
 
 
-def _count_or_fraction(value: Any) -> float:
+def count_or_fraction(value: Any) -> float:
     try:
         return whole()(value) if isinstance(value, int) or value > 1 else number(0, 1, "(]")(value)
     except (ValueError, TypeError):
         raise ValueError("a count of images, or a fraction between 0 and 1") from None
 
 
-def _factors(value: Any) -> dict[str, float]:
+def factors(value: Any) -> dict[str, float]:
     # `param_groups.lr_factors.backbone.body=0.1` arrives nested, and means the pattern backbone.body.
     flat = {}
     for key, inner in mapping(value).items():
         if isinstance(inner, dict):
-            flat.update({f"{key}.{name}": factor for name, factor in _factors(inner).items()})
+            flat.update({f"{key}.{name}": factor for name, factor in factors(inner).items()})
         else:
             try:
                 flat[str(key)] = number()(inner)
@@ -160,14 +165,14 @@ def _factors(value: Any) -> dict[str, float]:
     return flat
 
 
-def _metric(value: Any) -> str:
+def metric(value: Any) -> str:
     name = text(value)
     if name.startswith(("train/", "test/", "perf/", "lr/")):
         raise ValueError("a validation metric, such as val/loss")
     return name if name.startswith(("val/", "val_ema/")) else f"val/{name}"
 
 
-def _matching(pattern: str, wanted: str) -> Rule:
+def matching(pattern: str, wanted: str) -> Rule:
     def rule(value: Any) -> str:
         if not re.fullmatch(pattern, text(value)):
             raise ValueError(wanted)
@@ -176,80 +181,5 @@ def _matching(pattern: str, wanted: str) -> Rule:
     return rule
 
 
-_positive = number(ends="()")
-_share = number(0, 1, "(]")
-
-_BY_RULE: list[tuple[Rule, str]] = [
-    (
-        optional(text),
-        "name data.file_column data.label_column data.split_column logger.wandb.entity logger.wandb.group",
-    ),
-    (text, "model.name model.backbone"),
-    (path, "output_root"),
-    (
-        optional(path),
-        "init_from data.root data.images data.train_annotations data.val_annotations data.test_annotations",
-    ),
-    (boolean, "allow_changes restart optimizer.nesterov optimizer.amsgrad sampler.group_by_aspect"),
-    (
-        boolean,
-        "trainer.sync_bn trainer.compile trainer.deterministic trainer.profile data.flip data.skip_unreadable",
-    ),
-    (optional(boolean), "trainer.channels_last"),
-    (
-        whole(0),
-        "seed sampler.subset_seed data.cache_mb task.pictures data.val_images data.test_images data.crop_padding",
-    ),
-    (
-        whole(),
-        "trainer.epochs trainer.accumulate trainer.processes trainer.log_every_steps trainer.eval_every_epochs",
-    ),
-    (whole(), "data.batch_size data.train_images model.depth model.fpn_channels model.head_width"),
-    (optional(whole(0)), "data.workers scheduler.warmup_steps"),
-    (optional(whole()), "trainer.max_steps trainer.steps_per_epoch trainer.stop_after_steps trainer.threads"),
-    (optional(whole()), "trainer.checkpoint_every_steps monitor.patience sampler.subset_size"),
-    (optional(whole()), "data.eval_batch_size data.image_size data.eval_size data.max_size"),
-    (number(), "optimizer.lr optimizer.weight_decay optimizer.eps task.mixup_alpha task.cutmix_alpha"),
-    (_positive, "lr_scale trainer.initial_loss_scale trainer.clip.threshold scheduler.gamma"),
-    (optional(_positive), "trainer.stop_after_minutes trainer.checkpoint_every_minutes"),
-    (
-        optional(number()),
-        "param_groups.norm_weight_decay param_groups.bias_weight_decay param_groups.bias_lr_factor",
-    ),
-    (optional(number()), "scheduler.warmup_epochs task.mixup_off_epoch"),
-    (number(0, 1), "optimizer.momentum model.dropout task.label_smoothing"),
-    (number(0, 1, "[]"), "scheduler.warmup_fraction scheduler.warmup_start scheduler.final_factor"),
-    (_share, "sampler.subset_ratio sampler.threshold data.min_crop_area data.eval_crop"),
-    (number(0, 1, "()"), "data.val_fraction"),
-    (optional(number(0, 1)), "trainer.ema_decay"),
-    (optional(number(1)), "data.shrink"),
-    (number(0, math.inf, "(]"), "trainer.clip.p"),
-    (precision, "trainer.amp trainer.eval_amp"),
-    (_device, "trainer.device"),
-    (_pretrained, "model.pretrained"),
-    (optional(_count_or_fraction), "data.eval_subset"),
-    (optional(_metric), "monitor.metric"),
-    (optional(one_of("max", "min")), "monitor.mode"),
-    (one_of("none", "norm", "norm_per_param", "value", "auto"), "trainer.clip.mode"),
-    (one_of("none", "stats", "all"), "trainer.freeze_bn"),
-    (one_of("none", "basic", "strong"), "data.augment"),
-    (one_of(1, 3), "data.channels"),
-    (one_of(4, 8), "model.min_stride"),
-    (one_of("fasterrcnn", "retinanet", "fcos", "maskrcnn", "keypointrcnn"), "model.detector"),
-    (optional(one_of("bbox", "segm", "keypoints")), "task.iou_type"),
-    (one_of("auto", "pycocotools", "hotcoco"), "task.evaluator"),
-    (one_of("auto", "online", "offline", "disabled"), "logger.wandb.mode"),
-    (list_of(text), "param_groups.no_decay param_groups.freeze"),
-    (list_of(number(0, 1), 2, 2), "optimizer.betas"),
-    (list_of(whole(), 1), "model.widths"),
-    (optional(list_of(_positive)), "scheduler.milestones data.keypoint_sigmas"),
-    (list_of(_positive, 2, 2), "data.scale_range"),
-    (_factors, "param_groups.lr_factors"),
-    (mapping, "model.options"),
-    (list_of(_matching(r".{1,64}", "of at most 64 characters")), "logger.wandb.tags"),
-    (
-        optional(_matching(r"[^/\\,#?%:]{1,128}", r"a name without any of / \ , # ? % :")),
-        "logger.wandb.project",
-    ),
-]
-RULES = {key: rule for rule, keys in _BY_RULE for key in keys.split()}
+positive = number(ends="()")
+share = number(0, 1, "(]")

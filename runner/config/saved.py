@@ -10,10 +10,11 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config import shipped
+from runner.config import catalog, shipped
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, resolve
 from runner.config.overrides import key_of, prepare
+from runner.config.schema import Config
 from runner.config.secrets import HIDDEN
 from runner.config.tree import Settings, flatten, get, put
 from runner.config.validate import validate
@@ -41,15 +42,7 @@ def foreign_code(value: Any, key: str = "") -> Iterator[str]:
 
 def _is_shipped_target(key: str, value: Any) -> bool:
     place = re.fullmatch(r"(task|model|data|optimizer|sampler|logger\.[^.]+)\._target_", key)
-    if not place:
-        return False
-    group = place.group(1).partition(".")[0]
-    return any(
-        value == v
-        for found in shipped.options(group).values()
-        for k, v in flatten(found).items()
-        if k.endswith("_target_")
-    )
+    return bool(place and catalog.entry_of(place.group(1).partition(".")[0], {"_target_": value}))
 
 
 def require_trust(found: Sequence[str], origin: object) -> None:
@@ -62,7 +55,7 @@ def require_trust(found: Sequence[str], origin: object) -> None:
 
 def reopen(
     saved: Settings, overrides: Sequence[str], *, trust: bool, origin: object, config_dirs: Sequence[str] = ()
-) -> tuple[Settings, list[str]]:
+) -> tuple[Config, list[str]]:
     """The saved settings with the user's overrides applied, validated."""
     foreign = list(foreign_code(saved))
     if not trust:

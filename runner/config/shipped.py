@@ -7,6 +7,8 @@ from typing import Any
 
 import yaml
 
+from runner.config import catalog
+from runner.config.catalog import Entry
 from runner.config.tree import Settings, flatten, merged, under
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -17,13 +19,6 @@ SWEEPS = CONF.parent / "sweeps"
 COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
 GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
 OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options")  # these take any key
-
-# Arguments of torch's optimizers that the files leave at torch's defaults.
-_TORCH_ARGUMENTS = {
-    "torch.optim.SGD": {"dampening", "maximize", "foreach", "fused"},
-    "torch.optim.Adam": {"maximize", "foreach", "fused", "capturable", "decoupled_weight_decay"},
-    "torch.optim.AdamW": {"maximize", "foreach", "fused", "capturable"},
-}
 
 
 def load_yaml(text: str) -> Any:
@@ -54,40 +49,26 @@ def options(group: str) -> dict[str, Settings]:
     return {name: option(group, name) for name in names}
 
 
-def defaults_for(group: str, section: Settings) -> Settings | None:
-    """The shipped file that a section is an instance of, or None for the user's own component."""
-    if group == "trainer":
-        return option("trainer", "default")
-    marker = "name" if group == "scheduler" else "_target_"
-    alike = [found for found in options(group).values() if found.get(marker) == section.get(marker)]
-    return alike[0] if alike else None
+def defaults_of(entry: Entry) -> Settings:
+    found = option(entry.group, entry.file)
+    return copy.deepcopy(found[entry.file] if entry.group == "logger" else found)
 
 
-def keys_of(defaults: Settings) -> set[str]:
-    return set(defaults) | _TORCH_ARGUMENTS.get(defaults.get("_target_", ""), set())
+def keys_of(group: str, defaults: Settings) -> set[str]:
+    """The keys that a section with these defaults may have."""
+    entry = catalog.entry_of(group, defaults)
+    return {*defaults, *(entry.keys if entry else ())}
 
 
 @cache
 def known_keys() -> frozenset[str]:
-    """Every dotted key that some shipped file defines."""
-    keys = set(flatten(root()))
+    """Every dotted key that a shipped file or component has."""
+    keys = {*flatten(root()), *catalog.KEYS}
     for group in GROUPS:
         for found in options(group).values():
             keys |= set(flatten(found, f"{group}."))
-            keys |= {f"{group}.{key}" for key in keys_of(found) if not found.get(key)}
     closed = (key for key in keys if not key.endswith("_target_") and not under(key, *OPEN_MAPPINGS))
     return frozenset([*closed, *OPEN_MAPPINGS])
-
-
-@cache
-def targets() -> frozenset[str]:
-    return frozenset(
-        value
-        for group in GROUPS
-        for found in options(group).values()
-        for key, value in flatten(found).items()
-        if key.endswith("_target_")
-    )
 
 
 @cache

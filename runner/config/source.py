@@ -9,6 +9,7 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSou
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.hydra_internals import file_header
 from runner.config.shipped import CONF, SWEEPS
 from runner.errors import UserError
 from runner.text import read_text
@@ -62,7 +63,7 @@ class FolderSource(ConfigSource):
         if config_path.startswith("logger/") and "_target_" in config:
             # Flat files in a group that takes a list would merge into one logger.
             config = OmegaConf.create({file.stem: config})
-        header = self._get_header_dict(text.lstrip().removeprefix("---").expandtabs())
+        header = file_header(text.lstrip().removeprefix("---").expandtabs())
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
 
     def available(self) -> bool:

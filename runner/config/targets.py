@@ -9,7 +9,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
-from runner.config import shipped
+from runner.config import catalog
 from runner.config.tree import Settings
 from runner.errors import UserError, nearest
 
@@ -18,7 +18,7 @@ def locate(node: Settings, key: str) -> Callable[..., Any]:
     target = str(node["_target_"])
     # Only now does the working directory become importable: with shipped components alone, a run
     # opened from inside a stranger's folder must import nothing from it.
-    if target not in shipped.targets() and os.getcwd() not in sys.path:
+    if target not in catalog.ENTRIES and os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
     try:
         found = get_object(target)

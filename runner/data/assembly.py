@@ -16,6 +16,15 @@ log = logging.getLogger(__name__)
 _SHOWN_ERRORS = 10
 
 
+@dataclass(frozen=True)
+class Splitting:
+    """The data keys that say which of the images each split uses."""
+
+    val_fraction: float
+    eval_subset: float | None
+    skip_unreadable: bool = False
+
+
 @dataclass
 class Data:
     classes: list[str]
@@ -55,10 +64,8 @@ class Data:
 
 def assemble(
     source: Source,
+    options: Splitting,
     *,
-    val_fraction: float | None,
-    eval_subset: float | None,
-    skip_unreadable: bool,
     thorough: bool = False,
     classes: list[str] | None = None,
     only: str | None = None,
@@ -72,8 +79,8 @@ def assemble(
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
-    if "val" not in splits and "train" in splits and val_fraction and only in (None, "val"):
-        splits["train"], splits["val"] = hold_out(splits["train"], val_fraction)
+    if "val" not in splits and "train" in splits and only in (None, "val"):
+        splits["train"], splits["val"] = hold_out(splits["train"], options.val_fraction)
         problems.append(
             Problem(
                 "info",
@@ -86,7 +93,7 @@ def assemble(
     names = [name for name in ("train", "val", "test") if name in splits and only in (None, name)]
     splits = {name: splits[name].with_classes(classes, name) for name in names}
 
-    skipped = 0
+    skipped, skip_unreadable = 0, options.skip_unreadable
     for name, split in splits.items():
         # Skipping decodes everything first, so that the data's length never changes in mid-run.
         damaged = damaged_images(split, thorough or skip_unreadable)
@@ -99,7 +106,7 @@ def assemble(
             Problem("warning" if skip_unreadable else "error", f"{reason}{hint}") for reason in damaged.values()
         ]
     problems += thin_classes(splits) + identical_images(splits, thorough)
-    if eval_subset and "val" in splits:
-        splits["val"] = fixed_subset(splits["val"], eval_subset)
+    if options.eval_subset and "val" in splits:
+        splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
     return Data(classes, splits, problems, skipped, unsplit)

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Subset
 
-from runner.data.preprocessing import Preprocessing, View
+from runner.data.preprocessing import Preprocessing, Sizes, View
 from runner.data.splits import Source, Split, digest
 from runner.errors import UserError, some
 from runner.seeds import seed_globals
@@ -73,7 +73,7 @@ class CustomSplit(Split):
         ]
         return digest(len(self), self.classes, parts)
 
-    def preprocessing(self, **sizes: Any) -> Preprocessing:
+    def preprocessing(self, sizes: Sizes) -> Preprocessing:
         item = self._item(0)
         leaves = tree_leaves(item.get("image", item) if isinstance(item, dict) else item)
         shape = next((leaf.shape for leaf in leaves if getattr(leaf, "ndim", 0) == 3), (None, None, None))

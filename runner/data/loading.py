@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from runner.clock import ceil_div
 from runner.data.order import Order
+from runner.data.preprocessing import Prepared
 from runner.data.tensors import DRAWS_PER_SAMPLE, TensorImages
 from runner.errors import UserError
 from runner.machine import exit_with_parent
@@ -37,22 +38,24 @@ def move(batch: Any, device: torch.device) -> Any:
 @dataclass
 class Loader:
     dataset: Any
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[list[Any]], Any] | None  # None leaves it to the dataset
     device: torch.device
     workers: int
 
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Generator[Any, None, None]:
-        maker = _BatchMaker(self.dataset, self.collate)
+        prepared = self.dataset if isinstance(self.dataset, Prepared) else None
+        maker = _BatchMaker(
+            self.dataset, self.collate or (prepared.collate if prepared is not None else default_collate)
+        )
         made = _made_here(maker, requests) if in_process or not self.workers else self._made_by_workers(maker, requests)
-        finish = self.dataset.finish if type(self.dataset).__module__.startswith("runner.") else None
         with closing(made):
             for batch in made:
                 if isinstance(batch, UserError):
                     raise batch
                 batch = batch if self.device.type == "cpu" else move(batch, self.device)
-                if finish:
+                if prepared is not None:
                     with _openmp().limit(limits=1):  # idle OpenMP threads spin, on cores that the workers need
-                        batch = finish(batch)
+                        batch = prepared.finish(batch)
                 yield batch
 
     def _made_by_workers(self, maker: "_BatchMaker", requests: Iterable[Request]) -> Generator[Any, None, None]:

@@ -15,7 +15,7 @@ from runner.coco import masks
 from runner.coco.annotations import Annotations
 from runner.data.cache import ImageCache
 from runner.data.images import read_image, size_mismatch, upright_size
-from runner.data.preprocessing import Preprocessing, View
+from runner.data.preprocessing import Prepared, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest, files_digest
 from runner.errors import UserError
 from runner.packed import Names
@@ -112,15 +112,15 @@ class ObjectSplit(Split):
         points = {"keypoints": truth.keypoint_names, "skeleton": truth.skeleton} if truth.keypoint_names else {}
         return {"category_ids": truth.category_ids} | points
 
-    def preprocessing(self, **sizes: Any) -> Preprocessing:
-        side = sizes["image_size"] or 800
-        return Preprocessing("detection", 3, side, max_size=sizes["max_size"] or side * 5 // 3)
+    def preprocessing(self, sizes: Sizes) -> Preprocessing:
+        side = sizes.image_size or 800
+        return Preprocessing("detection", 3, side, max_size=sizes.max_size or side * 5 // 3)
 
     def dataset(self, view: View) -> "Objects":
         return Objects(self, view)
 
 
-class Objects:
+class Objects(Prepared):
     """Items are (image, target) as torchvision's detectors take them, already at the model's size.
 
     A training target has boxes (x1, y1, x2, y2), labels (from 1) and, where the model predicts them, masks

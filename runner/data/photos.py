@@ -13,7 +13,7 @@ from torchvision.transforms.v2 import functional as TF
 
 from runner.data.cache import ImageCache, interleaved
 from runner.data.images import read_image
-from runner.data.preprocessing import Normaliser, Preprocessing, View
+from runner.data.preprocessing import Normaliser, Prepared, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest, files_digest
 from runner.packed import Names
 
@@ -52,15 +52,15 @@ class PhotoSplit(Split):
     def fingerprint(self) -> str:
         return digest(files_digest(map(self.path, range(len(self))), len(self)), self.targets, self.classes)
 
-    def preprocessing(self, **sizes: Any) -> Preprocessing:
-        side = sizes["image_size"] or 224
-        crop = sizes["eval_size"] or side
+    def preprocessing(self, sizes: Sizes) -> Preprocessing:
+        side = sizes.image_size or 224
+        crop = sizes.eval_size or side
         plain = Preprocessing(
             "classification",
-            sizes["channels"],
+            sizes.channels,
             side,
             eval_size=crop,
-            eval_resize=round(crop / sizes["eval_crop"]),
+            eval_resize=round(crop / sizes.eval_crop),
         )
         return plain.normalised_like(plain)
 
@@ -68,9 +68,7 @@ class PhotoSplit(Split):
         return Photos(self, view)
 
 
-class Photos:
-    """Items stay uint8 until `finish` has them on the training device."""
-
+class Photos(Prepared):
     def __init__(self, split: PhotoSplit, view: View) -> None:
         prep = view.preprocessing
         assert prep.size and prep.channels and prep.eval_size and prep.eval_resize

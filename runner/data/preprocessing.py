@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -34,6 +35,17 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """The data keys from which a split makes its `Preprocessing`."""
+
+    image_size: int | None = None
+    eval_size: int | None = None
+    eval_crop: float = 1.0
+    max_size: int | None = None
+    channels: int = 3
+
+
+@dataclass(frozen=True)
 class View:
     """How to present a split: for evaluation, unless `training` says otherwise."""
 
@@ -48,6 +60,17 @@ class View:
     shrink: float | None = None
     scale_range: tuple[float, float] = (1.0, 1.0)
     cache_mb: float = 0
+
+
+class Prepared:
+    """A dataset of the runner's own, whose items stay uint8 until their batch is on the training device."""
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Used unless the task has its own."""
+        return default_collate(samples)
+
+    def finish(self, batch: Any) -> Any:
+        return batch
 
 
 class Normaliser:

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from runner.data.preprocessing import Preprocessing, View
+from runner.data.preprocessing import Preprocessing, Sizes, View
 from runner.errors import Problem, UserError, nearest, some
 from runner.seeds import derive, numpy_stream
 
@@ -54,7 +54,7 @@ class Split(ABC):
         """Changes with the samples and labels, and not with where they are stored."""
 
     @abstractmethod
-    def preprocessing(self, **sizes: Any) -> Preprocessing:
+    def preprocessing(self, sizes: Sizes) -> Preprocessing:
         """How to prepare this kind of image, given the data's size settings."""
 
     @abstractmethod
@@ -68,6 +68,10 @@ class Split(ABC):
 
     def stated_size(self, index: int) -> tuple[int, int] | None:
         """The width and height that the labels were drawn on."""
+        return None
+
+    def aspect_ratios(self) -> np.ndarray | None:
+        """Each image's width over its height, if the model sees them in their own shapes."""
         return None
 
     def class_counts(self) -> np.ndarray:

@@ -1,13 +1,13 @@
 """Small image sets that live in memory and are augmented a batch at a time."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from torch.nn import functional as F
 
-from runner.data.preprocessing import Normaliser, Preprocessing, View
+from runner.data.preprocessing import Normaliser, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest
 
 # The columns of a batch's random draws: one row for each sample.
@@ -49,13 +49,13 @@ class TensorSplit(Split):
     def fingerprint(self) -> str:
         return digest(self.images.numpy(), self.targets, self.classes)
 
-    def preprocessing(self, **sizes: Any) -> Preprocessing:
+    def preprocessing(self, sizes: Sizes) -> Preprocessing:
         # From a histogram, because a float sum would depend on the number of threads.
         counts = np.array([torch.bincount(plane.flatten(), minlength=256).numpy() for plane in self.images.unbind(1)])
         shares, levels = counts / counts.sum(axis=1, keepdims=True), np.arange(256) / 255
         mean = shares @ levels
         std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1e-4))
-        side = sizes["image_size"] or self.images.shape[-1]
+        side = sizes.image_size or self.images.shape[-1]
         return Preprocessing(
             "classification",
             len(mean),

@@ -16,9 +16,9 @@ from runner.coco.results import result_records
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
 from runner.config.tree import get
-from runner.data.assembly import Data, assemble
+from runner.data.assembly import Data, Splitting, assemble
 from runner.data.objects import ObjectSplit
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.inference.load import Trained
@@ -58,7 +58,7 @@ def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
     data = _load(trained, split_name)
     split = data.splits[split_name]
     batches = build.build_eval_batches(
-        trained.settings, split, _preprocessing(trained, split), trained.task, trained.place
+        trained.config, split, _preprocessing(trained, split), trained.task, trained.place
     )
     predictions = []
     with trained.running(), progress_bar(len(batches)) as bar:
@@ -72,7 +72,7 @@ def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
         _add_classes(evaluation, predictions, data.classes)
     elif type(trained.task) is Detection and isinstance(split, ObjectSplit):
         found = Detections.joined([image for batch in predictions for image in batch])
-        kinds = dict.fromkeys(["bbox", trained.settings["task"]["iou_type"]])
+        kinds = dict.fromkeys(["bbox", trained.config.node("task")["iou_type"]])
         evaluation.per_class = [
             {"class": name, "objects": int(count)} | {f"{kind}_AP": scores.get(f"{kind}_AP/{name}") for kind in kinds}
             for name, count in zip(data.classes, split.class_counts(), strict=True)
@@ -84,15 +84,15 @@ def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
 
 
 def _load(trained: Trained, split_name: str) -> Data:
-    settings, recorded = trained.settings, trained.checkpoint["data"]["fingerprint"]
-    require_secrets(settings, "data")
-    elsewhere = any(get(settings, key) != get(trained.checkpoint["config"], key) for key in DATA_PATHS)
+    config, recorded = trained.config, trained.checkpoint["data"]["fingerprint"]
+    require_secrets(config.settings, "data")
+    elsewhere = any(get(config.settings, key) != get(trained.checkpoint["config"], key) for key in DATA_PATHS)
     try:
-        source = build.read_source(settings)
+        source = build.read_source(config)
     except UserError as error:
-        hint = "" if elsewhere or not settings["data"]["root"] else " If the data has moved, add data.root=PATH."
+        hint = "" if elsewhere or not config.data.root else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
-    options: dict[str, Any] = build.split_options(settings) | {"classes": trained.classes, "only": split_name}
+    options = build.data_options(Splitting, config)
 
     if elsewhere and list(source.splits) == ["train"]:
         # Other data with no splits is scored whole, unless it is the training data in a new place.
@@ -101,8 +101,8 @@ def _load(trained: Trained, split_name: str) -> Data:
             log.info(f"The data has no splits, so all of its {len(whole)} images are scored.")
             if len(whole) >= trained.checkpoint["data"]["images"]["train"]:
                 log.warning("If this data includes the training images, the score is too high.")
-            source, options["eval_subset"] = replace(source, splits={split_name: whole}), None
-    data = assemble(source, **options)
+            source, options = replace(source, splits={split_name: whole}), replace(options, eval_subset=None)
+    data = assemble(source, options, classes=trained.classes, only=split_name)
     data.raise_errors()
     data.log_problems()
     if data.fingerprints[split_name] != recorded.get(split_name):
@@ -127,9 +127,9 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
             "for it."
         )
     log.warning("The image size differs from training, so the score is not comparable with the recorded one.")
-    return replace(split.preprocessing(**trained.settings["data"]), channels=recorded.channels).normalised_like(
-        recorded
-    )
+    return replace(
+        split.preprocessing(build.data_options(Sizes, trained.config)), channels=recorded.channels
+    ).normalised_like(recorded)
 
 
 def _add_classes(evaluation: Evaluation, predictions: list[Any], classes: list[str]) -> None:

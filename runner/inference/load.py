@@ -16,7 +16,8 @@ from runner.build import Placement
 from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of
 from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
-from runner.config.tree import Settings, get, put, under
+from runner.config.schema import Config
+from runner.config.tree import get, put, under
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.machine import available_cores
@@ -46,7 +47,7 @@ _USED_KEYS = (
 class Trained:
     file: Path
     checkpoint: Checkpoint
-    settings: Settings
+    config: Config
     model: nn.Module
     task: Task
     place: Placement
@@ -62,13 +63,13 @@ class Trained:
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.settings["trainer"]["eval_amp"], self.place.device)
+        return Precision(self.config.trainer.eval_amp, self.place.device)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """With the threads of training, where this machine has them, so that the rounding is the same."""
-        config = self.settings["trainer"]
-        with hardware.torch_switches(min(config["threads"] or 1, available_cores()), config["deterministic"]):
+        trainer = self.config.trainer
+        with hardware.torch_switches(min(trainer.threads or 1, available_cores()), trainer.deterministic):
             yield
 
 
@@ -100,26 +101,26 @@ def open_trained(
     saved["logger"] = {}
     saved["trainer"] |= {"device": "auto", "processes": 1, "sync_bn": False}
     saved["data"]["workers"] = None
-    settings, warnings = reopen(saved, overrides, trust=True, origin=run, config_dirs=config_dirs)
+    config, warnings = reopen(saved, overrides, trust=True, origin=run, config_dirs=config_dirs)
     warnings += [f"{key} has no effect on a trained model." for key in typed if not under(key, *_USED_KEYS)]
     for warning in warnings:
         log.warning(warning)
     if any(under(key, "model") and not under(key, "model.options") for key in typed):
         raise UserError("A checkpoint fits only the model that it was trained with, so model cannot be overridden.")
-    require_secrets(settings, "model", "task")
+    require_secrets(config.settings, "model", "task")
 
-    device = hardware.choose_device(settings["trainer"]["device"])
+    device = hardware.choose_device(config.trainer.device)
     preprocessing = Preprocessing(**checkpoint["preprocessing"])
-    model, _ = build.build_model(settings, len(checkpoint["classes"]), checkpoint["class_details"], preprocessing)
+    model, _ = build.build_model(config, len(checkpoint["classes"]), checkpoint["class_details"], preprocessing)
     try:
         model.load_state_dict(selected_weights(checkpoint))
     except RuntimeError as error:
         raise UserError(f"{file} does not fit the model that its config builds today: {str(error)[:500]}") from error
     normalise_as(model, preprocessing)
-    build.place_model(settings, model, device)
-    task = build.build_task(settings, checkpoint["classes"])
-    resized = any(key in _SIZE_KEYS and get(settings, key) != get(checkpoint["config"], key) for key in typed)
-    resized |= get(settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
+    build.place_model(config, model, device)
+    task = build.build_task(config, checkpoint["classes"])
+    resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
+    resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
     return Trained(
-        file, checkpoint, settings, model.eval(), task, Placement(device, hardware.choose_workers(device, 1)), resized
+        file, checkpoint, config, model.eval(), task, Placement(device, hardware.choose_workers(device, 1)), resized
     )

@@ -79,7 +79,7 @@ def predict_files(
 
     detecting = isinstance(trained.task, Detection)
     split = _without_objects(files) if detecting else photos
-    batches = build.build_eval_batches(trained.settings, split, trained.preprocessing, trained.task, trained.place)
+    batches = build.build_eval_batches(trained.config, split, trained.preprocessing, trained.task, trained.place)
     answers: list[Prediction] = []
     log.info(f"Predicting on {len(files):,} image(s).")
     with trained.running(), progress_bar(len(files)) as bar:

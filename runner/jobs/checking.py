@@ -10,11 +10,11 @@ from typing import Any
 from runner import build
 from runner.build import Placement
 from runner.config import targets
-from runner.config.tree import Settings
-from runner.data.assembly import Data, assemble
+from runner.config.schema import Config
+from runner.data.assembly import Data, Splitting, assemble
 from runner.data.custom import CustomSplit
 from runner.errors import Problem, RunError, UserError, describe, explained
-from runner.jobs.invocation import early_log
+from runner.terminal import collected_log
 from runner.training import hardware
 from runner.training.evaluation import predictions_of
 from runner.training.loop import take_step
@@ -38,7 +38,7 @@ class Checker:
     @contextmanager
     def noting(self, prefix: str = "") -> Iterator[None]:
         """Turns the block's warnings and its refusal into problems."""
-        with early_log() as records:
+        with collected_log() as records:
             try:
                 yield
             except Diverged as error:
@@ -51,22 +51,22 @@ class Checker:
                 if record.levelno >= logging.WARNING:
                     self.note("warning", record.getMessage())
 
-    def check(self, settings: Settings, prefix: str = "") -> None:
+    def check(self, config: Config, prefix: str = "") -> None:
         with self.noting(prefix):
-            key = repr((build.reader_node(settings), build.split_options(settings)))
+            key = build.data_identity(config)
             if key not in self._data:
                 self._data[key] = None
-                self._data[key] = self._check_data(settings)
+                self._data[key] = self._check_data(config)
             if data := self._data[key]:
-                self._try_step(settings, data)
+                self._try_step(config, data)
 
-    def _check_data(self, settings: Settings) -> Data | None:
-        source = build.read_source(settings)
+    def _check_data(self, config: Config) -> Data | None:
+        source = build.read_source(config)
         first = not self.report["splits"]
         if first:
             self.report["classes"] = next((split.classes for split in source.splits.values()), [])
             self.report["splits"] = source.counts
-        data = assemble(source, **build.split_options(settings), thorough=True)
+        data = assemble(source, build.data_options(Splitting, config), thorough=True)
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
@@ -78,17 +78,17 @@ class Checker:
                     )
         return None if any(problem.level == "error" for problem in data.problems) else data
 
-    def _try_step(self, settings: Settings, data: Data) -> None:
-        config = settings["trainer"]
+    def _try_step(self, config: Config, data: Data) -> None:
+        trainer = config.trainer
         # One process takes every rank's share in turn, so that a micro-batch has its real size.
-        alone = settings | {
-            "trainer": config | {"accumulate": config["accumulate"] * config["processes"], "compile": False}
-        }
-        for name, node in settings["logger"].items():
+        alone = config.with_values(
+            {"trainer.accumulate": trainer.accumulate * trainer.processes, "trainer.compile": False}
+        )
+        for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
-        with hardware.torch_switches(config["threads"] or hardware.choose_threads(1), config["deterministic"]):
-            experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(config["device"]), 0))
-            t = experiment.trainer
+        with hardware.torch_switches(trainer.threads or hardware.choose_threads(1), trainer.deterministic):
+            experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device), 0))
+            t = experiment.state
             start = time.perf_counter()
             with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:
                 take_step(t, next(batches))

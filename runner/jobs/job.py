@@ -1,4 +1,4 @@
-"""A training job, and the way into it."""
+"""A training job, and how it ended."""
 
 import os
 import time
@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from runner.config.tree import Settings
-from runner.jobs.resume_rules import admit
-from runner.storage.directory import RunDirectory, claimed
+from runner.config.schema import Config
 
 
 @dataclass(frozen=True)
@@ -25,12 +23,13 @@ class Membership:
 
 @dataclass(frozen=True)
 class Job:
-    settings: Settings
+    config: Config
     directory: Path
     choices: dict[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sweep: Membership | None = None
+    cwd: str = field(default_factory=os.getcwd)  # where the command was given
     started: float = field(default_factory=time.time)  # when the invocation began
 
 
@@ -53,20 +52,3 @@ class Outcome:
 def is_rank() -> bool:
     """Whether torch's elastic launcher started this process."""
     return "WORLD_SIZE" in os.environ and "RANK" in os.environ
-
-
-def run_job(job: Job) -> Outcome:
-    """Trains a new run or continues an old one. torch is imported only once the job is admitted."""
-    if is_rank():
-        from runner.jobs.ranks import run_as_rank
-
-        return run_as_rank(job)
-    with claimed(job.directory, job.settings["restart"]):
-        admission = admit(job.settings, RunDirectory(job.directory), job.settings["trainer"]["processes"])
-        if job.settings["trainer"]["processes"] == 1 or admission.over:
-            from runner.jobs.session import conduct
-
-            return conduct(job, admission)
-    from runner.jobs.ranks import launch_ranks
-
-    return launch_ranks(job)

@@ -1,59 +1,49 @@
-"""A job on several ranks: starting them with torch's elastic launcher, and being one of them."""
+"""Being one rank of a job."""
 
-import logging
 import os
 import pickle
-import signal
 import sys
-import tempfile
-import threading
 import traceback
-import uuid
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from runner.errors import Interrupted, RunError, UserError, describe, explained
-from runner.jobs.job import Job, Outcome
-from runner.jobs.restore import on_rank_zero
-from runner.jobs.resume_rules import admit
-from runner.jobs.session import conduct
+from runner.errors import RunError, UserError, explained
+from runner.jobs.job import Job
+from runner.jobs.resume_rules import decide_start
+from runner.jobs.session import Session
 from runner.machine import exit_with_parent
 from runner.storage.directory import RunDirectory, claimed
 from runner.terminal import logging_to_terminal
 from runner.training import hardware
-from runner.training.stopping import STOP_SIGNALS
 from runner.training.world import join_world, leave_world
 
-_RANK_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from runner.jobs.ranks import serve; serve(sys.argv[1])"
 
-
-def run_as_rank(job: Job) -> Outcome:
+@contextmanager
+def joined(job: Job) -> Iterator[Session]:
+    """This rank's session, once the ranks agree on the run and rank 0 holds its lock."""
     exit_with_parent()
     local_rank, local_size = (
         int(os.environ.get(name, default)) for name, default in [("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1)]
     )
     place = (job.sweep.slot if job.sweep else 0) * local_size + local_rank
-    world = join_world(cuda=hardware.choose_device(job.settings["trainer"]["device"], place).type == "cuda")
+    world = join_world(cuda=hardware.choose_device(job.config.trainer.device, place).type == "cuda")
 
     # Each rank has made up its own timestamped name, and after a restart makes up another.
     note = _launcher_note()
     earlier = next(filter(None, world.gather(note.read_text() if note and note.exists() else None)), None)
     directory = Path(earlier or world.share(str(job.directory)))
-    name = world.share(job.settings["name"] if directory == job.directory else directory.name)
-    job = replace(job, directory=directory, settings=job.settings | {"name": name})
+    name = world.share(job.config.name if directory == job.directory else directory.name)
+    job = replace(job, directory=directory, config=job.config.with_values({"name": name}))
 
     with ExitStack() as stack:
-        on_rank_zero(world, lambda: stack.enter_context(claimed(directory, job.settings["restart"] and not earlier)))
+        world.lead(lambda: stack.enter_context(claimed(directory, job.config.restart and not earlier)))
         if note and world.local_rank == 0:
             note.write_text(str(directory))
-        admission = on_rank_zero(world, lambda: admit(job.settings, RunDirectory(directory), world.size))
-        outcome = conduct(job, admission, world)
+        start = world.lead(lambda: decide_start(job.config, RunDirectory(directory), world.size))
+        yield Session(job, start, world)
     leave_world()
-    return outcome
 
 
 def _launcher_note() -> Path | None:
@@ -63,105 +53,6 @@ def _launcher_note() -> Path | None:
     return error_file.parents[2] / "runner-directory" if in_attempt else None
 
 
-def launch_ranks(job: Job) -> Outcome:
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.launcher.api import LaunchConfig, elastic_launch
-
-    count = job.settings["trainer"]["processes"]
-    if job.settings["trainer"]["device"] != "cpu" and 0 < torch.cuda.device_count() < count:
-        raise UserError(f"trainer.processes={count}, but there are only {torch.cuda.device_count()} GPU(s).")
-    job = replace(job, settings=job.settings | {"restart": False})  # the old run is set aside already
-    logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks' own errors say more
-    with tempfile.TemporaryDirectory(prefix="runner-ranks-") as name, _Relay(Path(name)):
-        folder = Path(name)
-        (folder / "job").write_bytes(pickle.dumps(job))
-        config = LaunchConfig(
-            min_nodes=1,
-            max_nodes=1,
-            nproc_per_node=count,
-            logs_specs=DefaultLogsSpecs(log_dir=str(folder / "logs")),
-            run_id=uuid.uuid4().hex,
-            rdzv_backend="c10d",
-            rdzv_endpoint="127.0.0.1:0",
-            local_addr="127.0.0.1",
-            max_restarts=0,
-        )
-        paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
-        failures: list[BaseException] = []
-
-        def supervise() -> None:
-            try:
-                elastic_launch(config, sys.executable)("-P", "-c", _RANK_PROGRAM, name, *paths)
-            except BaseException as error:
-                failures.append(error)
-
-        # Off the main thread the launcher installs no signal handlers. Its own would kill the ranks
-        # after thirty seconds, saved or not.
-        thread = threading.Thread(target=supervise, daemon=True)
-        thread.start()
-        while thread.is_alive():
-            thread.join(0.1)
-        if not failures:
-            return pickle.loads((folder / "outcome").read_bytes())
-        if not isinstance(failures[0], ChildFailedError):
-            raise failures[0]
-        raise _first_failure(job, folder, failures[0])
-
-
-def _first_failure(job: Job, folder: Path, failed: Any) -> BaseException:
-    """The cause, not the lost connections that the other ranks then report."""
-    errors = sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns)
-    killed = [
-        (rank, f.signal_name())
-        for rank, f in failed.failures.items()
-        if f.exitcode < 0 and f.exitcode != -signal.SIGTERM
-    ]
-    stop = _Relay.last_signal
-    if stop and not errors:  # it came before the ranks were ready for it
-        return Interrupted(stop)
-    error: BaseException
-    if errors and not killed:
-        error = pickle.loads(errors[0].read_bytes())
-    else:
-        rank, cause = killed[0] if killed else (failed.get_first_failure()[0], "an early exit")
-        error = RunError(f"Rank {rank} was ended by {cause}, so all ranks stopped. Repeat the command to resume.")
-    run = RunDirectory(job.directory)
-    if run.holds_run() and run.summary()["status"] in ("running", "failed") and not isinstance(error, UserError):
-        with suppress(OSError):
-            run.write_summary(run.summary() | {"status": "failed", "error": describe(error)})
-    return error
-
-
-class _Relay:
-    """Passes signals on to the ranks, which are in sessions of their own."""
-
-    last_signal = 0
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._before: dict[int, Any] = {}
-
-    def __enter__(self) -> None:
-        _Relay.last_signal = 0
-        if threading.current_thread() is threading.main_thread():
-            heard = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-            self._before = {number: signal.signal(number, self._pass_on) for number in heard}
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _pass_on(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT == _Relay.last_signal:
-            os._exit(128 + number)  # the ranks end with their parent
-        _Relay.last_signal = number
-        (self._folder / "signal").write_text(str(number))
-        for file in self._folder.glob("pid-*"):
-            with suppress(ProcessLookupError):
-                os.kill(int(file.name.removeprefix("pid-")), number)
-
-
 def serve(folder_name: str) -> None:
     """The program of a rank that `launch_ranks` started."""
     folder = Path(folder_name)
@@ -169,8 +60,8 @@ def serve(folder_name: str) -> None:
     if (folder / "signal").exists():
         sys.exit(1)
     try:
-        with logging_to_terminal():
-            outcome = run_as_rank(pickle.loads((folder / "job").read_bytes()))
+        with logging_to_terminal(), joined(pickle.loads((folder / "job").read_bytes())) as session:
+            outcome = session.run()
     except KeyboardInterrupt:
         sys.exit(1)
     except Exception as raised:

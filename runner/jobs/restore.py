@@ -1,51 +1,35 @@
 """Gets a run ready: reads its data, refuses what may not continue, and restores its checkpoint."""
 
-import json
 import logging
-from collections.abc import Callable
-from typing import Any, TypeVar
 
 from runner import build
 from runner.build import Experiment, Placement
+from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS, Change
-from runner.config.tree import Settings, under
+from runner.config.schema import Config
+from runner.config.tree import under
 from runner.data.assembly import Data
 from runner.errors import UserError, some
 from runner.jobs import invocation
 from runner.jobs.job import Job, Outcome
-from runner.jobs.resume_rules import Admission, refusal
+from runner.jobs.resume_rules import Start, refusal
 from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.training.progress import Progress
-from runner.training.world import World
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _sweep_data: dict[str, Data] = {}  # the last data that a sweep read
 
 
-def on_rank_zero(world: World, work: Callable[[], T]) -> T:
-    """Does the work on rank 0, and gives every rank its result or its refusal."""
-    result: Any = None
-    if world.leads:
-        try:
-            result = work()
-        except UserError as error:
-            result = error
-    result = world.share(result)
-    if isinstance(result, UserError):
-        raise result
-    return result
-
-
-def _read_data(job: Job, settings: Settings) -> Data:
-    if job.sweep is None or settings["data"]["_target_"].endswith("custom_data"):  # the user's may keep state
-        return build.load_data(settings)
-    key = json.dumps([job.sweep.invocation, build.reader_node(settings), build.split_options(settings)])
+def _read_data(job: Job, config: Config) -> Data:
+    entry = entry_of("data", config.node("data"))
+    if job.sweep is None or not (entry and entry.shareable):
+        return build.load_data(config)
+    key = job.sweep.invocation + build.data_identity(config)
     if key not in _sweep_data:
         _sweep_data.clear()
-        _sweep_data[key] = build.load_data(settings)
+        _sweep_data[key] = build.load_data(config)
     return _sweep_data[key]
 
 
@@ -56,14 +40,14 @@ def _data_change(run: RunDirectory, data: Data) -> list[Change]:
     return [change for change in found if change.old != change.new]
 
 
-def revisit(job: Job, admission: Admission, run: RunDirectory) -> Outcome:
+def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
     """A run that is over trains nothing, but its result may no longer describe today's data and code."""
     try:
-        changed = _data_change(run, _read_data(job, admission.settings))
+        changed = _data_change(run, _read_data(job, start.config))
     except UserError as error:
         changed = []
         log.warning(f"The data of {run.path} could not be compared with what it was trained on: {error}")
-    moved = [change for change in admission.changes if change.key in DATA_PATHS]
+    moved = [change for change in start.changes if change.key in DATA_PATHS]
     if changed and moved:
         raise refusal(
             run,
@@ -72,43 +56,43 @@ def revisit(job: Job, admission: Admission, run: RunDirectory) -> Outcome:
         )
     if changed:
         log.warning(f"The data has changed since {run.path} was trained. restart=true trains it again.")
-    if invocation.code_of(admission.settings) != run.meta().get("code"):
+    if invocation.code_of(start.config) != run.meta().get("code"):
         log.warning(f"The code has changed since {run.path} was trained. restart=true trains it again.")
     invocation.record_membership(job, run)
     return Outcome(run.path, run.summary(), trained=False)
 
 
-def set_up(job: Job, admission: Admission, run: RunDirectory, place: Placement) -> tuple[Experiment, list[Change]]:
-    settings, world, changes = admission.settings, place.world, list(admission.changes)
-    data = _read_data(job, settings)
+def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple[Experiment, list[Change]]:
+    config, world, changes = start.config, place.world, list(start.changes)
+    data = _read_data(job, config)
     data.raise_errors()
     data.log_problems()
 
     files = Checkpoints(run)
-    checkpoint = on_rank_zero(world, files.latest) if admission.resuming else None
-    if admission.resuming and (changed := on_rank_zero(world, lambda: _data_change(run, data))):
+    checkpoint = world.lead(files.latest) if start.resuming else None
+    if start.resuming and (changed := world.lead(lambda: _data_change(run, data))):
         changes += changed
-        if not settings["allow_changes"]:
+        if not config.allow_changes:
             raise refusal(run, [change for change in changes if change.key.startswith("data")])
     if checkpoint and checkpoint["classes"] != data.classes:
         raise UserError(
             f"{run.path} was trained on other classes ({some(checkpoint['classes'])}). Use another name with "
             f"init_from={run.path}."
         )
-    experiment = build.build_experiment(settings, data, place, checkpoint)
-    if checkpoint and checkpoint["step"] > experiment.trainer.clock.total_steps:
+    experiment = build.build_experiment(config, data, place, checkpoint)
+    if checkpoint and checkpoint["step"] > experiment.state.clock.total_steps:
         raise UserError(
             f"{run.path} has taken {checkpoint['step']} steps, so its schedule cannot shrink to "
-            f"{experiment.trainer.clock.total_steps}."
+            f"{experiment.state.clock.total_steps}."
         )
-    if checkpoint and admission.guarded and not _steps_remain(experiment, checkpoint):
+    if checkpoint and start.guarded and not _steps_remain(experiment, checkpoint):
         raise refusal(
             run,
             changes,
             "It has no step left to take, so its result would not be that of the new settings. Lengthen it too, "
             "choose another name, or add restart=true.",
         )
-    if admission.resuming:
+    if start.resuming:
         _restore(experiment, run, files, checkpoint, changes)
     return experiment, changes
 
@@ -116,7 +100,7 @@ def set_up(job: Job, admission: Admission, run: RunDirectory, place: Placement) 
 def _steps_remain(experiment: Experiment, checkpoint: Checkpoint) -> bool:
     saved = Progress()
     saved.load_state_dict(checkpoint["progress"])
-    return saved.closed_step < experiment.trainer.clock.total_steps and not experiment.monitor.out_of_patience(saved)
+    return saved.closed_step < experiment.state.clock.total_steps and not experiment.monitor.out_of_patience(saved)
 
 
 def _restore(
@@ -127,7 +111,7 @@ def _restore(
     changes: list[Change],
 ) -> None:
     """The first point at which a resumed run's files change: everything that could refuse has passed."""
-    trainer, world = experiment.trainer, experiment.trainer.world
+    state, world = experiment.state, experiment.state.world
     if world.leads:
         files.reconcile(checkpoint)
         run.history.rewind(checkpoint["progress"]["closed_step"] if checkpoint else 0)
@@ -135,13 +119,13 @@ def _restore(
         return
     checkpoint["progress"] = world.share(checkpoint["progress"])
     # Against the checkpoint's own settings: an earlier invocation may have changed them and never saved.
-    then, now = checkpoint["config"], experiment.settings
-    trainer.load_state_dict(
+    then, now = checkpoint["config"], experiment.config.settings
+    state.load_state_dict(
         checkpoint,
         same_groups=all(then[k] == now[k] for k in ("optimizer", "param_groups"))
         and then["trainer"]["freeze_bn"] == now["trainer"]["freeze_bn"],
     )
-    progress = trainer.progress
+    progress = state.progress
     progress.latest = {name: value for name, value in progress.latest.items() if not name.startswith("test/")}
     rescored = any(then["monitor"][key] != now["monitor"][key] for key in ("metric", "mode"))
     if progress.best and (rescored or checkpoint["data"]["fingerprint"]["val"] != experiment.data.fingerprints["val"]):
@@ -157,5 +141,5 @@ def _restore(
             "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
             "draws."
         )
-    if run.meta().get("code") != invocation.code_of(now) and world.leads:
+    if run.meta().get("code") != invocation.code_of(experiment.config) and world.leads:
         log.warning("The code has changed since this run last trained.")

@@ -23,9 +23,9 @@ def job_to_resume(path: Path, overrides: Sequence[str], trust: bool, config_dirs
     elif os.path.isdir(meta.get("cwd", "")) and meta["cwd"] not in sys.path:
         sys.path.append(meta["cwd"])  # where the run's own modules were
     if isinstance(saved.get("trainer"), dict):
-        saved["trainer"]["threads"] = None  # admission takes the saved count unless the ranks change
-    settings, warnings = reopen(saved, overrides, trust=trust, origin=path, config_dirs=config_dirs)
-    require_secrets(settings, "model", "data", "task", "optimizer", "sampler", "logger")
+        saved["trainer"]["threads"] = None  # the saved count is taken again unless the ranks change
+    config, warnings = reopen(saved, overrides, trust=trust, origin=path, config_dirs=config_dirs)
+    require_secrets(config.settings, "model", "data", "task", "optimizer", "sampler", "logger")
     if any(key_of(line) in ("name", "output_root") for line in overrides):
         raise UserError(
             "resume continues the run where it is, so name and output_root cannot be set. Move the folder instead."
@@ -34,7 +34,7 @@ def job_to_resume(path: Path, overrides: Sequence[str], trust: bool, config_dirs
     if "sweep" in meta and (path.parent / SWEEP_FILE).is_file():
         sweep = Membership(path.parent, meta["sweep"]["arm"], meta["sweep"]["role"], os.urandom(8).hex())
     chosen = {key_of(line): line.partition("=")[2] for line in overrides if key_of(line) in GROUPS}
-    return Job(settings, path, meta.get("choices", {}) | chosen, ["resume", str(path), *overrides], warnings, sweep)
+    return Job(config, path, meta.get("choices", {}) | chosen, ["resume", str(path), *overrides], warnings, sweep)
 
 
 def refuse_links(path: Path) -> None:

@@ -2,29 +2,32 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
-import torch
+from torch import nn
 
 from runner import build
 from runner.build import Experiment, Placement
-from runner.config.tree import Settings
-from runner.errors import Interrupted, RunError, UserError, describe, some
-from runner.jobs import invocation
+from runner.config.schema import Config
+from runner.errors import Interrupted, RunError, UserError, describe
+from runner.jobs.invocation import record_start
 from runner.jobs.job import Job, Outcome
-from runner.jobs.restore import on_rank_zero, revisit, set_up
-from runner.jobs.resume_rules import Admission
+from runner.jobs.restore import revisit, set_up
+from runner.jobs.resume_rules import Start
 from runner.loggers.interface import Loggers
 from runner.metrics import Metrics
 from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
+from runner.terminal import collected_log
 from runner.training import hardware
 from runner.training.display import Display, progress_bar
-from runner.training.divergence import diagnose
+from runner.training.divergence import account_of, diagnose
 from runner.training.evaluation import evaluate
 from runner.training.loop import train
+from runner.training.profiling import profiled
 from runner.training.progress import Diverged
 from runner.training.recorder import Recorder, summary_of
 from runner.training.stopping import Stopper
@@ -33,179 +36,175 @@ from runner.training.world import World
 log = logging.getLogger(__name__)
 
 
-def conduct(job: Job, admission: Admission, world: World | None = None) -> Outcome:
+class Session:
     """The caller holds the directory's lock on rank 0."""
-    world, run = world or World(), RunDirectory(job.directory)
-    if admission.over:
-        return on_rank_zero(world, lambda: revisit(job, admission, run))
 
-    config = admission.settings["trainer"]
-    sharers = world.local_size * (job.sweep.parallel if job.sweep else 1)
-    config["threads"] = world.share(config["threads"] or hardware.choose_threads(sharers))
-    with hardware.torch_switches(config["threads"], config["deterministic"]), ExitStack() as stack:
-        notes = stack.enter_context(invocation.early_log())
-        try:
-            for warning in job.warnings:
-                log.warning(warning)
-            slot = job.sweep.slot if job.sweep else 0
-            device = hardware.choose_device(config["device"], slot * world.local_size + world.local_rank)
-            experiment, changes = set_up(
-                job, admission, run, Placement(device, hardware.choose_workers(device, sharers), world)
+    experiment: Experiment
+    _stopper: Stopper
+    _recorder: Recorder
+
+    def __init__(self, job: Job, start: Start, world: World | None = None) -> None:
+        self._job, self._start, self._world = job, start, world or World()
+        self._run = RunDirectory(job.directory)
+        self._loggers = Loggers({})
+        self._ending: dict[str, Any] = {"status": "failed"}
+
+    def run(self) -> Outcome:
+        if self._start.over:
+            return self._world.lead(lambda: revisit(self._job, self._start, self._run))
+        with self._prepared(), self._recording_the_end():
+            e = self.experiment
+            with self._training() as batches:
+                status = train(e.state, batches, self._validate, e.monitor, e.cadence, self._recorder, self._stopper)
+            self._ending["status"] = self._conclude() if status == "finished" else status
+        return Outcome(self._run.path, self._summary(), self._stopper.signal)
+
+    @contextmanager
+    def _prepared(self) -> Iterator[None]:
+        """Builds or restores the experiment, and notes this invocation in the run."""
+        job, run, world, trainer = self._job, self._run, self._world, self._start.config.trainer
+        sharers = world.local_size * (job.sweep.parallel if job.sweep else 1)
+        threads = world.share(trainer.threads or hardware.choose_threads(sharers))
+        start = replace(self._start, config=self._start.config.with_values({"trainer.threads": threads}))
+        with hardware.torch_switches(threads, trainer.deterministic), ExitStack() as stack:
+            with collected_log() as notes, self._recording_a_failed_set_up(start.config):
+                for warning in job.warnings:
+                    log.warning(warning)
+                slot = job.sweep.slot if job.sweep else 0
+                device = hardware.choose_device(trainer.device, slot * world.local_size + world.local_rank)
+                place = Placement(device, hardware.choose_workers(device, sharers), world)
+                self.experiment, changes = set_up(job, start, run, place)
+            e = self.experiment
+            if world.leads:
+                facts = {"device": hardware.device_name(device), "ranks": world.size, "data": e.data.description()}
+                record_start(job, e.config, run, facts, start.resuming, e.state.progress.step, changes)
+                stack.enter_context(run.keeping_log(notes))
+            self._stopper = Stopper(
+                world,
+                last_step=trainer.stop_after_steps and e.state.progress.step + trainer.stop_after_steps,
+                deadline=trainer.stop_after_minutes and job.started + 60 * trainer.stop_after_minutes,
+                checkpoint_minutes=trainer.checkpoint_every_minutes,
             )
+            log.info(_announcement(e))
+            with self._stopper.catching_signals():
+                yield
+
+    @contextmanager
+    def _recording_a_failed_set_up(self, config: Config) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             # A lone mistake leaves no folder behind, but a sweep must account for every job.
-            if job.sweep and world.leads and not run.has_progress():
-                invocation.record_start(job, admission.settings, run, {})
-                run.write_summary(run.summary() | {"status": "failed", "error": describe(error)})
+            if self._job.sweep and self._world.leads and not self._run.has_progress():
+                record_start(self._job, config, self._run, {})
+                self._run.write_summary(self._run.summary() | {"status": "failed", "error": describe(error)})
                 with suppress(Exception):
-                    _loggers(job, admission.settings, 0).close("failed")
+                    self._build_loggers(config, 0).close("failed")
             raise
-        if world.leads:
-            facts = {
-                "device": _device_name(device),
-                "ranks": world.size,
-                "data": experiment.data.description(),
-            }
-            invocation.record_start(
-                job,
-                experiment.settings,
-                run,
-                facts,
-                admission.resuming,
-                experiment.trainer.progress.step,
-                changes,
-            )
-            stack.enter_context(run.keeping_log(notes))
-        return _train(job, experiment, run)
 
-
-def _loggers(job: Job, settings: Settings, start_step: int) -> Loggers:
-    labels: dict[str, Any] = {"choices": job.choices}
-    if job.sweep:
-        labels |= {"arm": job.sweep.arm, "role": job.sweep.role}
-    return build.build_loggers(settings, job.directory, labels, job.sweep.directory if job.sweep else None, start_step)
-
-
-def _train(job: Job, experiment: Experiment, run: RunDirectory) -> Outcome:
-    trainer, config = experiment.trainer, experiment.settings["trainer"]
-    progress, world, clock = trainer.progress, trainer.world, trainer.clock
-    stopper = Stopper(
-        world,
-        last_step=config["stop_after_steps"] and progress.step + config["stop_after_steps"],
-        deadline=config["stop_after_minutes"] and job.started + 60 * config["stop_after_minutes"],
-        checkpoint_minutes=config["checkpoint_every_minutes"],
-    )
-    sizes = ", ".join(f"{len(split):,} {name}" for name, split in experiment.data.splits.items())
-    log.info(
-        f"Training {sum(p.numel() for p in trainer.model.parameters()):,} parameters on "
-        f"{_device_name(trainer.precision.device)} "
-        f"({world.size} rank(s), {config['threads']} thread(s), {config['amp']}): {len(experiment.data.classes)} "
-        "classes; "
-        f"{sizes} images; {clock.total_steps:,} steps."
-    )
-    status, failure, loggers = "failed", {}, Loggers({})
-    with stopper.catching_signals():
+    @contextmanager
+    def _recording_the_end(self) -> Iterator[None]:
+        """However the block ends, the summary says so and the loggers are closed."""
         try:
-            if world.leads:
-                run.write_summary(summary_of(progress, "running"))
-                loggers = _loggers(job, experiment.settings, progress.closed_step)
-            status = _run_loop(experiment, run, loggers, stopper)
+            yield
         except Diverged as error:
-            status, failure = "diverged", {"error": _report_divergence(experiment, run, error)}
-            progress.step = error.step
+            self._ending = {"status": "diverged", "error": self._explain(error)}
+            self.experiment.state.progress.step = error.step
         except BaseException as error:
-            failure = {"error": describe(error)}
-            log.error(
-                failure["error"],
-                extra={"file_only": True},
-                exc_info=not isinstance(error, UserError | RunError),
-            )
+            self._ending = {"status": "failed", "error": describe(error)}
+            log.error(describe(error), extra={"file_only": True}, exc_info=not isinstance(error, UserError | RunError))
             raise
         finally:
-            summary = summary_of(progress, status) | failure
             try:
-                if world.leads:
-                    run.write_summary(summary)
+                if self._world.leads:
+                    self._run.write_summary(self._summary())
             except OSError:
-                if status != "failed":  # otherwise the first failure is the one to show
+                if self._ending["status"] != "failed":  # otherwise the first failure is the one to show
                     raise
             finally:
-                loggers.close(status)
-    return Outcome(run.path, summary, stopper.signal)
+                self._loggers.close(self._ending["status"])
 
+    @contextmanager
+    def _training(self) -> Iterator[Iterator[list[Any]]]:
+        """Starts the loggers and the display, and gives the batches from the present step on."""
+        e, leads = self.experiment, self._world.leads
+        progress, clock = e.state.progress, e.state.clock
+        if leads:
+            self._run.write_summary(summary_of(progress, "running"))
+            self._loggers = self._build_loggers(e.config, progress.closed_step)
+        with ExitStack() as stack:
+            bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads))
+            display = Display(clock, e.monitor.metric, bar)
+            self._recorder = Recorder(self._run, progress, e.checkpoint_header(), self._loggers, display, leads)
+            batches = stack.enter_context(closing(e.train_batches.from_step(progress.step)))
+            if e.config.trainer.profile and leads:
+                batches = stack.enter_context(closing(profiled(batches, self._run.path / "profile.json")))
+            yield batches
 
-def _run_loop(experiment: Experiment, run: RunDirectory, loggers: Loggers, stopper: Stopper) -> str:
-    trainer, batches = experiment.trainer, experiment.eval_batches
-    progress, world, task = trainer.progress, trainer.world, trainer.task
+    def _validate(self) -> Metrics:
+        scores: Metrics = {}
+        for prefix, model in self.experiment.state.candidates().items():
+            scores |= self._score(model, "val", prefix)
+        return scores
 
-    def scores_of(model: torch.nn.Module, split: str, prefix: str) -> Metrics:
-        scores, predictions = evaluate(model, task, batches[split], experiment.eval_precision, world, stopper)
-        if prefix == "val" and world.leads:
-            recorder.log_pictures(task.pictures(predictions, batches[split].dataset))
+    def _score(self, model: nn.Module, split: str, prefix: str) -> Metrics:
+        e = self.experiment
+        task, batches = e.state.task, e.eval_batches[split]
+        scores, predictions = evaluate(model, task, batches, e.eval_precision, self._world, self._stopper)
+        if prefix == "val" and self._world.leads:
+            self._recorder.log_pictures(task.pictures(predictions, batches.dataset))
         return {f"{prefix}/{name}": value for name, value in scores.items()}
 
-    def validate() -> Metrics:
-        return {
-            name: value
-            for prefix, model in trainer.candidates().items()
-            for name, value in scores_of(model, "val", prefix).items()
-        }
+    def _conclude(self) -> str:
+        """After the last step: scores the test split with the best weights."""
+        state = self.experiment.state
+        progress = state.progress
+        if progress.step < state.clock.total_steps:
+            log.info(f"Stopped early: no new best in {progress.evaluations_since_best} evaluation(s).")
+        if progress.best is None:
+            has_loss = any(name.endswith("/loss") and name.startswith("val") for name in progress.latest)
+            if has_loss and progress.evaluations_since_best:
+                raise Diverged(progress.step, "the validation loss is not finite")
+            raise RunError(
+                f"No evaluation gave a value of {self.experiment.monitor.metric}, so there is no best checkpoint. "
+                "Train further, or monitor another metric."
+            )
+        if "test" in self.experiment.eval_batches:
+            best = self._world.lead(lambda: selected_weights(read_checkpoint(Checkpoints(self._run).best)))
+            state.model.load_state_dict(best)
+            try:
+                with progress.timer("evaluation"):
+                    self._recorder.log_test(self._score(state.model, "test", "test"))
+            except Interrupted:
+                return "interrupted"
+        return "finished"
 
-    with ExitStack() as stack:
-        bar = stack.enter_context(progress_bar(trainer.clock.total_steps, progress.step, world.leads))
-        display = Display(trainer.clock, experiment.monitor.metric, bar)
-        recorder = Recorder(run, progress, experiment.checkpoint_header(), loggers, display, world.leads)
-        stream: Iterator[Any] = stack.enter_context(closing(experiment.train_batches.from_step(progress.step)))
-        if experiment.settings["trainer"]["profile"] and world.leads:
-            stream = stack.enter_context(closing(invocation.profiled(stream, run.path / "profile.json")))
-        status = train(trainer, stream, validate, experiment.monitor, experiment.cadence, recorder, stopper)
-    if status != "finished":
-        return status
-
-    if progress.step < trainer.clock.total_steps:
-        log.info(f"Stopped early: no new best in {progress.evaluations_since_best} evaluation(s).")
-    if progress.best is None:
-        if (
-            any(name.endswith("/loss") and name.startswith("val") for name in progress.latest)
-            and progress.evaluations_since_best
-        ):
-            raise Diverged(progress.step, "the validation loss is not finite")
-        raise RunError(
-            f"No evaluation gave a value of {experiment.monitor.metric}, so there is no best checkpoint. Train "
-            "further, or monitor another metric."
-        )
-    if "test" in batches:
-        best = on_rank_zero(world, lambda: selected_weights(read_checkpoint(Checkpoints(run).best)))
-        trainer.model.load_state_dict(best)
+    def _explain(self, error: Diverged) -> str:
         try:
-            with progress.timer("evaluation"):
-                recorder.log_test(scores_of(trainer.model, "test", "test"))
-        except Interrupted:
-            return "interrupted"
-    return status
+            report = diagnose(self.experiment.state, self.experiment.train_batches, error)
+        except Exception as second:  # the divergence is the news, whatever happens to its report
+            log.warning(f"The step could not be replayed for a report: {describe(second)}")
+            return str(error)
+        if self._world.leads:
+            file = self._run.path / "divergence.json"
+            write_json(file, report)
+            log.error(f"{error}\n{account_of(report)}\n  The full report is {file}")
+        return f"{error} {report['advice']}"
+
+    def _summary(self) -> dict[str, Any]:
+        return summary_of(self.experiment.state.progress, self._ending["status"]) | self._ending
+
+    def _build_loggers(self, config: Config, start_step: int) -> Loggers:
+        job, sweep = self._job, self._job.sweep
+        labels = {"choices": job.choices} | ({"arm": sweep.arm, "role": sweep.role} if sweep else {})
+        return build.build_loggers(config, job.directory, labels, sweep.directory if sweep else None, start_step)
 
 
-def _report_divergence(experiment: Experiment, run: RunDirectory, error: Diverged) -> str:
-    try:
-        report = diagnose(experiment.trainer, experiment.train_batches, error)
-    except Exception as second:  # the divergence is the news, whatever happens to its report
-        log.warning(f"The step could not be replayed for a report: {describe(second)}")
-        return str(error)
-    if experiment.trainer.world.leads:
-        write_json(run.path / "divergence.json", report)
-        recent = report["recent"][-5:]
-        log.error(
-            f"{error}\n"
-            f"  First non-finite output: {report['first_non_finite_module'] or 'none in the forward pass'}\n"
-            f"  The same batch in fp32: {'finite' if report['finite_in_fp32'] else 'not finite'}\n"
-            f"  Last gradient norms: {', '.join(format(entry['grad_norm'], '.3g') for entry in recent)}\n"
-            f"  Last loss scales: {', '.join(format(entry['loss_scale'], 'g') for entry in recent)}\n"
-            f"  Samples: {some(report['samples'])}\n"
-            f"  {report['advice']}\n"
-            f"  The full report is {run.path / 'divergence.json'}"
-        )
-    return f"{error} {report['advice']}"
-
-
-def _device_name(device: torch.device) -> str:
-    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+def _announcement(experiment: Experiment) -> str:
+    state, data, trainer = experiment.state, experiment.data, experiment.config.trainer
+    sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
+    return (
+        f"Training {sum(p.numel() for p in state.model.parameters()):,} parameters on "
+        f"{hardware.device_name(state.precision.device)} ({state.world.size} rank(s), {trainer.threads} thread(s), "
+        f"{trainer.amp}): {len(data.classes)} classes; {sizes} images; {state.clock.total_steps:,} steps."
+    )

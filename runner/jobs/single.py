@@ -1,30 +1,29 @@
 """Composes one run from overrides and trains it."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.utils import run_job as hydra_run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.config.compose import Composer, chosen_options, name_output, resolve
+from runner.config.hydra_internals import Callbacks, result_of
 from runner.config.overrides import key_of
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
-from runner.jobs.job import Job, Outcome, is_rank, run_job
+from runner.jobs.job import Job, Outcome, is_rank
+from runner.jobs.start import run_job
 from runner.storage.directory import RunDirectory
 from runner.terminal import command, say, shell_path
 from runner.training.display import show_result
 
-log = logging.getLogger(__name__)
-
 
 def make_job(config: DictConfig, arguments: Sequence[str]) -> Job:
     directory = name_output(config, "run")
-    settings, warnings = validate(resolve(config, directory), {key_of(o) for o in config.hydra.overrides.task})
-    return Job(settings, directory, chosen_options(config), list(arguments), warnings)
+    checked, warnings = validate(resolve(config, directory), {key_of(o) for o in config.hydra.overrides.task})
+    return Job(checked, directory, chosen_options(config), list(arguments), warnings)
 
 
 def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Outcome:
@@ -40,14 +39,14 @@ def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[s
             job.directory.mkdir(parents=True, exist_ok=True)
         if not job.directory.is_dir():
             return run_job(job)  # which refuses, and says why
-        result = hydra_run_job(lambda _: run_job(job), config, "hydra.run.dir", None, context, configure_logging=False)
+        result = hydra_run_job(partial(run_job, job), config, "hydra.run.dir", None, context, configure_logging=False)
     finally:
         with suppress(OSError):
             job.directory.rmdir()  # only if set-up failed and left it empty
     callbacks.on_run_end(config=config, config_name=composer.config_name, job_return=result)
-    if isinstance(result._return_value, BaseException):  # reading return_value would print Hydra's own report
-        raise result._return_value
-    return result.return_value
+    if isinstance(outcome := result_of(result), BaseException):
+        raise outcome
+    return outcome
 
 
 def _resume_command(run: RunDirectory) -> str:

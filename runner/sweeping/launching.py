@@ -14,16 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
-from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from runner.config.hydra_internals import Callbacks
 from runner.config.overrides import quoted
 from runner.errors import Interrupted, RunError, UserError, describe, explained
-from runner.jobs.job import Job, Membership, Outcome, run_job
-from runner.jobs.resume_rules import admit
+from runner.jobs.job import Job, Membership, Outcome
+from runner.jobs.resume_rules import decide_start
+from runner.jobs.start import run_job
 from runner.machine import available_cores, exit_with_parent
 from runner.storage.directory import RunDirectory
 from runner.sweeping.manifest import Manifest
@@ -50,7 +51,7 @@ class Dispatcher:
         jobs = [self._job(point, role) for point in points]
         # Every refusal comes before any compute, and before the manifest changes.
         over = [
-            admit(job.settings, RunDirectory(job.directory), job.settings["trainer"]["processes"]).over for job in jobs
+            decide_start(job.config, RunDirectory(job.directory), job.config.trainer.processes).over for job in jobs
         ]
         if role == "final":
             self._manifest.retire_others("final", {job.directory.name for job in jobs})
@@ -85,9 +86,9 @@ class Dispatcher:
 
     def _job(self, point: Point, role: str) -> Job:
         name, directory = self._manifest.place(point, role), self._plan.directory
-        settings = point.settings | {"name": name, "output_root": str(directory), "restart": False}
+        config = point.config.with_values({"name": name, "output_root": str(directory), "restart": False})
         membership = Membership(directory, point.arm, role, self._invocation)
-        return Job(settings, directory / name, point.choices, self._arguments, [], membership, self._started)
+        return Job(config, directory / name, point.choices, self._arguments, [], membership, started=self._started)
 
     def _launch(self, waiting: dict[str, tuple[Job, Point]], done: int) -> dict[str, Outcome]:
         config = self._plan.config

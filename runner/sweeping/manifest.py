@@ -24,7 +24,7 @@ class Manifest:
 
     def place(self, point: Point, role: str) -> str:
         """The job's folder. A job keeps it when the sweep grows, although what varies has then changed."""
-        key, data, seed = identity(point.settings), data_place(point.settings), point.settings["seed"]
+        key, data, seed = identity(point.config.settings), data_place(point.config.settings), point.config.seed
         twins = self._folders.setdefault(key, [])
         name = next((name for name in twins if self.jobs[name]["data"] == data), None)
         if name is None and len(twins) == 1 and not point.varied.keys() & DATA_PATHS:
@@ -37,7 +37,7 @@ class Manifest:
             # Two values can give one name: 0.1234567 and 0.1234568, or Cat and cat on some disks.
             if name.casefold() in self._placed or (role == "final" and name in self.jobs):
                 name = f"{name},{key[:4]}{data[:4]}"
-            if name in self.jobs:  # a changed setting, which admission refuses or records
+            if name in self.jobs:  # a changed setting, which the job refuses or records
                 self._folders[self.jobs[name]["identity"]].remove(name)
             twins.append(name)
         self._placed.add(name.casefold())

@@ -14,7 +14,7 @@ from runner.config import rules
 from runner.config.changes import data_place, identity, significant
 from runner.config.compose import Composer, chosen_options, name_output, resolve
 from runner.config.overrides import key_of, prepare
-from runner.config.tree import Settings
+from runner.config.schema import Config
 from runner.config.validate import validate
 from runner.errors import UserError, nearest, some
 
@@ -28,7 +28,7 @@ class Point:
 
     overrides: tuple[str, ...]
     varied: dict[str, str]  # by key, in order of key
-    settings: Settings
+    config: Config
     choices: dict[str, str]
     warnings: list[str]
 
@@ -60,11 +60,11 @@ class Plan:
             config.name = self.config.name
             raw = resolve(config, self.directory)
             raw.pop("tune", None)
-            settings, warnings = validate(raw, last)
+            checked, warnings = validate(raw, last)
         except UserError as error:
             place = " ".join(f"{key}={value}" for key, value in varied.items())
             raise UserError(f"In the job {place}: {error}" if place else str(error)) from error
-        return Point(tuple(last.values()), varied, settings, chosen_options(config), warnings)
+        return Point(tuple(last.values()), varied, checked, chosen_options(config), warnings)
 
 
 def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
@@ -103,7 +103,7 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
         dict.fromkeys(w for point in points for w in point.warnings if all(w in p.warnings for p in points))
     )
     plan.warnings += _twin_arms(plan.samples) + _shared_lr(plan)
-    if config.hydra.sweep._get_node("subdir")._value() != "${hydra.job.num}":
+    if OmegaConf.to_container(config.hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload, index]
         plan.warnings.append("hydra.sweep.subdir has no effect: a job's folder is named for what varies.")
 
     plan.count = len(plan.samples)
@@ -167,7 +167,7 @@ def _tune(config: DictConfig, varied: set[str], searching: bool) -> dict[str, An
 def _distinct(points: list[Point], warnings: list[str]) -> list[Point]:
     first: dict[str, Point] = {}
     for point in points:
-        twin = first.setdefault(identity(point.settings) + data_place(point.settings), point)
+        twin = first.setdefault(identity(point.config.settings) + data_place(point.config.settings), point)
         if twin is not point:
             names = [" ".join(f"{key}={value}" for key, value in one.varied.items()) for one in (twin, point)]
             warnings.append(f"{names[0]} and {names[1]} are the same experiment, so it runs once.")
@@ -179,7 +179,7 @@ def _twin_arms(points: list[Point]) -> list[str]:
     first: dict[str, str] = {}
     warnings = []
     for point in points:
-        flat = significant(point.settings)
+        flat = significant(point.config.settings)
         decays = [
             flat.get(key)
             for key in ("optimizer.weight_decay", "param_groups.norm_weight_decay", "param_groups.bias_weight_decay")
@@ -199,7 +199,7 @@ def _twin_arms(points: list[Point]) -> list[str]:
 def _shared_lr(plan: Plan) -> list[str]:
     lrs: dict[str, set[Any]] = {}
     for point in plan.samples:
-        optimizer = point.settings["optimizer"]
+        optimizer = point.config.node("optimizer")
         lrs.setdefault(optimizer["_target_"].replace("AdamW", "Adam"), set()).add(optimizer.get("lr"))
     if len(lrs) < 2 or len(set.union(*lrs.values())) > 1 or plan.tune or "lr_scale" in plan.varied:
         return []

@@ -41,10 +41,10 @@ def _tune_then_decide(plan: Plan, dispatcher: Dispatcher, lr_factors: list[float
     """The trials choose each arm's lr. Their best score is flattered by that choice, so only fresh seeds decide."""
 
     def variant(arm: Point, factor: float, seed: int, named: str) -> Point:
-        scale = float(f"{arm.settings['lr_scale'] * factor:.10g}")
+        scale = float(f"{arm.config.lr_scale * factor:.10g}")
         return plan.point([*arm.overrides, f"++lr_scale={scale}", f"++seed={seed}"], [named])
 
-    trials = [variant(arm, factor, arm.settings["seed"], "lr_scale") for arm in plan.samples for factor in lr_factors]
+    trials = [variant(arm, factor, arm.config.seed, "lr_scale") for arm in plan.samples for factor in lr_factors]
     outcomes = dispatcher.run(trials, "trial")
     if any(outcome.status not in ("finished", "diverged") for outcome in outcomes):
         log.warning("Not every lr trial has ended, so the deciding runs wait: the arms would not be tuned equally.")
@@ -56,7 +56,7 @@ def _tune_then_decide(plan: Plan, dispatcher: Dispatcher, lr_factors: list[float
             f: score for f, outcome in zip(lr_factors, own, strict=True) if (score := _goodness(outcome)) is not None
         }
         factor = best_lr(scores) if scores else lr_factors[0]
-        finals += [variant(arm, factor, arm.settings["seed"] + offset, "seed") for offset in range(1, seeds + 1)]
+        finals += [variant(arm, factor, arm.config.seed + offset, "seed") for offset in range(1, seeds + 1)]
     dispatcher.run(finals, "final")
 
 
@@ -83,11 +83,8 @@ class _SearchLauncher:
             if outcome and outcome.status == "paused":
                 raise _Paused  # a made-up score would send the replay down another path
             goodness = _goodness(outcome) if outcome else None
-            results.append(
-                JobReturn(
-                    status=JobStatus.COMPLETED, _return_value=self._sign * (-_WORST if goodness is None else goodness)
-                )
-            )
+            results.append(JobReturn(status=JobStatus.COMPLETED))
+            results[-1].return_value = self._sign * (-_WORST if goodness is None else goodness)
         return results
 
     def _as_typed(self, overrides: Sequence[str]) -> list[str]:
@@ -101,7 +98,7 @@ class _Paused(Exception):
 
 
 def _search(plan: Plan, dispatcher: Dispatcher) -> None:
-    config, monitor = plan.config, plan.samples[0].settings["monitor"]
+    config, monitor = plan.config, plan.samples[0].config.monitor
     options = config.hydra.sweeper
     if "sampler" in options and options.sampler.get("seed", 0) is None:
         options.sampler.seed = 0  # an unseeded search could not be resumed
@@ -109,7 +106,7 @@ def _search(plan: Plan, dispatcher: Dispatcher) -> None:
         raise UserError("hydra.sweeper.storage is not supported: a search resumes by replaying its saved runs.")
     if "direction" in options:
         # The monitor knows which way is better. Its scores are then given to the sweeper as they are.
-        mode = monitor["mode"] or natural_mode(monitor["metric"] or "")
+        mode = monitor.mode or natural_mode(monitor.metric or "")
         options.direction = "minimize" if mode == "min" else "maximize"
     minimise = "maximize" not in str(options.get("direction", "minimize"))
     sweeper: Any = Plugins.instance().instantiate_sweeper(

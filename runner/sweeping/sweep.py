@@ -50,14 +50,14 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str]) 
     }
     plan = plan_sweep(composer, config)
     directory = plan.directory
-    if RunDirectory(directory).holds_run() and not plan.samples[0].settings["restart"]:
+    if RunDirectory(directory).holds_run() and not plan.samples[0].config.restart:
         raise UserError(f"{directory} holds a single run, not a sweep. Choose another name.")
     for warning in plan.warnings:
         log.warning(warning)
     log.info(f"The sweep has {plan.count} job(s), in {shell_path(directory)}")
     again = command("resume", directory, *(["--trust"] if _foreign(saved) else []))
 
-    with claimed(directory, plan.samples[0].settings["restart"]):
+    with claimed(directory, plan.samples[0].config.restart):
         from runner.sweeping.strategies import run_plan
 
         for mark in (UNREACHABLE_MARK, STOP_MARK):

@@ -8,6 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from runner.data.loading import TrainBatches
+from runner.errors import some
 from runner.training.precision import Precision
 from runner.training.progress import Diverged
 from runner.training.state import TrainState
@@ -48,6 +49,19 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str,
         "recent": t.progress.recent,
         "samples": batches.names(step),
     }
+
+
+def account_of(report: dict[str, Any]) -> str:
+    """What `diagnose` found, as lines for the log."""
+    recent = report["recent"][-5:]
+    return (
+        f"  First non-finite output: {report['first_non_finite_module'] or 'none in the forward pass'}\n"
+        f"  The same batch in fp32: {'finite' if report['finite_in_fp32'] else 'not finite'}\n"
+        f"  Last gradient norms: {', '.join(format(entry['grad_norm'], '.3g') for entry in recent)}\n"
+        f"  Last loss scales: {', '.join(format(entry['loss_scale'], 'g') for entry in recent)}\n"
+        f"  Samples: {some(report['samples'])}\n"
+        f"  {report['advice']}"
+    )
 
 
 def _growing(t: TrainState) -> bool:

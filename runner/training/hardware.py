@@ -29,6 +29,10 @@ def choose_device(name: str, place: int = 0) -> torch.device:
     return device
 
 
+def device_name(device: torch.device) -> str:
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
 def choose_threads(sharers: int) -> int:
     return max(1, min(_TORCH_THREADS, available_cores() // sharers))
 

@@ -5,7 +5,7 @@ import os
 import time
 import uuid
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+from runner.errors import UserError
 
 T = TypeVar("T")
 
@@ -35,6 +37,19 @@ class World:
         holder = [value]
         dist.broadcast_object_list(holder, src=0, device=torch.device("cpu"))
         return holder[0]
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Does the work on rank 0, and gives every rank its result or its refusal."""
+        result: Any = None
+        if self.leads:
+            try:
+                result = work()
+            except UserError as error:
+                result = error
+        result = self.share(result)
+        if isinstance(result, UserError):
+            raise result
+        return result
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""

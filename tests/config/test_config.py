@@ -4,12 +4,10 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
+from hydra.utils import get_object
 
-from runner import components
-from runner.config import shipped
-from runner.config.rules import RULES
+from runner.config import catalog, shipped
 from runner.config.secrets import redact, redact_argument
 from runner.config.tree import flatten
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train
@@ -59,14 +57,22 @@ def test_recipes_leave_the_optimizer_and_precision_to_the_sweep():
         assert "optimizer" not in recipe and "amp" not in recipe.get("trainer", {}), file
 
 
-def test_every_key_has_a_rule_and_every_target_exists():
-    own_checks = {"scheduler.name", "data.train", "data.val", "data.test"}
-    extra_arguments = {f"optimizer.{key}" for keys in shipped._TORCH_ARGUMENTS.values() for key in keys}
-    keys = {key for key in shipped.known_keys() if not key.startswith("model.options.")}
-    assert keys - own_checks - extra_arguments == set(RULES)
-    assert {t.rpartition(".")[2] for t in shipped.targets() if t.startswith("runner.")} == set(components.__all__)
-    for target, arguments in shipped._TORCH_ARGUMENTS.items():
-        assert arguments <= set(inspect.signature(getattr(torch.optim, target.rpartition(".")[2])).parameters)
+def test_every_key_has_a_rule_and_every_target_an_entry():
+    assert shipped.known_keys() == set(catalog.KEYS)
+    named = {v for group in shipped.GROUPS for k, v in flatten(shipped.options(group)).items() if "_target_" in k}
+    assert named == set(catalog.ENTRIES)
+    for target, entry in catalog.ENTRIES.items():
+        component, defaults = get_object(target), shipped.defaults_of(entry)
+        assert defaults["_target_"] == target
+        assert set(entry.keys) <= {*defaults, *inspect.signature(component).parameters}
+        assert all(catalog.KEYS[name].spelling == key.spelling for name, key in catalog.keys_of(entry).items())
+
+
+def test_a_model_file_runs_as_it_is_shown():
+    model = ("model=timm_detector", "model.backbone=test_resnet", "model.fpn_channels=8", "model.head_width=8")
+    shown = yaml.safe_load(cli("--cfg", "job", "data=shapes", *model).out)["model"]
+    run = train(*model, "trainer.stop_after_steps=1", base=TINY_DETECTOR[:7])
+    assert run.checkpoint()["config"]["model"] == shown and shown["options"] == {}
 
 
 MISTAKES = [

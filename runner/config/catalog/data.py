@@ -1,0 +1,101 @@
+"""The readers."""
+
+from functools import partial
+
+from runner.config import rules
+from runner.config.catalog.entry import Entry, IdleCases
+from runner.config.keys import Key, Role, Spelling
+from runner.config.rules import boolean, list_of, number, one_of, optional, positive, share, whole
+from runner.config.tree import Settings, get
+from runner.errors import UserError
+
+_PLACE = Key(optional(rules.path), Role.PLACE, Spelling.INPUT_PATH)
+_COLUMN = Key(optional(rules.text), spelling=Spelling.TEXT)
+_FLIP = {"flip": Key(boolean)}
+_CACHE = {"cache_mb": Key(whole(0), Role.HARMLESS)}
+_FILES = {"skip_unreadable": Key(boolean)}
+
+_TENSORS = _FLIP | {"crop_padding": Key(whole(0))}
+_PHOTOS = {
+    **_FLIP,
+    **_CACHE,
+    **_FILES,
+    "channels": Key(one_of(1, 3), Role.FIXED),
+    "min_crop_area": Key(share),
+    "eval_size": Key(optional(whole()), Role.SCORING),
+    "eval_crop": Key(share, Role.SCORING),
+    "shrink": Key(optional(number(1))),
+}
+_OBJECTS = {
+    **_FLIP,
+    **_CACHE,
+    "max_size": Key(optional(whole()), Role.SCORING),
+    "scale_range": Key(list_of(positive, 2, 2)),
+    "eval_batch_size": Key(optional(whole()), Role.SCORING),  # a batch's images are padded to one size
+}
+_COCO = {
+    **_OBJECTS,
+    **_FILES,
+    **dict.fromkeys(["images", "train_annotations", "val_annotations", "test_annotations"], _PLACE),
+    "keypoint_sigmas": Key(optional(list_of(positive)), Role.SCORING),
+}
+
+
+def _needs_root(settings: Settings) -> None:
+    if settings["data"]["root"] is None:
+        raise UserError("This data needs data.root=PATH, the place of your images.")
+
+
+def _needs_datasets(settings: Settings) -> None:
+    data = settings["data"]
+    for split in ("train", "val", "test"):
+        if get(data, f"{split}._target_") is None and (split != "test" or data[split] is not None):
+            raise UserError(f"data=custom needs data.{split} to be a node with a _target_ that builds a dataset.")
+
+
+def _in_memory(settings: Settings) -> IdleCases:
+    return [(settings["data"]["workers"] != 0, "data.workers", "on data that lives in memory")]
+
+
+def _without_files(name: str) -> IdleCases:
+    return [(True, "data.root", f"with data={name}: choose data=image_folder, csv or coco for your own files")]
+
+
+def _as_they_come(settings: Settings) -> IdleCases:
+    return [(True, "data.augment data.image_size data.val_fraction", "on custom datasets, which are used as they come")]
+
+
+_reader = partial(Entry, "data")
+_tensors = partial(_reader, keys=_TENSORS, labels="class", idle=_in_memory)
+
+ENTRIES = [
+    _tensors("runner.data.readers.digits.digits", "digits", idle=lambda s: _in_memory(s) + _without_files("digits")),
+    _tensors("runner.data.readers.fashion_mnist.fashion_mnist", "fashion_mnist"),
+    _tensors("runner.data.readers.cifar.cifar10", "cifar10"),
+    _tensors("runner.data.readers.cifar.cifar100", "cifar100"),
+    _reader("runner.data.readers.folders.image_folder", "image_folder", _PHOTOS, "class", _needs_root),
+    _reader(
+        "runner.data.readers.table.label_table",
+        "csv",
+        _PHOTOS | {"images": _PLACE} | dict.fromkeys(["file_column", "label_column", "split_column"], _COLUMN),
+        "class",
+        _needs_root,
+    ),
+    _reader("runner.data.readers.coco.coco", "coco", _COCO, "objects"),
+    _reader(
+        "runner.data.readers.shapes.shapes",
+        "shapes",
+        _OBJECTS | {"train_images": Key(whole()), "val_images": Key(whole(0)), "test_images": Key(whole(0))},
+        "objects",
+        idle=lambda settings: _without_files("shapes"),
+    ),
+    _reader(
+        "runner.data.custom.custom_data",
+        "custom",
+        {"train": Key(rules.anything), "val": Key(rules.anything, Role.SCORING), "test": Key(rules.anything)},
+        "class",
+        _needs_datasets,
+        _as_they_come,
+        shareable=False,  # a user's dataset may keep state
+    ),
+]

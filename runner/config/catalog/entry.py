@@ -1,0 +1,38 @@
+"""What the runner knows about a shipped component without importing it."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from runner.config.keys import Key
+from runner.config.tree import Settings
+
+# For each case: whether it applies, the keys that then do nothing, and the end of "... has no effect".
+IdleCases = list[tuple[object, str, str]]
+
+
+@dataclass(frozen=True)
+class Entry:
+    group: str
+    home: str  # where the class or function lives today
+    file: str  # the YAML of the group that gives the keys which a config leaves out
+    keys: Mapping[str, Key] = field(default_factory=dict)
+    labels: str | None = None  # the kind of label that it reads, takes or predicts: class or objects
+    settle: Callable[[Settings], None] = lambda settings: None  # refuses combinations, and fills in what follows
+    idle: Callable[[Settings], IdleCases] = lambda settings: []
+    channels_last: bool = True  # of a model: whether that layout is its default
+    predicts: Callable[[Settings], str] | None = None  # of a detector: its iou type, given its node
+    shareable: bool = True  # of a reader: whether a sweep's jobs may share what it read
+
+    @property
+    def name(self) -> str:
+        return self.home.rpartition(".")[2]
+
+    @property
+    def target(self) -> str:
+        """The name that saved configs hold, which outlives any move of `home`."""
+        return f"runner.components.{self.name}" if self.home.startswith("runner.") else self.home
+
+
+def rank_count(settings: Settings) -> int:
+    return int(os.environ.get("WORLD_SIZE", 0)) or settings["trainer"]["processes"]

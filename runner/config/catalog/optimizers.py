@@ -1,0 +1,49 @@
+"""The optimizers."""
+
+from runner.config.catalog.entry import Entry, IdleCases
+from runner.config.keys import Key, Role
+from runner.config.rules import anything, boolean, list_of, number
+from runner.config.tree import Settings
+from runner.errors import UserError
+
+
+def _left_to_torch(names: str) -> dict[str, Key]:
+    """Arguments that the files leave at torch's defaults."""
+    return dict.fromkeys(names.split(), Key(anything))
+
+
+_COMMON = {"lr": Key(number()), "weight_decay": Key(number())}
+_SGD = _COMMON | {"momentum": Key(number(0, 1)), "nesterov": Key(boolean)}
+_ADAM = {
+    **_COMMON,
+    "betas": Key(list_of(number(0, 1), 2, 2)),
+    "eps": Key(number()),
+    "amsgrad": Key(boolean, Role.FIXED),
+    **_left_to_torch("maximize foreach fused capturable"),
+}
+
+
+def _settle_sgd(settings: Settings) -> None:
+    optimizer = settings["optimizer"]
+    if optimizer.get("nesterov") and not optimizer.get("momentum"):
+        optimizer["nesterov"] = False  # with no momentum the two updates are the same, and torch refuses one
+    if optimizer.get("nesterov") and optimizer.get("dampening"):
+        raise UserError("optimizer.dampening needs optimizer.nesterov=false.")
+
+
+def _without_momentum(settings: Settings) -> IdleCases:
+    return [(settings["optimizer"].get("momentum") == 0, "optimizer.nesterov", "with optimizer.momentum=0")]
+
+
+ENTRIES = [
+    Entry(
+        "optimizer",
+        "torch.optim.SGD",
+        "sgd",
+        _SGD | _left_to_torch("dampening maximize foreach fused"),
+        settle=_settle_sgd,
+        idle=_without_momentum,
+    ),
+    Entry("optimizer", "torch.optim.Adam", "adam", _ADAM | _left_to_torch("decoupled_weight_decay")),
+    Entry("optimizer", "torch.optim.AdamW", "adamw", _ADAM),
+]

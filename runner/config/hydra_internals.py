@@ -1,0 +1,38 @@
+"""Every private name of Hydra and OmegaConf that the runner uses. The pin below Hydra 1.4 holds them in place."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path, get_args_parser
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.utils import JobReturn
+from hydra.plugins.config_source import ConfigSource
+
+__all__ = ["Callbacks"]  # launchers and run_job take one, and there is no public way to make it
+
+
+def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
+    """Hydra on these (provider, path) pairs, the first winning. The public `initialize` would set a global one."""
+    path = create_config_search_path(None)
+    for provider, place in search_path:
+        path.prepend(provider, place, SearchPathQuery(provider="schema"))
+    return Hydra(task_name="runner", config_loader=ConfigLoaderImpl(path))
+
+
+def argument_parser() -> argparse.ArgumentParser:
+    """Hydra's flags. Only @hydra.main offers them, and it would take over the process."""
+    return get_args_parser()
+
+
+def file_header(text: str) -> dict[str, str | None]:
+    """The `# @package` line of a config file, which a config source must hand to Hydra."""
+    return ConfigSource._get_header_dict(text)
+
+
+def result_of(job: JobReturn) -> Any:
+    """What the job returned or raised. Reading `return_value` would print Hydra's own report of a failure."""
+    return job._return_value

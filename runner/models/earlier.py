@@ -1,0 +1,37 @@
+"""The run that `init_from` names."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from runner.data.preprocessing import Preprocessing
+from runner.errors import UserError
+from runner.models.weights import load_weights
+from runner.storage.checkpoints import find_checkpoint, read_checkpoint, selected_weights
+
+log = logging.getLogger(__name__)
+
+
+class EarlierRun:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = find_checkpoint(path, "best" if (path / "checkpoints/best.pt").is_file() else "last")
+        self.checkpoint = read_checkpoint(self.file)
+        self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
+
+    def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
+        keypoints = self.checkpoint["class_details"].get("keypoints")
+        return self.checkpoint["classes"] == classes and keypoints == details.get("keypoints")
+
+    def load_into(self, model: nn.Module, new_head: set[str]) -> None:
+        if new_head:
+            log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
+        weights, own = selected_weights(self.checkpoint), model.state_dict()
+        if unused := [name for name in weights if name not in own and not name.endswith("num_batches_tracked")]:
+            raise UserError(
+                f"init_from={self.path} has weights that this model lacks, such as {unused[0]}. It was trained with "
+                f"model: {self.checkpoint['config']['model']}"
+            )
+        load_weights(model, weights, f"init_from={self.path}", new_head)
