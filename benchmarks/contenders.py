@@ -223,7 +223,7 @@ def torchvision_loop(work: Work, root: Path, workers: int) -> float:
             return len(split)
 
         def __getitem__(self, index: int) -> Any:
-            image, rows = datasets.folder.pil_loader(split.path(index)), split.annotations.objects(index)
+            image, rows = datasets.folder.pil_loader(split.store.file(index)), split.annotations.objects(index)
             boxes = torch.tensor(split.annotations.boxes[rows], dtype=torch.float32)
             boxes[:, 2:] += boxes[:, :2]
             if torch.rand(()) < 0.5:

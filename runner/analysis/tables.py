@@ -6,7 +6,7 @@ from typing import Any
 
 from runner.analysis.comparison import Arm, Comparison
 from runner.analysis.runs import Record
-from runner.storage.files import write_csv
+from runner.storage.files import csv_bytes, write_atomically
 from runner.terminal import figure, say, shell_path, show_table
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def write_table(comparison: Comparison, path: Path) -> None:
         row | dict(zip(["low", "high"], row["interval"] or (), strict=False)) for row in map(arm_row, comparison.arms)
     ]
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_csv(path, header, rows)
+    write_atomically(path, csv_bytes(header, rows))
 
 
 def as_document(comparison: Comparison) -> dict[str, Any]:

@@ -59,12 +59,12 @@ def predict(args: argparse.Namespace) -> tuple[int, Any]:
         raise UserError(f"--draw must name a folder, but {args.draw} is a file.")
     files = predicting.image_files(args.paths)
     trained = open_trained(args.run, args.checkpoint, [f"trainer.device={args.device}"], args.trust)
-    predictions = predicting.predict_files(trained, files, args.skip_unreadable, args.min_score or 0)
+    predictions = predicting.predict_files(trained, files, args.skip_unreadable, args.min_score)
     if args.out:
-        predicting.write_predictions(predictions, args.out)
+        predicting.write_predictions(trained.task, predictions, args.out)
         say(f"Wrote the predictions for {len(predictions):,} image(s) to {shell_path(args.out)}")
     elif not args.json:
-        header, rows = predicting.as_rows(predictions)
+        header, rows = predicting.as_rows(trained.task, predictions)
         show_table(header, ([row.get(name) for name in header] for row in rows))
     if args.draw:
         predicting.draw_predictions(trained, predictions, args.draw, args.min_score)

@@ -96,7 +96,7 @@ def assemble(
     skipped, skip_unreadable = 0, options.skip_unreadable
     for name, split in splits.items():
         # Skipping decodes everything first, so that the data's length never changes in mid-run.
-        damaged = damaged_images(split, thorough or skip_unreadable)
+        damaged = damaged_images(split.store, thorough or skip_unreadable, split.stated_size) if split.store else {}
         if skip_unreadable and damaged:
             splits[name] = split.take(np.setdiff1d(np.arange(len(split)), list(damaged)))
             skipped += len(damaged)

@@ -3,15 +3,15 @@
 import hashlib
 import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 
-from runner.data.custom import CustomSplit
 from runner.data.images import UnreadableImage, size_mismatch, verify
 from runner.data.splits import Split
+from runner.data.stores import Store
 from runner.data.tensors import TensorSplit
 from runner.errors import Problem, some
 from runner.machine import available_cores
@@ -20,21 +20,20 @@ from runner.machine import available_cores
 QUICK_CHECK_FILES = 20_000
 
 
-def damaged_images(split: Split, thorough: bool) -> dict[int, str]:
-    """The reason for each sample that cannot be used, by index."""
-    if not len(split) or split.path(0) is None:
-        return {}
+def damaged_images(
+    store: Store, thorough: bool, stated_size: Callable[[int], tuple[int, int] | None] = lambda index: None
+) -> dict[int, str]:
+    """The reason for each image that cannot be used, by index."""
 
     def examine(index: int) -> str | None:
-        path, stated = split.path(index), split.stated_size(index)
-        assert path is not None
+        file, stated = store.file(index), stated_size(index)
         try:
-            size = verify(path, thorough)
+            size = verify(file, thorough)
         except UnreadableImage as error:
             return str(error)
-        return size_mismatch(path, size, stated) if stated else None
+        return size_mismatch(file, size, stated) if stated else None
 
-    indices = range(0, len(split), 1 if thorough else 1 + (len(split) - 1) // QUICK_CHECK_FILES)
+    indices = range(0, len(store), 1 if thorough else 1 + max(0, len(store) - 1) // QUICK_CHECK_FILES)
     found: dict[int, str] = {}
     with ThreadPoolExecutor(min(16, available_cores())) as pool:
         for start in range(0, len(indices), 1024):  # in parts, so that Ctrl-C does not wait for all
@@ -55,9 +54,9 @@ def identical_images(splits: dict[str, Split], thorough: bool) -> list[Problem]:
             for index, image in enumerate(split.images.numpy()):
                 seen[hashlib.sha1(image.tobytes()).digest()][name] = split.name(index)
         for index, size in sizes[name].items():
-            if size in elsewhere and (path := split.path(index)):
-                with suppress(OSError), path.open("rb") as file:
-                    seen[hashlib.file_digest(file, "sha1").digest()][name] = split.name(index)
+            if size in elsewhere and split.store:
+                with suppress(OSError), split.store.file(index).open("rb") as file:
+                    seen[hashlib.sha1(file.read()).digest()][name] = split.name(index)
     problems = []
     for first, second in itertools.combinations(splits, 2):
         pairs = [f"{names[first]} = {names[second]}" for names in seen.values() if first in names and second in names]
@@ -69,9 +68,9 @@ def identical_images(splits: dict[str, Split], thorough: bool) -> list[Problem]:
 
 def _file_sizes(split: Split) -> dict[int, int]:
     sizes = {}
-    for index in range(len(split)) if len(split) and split.path(0) else ():
+    for index in range(len(split.store or ())):
         with suppress(OSError):
-            sizes[index] = Path(str(split.path(index))).stat().st_size
+            sizes[index] = split.store.byte_size(index) if split.store else 0
     return sizes
 
 
@@ -79,7 +78,7 @@ def thin_classes(splits: dict[str, Split]) -> list[Problem]:
     problems = [
         Problem("error", f"The {name} split has no samples.") for name, split in splits.items() if not len(split)
     ]
-    if problems or any(isinstance(split, CustomSplit) for split in splits.values()):
+    if problems or any(split.label_kind is None for split in splits.values()):
         return problems  # counting a user's dataset could mean loading all of it
     counts = {name: split.class_counts() for name, split in splits.items()}
     problems = [
@@ -88,7 +87,7 @@ def thin_classes(splits: dict[str, Split]) -> list[Problem]:
     if problems or "train" not in splits:
         return problems
     classes = np.array(splits["train"].classes, dtype=object)
-    if len(classes) < 2 and isinstance(splits["train"].labels(), np.ndarray):
+    if len(classes) < 2 and splits["train"].label_kind == "class":
         return [
             Problem(
                 "error",

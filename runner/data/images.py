@@ -5,15 +5,16 @@ bits if it has more, and converted to RGB or grey. The format comes from the con
 """
 
 import math
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from runner.data.stores import ImageFile
 from runner.errors import UserError
 
 MAX_PIXELS = 250_000_000
@@ -38,14 +39,14 @@ class UnreadableImage(UserError):
     pass
 
 
-def read_image(path: Path, channels: int = 3, at_least: int | None = None) -> torch.Tensor:
+def read_image(file: ImageFile, channels: int = 3, at_least: int | None = None) -> torch.Tensor:
     """uint8 of shape (channels, height, width).
 
     With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
     that many pixels.
     """
     mode = "L" if channels == 1 else "RGB"
-    with _opened(path) as image:
+    with _opened(file) as image:
         if at_least and min(image.size) >= 2 * at_least:
             scale = at_least / min(image.size)
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
@@ -57,49 +58,53 @@ def read_image(path: Path, channels: int = 3, at_least: int | None = None) -> to
     return torch.from_numpy(pixels.reshape(*pixels.shape[:2], channels)).permute(2, 0, 1)
 
 
-def upright_size(path: Path) -> tuple[int, int]:
+def upright_size(file: ImageFile) -> tuple[int, int]:
     """Width and height, from the header."""
-    with _opened(path) as image:
+    with _opened(file) as image:
         return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
-def verify(path: Path, thorough: bool) -> tuple[int, int]:
+def verify(file: ImageFile, thorough: bool) -> tuple[int, int]:
     """The upright size of a readable image. Unless `thorough`, a file that ends as it should is not decoded."""
-    with _opened(path) as image:
+    with _opened(file) as image:
         ending = _ENDINGS.get(image.format or "")
         size = (image.height, image.width) if _orientation(image) >= 5 else image.size
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - 16))
-            complete = ending is not None and file.read().endswith(ending)
+        complete = ending is not None and _last_bytes(file).endswith(ending)
     if thorough or not complete:
-        read_image(path, at_least=8)
+        read_image(file, at_least=8)
     return size
 
 
-def size_mismatch(path: Path, size: tuple[int, int], stated: tuple[int, int]) -> str | None:
+def size_mismatch(file: ImageFile, size: tuple[int, int], stated: tuple[int, int]) -> str | None:
     if size == stated:
         return None
     hint = " The labels may ignore its EXIF rotation; images are always turned upright." if size == stated[::-1] else ""
-    return f"{path} is {size[0]}x{size[1]} pixels, but its annotations say {stated[0]}x{stated[1]}.{hint}"
+    return f"{file} is {size[0]}x{size[1]} pixels, but its annotations say {stated[0]}x{stated[1]}.{hint}"
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
+def _opened(file: ImageFile) -> Iterator[Image.Image]:
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError:
-        raise UnreadableImage(f"{path} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.") from None
+        raise UnreadableImage(f"{file} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.") from None
     except FileNotFoundError:
-        raise UnreadableImage(f"{path} is missing.") from None
+        raise UnreadableImage(f"{file} is missing.") from None
     except UnidentifiedImageError:
-        why = "is empty" if not path.stat().st_size else "is not an image in a supported format"
-        hint = " Convert HEIC photographs to JPEG." if path.suffix.lower() in (".heic", ".heif") else ""
-        raise UnreadableImage(f"{path} {why}.{hint}") from None
+        why = "is empty" if not _last_bytes(file) else "is not an image in a supported format"
+        hint = " Convert HEIC photographs to JPEG." if str(file).lower().endswith((".heic", ".heif")) else ""
+        raise UnreadableImage(f"{file} {why}.{hint}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise UnreadableImage(f"{path} cannot be read: {error}.") from error
+        raise UnreadableImage(f"{file} cannot be read: {error}.") from error
+
+
+def _last_bytes(file: ImageFile) -> bytes:
+    with file.open("rb") as stream:
+        stream.seek(max(0, stream.seek(0, os.SEEK_END) - 16))
+        return stream.read()
 
 
 def _orientation(image: Image.Image) -> int:

@@ -16,7 +16,8 @@ from runner.coco.annotations import Annotations
 from runner.data.cache import ImageCache
 from runner.data.images import read_image, size_mismatch, upright_size
 from runner.data.preprocessing import Prepared, Preprocessing, Sizes, View
-from runner.data.splits import Split, class_mapping, digest, files_digest
+from runner.data.splits import Split, class_mapping, digest
+from runner.data.stores import DiskStore, Store
 from runner.errors import UserError
 from runner.packed import Names
 
@@ -39,9 +40,10 @@ def mirrored_keypoints(names: Sequence[str]) -> list[int] | None:
 
 @dataclass
 class ObjectSplit(Split):
+    label_kind = "objects"
+
     annotations: Annotations
-    root: Path
-    files: Names
+    store: Store | None = None  # None for a subclass that makes its own pixels
     sigmas: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
@@ -63,24 +65,20 @@ class ObjectSplit(Split):
     def aspect_ratios(self) -> np.ndarray:
         return self.annotations.sizes[:, 0] / np.maximum(self.annotations.sizes[:, 1], 1)
 
-    def name(self, index: int) -> str:
-        return self.files[index]
-
-    def path(self, index: int) -> Path | None:
-        return self.root / self.files[index]
-
     def stated_size(self, index: int) -> tuple[int, int]:
         width, height = self.annotations.sizes[index].tolist()
         return width, height
 
     def pixels(self, index: int, at_least: int | None = None) -> torch.Tensor:
-        path = self.root / self.files[index]
-        if mismatch := size_mismatch(path, upright_size(path), self.stated_size(index)):
+        assert self.store is not None
+        file = self.store.file(index)
+        if mismatch := size_mismatch(file, upright_size(file), self.stated_size(index)):
             raise UserError(mismatch)
-        return read_image(path, 3, at_least)
+        return read_image(file, 3, at_least)
 
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, annotations=self.annotations.take(indices), files=Names(self.files[i] for i in indices))
+        store = None if self.store is None else self.store.take(indices)
+        return replace(self, annotations=self.annotations.take(indices), store=store)
 
     def with_classes(self, classes: list[str], name: str) -> Self:
         truth = self.annotations
@@ -92,7 +90,7 @@ class ObjectSplit(Split):
 
     def fingerprint(self) -> str:
         truth = self.annotations
-        contents = files_digest(filter(None, map(self.path, range(len(self)))), len(self))
+        contents = (self.store or DiskStore(Path(), Names([]))).digest()
         shapes = truth.masks and truth.masks.checksum()
         return digest(
             contents,

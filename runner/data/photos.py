@@ -1,8 +1,7 @@
 """Classification data that is read from image files, one sample at a time."""
 
 import math
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +13,17 @@ from torchvision.transforms.v2 import functional as TF
 from runner.data.cache import ImageCache, interleaved
 from runner.data.images import read_image
 from runner.data.preprocessing import Normaliser, Prepared, Preprocessing, Sizes, View
-from runner.data.splits import Split, class_mapping, digest, files_digest
-from runner.packed import Names
+from runner.data.splits import Split, class_mapping, digest
+from runner.data.stores import Store
 
 _CACHED_ASPECT = 1.8  # a cache slot has room for a shrunk image of up to this shape
 
 
 @dataclass
 class PhotoSplit(Split):
-    root: Path
-    files: Names  # relative to root, or absolute
+    label_kind = "class"
+
+    store: Store = field()
     targets: np.ndarray
     classes: list[str]
 
@@ -33,14 +33,8 @@ class PhotoSplit(Split):
     def labels(self) -> np.ndarray:
         return self.targets
 
-    def name(self, index: int) -> str:
-        return self.files[index]
-
-    def path(self, index: int) -> Path:
-        return self.root / self.files[index]
-
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, files=Names(self.files[index] for index in indices), targets=self.targets[indices])
+        return replace(self, store=self.store.take(indices), targets=self.targets[indices])
 
     def with_classes(self, classes: list[str], name: str) -> Self:
         return replace(
@@ -50,7 +44,7 @@ class PhotoSplit(Split):
         )
 
     def fingerprint(self) -> str:
-        return digest(files_digest(map(self.path, range(len(self))), len(self)), self.targets, self.classes)
+        return digest(self.store.digest(), self.targets, self.classes)
 
     def preprocessing(self, sizes: Sizes) -> Preprocessing:
         side = sizes.image_size or 224
@@ -115,13 +109,13 @@ class Photos(Prepared):
         return image.flip(2) if self._flip and torch.rand(()).item() < 0.5 else image
 
     def _shrunk(self, index: int) -> torch.Tensor:
-        image = read_image(self._split.path(index), self._channels, self._shrink_to)
+        image = read_image(self._split.store.file(index), self._channels, self._shrink_to)
         if self._shrink_to and min(image.shape[1:]) > self._shrink_to:
             return TF.resize(image, [self._shrink_to], self._interpolation)
         return image
 
     def _centred(self, index: int) -> torch.Tensor:
-        image = read_image(self._split.path(index), self._channels, 2 * self._resize)
+        image = read_image(self._split.store.file(index), self._channels, 2 * self._resize)
         if max(image.shape[1:]) > 20 * min(image.shape[1:]):  # enlarging all of a thin strip could take gigabytes
             image = TF.center_crop(image, [min(side, 20 * min(image.shape[1:])) for side in image.shape[1:]])
         return TF.center_crop(TF.resize(image, [self._resize], self._interpolation), [self._crop, self._crop])

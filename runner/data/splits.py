@@ -4,15 +4,16 @@ import hashlib
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
+import torch
 
+from runner.coco.annotations import Annotations
 from runner.data.preprocessing import Preprocessing, Sizes, View
+from runner.data.stores import Store
 from runner.errors import Problem, UserError, nearest, some
 from runner.seeds import derive, numpy_stream
 
@@ -21,8 +22,6 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
-_HASHED_FILES = 500
-_HASHED_BYTES = 2**16
 
 
 def split_named_in(name: str) -> str | None:
@@ -34,6 +33,8 @@ def split_named_in(name: str) -> str | None:
 
 class Split(ABC):
     classes: list[str]
+    label_kind: ClassVar[str | None] = None  # class or objects; None if only the user's task knows
+    store: Store | None = None  # None if its images are not encoded files
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -61,10 +62,7 @@ class Split(ABC):
     def dataset(self, view: View) -> Any: ...
 
     def name(self, index: int) -> str:
-        return f"#{index}"
-
-    def path(self, index: int) -> Path | None:
-        return None
+        return f"#{index}" if self.store is None else self.store.names[index]
 
     def stated_size(self, index: int) -> tuple[int, int] | None:
         """The width and height that the labels were drawn on."""
@@ -83,6 +81,19 @@ class Split(ABC):
     def details(self) -> dict[str, Any]:
         """Whatever else a prediction needs to be written in the data's own terms."""
         return {}
+
+
+class LabelledObjects(Protocol):
+    """What a task may ask of a split whose kind of label is `objects`."""
+
+    annotations: Annotations
+    sigmas: Sequence[float] | None
+
+    def name(self, index: int) -> str: ...
+
+    def pixels(self, index: int) -> torch.Tensor: ...
+
+    def class_counts(self) -> np.ndarray: ...
 
 
 @dataclass
@@ -130,7 +141,7 @@ def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
         members = np.flatnonzero(groups == group)
         count = min(max(1, round(fraction * len(members))), len(members) - 1)
         held[members[np.argsort(rank[members], kind="stable")[:count]]] = True
-    if not held.any() and len(split) > 1 and isinstance(split.labels(), list):
+    if not held.any() and len(split) > 1 and split.label_kind == "objects":
         held[np.argmin(rank)] = True  # each image has a rarest class of its own, but they share others
     if not held.any():
         raise UserError(
@@ -151,15 +162,3 @@ def digest(*parts: Any) -> str:
     for part in parts:
         hashed.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
     return hashed.hexdigest()[:16]
-
-
-def files_digest(paths: Iterable[Path], count: int) -> str:
-    """Every file's size, and the first bytes of evenly spaced files: reading all would take too long."""
-    hashed = hashlib.sha256()
-    for index, path in enumerate(paths):
-        with suppress(OSError):
-            hashed.update(path.stat().st_size.to_bytes(8, "big"))
-            if index % (1 + count // _HASHED_FILES) == 0:
-                with path.open("rb") as file:
-                    hashed.update(file.read(_HASHED_BYTES))
-    return hashed.hexdigest()

@@ -17,6 +17,8 @@ DRAWS_PER_SAMPLE = 8
 
 @dataclass
 class TensorSplit(Split):
+    label_kind = "class"
+
     images: torch.Tensor  # uint8, (n, channels, side, side)
     targets: np.ndarray
     classes: list[str]

@@ -1,31 +1,23 @@
 """Scores a trained run on a split."""
 
-import json
 import logging
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from runner import build
-from runner.analysis.confusion import confusion_picture
-from runner.coco import scoring
-from runner.coco.annotations import Detections
-from runner.coco.results import result_records
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
 from runner.config.tree import get
 from runner.data.assembly import Data, Splitting, assemble
-from runner.data.objects import ObjectSplit
 from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.inference.load import Trained
 from runner.metrics import Metrics
-from runner.storage.files import write_atomically, write_csv
-from runner.tasks.classification import Classification
-from runner.tasks.detection import Detection
+from runner.storage.files import csv_bytes, write_atomically
 from runner.training.display import progress_bar
 from runner.training.evaluation import plain_scores, predictions_of
 
@@ -36,22 +28,17 @@ log = logging.getLogger(__name__)
 class Evaluation:
     metrics: Metrics
     images: int
-    per_class: list[dict[str, Any]] = field(default_factory=list)
-    confusion: np.ndarray | None = None  # true class by predicted class
-    confusion_labels: list[str] = field(default_factory=list)
-    results: list[dict[str, Any]] | None = None  # a COCO results file's records
+    per_class: list[dict[str, Any]]
+    report_files: Callable[[], Mapping[str, bytes]]
 
     def write(self, folder: Path) -> list[Path]:
-        written = []
-        if self.confusion is not None:
+        files = dict(self.report_files())
+        if self.per_class:
+            files["per_class.csv"] = csv_bytes(list(self.per_class[0]), self.per_class)
+        for name, content in files.items():
             folder.mkdir(parents=True, exist_ok=True)
-            written = [folder / "confusion.png", folder / "per_class.csv"]
-            write_atomically(written[0], confusion_picture(self.confusion, self.confusion_labels))
-            write_csv(written[1], list(self.per_class[0]), self.per_class)
-        if self.results is not None:
-            written.append(folder / "results.json")
-            write_atomically(written[-1], json.dumps(self.results).encode())
-        return written
+            write_atomically(folder / name, content)
+        return [folder / name for name in sorted(files)]
 
 
 def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
@@ -66,21 +53,13 @@ def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
             predictions.append(predicted)
             bar.advance(bar.task_ids[0])
         scores = plain_scores(trained.task.score(predictions, batches.dataset))
-    evaluation = Evaluation({f"{split_name}/{name}": value for name, value in scores.items()}, len(split))
-
-    if type(trained.task) is Classification:
-        _add_classes(evaluation, predictions, data.classes)
-    elif type(trained.task) is Detection and isinstance(split, ObjectSplit):
-        found = Detections.joined([image for batch in predictions for image in batch])
-        kinds = dict.fromkeys(["bbox", trained.config.node("task")["iou_type"]])
-        evaluation.per_class = [
-            {"class": name, "objects": int(count)} | {f"{kind}_AP": scores.get(f"{kind}_AP/{name}") for kind in kinds}
-            for name, count in zip(data.classes, split.class_counts(), strict=True)
-        ]
-        evaluation.confusion = scoring.confusion(split.annotations, found)
-        evaluation.confusion_labels = [*data.classes, "(nothing)"]
-        evaluation.results = result_records(found, split.annotations)
-    return evaluation
+    context = trained.context(scores=scores)
+    return Evaluation(
+        {f"{split_name}/{name}": value for name, value in scores.items()},
+        len(split),
+        trained.task.class_rows(predictions, batches.dataset, context),
+        partial(trained.task.report_files, predictions, batches.dataset, context),
+    )
 
 
 def _load(trained: Trained, split_name: str) -> Data:
@@ -119,7 +98,7 @@ def _load(trained: Trained, split_name: str) -> Data:
 
 def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
     recorded = trained.preprocessing
-    if not trained.resized and (recorded.kind != "none" or split.path(0) is None):
+    if not trained.resized and (recorded.kind != "none" or split.store is None):
         return recorded
     if recorded.kind == "none":
         raise UserError(
@@ -130,30 +109,3 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
     return replace(
         split.preprocessing(build.data_options(Sizes, trained.config)), channels=recorded.channels
     ).normalised_like(recorded)
-
-
-def _add_classes(evaluation: Evaluation, predictions: list[Any], classes: list[str]) -> None:
-    labels = np.concatenate([batch.labels for batch in predictions])
-    predicted = np.concatenate([batch.predicted for batch in predictions])
-    answered = predicted >= 0
-    if not answered.all():
-        log.warning(f"The model's output is not finite for {(~answered).sum()} image(s), which count as wrong.")
-    counts = np.zeros((len(classes), len(classes)), dtype=np.int32)
-    np.add.at(counts, (labels[answered], predicted[answered]), 1)
-    columns = zip(
-        classes,
-        counts.diagonal().tolist(),
-        np.bincount(labels, minlength=len(classes)).tolist(),
-        counts.sum(axis=0).tolist(),
-        strict=True,
-    )
-    evaluation.per_class = [
-        {
-            "class": name,
-            "images": images,
-            "recall": right / images if images else None,
-            "precision": right / said if said else None,
-        }
-        for name, right, images, said in columns
-    ]
-    evaluation.confusion, evaluation.confusion_labels = counts, classes

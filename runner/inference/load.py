@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -64,6 +65,10 @@ class Trained:
     @property
     def precision(self) -> Precision:
         return Precision(self.config.trainer.eval_amp, self.place.device)
+
+    def context(self, **options: Any) -> dict[str, Any]:
+        """What the task needs to put its outputs in the data's own terms."""
+        return {"classes": self.classes, **self.checkpoint["class_details"], **options}
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -12,7 +12,6 @@ from runner.build import Placement
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.assembly import Data, Splitting, assemble
-from runner.data.custom import CustomSplit
 from runner.errors import Problem, RunError, UserError, describe, explained
 from runner.terminal import collected_log
 from runner.training import hardware
@@ -72,7 +71,7 @@ class Checker:
         if first:
             self.report["used"] = {name: {"images": len(split)} for name, split in data.splits.items()}
             for name, split in data.splits.items():
-                if not isinstance(split, CustomSplit):
+                if split.label_kind:
                     self.report["used"][name]["per_class"] = dict(
                         zip(data.classes, split.class_counts().tolist(), strict=True)
                     )

@@ -70,10 +70,10 @@ def write_json(path: Path, value: Any) -> None:
     write_atomically(path, (json.dumps(strict_json(value), indent=2) + "\n").encode())
 
 
-def write_csv(path: Path, header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> None:
+def csv_bytes(header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([header, *([inert_cell(row.get(name)) for name in header] for row in rows)])
-    write_atomically(path, text.getvalue().encode(errors="backslashreplace"))
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -1,20 +1,26 @@
 """Single-label image classification."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import nn
 from torch.nn import functional as F
 
 from runner.errors import UserError
+from runner.tasks.confusion import confusion_picture
+from runner.tasks.drawing import draw_label
 from runner.tasks.task import Task
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Verdicts:
+class Answers:
     """One batch's results. `predicted` is -1 where the model's output was not finite."""
 
     labels: np.ndarray
@@ -26,6 +32,7 @@ class Verdicts:
 
 class Classification(Task):
     monitor = "val/top1"
+    label_kind = "class"
 
     def __init__(
         self,
@@ -56,13 +63,13 @@ class Classification(Task):
         labels = labels if labels.ndim > 1 else labels.long()  # mixing makes them shares of each class
         return {"cross_entropy": F.cross_entropy(self._logits(model, images), labels, label_smoothing=self._smoothing)}
 
-    def predict(self, model: nn.Module, batch: Any) -> Verdicts:
+    def predict(self, model: nn.Module, batch: Any) -> Answers:
         images, labels = batch
         logits, labels = self._logits(model, images).cpu(), labels.cpu().long()
         finite = logits.isfinite().all(dim=1)  # argmax would take a NaN for an answer, sometimes the right one
         top5 = logits.topk(min(5, logits.shape[1])).indices
         confidence, predicted = logits.softmax(dim=1).max(dim=1)
-        return Verdicts(
+        return Answers(
             labels=labels.numpy(),
             predicted=torch.where(finite, predicted, -1).numpy(),
             confidence=confidence.numpy(),
@@ -70,13 +77,52 @@ class Classification(Task):
             top5_hits=int((((top5 == labels[:, None]).any(dim=1) | (predicted == labels)) & finite).sum()),
         )
 
-    def score(self, predictions: Sequence[Verdicts], dataset: Any) -> dict[str, float]:
+    def score(self, predictions: Sequence[Answers], dataset: Any) -> dict[str, float]:
         count = sum(len(batch.labels) for batch in predictions)
         return {
             "loss": sum(batch.loss_sum for batch in predictions) / count,
             "top1": sum(int((batch.predicted == batch.labels).sum()) for batch in predictions) / count,
             "top5": sum(batch.top5_hits for batch in predictions) / count,
         }
+
+    def class_rows(
+        self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]
+    ) -> list[dict[str, Any]]:
+        if not (joined := _joined(predictions)):
+            return []
+        labels, predicted = joined
+        if unanswered := (predicted < 0).sum():
+            log.warning(f"The model's output is not finite for {unanswered} image(s), which count as wrong.")
+        tallies = (
+            np.bincount(indices, minlength=len(context["classes"])).tolist()
+            for indices in (labels[labels == predicted], labels, predicted[predicted >= 0])
+        )
+        return [
+            {
+                "class": name,
+                "images": images,
+                "recall": right / images if images else None,
+                "precision": right / said if said else None,
+            }
+            for name, right, images, said in zip(context["classes"], *tallies, strict=True)
+        ]
+
+    def report_files(
+        self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]
+    ) -> dict[str, bytes]:
+        if not (joined := _joined(predictions)):
+            return {}
+        labels, predicted = joined
+        return {
+            "confusion.png": confusion_picture(labels[predicted >= 0], predicted[predicted >= 0], context["classes"])
+        }
+
+    def prediction_records(self, prediction: Answers, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
+        pairs = zip(prediction.predicted.tolist(), prediction.confidence.tolist(), strict=True)
+        return [{"label": context["classes"][label], "score": score} if label >= 0 else None for label, score in pairs]
+
+    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
+        return draw_label(image, record["label"], record["score"])
 
     def _logits(self, model: nn.Module, images: Any) -> torch.Tensor:
         logits = model(images)
@@ -87,3 +133,10 @@ class Classification(Task):
                 "Give its constructor a num_classes argument."
             )
         return logits.float()
+
+
+def _joined(predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
+    """The labels and the predicted classes, or None if a subclass's `predict` gives something of its own."""
+    if not isinstance(predictions[0], Answers):
+        return None
+    return np.concatenate([b.labels for b in predictions]), np.concatenate([b.predicted for b in predictions])

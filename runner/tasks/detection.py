@@ -1,8 +1,9 @@
 """Detection, instance masks and keypoints, for models that follow torchvision's conventions."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -12,13 +13,23 @@ from torch.nn import functional as F
 
 from runner.coco import masks, scoring
 from runner.coco.annotations import Detections
-from runner.data.objects import Objects
+from runner.coco.results import result_records
+from runner.data.splits import LabelledObjects
 from runner.errors import UserError
+from runner.tasks.confusion import confusion_picture
 from runner.tasks.drawing import draw_objects
 from runner.tasks.task import Task
 
+_SIDES = ("x", "y", "width", "height")
+
+
+class _Dataset(Protocol):
+    split: LabelledObjects
+
 
 class Detection(Task):
+    label_kind = "objects"
+
     def __init__(self, iou_type: str, evaluator: str, pictures: int) -> None:
         self.monitor = f"val/{iou_type}_AP"
         self._iou_type = iou_type
@@ -35,8 +46,8 @@ class Detection(Task):
         images, targets = batch
         return [self._in_original(*parts) for parts in zip(model(images), images, targets, strict=True)]
 
-    def score(self, predictions: Sequence[list[Detections]], dataset: Objects) -> dict[str, float | None]:
-        found = Detections.joined([image for batch in predictions for image in batch])
+    def score(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, float | None]:
+        found = _joined(predictions)
         metrics: dict[str, float | None] = {}
         for kind in dict.fromkeys(["bbox", self._iou_type]):
             # Without its box, a mask's own area decides its size class.
@@ -46,7 +57,7 @@ class Detection(Task):
             metrics |= {f"{kind}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
         return metrics
 
-    def pictures(self, predictions: Sequence[list[Detections]], dataset: Objects) -> dict[str, Image]:
+    def pictures(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, Image]:
         split, found = dataset.split, [image for batch in predictions for image in batch]
         truth = split.annotations
         with_objects = np.flatnonzero(np.diff(truth.starts))
@@ -57,6 +68,47 @@ class Detection(Task):
             )
             for index in chosen.tolist()
         }
+
+    def class_rows(
+        self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
+    ) -> list[dict[str, Any]]:
+        kinds, scores = dict.fromkeys(["bbox", self._iou_type]), context["scores"]
+        return [
+            {"class": name, "objects": count} | {f"{kind}_AP": scores.get(f"{kind}_AP/{name}") for kind in kinds}
+            for name, count in zip(context["classes"], dataset.split.class_counts().tolist(), strict=True)
+        ]
+
+    def report_files(
+        self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
+    ) -> dict[str, bytes]:
+        if not isinstance(predictions[0], list) or not isinstance(predictions[0][0], Detections):
+            return {}  # a subclass's `predict` gives something of its own
+        truth, found = dataset.split.annotations, _joined(predictions)
+        counts = scoring.confusion(truth, found)
+        true, predicted = (np.repeat(cells, counts[counts > 0]) for cells in np.nonzero(counts))
+        return {
+            "confusion.png": confusion_picture(true, predicted, [*truth.classes, "(nothing)"]),
+            "results.json": json.dumps(result_records(found, truth)).encode(),
+        }
+
+    def prediction_records(
+        self, prediction: list[Detections], context: Mapping[str, Any]
+    ) -> list[dict[str, Any] | None]:
+        found = (image.records(context["classes"], context["category_ids"]) for image in prediction)
+        return [
+            {"detections": [one for one in every if one["score"] >= (context["min_score"] or 0)]} for every in found
+        ]
+
+    def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """A row for each object. An image with none keeps one row, with empty cells."""
+        return [
+            {name: found.get(name) for name in ("label", "category_id", "score")}
+            | dict(zip(_SIDES, found.get("bbox", [None] * 4), strict=True))
+            for found in record["detections"] or [{}]
+        ]
+
+    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
+        return draw_objects(image, record["detections"], context.get("skeleton", ()), context["min_score"])
 
     def _in_original(self, output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any]) -> Detections:
         needed = {"segm": "masks", "keypoints": "keypoints"}.get(self._iou_type, "boxes")
@@ -83,3 +135,7 @@ class Detection(Task):
             masks=shapes,
             keypoints=keypoints,
         )
+
+
+def _joined(predictions: Sequence[list[Detections]]) -> Detections:
+    return Detections.joined([image for batch in predictions for image in batch])

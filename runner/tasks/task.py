@@ -15,10 +15,16 @@ class Task(ABC):
 
     Its constructor is given `classes` and `num_classes` if its signature names them. A batch may be a
     tensor, or any nesting of lists, tuples and dicts; its tensors arrive on the training device.
+
+    The methods that serve `eval` and `predict` get a `context`: the run's `classes`, for objects also
+    `category_ids` and any `skeleton`, and then `scores` from `eval` or `min_score` from `predict`.
     """
 
     monitor = "val/loss"
     """The metric that chooses the best checkpoint, unless `monitor.metric` is set."""
+
+    label_kind: str | None = None
+    """`class` or `objects`, to refuse the runner's data of the other kind."""
 
     def collate(self, samples: list[Any]) -> Any:
         """Makes a batch from dataset items. May run in a loader process."""
@@ -43,3 +49,23 @@ class Task(ABC):
     def pictures(self, predictions: Sequence[Any], dataset: Any) -> Mapping[str, Image]:
         """Drawn validation images by name, for the loggers and the run's directory."""
         return {}
+
+    def class_rows(self, predictions: Sequence[Any], dataset: Any, context: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """For `eval`: a table with a row for each class."""
+        return []
+
+    def report_files(self, predictions: Sequence[Any], dataset: Any, context: Mapping[str, Any]) -> Mapping[str, bytes]:
+        """For `eval`: further files by name."""
+        return {}
+
+    def prediction_records(self, prediction: Any, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
+        """For `predict`: a plain dict for each image of a batch, or None where the output was not finite."""
+        raise NotImplementedError
+
+    def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """For `predict`: one image's record as rows of a table."""
+        return [dict(record)]
+
+    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
+        """For `predict --draw`. `image` is the upright original, as uint8 with the channels first."""
+        raise NotImplementedError

@@ -51,7 +51,7 @@ def test_layouts(layout):
     for file, images in layout.items():  # every split has a 0.png of its own
         write_coco(Path("set", file), images=Path("set", images))
     Path("set/notes.json").write_text('{"version": 1}')
-    assert [split.path(0) for split in read().splits.values()] == [
+    assert [split.store.file(0) for split in read().splits.values()] == [
         Path("set", images, "0.png") for images in layout.values()
     ]
 
@@ -71,9 +71,9 @@ def test_foreign_paths_and_missing_sizes():
     document["images"][1]["file_name"] = "/data/local-files/?d=upload%2F1.png"
     write_coco("set/train.json", document)
     split = read().splits["train"]
-    assert [split.path(i) for i in range(3)] == [Path(f"set/images/{i}.png") for i in range(3)] and split.stated_size(
-        0
-    ) == (64, 48)
+    assert [split.store.file(i) for i in range(3)] == [
+        Path(f"set/images/{i}.png") for i in range(3)
+    ] and split.stated_size(0) == (64, 48)
 
 
 def test_a_size_that_ignores_exif_names_the_file():
@@ -160,8 +160,8 @@ def test_a_file_from_elsewhere_takes_its_own_images_before_the_roots():
     write_coco("set/train.json", images="set/images")
     write_coco("other/labels.json", images="other/images")
     write_coco("bare/labels.json")
-    assert read(val_annotations="other/labels.json").splits["val"].path(0) == Path("other/images/0.png")
-    assert read(val_annotations="bare/labels.json").splits["val"].path(0) == Path("set/images/0.png")
+    assert read(val_annotations="other/labels.json").splits["val"].store.file(0) == Path("other/images/0.png")
+    assert read(val_annotations="bare/labels.json").splits["val"].store.file(0) == Path("set/images/0.png")
 
 
 def test_two_records_of_one_image():

@@ -10,6 +10,7 @@ from runner.data.images import UnreadableImage, upright_size
 from runner.data.listing import Finder, entries
 from runner.data.objects import ObjectSplit, mirrored_keypoints
 from runner.data.splits import SPLIT_NAMES, Source, split_named_in
+from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, some
 from runner.packed import Names
 
@@ -50,7 +51,7 @@ def coco(
             continue
         folder, names = locator.locate(read.annotations.files)
         source.problems += _repeated_images(files[split], read.annotations.files, names)
-        source.splits[split] = ObjectSplit(read.annotations, folder, names, keypoint_sigmas)
+        source.splits[split] = ObjectSplit(read.annotations, DiskStore(folder, names), keypoint_sigmas)
         source.counts[split] = read.counts
         if split == "train" or len(files) == 1:
             source.problems += _keypoint_notes(read.annotations.keypoint_names, keypoint_sigmas)

@@ -8,6 +8,7 @@ import numpy as np
 from runner.data.listing import entries, is_image_name, walk_files
 from runner.data.photos import PhotoSplit
 from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
+from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, some
 from runner.packed import Names
 from runner.text import class_name
@@ -148,7 +149,9 @@ def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
                 f"{some(passed_over)}.",
             )
         )
-    return PhotoSplit(folder, Names(files), np.repeat(np.arange(len(counts)), list(counts.values())), list(counts))
+    return PhotoSplit(
+        DiskStore(folder, Names(files)), np.repeat(np.arange(len(counts)), list(counts.values())), list(counts)
+    )
 
 
 def _subfolders(folder: Path) -> list[Path]:

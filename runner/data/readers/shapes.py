@@ -1,6 +1,5 @@
 """A generated detection set: coloured shapes on noise, with boxes, masks and keypoints."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,13 +25,13 @@ def shapes(train_images: int, val_images: int, test_images: int, iou_type: str) 
     for split, count in [("train", train_images), ("val", val_images), ("test", test_images)]:
         if count:
             annotations = parse_coco(_document(split, count), "shapes", iou_type).annotations
-            splits[split] = ShapeSplit(annotations, Path(), annotations.files)
+            splits[split] = ShapeSplit(annotations)
     return Source(splits)
 
 
 class ShapeSplit(ObjectSplit):
-    def path(self, index: int) -> None:
-        return None
+    def name(self, index: int) -> str:
+        return self.annotations.files[index]
 
     def pixels(self, index: int, at_least: int | None = None) -> torch.Tensor:
         width, height = self.stated_size(index)

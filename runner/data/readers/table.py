@@ -11,6 +11,7 @@ import numpy as np
 from runner.data.listing import Finder, entries, is_image_name
 from runner.data.photos import PhotoSplit
 from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
+from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, nearest, some
 from runner.packed import Names
 from runner.text import class_name, read_text
@@ -102,7 +103,7 @@ def label_table(
         index = {name: place for place, name in enumerate(classes)}
         if files:
             splits[split] = PhotoSplit(
-                finder.root, Names(files), np.array([index[by_file[f].label] for f in files]), classes
+                DiskStore(finder.root, Names(files)), np.array([index[by_file[f].label] for f in files]), classes
             )
             counts[split] = dict.fromkeys(["images", "annotations"], sum(row.split == split for row in rows))
     return Source(splits, problems, counts)
