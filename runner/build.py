@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from runner.clock import Clock
-from runner.config import targets
+from runner.config import shipped, targets
 from runner.config.catalog import entry_of
 from runner.config.schema import Config
 from runner.config.secrets import redact
@@ -18,6 +18,7 @@ from runner.data.assembly import Data, Splitting, assemble
 from runner.data.loading import EvalBatches, Loader, TrainBatches
 from runner.data.order import Order
 from runner.data.preprocessing import Preprocessing, Sizes, View
+from runner.data.readers.own import as_source
 from runner.data.splits import Source, Split
 from runner.errors import UserError
 from runner.loggers.interface import Loggers
@@ -77,7 +78,8 @@ class Experiment:
 def reader_node(config: Config) -> Settings:
     """The part of `data` that its reader takes. The rest says how to present what it read."""
     data = config.node("data")
-    node = {key: value for key, value in data.items() if key == "_target_" or targets.accepts(data, "data", key)}
+    ours = shipped.known_keys()
+    node = {k: v for k, v in data.items() if f"data.{k}" not in ours or targets.accepts(data, "data", k)}
     if targets.accepts(data, "data", "iou_type"):
         node["iou_type"] = config.node("task").get("iou_type") or "bbox"
     return node
@@ -85,7 +87,11 @@ def reader_node(config: Config) -> Settings:
 
 def read_source(config: Config) -> Source:
     seed_globals(derive("data"))  # a user's dataset may split itself at random; every seed must get one split
-    return targets.build(reader_node(config), "data")
+    found = targets.build(reader_node(config), "data")
+    if isinstance(found, Source):
+        return found
+    iou_type, sigmas = config.node("task").get("iou_type"), config.node("data").get("keypoint_sigmas")
+    return as_source(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
 
 
 def data_options(kind: type[T], config: Config, **given: Any) -> T:
@@ -106,6 +112,8 @@ def load_data(config: Config) -> Data:
 def build_experiment(config: Config, data: Data, place: Placement, resumed: Checkpoint | None = None) -> Experiment:
     """With `resumed`, no weights are fetched and the recorded normalisation is kept."""
     train, task = data.splits["train"], build_task(config, data.classes)
+    if task.label_kind and train.label_kind not in (None, task.label_kind):
+        raise UserError(f"The task takes labels of the kind {task.label_kind}, but the data's are {train.label_kind}.")
     model, preprocessing, weights = _initial_model(config, data, resumed)
     _prepare_batchnorm(config, model, place)
     place_model(config, model, place.device)
@@ -192,8 +200,9 @@ def build_loggers(
     offered = {"run_dir": run_dir, "run_name": config.name, "config": redact(config.settings) | labels}
     loggers = {}
     for name, node in config.node("logger").items():
-        ours = {"sweep_dir": sweep_dir, "start_step": start_step} if entry_of("logger", node) else {}
         try:
+            is_ours = targets.shipped_parent(node, f"logger.{name}")
+            ours = {"sweep_dir": sweep_dir, "start_step": start_step} if is_ours else {}
             loggers[name] = targets.build(node, f"logger.{name}", **offered, **ours)
         except Exception as error:
             if not entry_of("logger", node) or isinstance(error, UserError):

@@ -34,11 +34,13 @@ def fill_sections(settings: Settings) -> list[str]:
             hint = " A data file of your own starts with `defaults: [custom, _self_]`." if group == "data" else ""
             raise UserError(f"{group} needs a _target_, or one of: {', '.join(shipped.options(group))}.{hint}")
         defaults = defaults_for(group, section)
-        if defaults is None and group in ("scheduler", "data"):
+        if defaults is None and group == "scheduler":
             raise UserError(
-                f"{group} must build on one of: {', '.join(shipped.options(group))}. "
-                f"Start your file with `defaults: [{'custom' if group == 'data' else 'cosine'}, _self_]`."
+                f"scheduler must build on one of: {', '.join(shipped.options(group))}. "
+                "Start your file with `defaults: [cosine, _self_]`."
             )
+        if defaults is None and group == "data":
+            settings[group] = merged(shipped.defaults_of(catalog.reader_of(settings)), section)
         if defaults is None:
             continue  # the user's own component is checked against its signature once it is imported
         for key in [key for key in section if key not in shipped.keys_of(group, defaults)]:

@@ -14,12 +14,16 @@ from runner.config.tree import Settings
 from runner.errors import UserError, nearest
 
 
+def allow_imports_from(folder: str) -> None:
+    """Only for the user's own targets: a shipped run, opened inside a stranger's folder, must import nothing there."""
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+
+
 def locate(node: Settings, key: str) -> Callable[..., Any]:
     target = str(node["_target_"])
-    # Only now does the working directory become importable: with shipped components alone, a run
-    # opened from inside a stranger's folder must import nothing from it.
-    if target not in catalog.ENTRIES and os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
+    if target not in catalog.ENTRIES:
+        allow_imports_from(os.getcwd())
     try:
         found = get_object(target)
     except (ImportError, ValueError) as error:
@@ -34,6 +38,24 @@ def locate(node: Settings, key: str) -> Callable[..., Any]:
 
 def accepts(node: Settings, key: str, argument: str) -> bool:
     return argument in _parameters(locate(node, key))
+
+
+def shipped_parent(node: Settings, key: str) -> catalog.Entry | None:
+    """The entry of the node's own class, or of the shipped class that it inherits from."""
+    if entry := catalog.entry_of(key.partition(".")[0], node):
+        return entry
+    homes = {entry.home: entry for entry in catalog.ENTRIES.values()}
+    ancestors = (f"{kind.__module__}.{kind.__qualname__}" for kind in getattr(locate(node, key), "__mro__", ()))
+    return next((homes[name] for name in ancestors if name in homes), None)
+
+
+def required_arguments(node: Settings, key: str) -> list[str]:
+    return [
+        name
+        for name, parameter in _parameters(locate(node, key)).items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]
 
 
 def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
@@ -71,12 +93,8 @@ def _check(node: Settings, key: str, supplied: set[str]) -> None:
                 _check(inner, f"{key}.{name}", set())
     if "_args_" in node or (node.get("_partial_") and not supplied):
         return
-    for name, parameter in parameters.items():
-        required = parameter.default is parameter.empty and parameter.kind not in (
-            parameter.VAR_KEYWORD,
-            parameter.VAR_POSITIONAL,
-        )
-        if required and name not in node and name not in supplied:
+    for name in required_arguments(node, key):
+        if name not in node and name not in supplied:
             raise UserError(f"{node['_target_']} needs the argument {name}. Add {key}.{name} to its config.")
 
 

@@ -2,9 +2,10 @@
 
 import copy
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
-from runner.config import catalog, shipped
+from runner.config import catalog, shipped, targets
 from runner.config.catalog import Entry
 from runner.config.catalog.entry import rank_count
 from runner.config.idle import idle_keys
@@ -19,10 +20,11 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     """The settings in their plain form, and warnings. `typed` are the keys that the user set."""
     settings = copy.deepcopy(raw)
     warnings = fill_sections(settings)
-    entries = catalog.entries_in(settings)
+    entries = catalog.entries_in(settings) + _stand_ins(settings)
     _check_values(settings, SHARED_KEYS | {n: key for entry in entries for n, key in catalog.keys_of(entry).items()})
     _check_combinations(settings)
-    _check_fit({entry.group: entry for entry in entries})
+    if catalog.entry_of("task", settings["task"]):  # a subclass may take more, and is asked once it is built
+        _check_fit({entry.group: entry for entry in entries})
     for entry in entries:
         entry.settle(settings)
     if settings["trainer"]["clip"]["mode"] == "auto":  # no task has asked for clipping
@@ -37,6 +39,17 @@ def completed(saved: Settings) -> Settings:
     settings = copy.deepcopy(saved)
     fill_sections(settings)
     return settings
+
+
+def _stand_ins(settings: Settings) -> list[Entry]:
+    """Entries for the user's own reader, and for a subclass of a shipped task, which behaves as its parent."""
+    found = [] if catalog.entry_of("data", settings["data"]) else [catalog.reader_of(settings)]
+    task = settings["task"]
+    if not catalog.entry_of("task", task) and (parent := targets.shipped_parent(task, "task")):
+        required = targets.required_arguments(task, "task")
+        task |= {key: value for key, value in shipped.defaults_of(parent).items() if key in required} | task
+        found.append(replace(parent, keys={name: key for name, key in parent.keys.items() if name in required}))
+    return found
 
 
 def _check_values(settings: Settings, keys: dict[str, Key]) -> None:
@@ -71,8 +84,7 @@ def _check_combinations(settings: Settings) -> None:
 
 def _check_fit(entries: dict[str, Entry]) -> None:
     """The data, the task and the model must agree on the kind of label."""
-    if not (task := entries.get("task")):
-        return
+    task = entries["task"]
     if entries["data"].labels != task.labels:
         fitting = " or ".join(f"data={name}" for name in _options_for("data", task.labels))
         raise UserError(f"task={task.file} does not fit this data. It goes with {fitting}.")

@@ -4,7 +4,7 @@ import hashlib
 import re
 import unicodedata
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Protocol, Self
 
@@ -105,6 +105,11 @@ class Source:
     def __post_init__(self) -> None:
         for name, split in self.splits.items():
             self.counts.setdefault(name, {"images": len(split), "annotations": split.annotation_count()})
+
+
+def sorted_classes(labels: Iterable[str]) -> list[str]:
+    """Each name once, with numbers in the order of their values."""
+    return sorted(set(labels), key=lambda name: (len(name) * name.isdecimal(), name))
 
 
 def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], name: str) -> np.ndarray:

@@ -30,6 +30,13 @@ def entry_of(group: str, node: Settings) -> Entry | None:
     return entry if entry and entry.group == group else None
 
 
+def reader_of(settings: Settings) -> Entry:
+    """The data's entry, or what stands for it if the reader is the user's own."""
+    task = entry_of("task", settings["task"])
+    for_objects = "max_size" in settings["data"] or (task and task.labels == "objects")
+    return entry_of("data", settings["data"]) or data.OWN_READERS["objects" if for_objects else "class"]
+
+
 def entries_in(settings: Settings) -> list[Entry]:
     return [entry for target, entry in ENTRIES.items() if get(settings, f"{place_of(entry)}._target_") == target]
 

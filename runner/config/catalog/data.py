@@ -99,3 +99,9 @@ ENTRIES = [
         shareable=False,  # a user's dataset may keep state
     ),
 ]
+
+# A reader of the user's own takes the keys that say how to present its kind of label.
+OWN_READERS = {
+    "class": _reader("", "_photos", _PHOTOS, "class"),
+    "objects": _reader("", "_objects", _OBJECTS | _FILES, "objects"),
+}

@@ -10,10 +10,14 @@ from runner.config.tree import Settings
 from runner.errors import UserError
 
 
+def _is_subclass(settings: Settings) -> bool:
+    """A user's subclass may score other things."""
+    return not settings["task"]["_target_"].startswith("runner.")
+
+
 def _check_monitor(settings: Settings, metrics: str, examples: str) -> None:
     metric = settings["monitor"]["metric"]
-    is_subclass = not settings["task"]["_target_"].startswith("runner.")  # which may score more
-    if metric and not is_subclass and not re.fullmatch(rf"val(_ema)?/({metrics})", metric):
+    if metric and not _is_subclass(settings) and not re.fullmatch(rf"val(_ema)?/({metrics})", metric):
         raise UserError(f"monitor.metric={metric} is not a metric of this task. It has {examples}.")
 
 
@@ -36,7 +40,7 @@ def _settle_detection(settings: Settings) -> None:
     predicted = predicts(model) if predicts else None
     if task.get("iou_type", "") is None:
         task["iou_type"] = predicted or "bbox"
-    elif predicted and task["iou_type"] != predicted:
+    elif predicted and not _is_subclass(settings) and task["iou_type"] != predicted:
         raise UserError(
             f"task.iou_type={task['iou_type']} does not fit a model that predicts {predicted}. Leave it null."
         )

@@ -10,7 +10,7 @@ import numpy as np
 
 from runner.data.listing import Finder, entries, is_image_name
 from runner.data.photos import PhotoSplit
-from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
+from runner.data.splits import SPLIT_NAMES, Source, Split, sorted_classes, split_named_in
 from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, nearest, some
 from runner.packed import Names
@@ -99,7 +99,7 @@ def label_table(
     counts = {}
     for split in ("train", "val", "test"):
         files = sorted(file for file, row in by_file.items() if row.split == split)  # sorting a sheet changes nothing
-        classes = sorted({by_file[file].label for file in files}, key=lambda name: (len(name) * name.isdecimal(), name))
+        classes = sorted_classes(by_file[file].label for file in files)
         index = {name: place for place, name in enumerate(classes)}
         if files:
             splits[split] = PhotoSplit(
