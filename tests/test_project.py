@@ -27,9 +27,10 @@ LAYERS = [
     {"sweeping"},
     {"jobs", "inference"},
     {"build", "components", "analysis"},
-    {"training", "config"},
+    {"training"},
     {"tasks", "models"},
     {"data", "coco", "storage", "loggers"},
+    {"config"},
     {"clock", "errors", "extras", "machine", "seeds", "terminal", "text", "metrics", "packed", "version"},
 ]
 

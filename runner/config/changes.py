@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +37,10 @@ def significant(settings: Settings) -> Settings:
     return {k: v for k, v in flatten(settings).items() if not under(k, *HARMLESS, *HARDWARE)}
 
 
-def identity(settings: Settings) -> str:
+def identity(settings: Settings, without: Collection[str] = ()) -> str:
     """Equal for two jobs exactly when they are the same experiment, wherever their data lies."""
-    return _hashed({key: value for key, value in significant(redact(settings)).items() if key not in DATA_PATHS})
+    flat = significant(redact(settings))
+    return _hashed({key: value for key, value in flat.items() if key not in DATA_PATHS and key not in without})
 
 
 def data_place(settings: Settings) -> str:

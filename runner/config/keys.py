@@ -41,3 +41,4 @@ class Key:
     role: Role = Role.RESULT
     spelling: Spelling = Spelling.HYDRA
     open_value: Any = UNSET  # it leaves the choice to the run, which saves what it chose
+    released: Any = UNSET  # of a key added after a release: the value that behaves as the runner did without it

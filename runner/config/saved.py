@@ -14,6 +14,7 @@ from runner.config import catalog, shipped
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, resolve
 from runner.config.overrides import key_of, prepare
+from runner.config.released import completed
 from runner.config.schema import Config
 from runner.config.secrets import HIDDEN
 from runner.config.tree import Settings, flatten, get, put
@@ -60,7 +61,7 @@ def reopen(
     foreign = list(foreign_code(saved))
     if not trust:
         require_trust(foreign, origin)
-    settings = copy.deepcopy(saved)
+    settings = completed(copy.deepcopy(saved))
     for key in ONE_TIME:
         put(settings, key, get({**shipped.root(), "trainer": shipped.option("trainer", "default")}, key))
     prepared = prepare(overrides, sweeping=False)

@@ -3,6 +3,7 @@
 import copy
 
 from runner.config import catalog, shipped
+from runner.config.keys import UNSET
 from runner.config.tree import Settings, flatten, merged
 from runner.errors import UserError, nearest
 
@@ -20,6 +21,12 @@ def defaults_for(group: str, section: Settings) -> Settings | None:
         return copy.deepcopy(shipped.options(group).get("default" if group == "trainer" else str(section.get("name"))))
     entry = catalog.entry_of(group, section)
     return shipped.defaults_of(entry) if entry else None
+
+
+def fillers(group: str, defaults: Settings) -> Settings:
+    """The defaults that fill a section's gaps. A user's file for a torch optimizer gets torch's, not ours."""
+    entry = catalog.entry_of(group, defaults) if group == "optimizer" else None
+    return {name: key.released for name, key in entry.keys.items() if key.released is not UNSET} if entry else defaults
 
 
 def fill_sections(settings: Settings) -> list[str]:
@@ -50,8 +57,7 @@ def fill_sections(settings: Settings) -> list[str]:
             warnings.append(f"{group}.{key} has no effect here: it belongs to {group}={' or '.join(owners)}.")
             del section[key]
         _refuse_unknown({k: v for k, v in section.items() if k in defaults}, defaults, f"{group}.")
-        if group != "optimizer":  # a user's file for a torch optimizer gets torch's defaults, not ours
-            settings[group] = merged(defaults, section)
+        settings[group] = merged(fillers(group, defaults), section)
     return warnings + _fill_loggers(settings)
 
 

@@ -34,13 +34,6 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     return config, warnings + [f"{key} has no effect {why}." for key, why in idle.items() if key in typed]
 
 
-def completed(saved: Settings) -> Settings:
-    """Saved settings with today's defaults for the keys that they lack."""
-    settings = copy.deepcopy(saved)
-    fill_sections(settings)
-    return settings
-
-
 def _stand_ins(settings: Settings) -> list[Entry]:
     """Entries for the user's own reader, and for a subclass of a shipped task, which behaves as its parent."""
     found = [] if catalog.entry_of("data", settings["data"]) else [catalog.reader_of(settings)]

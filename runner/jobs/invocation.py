@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from runner.config.changes import Change
+from runner.config.released import NEW_DEFAULTS
 from runner.config.schema import Config
 from runner.config.secrets import redact, redact_argument
 from runner.config.tree import flatten
@@ -44,7 +45,7 @@ def record_start(
             *(asdict(change) | {"step": step} for change in changes),
         ]
     else:
-        entries |= invocation | {"resumes": [], "changes": []}
+        entries |= invocation | {"resumes": [], "changes": [], "new_defaults": NEW_DEFAULTS}
     run.update_meta(**entries)
     record_membership(job, run)
     run.write_settings(redact(config.settings))

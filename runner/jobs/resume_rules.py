@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from runner.config.changes import DATA_PATHS, FIXED, Change, chosen_before, differences
 from runner.config.schema import Config
 from runner.config.tree import under
-from runner.config.validate import completed
 from runner.errors import UserError
 from runner.storage.directory import SWEEP_FILE, RunDirectory
 
@@ -42,7 +41,7 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
     if status == "failed" and not run.has_progress():
         return Start(requested)  # it never got going, so the mended command takes its place
 
-    saved = completed(run.settings())
+    saved = run.settings()
     moved = meta.get("ranks", ranks) != ranks
     chosen = chosen_before(requested.settings, saved)
     if moved:

@@ -11,6 +11,7 @@ from omegaconf import DictConfig
 from runner.config.compose import Composer, chosen_options, name_output, resolve
 from runner.config.hydra_internals import Callbacks, result_of
 from runner.config.overrides import key_of
+from runner.config.released import as_made
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
 from runner.jobs.job import Job, Outcome, is_rank
@@ -22,7 +23,14 @@ from runner.training.display import show_result
 
 def make_job(config: DictConfig, arguments: Sequence[str]) -> Job:
     directory = name_output(config, "run")
-    checked, warnings = validate(resolve(config, directory), {key_of(o) for o in config.hydra.overrides.task})
+    raw, typed, run = (
+        resolve(config, directory),
+        {key_of(o) for o in config.hydra.overrides.task},
+        RunDirectory(directory),
+    )
+    checked, warnings = validate(raw, typed)
+    if run.holds_run() and not checked.restart:
+        checked, warnings = validate(as_made(raw, typed, run.meta().get("new_defaults", ()), run.settings()), typed)
     return Job(checked, directory, chosen_options(config), list(arguments), warnings)
 
 

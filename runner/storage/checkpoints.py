@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from runner.config.released import completed
 from runner.errors import UserError
 from runner.storage.directory import RunDirectory, check_format
 from runner.storage.files import write_atomically
@@ -53,7 +54,7 @@ def read_file(path: Path) -> Any:
 def read_checkpoint(path: Path) -> Checkpoint:
     checkpoint = read_file(path)
     check_format(checkpoint.get("format_version") if isinstance(checkpoint, dict) else None, path)
-    return checkpoint
+    return checkpoint | {"config": completed(checkpoint["config"])}
 
 
 def selected_weights(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from runner.config.released import completed
 from runner.errors import UserError
 from runner.storage.files import read_json, write_atomically, write_json
 from runner.storage.history import History
@@ -44,7 +45,7 @@ class RunDirectory:
         return (self.path / "meta.json").is_file() and (self.path / "config.yaml").is_file()
 
     def settings(self) -> dict[str, Any]:
-        """Read as plain YAML, so that nothing in it is resolved or run."""
+        """With the keys that were added since. Read as plain YAML, so that nothing in it is resolved or run."""
         path = self.path / "config.yaml"
         text = read_text(path, 2**20)
         try:
@@ -55,7 +56,7 @@ class RunDirectory:
             raise UserError(f"{path} is damaged: {error}") from error
         if not isinstance(settings, dict):
             raise UserError(f"{path} is damaged: it holds no settings.")
-        return settings
+        return completed(settings)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         text = yaml.dump(settings, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True)

@@ -1,31 +1,40 @@
 """sweep.json: how to repeat the sweep, and which folder holds which job."""
 
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.config.changes import DATA_PATHS, data_place, identity
-from runner.storage.directory import FORMAT_VERSION, SWEEP_FILE, read_sweep
+from runner.config.changes import DATA_PATHS, RESOLVED, chosen_before, data_place, identity
+from runner.config.tree import Settings
+from runner.errors import UserError
+from runner.storage.directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory, read_sweep
 from runner.storage.files import write_json
 from runner.sweeping.plan import Point
 from runner.text import file_stem
 
 
 class Manifest:
-    def __init__(self, directory: Path, command: dict[str, Any]) -> None:
-        self._path = directory / SWEEP_FILE
-        self._command = command
+    def __init__(self, directory: Path, command: dict[str, Any], new_defaults: list[str]) -> None:
+        self._directory = directory
+        self._header = {"format_version": FORMAT_VERSION, "command": command, "new_defaults": new_defaults}
         self.jobs: dict[str, dict[str, Any]] = read_sweep(directory).get("jobs", {})
         # Jobs that an earlier command planned and never started are no longer waited for.
         self.jobs = {name: job for name, job in self.jobs.items() if (directory / name / "meta.json").exists()}
         self._folders: dict[str, list[str]] = {}
         for name, job in self.jobs.items():
             self._folders.setdefault(job["identity"], []).append(name)
+        self._earlier = list(self.jobs)
         self._placed: set[str] = set()
 
     def place(self, point: Point, role: str) -> str:
         """The job's folder. A job keeps it when the sweep grows, although what varies has then changed."""
         key, data, seed = identity(point.config.settings), data_place(point.config.settings), point.config.seed
         twins = self._folders.setdefault(key, [])
+        for older in self._holding(point) if not twins else ():
+            self._folders[self.jobs[older]["identity"]].remove(older)
+            self.jobs[older]["identity"] = key
+            twins.append(older)
         name = next((name for name in twins if self.jobs[name]["data"] == data), None)
         if name is None and len(twins) == 1 and not point.varied.keys() & DATA_PATHS:
             name = twins[0]  # the data has moved; the run's fingerprint tells whether it is the same
@@ -44,6 +53,27 @@ class Manifest:
         self.jobs[name] = {"identity": key, "data": data, "seed": seed, "role": role, "arm": point.arm}
         return name
 
+    def _holding(self, point: Point) -> list[str]:
+        """The jobs whose saved settings are the point's. Their hashes differ if keys were added since."""
+        wanted = point.config.settings
+        return [
+            name
+            for name, saved in self._saved.get(identity(wanted, without=RESOLVED), {}).items()
+            if name.casefold() not in self._placed
+            and identity(point.config.with_values(chosen_before(wanted, saved)).settings) == identity(saved)
+            # An open value fits whatever was chosen, so where such a key varies it cannot tell the arms apart.
+            and (not point.varied.keys() & RESOLVED.keys() or self.jobs[name]["arm"] == point.arm)
+        ]
+
+    @cached_property
+    def _saved(self) -> dict[str, dict[str, Settings]]:
+        found: dict[str, dict[str, Settings]] = {}
+        for name in self._earlier:
+            with suppress(UserError):  # that job reports its damage when it is run
+                saved = RunDirectory(self._directory / name).settings()
+                found.setdefault(identity(saved, without=RESOLVED), {})[name] = saved
+        return found
+
     def retire_others(self, role: str, keep: set[str]) -> None:
         """An earlier invocation's jobs of this role stay on disk, but no longer count."""
         for name, job in self.jobs.items():
@@ -51,4 +81,4 @@ class Manifest:
                 job["role"] = "superseded"
 
     def save(self) -> None:
-        write_json(self._path, {"format_version": FORMAT_VERSION, "command": self._command, "jobs": self.jobs})
+        write_json(self._directory / SWEEP_FILE, self._header | {"jobs": self.jobs})

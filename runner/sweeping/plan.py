@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ from runner.config import rules
 from runner.config.changes import data_place, identity, significant
 from runner.config.compose import Composer, chosen_options, name_output, resolve
 from runner.config.overrides import key_of, prepare
+from runner.config.released import NEW_DEFAULTS, as_made
 from runner.config.schema import Config
 from runner.config.validate import validate
 from runner.errors import UserError, nearest, some
+from runner.storage.directory import read_sweep
 
 MAX_JOBS = 10_000
 _TUNE_RULES = {"lr_factors": rules.list_of(rules.number(ends="()"), 2), "seeds": rules.whole(2)}
@@ -45,6 +48,7 @@ class Plan:
     varied: set[str]
     searching: bool  # a sweeper chooses the jobs, so `samples` only tries each value of its space
     tune: dict[str, Any] | None  # lr trials and then fresh seeds, for each of `samples`
+    new_defaults: list[str]  # those that the sweep's folder was made with
     samples: list[Point] = field(default_factory=list)
     count: int = 0
     warnings: list[str] = field(default_factory=list)
@@ -60,7 +64,7 @@ class Plan:
             config.name = self.config.name
             raw = resolve(config, self.directory)
             raw.pop("tune", None)
-            checked, warnings = validate(raw, last)
+            checked, warnings = validate(as_made(raw, last, self.new_defaults), last)
         except UserError as error:
             place = " ".join(f"{key}={value}" for key, value in varied.items())
             raise UserError(f"In the job {place}: {error}" if place else str(error)) from error
@@ -81,7 +85,15 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
     varied = {key_of(line) for line, override in zip(lines, parsed, strict=True) if override.is_sweep_override()}
     if named := varied & {"name", "output_root", "sweeps", "restart"}:
         raise UserError(f"{some(sorted(named))} cannot vary within a sweep.")
-    plan = Plan(composer, config, directory, varied, searching, _tune(config, varied, searching))
+    plan = Plan(
+        composer,
+        config,
+        directory,
+        varied,
+        searching,
+        _tune(config, varied, searching),
+        _new_defaults(config, directory),
+    )
     if searching and "params" in config.hydra.sweeper:
         # The sweeper gets the same space as was checked.
         config.hydra.sweeper.params = None
@@ -112,6 +124,13 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
     elif plan.tune:
         plan.count *= len(plan.tune["lr_factors"]) + plan.tune["seeds"]
     return plan
+
+
+def _new_defaults(config: DictConfig, directory: Path) -> list[str]:
+    with suppress(ValueError):  # a job's own validation names a bad value
+        if not rules.boolean(config.get("restart", False)) and (earlier := read_sweep(directory)):
+            return earlier.get("new_defaults", [])
+    return NEW_DEFAULTS
 
 
 def _text(value: Any) -> str:

@@ -62,7 +62,7 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str]) 
 
         for mark in (UNREACHABLE_MARK, STOP_MARK):
             (directory / mark).unlink(missing_ok=True)
-        manifest = Manifest(directory, saved)
+        manifest = Manifest(directory, saved, plan.new_defaults)
         dispatcher = Dispatcher(plan, manifest, arguments)
         dispatcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         try:

@@ -41,5 +41,10 @@ def entries_in(settings: Settings) -> list[Entry]:
     return [entry for target, entry in ENTRIES.items() if get(settings, f"{place_of(entry)}._target_") == target]
 
 
+def keys_in(settings: Settings) -> dict[str, Key]:
+    """The keys of these settings' own components."""
+    return SHARED_KEYS | {name: key for entry in entries_in(settings) for name, key in keys_of(entry).items()}
+
+
 def keys_with(*marks: Role | Spelling) -> tuple[str, ...]:
     return tuple(name for name, key in KEYS.items() if key.role in marks or key.spelling in marks)

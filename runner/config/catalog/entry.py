@@ -20,6 +20,7 @@ class Entry:
     labels: str | None = None  # the kind of label that it reads, takes or predicts: class or objects
     settle: Callable[[Settings], None] = lambda settings: None  # refuses combinations, and fills in what follows
     idle: Callable[[Settings], IdleCases] = lambda settings: []
+    released_file: str | None = None  # the YAML that version 0.1.0 took the left-out keys from, if not `file`
     channels_last: bool = True  # of a model: whether that layout is its default
     predicts: Callable[[Settings], str] | None = None  # of a detector: its iou type, given its node
     shareable: bool = True  # of a reader: whether a sweep's jobs may share what it read

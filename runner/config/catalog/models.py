@@ -50,6 +50,7 @@ ENTRIES = [
         "objects",
         _settle_torchvision_detector,
         predicts=lambda node: _iou_type(node["name"]),
+        released_file="fasterrcnn_mobilenet_v3_large_320_fpn",
     ),
     _model(
         "runner.models.detectors.backbone_detector",
@@ -57,5 +58,6 @@ ENTRIES = [
         _PYRAMID,
         "objects",
         predicts=lambda node: _iou_type(node["detector"]),
+        released_file="fasterrcnn_resnet18",
     ),
 ]

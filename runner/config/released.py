@@ -1,0 +1,76 @@
+"""Keeps runs and sweeps as they were made, when keys are added or defaults change.
+
+A key that a saved config lacks takes its `released` value, or else its default. And a run or sweep records, as
+`new_defaults`, the changes of default that it was made with: repeating its command undoes the others.
+"""
+
+from collections.abc import Collection
+
+from runner.config import catalog, shipped
+from runner.config.keys import UNSET
+from runner.config.sections import defaults_for, fillers
+from runner.config.tree import Settings, flatten, get, merged, put
+
+# Two changes that added no key.
+_MODEL_FILES, _SUBCLASS_CLIPPING = "model files", "clipping in task subclasses"
+
+NEW_DEFAULTS = [
+    _MODEL_FILES,
+    _SUBCLASS_CLIPPING,
+    *(name for name, key in catalog.KEYS.items() if key.released is not UNSET),
+]
+
+
+def completed(saved: Settings) -> Settings:
+    """Saved settings with the keys that were added since. Nothing is checked or imported."""
+    defaults = _defaults(saved)
+    for name, key in catalog.KEYS.items():
+        if key.released is not UNSET and get(defaults, name, UNSET) is not UNSET:
+            put(defaults, name, key.released)
+    return merged(merged(saved, defaults), saved)  # in the saved order of keys
+
+
+def as_made(
+    raw: Settings, typed: Collection[str], new_defaults: Collection[str], saved: Settings | None = None
+) -> Settings:
+    """Freshly composed settings, as they were for a folder that has recorded `new_defaults`.
+
+    Given a run's `saved` settings, a former value returns only if the run still has it.
+    """
+    former: Settings = {}
+    for change, values in _former_values(raw, typed).items():
+        for name, value in values.items() if change not in new_defaults else ():
+            if saved is None or get(saved, name, UNSET) == value:
+                put(former, name, value)
+    return merged(raw, former)
+
+
+def _former_values(raw: Settings, typed: Collection[str]) -> dict[str, Settings]:
+    """For each change of default, the earlier values of the keys that the user has left alone."""
+    found, defaults = {}, _defaults(raw)
+    for name, key in catalog.KEYS.items():
+        default = get(defaults, name, UNSET)
+        if UNSET not in (key.released, default) and name not in typed and get(raw, name, default) == default:
+            found[name] = {name: key.released}
+    model = catalog.entry_of("model", _section(raw, "model"))
+    if model and model.released_file:
+        filled = flatten(shipped.option("model", model.released_file), "model.")
+        found[_MODEL_FILES] = {name: value for name, value in filled.items() if get(raw, name, UNSET) is UNSET}
+    if not catalog.entry_of("task", _section(raw, "task")) and get(raw, "trainer.clip.mode", "auto") == "auto":
+        found[_SUBCLASS_CLIPPING] = {"trainer.clip.mode": "none"}
+    return found
+
+
+def _defaults(settings: Settings) -> Settings:
+    """Today's defaults for the keys of these settings' components."""
+    defaults = shipped.root()
+    for group in (*shipped.COMPONENT_GROUPS, "scheduler", "trainer"):
+        if found := defaults_for(group, _section(settings, group)):
+            defaults[group] = found if group != "optimizer" else {n: found[n] for n in fillers(group, found)}
+    if "data" not in defaults and "_target_" in _section(settings, "data") and _section(settings, "task"):
+        defaults["data"] = shipped.defaults_of(catalog.reader_of(settings))
+    return defaults
+
+
+def _section(settings: Settings, group: str) -> Settings:
+    return settings[group] if isinstance(settings.get(group), dict) else {}
