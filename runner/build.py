@@ -11,12 +11,14 @@ from torch import nn
 from runner.clock import Clock
 from runner.config import shipped, targets
 from runner.config.catalog import entry_of
+from runner.config.changes import data_place
 from runner.config.schema import Config
 from runner.config.secrets import redact
-from runner.config.tree import Settings
+from runner.config.tree import Settings, get
 from runner.data.assembly import Data, Splitting, assemble
 from runner.data.loading import EvalBatches, Loader, TrainBatches
 from runner.data.order import Order
+from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Preprocessing, Sizes, View
 from runner.data.readers.own import as_source
 from runner.data.splits import Source, Split
@@ -29,6 +31,7 @@ from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.weights import Weights, head_entries, load_weights, normalise_as, own_normalisation, take_weights
 from runner.seeds import derive, seed_globals
 from runner.storage.checkpoints import Checkpoint
+from runner.storage.directory import RunDirectory
 from runner.tasks.task import Task
 from runner.training.ema import Ema
 from runner.training.loop import Cadence
@@ -109,12 +112,34 @@ def load_data(config: Config) -> Data:
     return assemble(read_source(config), data_options(Splitting, config))
 
 
-def build_experiment(config: Config, data: Data, place: Placement, resumed: Checkpoint | None = None) -> Experiment:
+def earlier_run(config: Config) -> EarlierRun | None:
+    return EarlierRun(Path(config.init_from)) if config.init_from else None
+
+
+def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
+    """Resolves what a new run takes over from the one that it starts from."""
+    values: dict[str, Any] = {}
+    before = earlier.checkpoint["config"] if earlier else {}
+    if config.node("data").get("split_by", "") is None:
+        # Split in another way, the same images would put that run's training images into validation.
+        was_split = earlier and earlier.checkpoint["data"]["unsplit"]
+        values["data.split_by"] = (was_split and get(before, "data.split_by")) or "content"
+    return config.with_values(values)
+
+
+def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastTraining:
+    same_place = data_place(config.settings) == data_place(checkpoint["config"]) and config.data.root is not None
+    return PastTraining(folder, checkpoint["data"], RunDirectory(folder).trained_images(), same_place)
+
+
+def build_experiment(
+    config: Config, data: Data, place: Placement, earlier: EarlierRun | None = None, resumed: Checkpoint | None = None
+) -> Experiment:
     """With `resumed`, no weights are fetched and the recorded normalisation is kept."""
     train, task = data.splits["train"], build_task(config, data.classes)
     if task.label_kind and train.label_kind not in (None, task.label_kind):
         raise UserError(f"The task takes labels of the kind {task.label_kind}, but the data's are {train.label_kind}.")
-    model, preprocessing, weights = _initial_model(config, data, resumed)
+    model, preprocessing, weights = _initial_model(config, data, earlier, resumed)
     _prepare_batchnorm(config, model, place)
     place_model(config, model, place.device)
 
@@ -228,7 +253,7 @@ def build_schedule(config: Config, clock: Clock) -> Schedule:
 
 
 def _initial_model(
-    config: Config, data: Data, resumed: Checkpoint | None
+    config: Config, data: Data, earlier: EarlierRun | None, resumed: Checkpoint | None
 ) -> tuple[nn.Module, Preprocessing, Weights | None]:
     """The model with the weights that it starts from, and the input that those expect."""
     details = data.splits["train"].details()
@@ -243,8 +268,7 @@ def _initial_model(
     normalisation: Any = own_normalisation(model) or (weights and weights.normalisation)
     if resumed is not None:
         normalisation = Preprocessing(**resumed["preprocessing"])
-    elif config.init_from:
-        earlier = EarlierRun(Path(config.init_from))
+    elif earlier:
         earlier.load_into(model, set() if earlier.has_classes(data.classes, details) else head())
         normalisation = earlier.preprocessing if earlier.preprocessing.kind == preprocessing.kind else normalisation
     elif weights:

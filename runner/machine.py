@@ -8,8 +8,12 @@ import platform
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
+
+T = TypeVar("T")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -23,6 +27,16 @@ def available_cores() -> int:
             if quota > 0:
                 cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def in_threads(work: Callable[[int], T], indices: range) -> Iterator[T]:
+    """The results in order, for work that mostly waits for files."""
+    threads, size = min(16, available_cores()), 64
+    with ThreadPoolExecutor(threads) as pool:
+        for start in range(0, len(indices), threads * size):  # in rounds, so that Ctrl-C does not wait for all
+            parts = [indices[start + thread * size :][:size] for thread in range(threads)]
+            for results in pool.map(lambda part: [work(index) for index in part], parts):
+                yield from results
 
 
 def resident_mb() -> float:

@@ -10,3 +10,4 @@ eval_crop: 0.875        # share of the shorter side that the evaluation crop kee
 shrink: 1.5             # training images are first shrunk to this many times image_size; null never shrinks
 cache_mb: 2048          # memory for decoded images, for each rank
 skip_unreadable: false  # leave out damaged or missing images, and count them
+split_by: null          # what chooses the held-out images: content or path; null is content, or as init_from's run did

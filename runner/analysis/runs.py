@@ -76,8 +76,8 @@ def describe_arms(records: Sequence[Record], by: Sequence[str] = (), ignore: Seq
     """
     keys = [key for key in varying_keys(records) if not under(key, "seed", *_DERIVED, *ignore)]
     fingerprints = [str(record.meta["data"].get("fingerprint")) for record in records if "data" in record.meta]
-    if len(fingerprints) == len(records) and len(set(fingerprints)) == 1:  # the same data in another place
-        keys = [key for key in keys if key not in DATA_PATHS]
+    if len(fingerprints) == len(records) and len(set(fingerprints)) == 1:  # the same splits, however they were reached
+        keys = [key for key in keys if key not in (*DATA_PATHS, "data.split_by")]
     if by:
         known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}
         if unknown := [key for key in by if key not in known]:

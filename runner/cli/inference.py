@@ -8,6 +8,7 @@ from runner.errors import UserError
 from runner.inference import predict as predicting
 from runner.inference.evaluate import evaluate_trained
 from runner.inference.load import open_trained
+from runner.storage.checkpoints import home_of
 from runner.terminal import say, shell_path, show_table
 
 log = logging.getLogger(__name__)
@@ -29,7 +30,7 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     if evaluation.per_class:
         show_table(list(evaluation.per_class[0]), [list(row.values()) for row in evaluation.per_class[:_SHOWN_ROWS]])
 
-    home = trained.file.parent.parent if trained.file.parent.name == "checkpoints" else trained.file.parent
+    home = home_of(trained.file)
     folder = args.out or home / "eval" / f"{args.split}-{trained.file.stem}"
     files = []
     try:

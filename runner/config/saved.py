@@ -75,7 +75,7 @@ def reopen(
                     if value != plain.get(key) or key == "amp":
                         put(settings[group], key, value)
                 continue
-            kept = ("batch_size", "eval_batch_size", "image_size", "max_size") if group == "data" else ()
+            kept = ("batch_size", "eval_batch_size", "image_size", "max_size", "split_by") if group == "data" else ()
             settings[group] = fresh[group] | {
                 k: v for k, v in settings[group].items() if k in kept and k in fresh[group]
             }

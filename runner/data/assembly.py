@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from runner.data.checks import damaged_images, identical_images, thin_classes
-from runner.data.splits import Source, Split, fixed_subset, hold_out
+from runner.data.splits import Source, Split
+from runner.data.subsets import fixed_subset, hold_out
 from runner.errors import Problem, UserError
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class Splitting:
     val_fraction: float
     eval_subset: float | None
     skip_unreadable: bool = False
+    split_by: str | None = None
 
 
 @dataclass
@@ -36,6 +38,10 @@ class Data:
     @cached_property
     def fingerprints(self) -> dict[str, str]:
         return {name: split.fingerprint() for name, split in self.splits.items()}
+
+    @cached_property
+    def content_keys(self) -> dict[str, np.ndarray]:
+        return {name: keys for name, split in self.splits.items() if (keys := split.content_keys()) is not None}
 
     def description(self) -> dict[str, Any]:
         images = {name: len(split) for name, split in self.splits.items()}
@@ -80,7 +86,7 @@ def assemble(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
     if "val" not in splits and "train" in splits and only in (None, "val"):
-        splits["train"], splits["val"] = hold_out(splits["train"], options.val_fraction)
+        splits["train"], splits["val"] = hold_out(splits["train"], options.val_fraction, options.split_by != "path")
         problems.append(
             Problem(
                 "info",
@@ -105,7 +111,7 @@ def assemble(
         problems += [
             Problem("warning" if skip_unreadable else "error", f"{reason}{hint}") for reason in damaged.values()
         ]
-    problems += thin_classes(splits) + identical_images(splits, thorough)
+    problems += thin_classes(splits) + identical_images(splits)
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None

@@ -1,20 +1,15 @@
 """Finds what would make a score wrong or stop a run late: damaged files, leaks between splits, empty classes."""
 
-import hashlib
 import itertools
-from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import numpy as np
 
 from runner.data.images import UnreadableImage, size_mismatch, verify
 from runner.data.splits import Split
 from runner.data.stores import Store
-from runner.data.tensors import TensorSplit
 from runner.errors import Problem, some
-from runner.machine import available_cores
+from runner.machine import in_threads
 
 # A larger split is only sampled at the start of training. `runner check` reads all of it.
 QUICK_CHECK_FILES = 20_000
@@ -34,44 +29,23 @@ def damaged_images(
         return size_mismatch(file, size, stated) if stated else None
 
     indices = range(0, len(store), 1 if thorough else 1 + max(0, len(store) - 1) // QUICK_CHECK_FILES)
-    found: dict[int, str] = {}
-    with ThreadPoolExecutor(min(16, available_cores())) as pool:
-        for start in range(0, len(indices), 1024):  # in parts, so that Ctrl-C does not wait for all
-            part = indices[start : start + 1024]
-            found |= {index: reason for index, reason in zip(part, pool.map(examine, part), strict=True) if reason}
-    return found
+    return {index: reason for index, reason in zip(indices, in_threads(examine, indices), strict=True) if reason}
 
 
-def identical_images(splits: dict[str, Split], thorough: bool) -> list[Problem]:
+def identical_images(splits: dict[str, Split]) -> list[Problem]:
     """Images whose bytes are in two splits, which inflates the score of the later one."""
-    if not thorough and sum(map(len, splits.values())) > QUICK_CHECK_FILES:
-        return []
-    sizes = {name: _file_sizes(split) for name, split in splits.items()}
-    seen: dict[bytes, dict[str, str]] = defaultdict(dict)
-    for name, split in splits.items():
-        elsewhere = {size for other in splits if other != name for size in sizes[other].values()}
-        if isinstance(split, TensorSplit):
-            for index, image in enumerate(split.images.numpy()):
-                seen[hashlib.sha1(image.tobytes()).digest()][name] = split.name(index)
-        for index, size in sizes[name].items():
-            if size in elsewhere and split.store:
-                with suppress(OSError), split.store.file(index).open("rb") as file:
-                    seen[hashlib.sha1(file.read()).digest()][name] = split.name(index)
+    keys = {
+        name: found for name, split in splits.items() if len(splits) > 1 and (found := split.content_keys()) is not None
+    }
     problems = []
-    for first, second in itertools.combinations(splits, 2):
-        pairs = [f"{names[first]} = {names[second]}" for names in seen.values() if first in names and second in names]
-        if pairs:
-            message = f"{len(pairs)} identical image(s) in both {first} and {second} inflate the {second} score"
-            problems.append(Problem("warning", f"{message}: {some(pairs, 3)}."))
+    for first, second in itertools.combinations(keys, 2):
+        shared, here, there = np.intersect1d(keys[first], keys[second], return_indices=True)
+        if len(shared):
+            earliest = np.argsort(here)[:3]
+            pairs = [f"{splits[first].name(here[i])} = {splits[second].name(there[i])}" for i in earliest]
+            message = f"{len(shared)} identical image(s) in both {first} and {second} inflate the {second} score"
+            problems.append(Problem("warning", f"{message}: {some(pairs + [''] * (len(shared) - 3), 3)}."))
     return problems
-
-
-def _file_sizes(split: Split) -> dict[int, int]:
-    sizes = {}
-    for index in range(len(split.store or ())):
-        with suppress(OSError):
-            sizes[index] = split.store.byte_size(index) if split.store else 0
-    return sizes
 
 
 def thin_classes(splits: dict[str, Split]) -> list[Problem]:

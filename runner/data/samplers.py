@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from runner.clock import ceil_div
-from runner.data.splits import image_counts, strata
+from runner.data.subsets import image_counts, strata
 from runner.errors import UserError
 from runner.seeds import numpy_stream
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,6 @@ from runner.coco.annotations import Annotations
 from runner.data.preprocessing import Preprocessing, Sizes, View
 from runner.data.stores import Store
 from runner.errors import Problem, UserError, nearest, some
-from runner.seeds import derive, numpy_stream
 
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),
@@ -63,6 +61,10 @@ class Split(ABC):
 
     def name(self, index: int) -> str:
         return f"#{index}" if self.store is None else self.store.names[index]
+
+    def content_keys(self) -> np.ndarray | None:
+        """A number for each image that its copies share, or None if the images are not at hand."""
+        return None if self.store is None else self.store.content_keys()
 
     def stated_size(self, index: int) -> tuple[int, int] | None:
         """The width and height that the labels were drawn on."""
@@ -122,44 +124,6 @@ def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], 
             f"{nearest(unknown[0], classes)} Classes are matched by name, and the known ones are {some(classes, 10)}."
         )
     return np.array([index.get(label, -1) for label in own], dtype=np.int64)
-
-
-def strata(labels: Any) -> np.ndarray:
-    """One class for each sample. An image with several counts for its rarest, and one with none for -1."""
-    if isinstance(labels, np.ndarray) or not len(labels) or np.ndim(labels[0]) == 0:
-        return np.asarray(labels, dtype=np.int64)
-    frequency = image_counts(labels)
-    return np.array([min(own, key=lambda c: (frequency[c], c)) if len(own) else -1 for own in labels], dtype=np.int64)
-
-
-def image_counts(labels: Any) -> np.ndarray:
-    """In how many samples each class appears."""
-    return np.bincount(np.array([c for own in labels for c in set(np.atleast_1d(own).tolist())], dtype=np.int64))
-
-
-def hold_out(split: Split, fraction: float) -> tuple[Split, Split]:
-    """A fixed, stratified validation set. It goes by name, so adding a file moves few of the others."""
-    groups = strata(split.labels())
-    rank = np.array([derive("hold out", unicodedata.normalize("NFC", split.name(i))) for i in range(len(split))])
-    held = np.zeros(len(split), dtype=bool)
-    for group in np.unique(groups):
-        members = np.flatnonzero(groups == group)
-        count = min(max(1, round(fraction * len(members))), len(members) - 1)
-        held[members[np.argsort(rank[members], kind="stable")[:count]]] = True
-    if not held.any() and len(split) > 1 and split.label_kind == "objects":
-        held[np.argmin(rank)] = True  # each image has a rarest class of its own, but they share others
-    if not held.any():
-        raise UserError(
-            f"With {len(split)} image(s) and no class of two or more, none can be held out for validation. "
-            "Add images, or give a validation split."
-        )
-    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
-
-
-def fixed_subset(split: Split, size: float) -> Split:
-    """`size` is a count if it is an int, and otherwise a fraction."""
-    count = size if isinstance(size, int) else max(1, round(size * len(split)))
-    return split.take(np.sort(numpy_stream("evaluation subset").permutation(len(split))[:count]))
 
 
 def digest(*parts: Any) -> str:

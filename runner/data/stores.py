@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -10,10 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Literal, Protocol
 
+import numpy as np
+
+from runner.machine import in_threads
 from runner.packed import Names, Packed
+
+log = logging.getLogger(__name__)
 
 _HASHED_FILES = 500
 _HASHED_BYTES = 2**16
+_QUIET_FILES = 100_000
+_PIECE = 2048
+_COMPRESSED = (b"\xff\xd8", b"\x89PNG", b"RIFF")  # JPEG, PNG and WebP
+
+
+def content_key(content: bytes | memoryview) -> int:
+    """Automatic splits go by it, so it can never change."""
+    return int.from_bytes(hashlib.sha1(content).digest()[:8], "big")
 
 
 class ImageFile(Protocol):
@@ -36,6 +50,7 @@ class Blob:
 
 class Store(ABC):
     names: Names
+    _keys: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -48,7 +63,37 @@ class Store(ABC):
         """Raises OSError if the image is not there."""
 
     @abstractmethod
-    def take(self, indices: Iterable[int]) -> "Store": ...
+    def _part(self, indices: list[int]) -> "Store": ...
+
+    def take(self, indices: Iterable[int]) -> "Store":
+        chosen = list(indices)
+        part = self._part(chosen)
+        part._keys = None if self._keys is None else self._keys[chosen]
+        return part
+
+    def content_keys(self) -> np.ndarray:
+        """A number for each image that its copies share, whatever their names."""
+        if self._keys is None:
+            if len(self) > _QUIET_FILES:
+                log.info(f"Reading a piece of each of {len(self):,} images, to find identical ones.")
+            self._keys = np.fromiter(in_threads(self._content_key, range(len(self))), np.uint64, len(self))
+        return self._keys
+
+    def _content_key(self, index: int) -> int:
+        try:
+            with self.file(index).open("rb") as stream:
+                start, size = stream.read(_PIECE), stream.seek(0, os.SEEK_END)
+                # In a compressed file a change moves all that follows. Raw pixels can differ anywhere alone.
+                if size <= 4 * _PIECE or not start.startswith(_COMPRESSED):
+                    stream.seek(0)
+                    return content_key(stream.read())
+                pieces = [start, size.to_bytes(8, "big")]
+                for place in (size // 2, size - _PIECE):
+                    stream.seek(place)
+                    pieces.append(stream.read(_PIECE))
+                return content_key(b"".join(pieces))
+        except OSError:  # the checks report it
+            return content_key(os.fsencode(self.names[index]))
 
     def digest(self) -> str:
         """Every image's size, and the first bytes of evenly spaced ones: reading all would take too long."""
@@ -73,7 +118,7 @@ class DiskStore(Store):
     def byte_size(self, index: int) -> int:
         return os.stat(os.path.join(self.root, self.names[index])).st_size
 
-    def take(self, indices: Iterable[int]) -> "DiskStore":
+    def _part(self, indices: list[int]) -> "DiskStore":
         return DiskStore(self.root, Names(self.names[index] for index in indices))
 
 
@@ -88,6 +133,5 @@ class MemoryStore(Store):
     def byte_size(self, index: int) -> int:
         return len(self.contents[index])
 
-    def take(self, indices: Iterable[int]) -> "MemoryStore":
-        chosen = list(indices)
-        return MemoryStore(Names(self.names[i] for i in chosen), Packed(self.contents[i] for i in chosen))
+    def _part(self, indices: list[int]) -> "MemoryStore":
+        return MemoryStore(Names(self.names[i] for i in indices), Packed(self.contents[i] for i in indices))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from runner.data.preprocessing import Normaliser, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest
+from runner.data.stores import content_key
 
 # The columns of a batch's random draws: one row for each sample.
 _SHIFT_Y, _SHIFT_X, _FLIP, _BRIGHTNESS, _CONTRAST, _ERASE, _ERASE_Y, _ERASE_X = range(8)
@@ -47,6 +48,9 @@ class TensorSplit(Split):
             targets=class_mapping(self.classes, self.targets, classes, name)[self.targets],
             classes=classes,
         )
+
+    def content_keys(self) -> np.ndarray:
+        return np.array([content_key(image.tobytes()) for image in self.images.numpy()], dtype=np.uint64)
 
     def fingerprint(self) -> str:
         return digest(self.images.numpy(), self.targets, self.classes)

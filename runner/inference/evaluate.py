@@ -17,6 +17,7 @@ from runner.data.splits import Split
 from runner.errors import UserError
 from runner.inference.load import Trained
 from runner.metrics import Metrics
+from runner.storage.checkpoints import home_of
 from runner.storage.files import csv_bytes, write_atomically
 from runner.training.display import progress_bar
 from runner.training.evaluation import plain_scores, predictions_of
@@ -78,8 +79,6 @@ def _load(trained: Trained, split_name: str) -> Data:
         whole = source.splits["train"]
         if whole.fingerprint() != trained.checkpoint["data"]["unsplit"]:
             log.info(f"The data has no splits, so all of its {len(whole)} images are scored.")
-            if len(whole) >= trained.checkpoint["data"]["images"]["train"]:
-                log.warning("If this data includes the training images, the score is too high.")
             source, options = replace(source, splits={split_name: whole}), replace(options, eval_subset=None)
     data = assemble(source, options, classes=trained.classes, only=split_name)
     data.raise_errors()
@@ -89,6 +88,7 @@ def _load(trained: Trained, split_name: str) -> Data:
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
             "comparable with the recorded one."
         )
+    build.past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
     if data.splits[split_name].details().get("keypoints") != trained.checkpoint["class_details"].get("keypoints"):
         raise UserError(
             f"This data's keypoints are not the model's: {trained.checkpoint['class_details'].get('keypoints')}."

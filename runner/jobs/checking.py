@@ -13,6 +13,7 @@ from runner.config import targets
 from runner.config.schema import Config
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
+from runner.models.earlier import EarlierRun
 from runner.terminal import collected_log
 from runner.training import hardware
 from runner.training.evaluation import predictions_of
@@ -52,12 +53,16 @@ class Checker:
 
     def check(self, config: Config, prefix: str = "") -> None:
         with self.noting(prefix):
+            earlier = build.earlier_run(config)
+            config = build.settle_start(config, earlier)
             key = build.data_identity(config)
             if key not in self._data:
                 self._data[key] = None
                 self._data[key] = self._check_data(config)
             if data := self._data[key]:
-                self._try_step(config, data)
+                if earlier:
+                    build.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
+                self._try_step(config, data, earlier)
 
     def _check_data(self, config: Config) -> Data | None:
         source = build.read_source(config)
@@ -77,7 +82,7 @@ class Checker:
                     )
         return None if any(problem.level == "error" for problem in data.problems) else data
 
-    def _try_step(self, config: Config, data: Data) -> None:
+    def _try_step(self, config: Config, data: Data, earlier: EarlierRun | None) -> None:
         trainer = config.trainer
         # One process takes every rank's share in turn, so that a micro-batch has its real size.
         alone = config.with_values(
@@ -86,7 +91,9 @@ class Checker:
         for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
         with hardware.torch_switches(trainer.threads or hardware.choose_threads(1), trainer.deterministic):
-            experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device), 0))
+            experiment = build.build_experiment(
+                alone, data, Placement(hardware.choose_device(trainer.device), 0), earlier
+            )
             t = experiment.state
             start = time.perf_counter()
             with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:

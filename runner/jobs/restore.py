@@ -9,6 +9,7 @@ from runner.config.changes import DATA_PATHS, Change
 from runner.config.schema import Config
 from runner.config.tree import under
 from runner.data.assembly import Data
+from runner.data.overlap import trained_images
 from runner.errors import UserError, some
 from runner.jobs import invocation
 from runner.jobs.job import Job, Outcome
@@ -63,13 +64,13 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
 
 
 def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple[Experiment, list[Change]]:
-    config, world, changes = start.config, place.world, list(start.changes)
+    world, changes, files = place.world, list(start.changes), Checkpoints(run)
+    checkpoint = world.lead(files.latest) if start.resuming else None
+    earlier = None if checkpoint else build.earlier_run(start.config)
+    config = start.config if start.resuming else build.settle_start(start.config, earlier)
     data = _read_data(job, config)
     data.raise_errors()
     data.log_problems()
-
-    files = Checkpoints(run)
-    checkpoint = world.lead(files.latest) if start.resuming else None
     if start.resuming and (changed := world.lead(lambda: _data_change(run, data))):
         changes += changed
         if not config.allow_changes:
@@ -79,7 +80,7 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
             f"{run.path} was trained on other classes ({some(checkpoint['classes'])}). Use another name with "
             f"init_from={run.path}."
         )
-    experiment = build.build_experiment(config, data, place, checkpoint)
+    experiment = build.build_experiment(config, data, place, earlier, checkpoint)
     if checkpoint and checkpoint["step"] > experiment.state.clock.total_steps:
         raise UserError(
             f"{run.path} has taken {checkpoint['step']} steps, so its schedule cannot shrink to "
@@ -92,8 +93,17 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
             "It has no step left to take, so its result would not be that of the new settings. Lengthen it too, "
             "choose another name, or add restart=true.",
         )
+    past = None
+    if checkpoint:
+        past = build.past_training(config, checkpoint, run.path)
+    elif earlier:
+        past = build.past_training(config, earlier.checkpoint, earlier.folder)
+    if past:
+        past.warn_of_overlap(data)
     if start.resuming:
         _restore(experiment, run, files, checkpoint, changes)
+    if world.leads:
+        run.write_trained_images(trained_images(data, past))
     return experiment, changes
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.models.weights import load_weights
-from runner.storage.checkpoints import find_checkpoint, read_checkpoint, selected_weights
+from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint, selected_weights
 
 log = logging.getLogger(__name__)
 
@@ -19,6 +19,7 @@ class EarlierRun:
         self.path = path
         self.file = find_checkpoint(path, "best" if (path / "checkpoints/best.pt").is_file() else "last")
         self.checkpoint = read_checkpoint(self.file)
+        self.folder = home_of(self.file)
         self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
 
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:

@@ -75,6 +75,11 @@ def find_checkpoint(run: Path, which: str) -> Path:
     raise UserError(f"{run} holds no checkpoint. Give a run's directory (for a sweep, one of its jobs) or a .pt file.")
 
 
+def home_of(file: Path) -> Path:
+    """The directory of the run that a checkpoint file belongs to, or else the folder that it lies in."""
+    return file.parent.parent if file.parent.name == "checkpoints" else file.parent
+
+
 class Checkpoints:
     def __init__(self, run: RunDirectory) -> None:
         self._run = run

@@ -77,6 +77,16 @@ class RunDirectory:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", summary)
 
+    def trained_images(self) -> bytes | None:
+        """Eight bytes for each image that the run's weights were trained on, here or before `init_from`."""
+        file = self.path / "trained-images.bin"
+        content = file.read_bytes() if file.is_file() else b""
+        return content if content and len(content) % 8 == 0 else None
+
+    def write_trained_images(self, content: bytes) -> None:
+        if content:
+            write_atomically(self.path / "trained-images.bin", content)
+
     def has_progress(self) -> bool:
         with suppress(FileNotFoundError):
             if self.history.path.stat().st_size:

@@ -1,0 +1,111 @@
+"""No image is both trained on and scored without a word."""
+
+import hashlib
+import random
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from runner import components
+from runner.data.assembly import Splitting, assemble
+from support import ROOT, cli, train
+from support.data import PHOTOS, photo_folder, picture
+
+
+def split_files(root, fraction=0.3, by=None):
+    data = assemble(components.image_folder(str(root)), Splitting(fraction, None, split_by=by))
+    files = {name: [split.store.file(i) for i in range(len(split))] for name, split in data.splits.items()}
+    return {name: sorted(file.read_bytes() for file in found) for name, found in files.items()}, data.problems
+
+
+def test_the_automatic_split_survives_any_renaming():
+    root = photo_folder("set", [("", 10)])
+    before, _ = split_files(root)
+    for file in list(root.glob("*/*")):
+        file.rename(file.with_stem(f"x{random.Random(str(file)).random()}"))
+    (root / "red").rename(root / "a red one")
+    assert split_files(root)[0] == before and len(before["val"]) == 9
+
+
+def test_the_held_out_images_are_those_with_the_lowest_hash():
+    root = photo_folder("set", [("", 10)])  # small files, which are hashed whole
+    by_hash = [
+        sorted((file.read_bytes() for file in folder.iterdir()), key=lambda raw: hashlib.sha1(raw).digest())
+        for folder in root.iterdir()
+    ]
+    assert split_files(root)[0]["val"] == sorted(raw for ranked in by_hash for raw in ranked[:3])
+
+
+def test_a_large_file_is_known_by_its_size_and_three_pieces():
+    raw = b"\xff\xd8" + random.Random(0).randbytes(20_000)
+    for name in ("a", "b"):
+        Path("set", name).mkdir(parents=True)
+        Path("set", name, "x.jpg").write_bytes(raw)
+    pieces = raw[:2048] + (20_002).to_bytes(8, "big") + raw[10_001:12_049] + raw[-2048:]
+    key = int(hashlib.sha1(pieces).hexdigest()[:16], 16)
+    assert components.image_folder("set").splits["train"].content_keys().tolist() == [key, key]
+
+
+def test_copies_stay_on_one_side():
+    root = photo_folder("set", [("", 10)])
+    for file in list(root.glob("*/*")):
+        shutil.copy(file, file.with_stem(f"copy of {file.stem}"))
+    files, problems = split_files(root)
+    assert len(files["val"]) == 18 and not set(files["val"]) & set(files["train"])
+    assert [problem.level for problem in problems] == ["info"]
+    assert "identical image(s)" in split_files(root, by="path")[1][-1].message
+
+
+def test_raw_images_that_differ_in_one_pixel_are_not_copies():
+    for index in range(20):
+        pixels = np.zeros((200, 200), dtype=np.uint8)
+        pixels[40, index] = 255
+        Path("set", "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(f"set/{'ab'[index % 2]}/{index}.bmp")
+    files, problems = split_files("set")
+    assert len(files["val"]) == 6 and len(problems) == 1
+
+
+def test_copies_are_found_in_a_set_too_large_to_check_whole(monkeypatch):
+    monkeypatch.setattr("runner.data.checks.QUICK_CHECK_FILES", 4)
+    root = photo_folder("set")
+    shutil.copy(root / "train/red/3.jpg", root / "val/red/1.jpg")
+    assert "1 identical image(s) in both train and val" in train("data.root=set", base=PHOTOS).text
+
+
+def test_init_from_after_a_rename_keeps_the_split():
+    root = photo_folder("set", [("", 10)])
+    first = train("data.root=set", base=PHOTOS, name="first")
+    (root / "red").rename(root / "reds")
+    assert "Warning" not in train("data.root=set", f"init_from={first.path}", base=PHOTOS).text
+
+
+@pytest.mark.parametrize("way", ["init_from", "through another run", "resume", "eval", "check"])
+def test_scoring_on_earlier_training_images_is_warned_of(way):
+    photo_folder("set")
+    first = train("data.root=set", base=PHOTOS, name="first")
+    if way == "through another run":
+        for seed, name in enumerate(["train/a/0", "train/b/0", "val/a/0", "val/b/0"], 100):
+            picture(f"between/{name}.jpg", seed=seed)
+        first = train("data.root=between", f"init_from={first.path}", base=PHOTOS, name="second")
+    Path("set/train/red/0.jpg").rename("set/val/red/renamed.jpg")
+    command = {
+        "resume": ("resume", first.path, "trainer.epochs=3", "allow_changes=true"),
+        "eval": ("eval", first.path),
+        "check": ("check", *PHOTOS, "data.root=set", f"init_from={first.path}"),
+    }.get(way, (*PHOTOS, "data.root=set", f"init_from={first.path}"))
+    text = cli(*command).text
+    assert "1 of the 7 val images were training images" in text and "red/renamed.jpg" in text
+
+
+def test_init_from_a_released_run_splits_as_it_did_and_doubts_a_rename():
+    saved = Path(shutil.copytree(ROOT / "tests/fixtures/format-1", "saved"))
+    base = (*PHOTOS, "data.root=saved/photos", "data.val_fraction=0.25", "model.widths=[4]", "init_from=saved/folder")
+    run = train(base=base)
+    assert "Warning" not in run.text and run.checkpoint()["config"]["data"]["split_by"] == "path"
+    assert "nothing was trained" in train(base=base).text
+    (saved / "photos/cat").rename(saved / "photos/cats")
+    assert "no list of its training images" in train(base=base, name="renamed").text
