@@ -20,6 +20,10 @@ def code_of(config: Config) -> str:
     return provenance.code_fingerprint(value for key, value in flatten(learning).items() if key.endswith("_target_"))
 
 
+def code_has_changed(config: Config, run: RunDirectory) -> bool:
+    return run.meta().get("code") not in (None, code_of(config))
+
+
 def record_start(
     job: Job,
     config: Config,

@@ -4,10 +4,11 @@ import logging
 
 from runner import build
 from runner.build import Experiment, Placement
-from runner.config.catalog import entry_of
-from runner.config.changes import DATA_PATHS, Change
+from runner.config.catalog import entry_of, keys_in, keys_with
+from runner.config.changes import DATA_PATHS, Change, differences
+from runner.config.keys import Role
 from runner.config.schema import Config
-from runner.config.tree import under
+from runner.config.tree import get, under
 from runner.data.assembly import Data
 from runner.data.overlap import trained_images
 from runner.errors import UserError, some
@@ -17,9 +18,11 @@ from runner.jobs.resume_rules import Start, refusal
 from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.training.progress import Progress
+from runner.training.recorder import summary_of
 
 log = logging.getLogger(__name__)
 
+_NOTABLE_JUMP = 1.2
 _sweep_data: dict[str, Data] = {}  # the last data that a sweep read
 
 
@@ -57,7 +60,7 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
         )
     if changed:
         log.warning(f"The data has changed since {run.path} was trained. restart=true trains it again.")
-    if invocation.code_of(start.config) != run.meta().get("code"):
+    if invocation.code_has_changed(start.config, run):
         log.warning(f"The code has changed since {run.path} was trained. restart=true trains it again.")
     invocation.record_membership(job, run)
     return Outcome(run.path, run.summary(), trained=False)
@@ -114,42 +117,71 @@ def _steps_remain(experiment: Experiment, checkpoint: Checkpoint) -> bool:
 
 
 def _restore(
-    experiment: Experiment,
-    run: RunDirectory,
-    files: Checkpoints,
-    checkpoint: Checkpoint | None,
-    changes: list[Change],
+    experiment: Experiment, run: RunDirectory, files: Checkpoints, checkpoint: Checkpoint | None, changes: list[Change]
 ) -> None:
     """The first point at which a resumed run's files change: everything that could refuse has passed."""
     state, world = experiment.state, experiment.state.world
+    if checkpoint:
+        # Against the checkpoint's own settings: an earlier invocation may have changed them and never saved.
+        then, now = Config.of(checkpoint["config"]), experiment.config
+        same_groups = all(
+            get(then.settings, key) == get(now.settings, key)
+            for key in ("optimizer", "param_groups", "trainer.freeze_bn")
+        )
+        try:
+            state.load_state_dict(checkpoint, same_groups)
+        except RuntimeError as error:
+            raise refusal(run, changes, f"Its weights do not fit the model that these build: {error}") from error
     if world.leads:
+        # First of all, or a kill would leave a finished run with the new settings and the old result.
+        run.write_summary(summary_of(state.progress, "running"))
         files.reconcile(checkpoint)
-        run.history.rewind(checkpoint["progress"]["closed_step"] if checkpoint else 0)
+        run.history.rewind(state.progress.closed_step)
     if checkpoint is None:
         return
-    checkpoint["progress"] = world.share(checkpoint["progress"])
-    # Against the checkpoint's own settings: an earlier invocation may have changed them and never saved.
-    then, now = checkpoint["config"], experiment.config.settings
-    state.load_state_dict(
-        checkpoint,
-        same_groups=all(then[k] == now[k] for k in ("optimizer", "param_groups"))
-        and then["trainer"]["freeze_bn"] == now["trainer"]["freeze_bn"],
-    )
     progress = state.progress
+    progress.load_state_dict(world.share(checkpoint["progress"]))  # reconciling may have given up a lost best
     progress.latest = {name: value for name, value in progress.latest.items() if not name.startswith("test/")}
-    rescored = any(then["monitor"][key] != now["monitor"][key] for key in ("metric", "mode"))
-    if progress.best and (rescored or checkpoint["data"]["fingerprint"]["val"] != experiment.data.fingerprints["val"]):
-        log.warning(
-            "The monitor or the validation data changed, so the best is chosen anew from the evaluations to come."
-        )
-        progress.best, progress.evaluations_since_best = None, 0
     log.info(f"Resuming {run.path} from step {progress.step}.")
     for change in changes:
         log.info(f"Changed: {change}")
+    if progress.best and (rescored := _scoring_changes(experiment, checkpoint)):
+        log.warning(
+            f"The scores so far no longer compare with those to come ({some(rescored)} changed), so the best is chosen "
+            "anew."
+        )
+        progress.best, progress.evaluations_since_best = None, 0
+    _warn_of_a_jump(experiment, then, run)
     if any(under(change.key, "trainer.device", "trainer.threads", "ranks") for change in changes):
         log.warning(
             "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
             "draws."
         )
-    if run.meta().get("code") != invocation.code_of(experiment.config) and world.leads:
+    if world.leads and invocation.code_has_changed(now, run):
         log.warning("The code has changed since this run last trained.")
+
+
+def _scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:
+    settings = experiment.config.settings
+    keys = [name for name, key in keys_in(settings).items() if key.role is Role.SCORING]
+    # Any argument of the user's own task may be one that it scores by.
+    keys += [] if entry_of("task", settings["task"]) else ["task"]
+    keys += [] if entry_of("data", settings["data"]) else keys_with(Role.SCORING)
+    changed = [change.key for change in differences(checkpoint["config"], settings) if under(change.key, *keys)]
+    if checkpoint["data"]["fingerprint"]["val"] != experiment.data.fingerprints["val"]:
+        changed.append("the validation data")
+    return changed
+
+
+def _warn_of_a_jump(experiment: Experiment, then: Config, run: RunDirectory) -> None:
+    """The lr is a function of the step and the whole schedule, so a longer schedule takes it back up."""
+    state = experiment.state
+    last = max(0, state.progress.step - 1)
+    before = build.build_schedule(then, build.build_clock(then, state.clock.pass_length))(last)
+    after = state.schedule(last)
+    if before and after and max(after / before, before / after) > _NOTABLE_JUMP:
+        how = f"rises {after / before:,.1f}-fold" if after > before else f"falls {before / after:,.1f}-fold"
+        log.warning(
+            f"The lr {how} here, because the schedule changed. The result will not be that of a run that had these "
+            "settings from its start. For a clean schedule, run them under another name."
+        )

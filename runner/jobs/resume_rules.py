@@ -11,6 +11,8 @@ from runner.storage.directory import SWEEP_FILE, RunDirectory
 # A run may move to other hardware. The data's fingerprint, not its path, says whether it is the same.
 _FREE = ("trainer.device", "trainer.processes", *DATA_PATHS)
 
+_LENGTH = ("trainer.epochs", "trainer.max_steps", "monitor.patience")
+
 
 @dataclass(frozen=True)
 class Start:
@@ -60,7 +62,14 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
         raise refusal(run, guarded)
     if moved:
         changes.append(Change("ranks", meta["ranks"], ranks))
-    return Start(config, True, status in ("finished", "diverged") and not guarded, changes, bool(guarded))
+    return Start(config, True, _is_over(run) and not guarded, changes, bool(guarded))
+
+
+def _is_over(run: RunDirectory) -> bool:
+    summary, changes = run.summary(), run.meta().get("changes", [])
+    # Version 0.1.0, killed while it lengthened a finished run, left the new settings beside the old result.
+    lengthened = any(change["step"] == summary["step"] and change["key"] in _LENGTH for change in changes)
+    return summary["status"] == "diverged" or (summary["status"] == "finished" and not lengthened)
 
 
 def refusal(run: RunDirectory, changes: list[Change], advice: str = "") -> UserError:

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -343,3 +344,62 @@ def test_a_trainer_option_on_resume_changes_only_what_it_sets():
     cli("resume", RUN, "trainer=bf16", "allow_changes=true")
     meta = SavedRun(RUN).meta
     assert [change["key"] for change in meta["changes"]] == ["trainer.amp"] and meta["choices"]["trainer"] == "bf16"
+
+
+@pytest.mark.parametrize(
+    "change", ["data.image_size=24", "data.eval_size=20", "data.eval_crop=0.5", "trainer.eval_amp=bf16"]
+)
+def test_a_change_to_evaluation_chooses_the_best_anew(change):
+    photo_folder("set", [("train", 4), ("val", 2), ("test", 2)])
+    # Maximising the loss makes the first evaluation the best.
+    train("data.root=set", "monitor.metric=loss", "monitor.mode=max", "optimizer=adamw", base=PHOTOS)
+    assert change.partition("=")[0] in cli("resume", RUN, change, "trainer.epochs=4", "allow_changes=true").text
+    run = SavedRun(RUN)
+    tested = cli("eval", RUN, "--split", "test", "--json").json["metrics"]
+    assert run.summary["best"]["step"] > 6 and tested.items() <= run.summary["metrics"].items()
+
+
+def test_changes_that_the_weights_cannot_take_are_refused():
+    run = train("data=image_folder", f"data.root={photo_folder('set')}", "model=mlp", base=PHOTOS)
+    summary, longer = run.summary, ("resume", RUN, "trainer.epochs=4", "allow_changes=true")
+    assert "even with allow_changes" in refused(*longer, "data.channels=1")
+    assert "do not fit" in refused(*longer, "data.image_size=24") and run.summary == summary
+
+
+def test_killed_at_any_write_while_a_finished_run_is_lengthened(monkeypatch):
+    short = (*own(), "data.test={_target_:support.parts.Points,size:9}")
+    longer, replace = (*short, "trainer.epochs=3", "allow_changes=true"), os.replace
+    finished = train(base=short, name="whole")
+    shutil.copytree(finished.path, "finished")
+    whole = train(base=longer, name="whole")
+    for moment in range(8):
+        left = [moment]
+
+        def dying(*paths, left=left):
+            left[0] -= 1
+            if left[0] < 0:
+                raise Killed
+            replace(*paths)
+
+        shutil.rmtree(RUN, ignore_errors=True)
+        shutil.copytree("finished", RUN)
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            patch.setattr(os, "replace", dying)
+            train(base=longer)
+        assert_same_run(train(base=longer), whole)
+
+
+def test_a_run_that_the_first_release_left_half_lengthened_continues():
+    summary = (train().path / "summary.json").read_text()
+    cli("resume", RUN, "trainer.epochs=3", "allow_changes=true", "trainer.stop_after_minutes=1e-9")
+    (RUN / "summary.json").write_text(summary)
+    assert train("trainer.epochs=3").summary["step"] == 12 and "nothing was trained" in cli("resume", RUN).text
+
+
+def test_a_jump_of_the_lr_is_said():
+    train()
+    # The eighth step of a cosine over 8 steps, and over 16.
+    jump = (1 + math.cos(math.pi * 7 / 16)) / (1 + math.cos(math.pi * 7 / 8))
+    assert f"The lr rises {jump:.1f}-fold" in cli("resume", RUN, "trainer.epochs=4", "allow_changes=true").text
+    train("scheduler=constant", "restart=true")
+    assert "Warning" not in cli("resume", RUN, "trainer.epochs=4", "lr_scale=0.1", "allow_changes=true").text
