@@ -42,7 +42,7 @@ class Run:
     @property
     def history(self) -> list[dict[str, Any]]:
         """The rows of metrics.jsonl."""
-        return self._record().history.rows()
+        return self._record().rows()
 
     @property
     def classes(self) -> list[str]:

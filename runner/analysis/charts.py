@@ -59,7 +59,7 @@ def charts(comparison: Comparison) -> dict[str, str]:
 
 def _history(path: Any) -> list[dict[str, Any]]:
     try:
-        return RunDirectory(path).history.rows()
+        return RunDirectory(path).rows()
     except UserError:
         return []
 

@@ -17,8 +17,8 @@ from runner.jobs.job import Job, Outcome
 from runner.jobs.resume_rules import Start, refusal
 from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
+from runner.storage.summary import summary_of
 from runner.training.progress import Progress
-from runner.training.recorder import summary_of
 
 log = logging.getLogger(__name__)
 
@@ -63,12 +63,13 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
     if invocation.code_has_changed(start.config, run):
         log.warning(f"The code has changed since {run.path} was trained. restart=true trains it again.")
     invocation.record_membership(job, run)
+    run.mend_history()
     return Outcome(run.path, run.summary(), trained=False)
 
 
 def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple[Experiment, list[Change]]:
-    world, changes, files = place.world, list(start.changes), Checkpoints(run)
-    checkpoint = world.lead(files.latest) if start.resuming else None
+    world, changes, files = place.world, list(start.changes), Checkpoints(run.path)
+    checkpoint = world.lead(lambda: files.latest(run.summary())) if start.resuming else None
     earlier = None if checkpoint else build.earlier_run(start.config)
     config = start.config if start.resuming else build.settle_start(start.config, earlier)
     data = _read_data(job, config)
@@ -133,8 +134,9 @@ def _restore(
         except RuntimeError as error:
             raise refusal(run, changes, f"Its weights do not fit the model that these build: {error}") from error
     if world.leads:
+        run.mend_history()
         # First of all, or a kill would leave a finished run with the new settings and the old result.
-        run.write_summary(summary_of(state.progress, "running"))
+        run.write_summary(summary_of(state.progress.state_dict(), "running"))
         files.reconcile(checkpoint)
         run.history.rewind(state.progress.closed_step)
     if checkpoint is None:

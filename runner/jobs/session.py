@@ -21,6 +21,7 @@ from runner.metrics import Metrics
 from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
+from runner.storage.summary import summary_of
 from runner.terminal import collected_log
 from runner.training import hardware
 from runner.training.display import Display, progress_bar
@@ -29,7 +30,7 @@ from runner.training.evaluation import evaluate
 from runner.training.loop import train
 from runner.training.profiling import profiled
 from runner.training.progress import Diverged
-from runner.training.recorder import Recorder, summary_of
+from runner.training.recorder import Recorder
 from runner.training.stopping import Stopper
 from runner.training.world import World
 
@@ -130,7 +131,7 @@ class Session:
         e, leads = self.experiment, self._world.leads
         progress, clock = e.state.progress, e.state.clock
         if leads:
-            self._run.write_summary(summary_of(progress, "running"))
+            self._run.write_summary(summary_of(progress.state_dict(), "running"))
             self._loggers = self._build_loggers(e.config, progress.closed_step)
         with ExitStack() as stack:
             bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads))
@@ -170,7 +171,7 @@ class Session:
                 "Train further, or monitor another metric."
             )
         if "test" in self.experiment.eval_batches:
-            best = self._world.lead(lambda: selected_weights(read_checkpoint(Checkpoints(self._run).best)))
+            best = self._world.lead(lambda: selected_weights(read_checkpoint(Checkpoints(self._run.path).best)))
             state.model.load_state_dict(best)
             try:
                 with progress.timer("evaluation"):
@@ -192,7 +193,7 @@ class Session:
         return f"{error} {report['advice']}"
 
     def _summary(self) -> dict[str, Any]:
-        return summary_of(self.experiment.state.progress, self._ending["status"]) | self._ending
+        return summary_of(self.experiment.state.progress.state_dict(), self._ending["status"]) | self._ending
 
     def _build_loggers(self, config: Config, start_step: int) -> Loggers:
         job, sweep = self._job, self._job.sweep

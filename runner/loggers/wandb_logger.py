@@ -132,7 +132,7 @@ class WandbLogger:
 
 def sync(directory: RunDirectory) -> str:
     """Leaves one clean W&B run for this run, and says what that took."""
-    meta, summary, rows = directory.meta(), directory.summary(), directory.history.rows()
+    meta, summary, rows = directory.meta(), directory.summary(), directory.rows()
     settings = directory.settings()
     options = (settings.get("logger") or {}).get("wandb", {})
     in_sweep = {key: value for key, value in meta.get("sweep", {}).items() if key != "name"}

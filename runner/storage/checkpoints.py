@@ -11,6 +11,7 @@ import os
 import pickle
 import shutil
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +19,13 @@ import torch
 
 from runner.config.released import completed
 from runner.errors import UserError
-from runner.storage.directory import RunDirectory, check_format
-from runner.storage.files import write_atomically
+from runner.storage.files import Damaged, write_atomically
+from runner.storage.format import check_format
 
 log = logging.getLogger(__name__)
 
 Checkpoint = dict[str, Any]
 _TRAINING_ONLY = ("optimizer", "scaler", "progress", "ema_updates")
-
-
-class DamagedCheckpoint(UserError):
-    pass
 
 
 def read_file(path: Path) -> Any:
@@ -42,13 +39,11 @@ def read_file(path: Path) -> Any:
                     raise zipfile.BadZipFile("a checksum is wrong")
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise DamagedCheckpoint(
-            f"{path} is damaged, or holds Python objects besides tensors, so it was not loaded."
-        ) from error
+        raise Damaged(f"{path} is damaged, or holds Python objects besides tensors, so it was not loaded.") from error
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # a cut file raises whatever the reader trips over first
-        raise DamagedCheckpoint(f"{path} is damaged or cut short ({str(error).partition('. ')[0]}).") from error
+        raise Damaged(f"{path} is damaged or cut short ({str(error).partition('. ')[0]}).") from error
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
@@ -65,7 +60,7 @@ def find_checkpoint(run: Path, which: str) -> Path:
     """`run` is a run's directory or a checkpoint file."""
     if run.is_file():
         return run
-    path = RunDirectory(run).checkpoints / f"{which}.pt"
+    path = run / "checkpoints" / f"{which}.pt"
     if path.is_file():
         return path
     if not run.exists():
@@ -81,48 +76,57 @@ def home_of(file: Path) -> Path:
 
 
 class Checkpoints:
-    def __init__(self, run: RunDirectory) -> None:
+    def __init__(self, run: Path) -> None:
         self._run = run
         self._last_is_damaged = False
-        self.last, self.best = run.checkpoints / "last.pt", run.checkpoints / "best.pt"
+        self.last, self.best = run / "checkpoints/last.pt", run / "checkpoints/best.pt"
 
     def save(self, checkpoint: Checkpoint, is_best: bool) -> None:
-        self._run.checkpoints.mkdir(exist_ok=True)
+        self.last.parent.mkdir(exist_ok=True)
         _write(self.last, checkpoint, _previous(self.last))
         if is_best:
             _write(self.best, _for_inference(checkpoint), _previous(self.best))
 
-    def latest(self) -> Checkpoint | None:
+    def latest(self, summary: dict[str, Any]) -> Checkpoint | None:
         """The newest good checkpoint, or None to start from the first step. Changes no file."""
         previous = _previous(self.last)
         if self.last.exists():
             try:
                 return read_checkpoint(self.last)
-            except DamagedCheckpoint as error:
+            except Damaged as error:
                 fallback = f"the previous checkpoint, {previous}" if previous.exists() else "the first step"
                 log.warning(f"{error} Resuming from {fallback}.")
                 self._last_is_damaged = True
         elif (
             not previous.exists()
-            and (self.best.exists() or self._run.summary()["status"] in ("finished", "paused"))
-            and self._run.summary()["step"]
+            and (self.best.exists() or summary["status"] in ("finished", "paused"))
+            and summary["step"]
         ):
             raise UserError(
                 f"{self.last} is missing, so the run cannot continue. Start another from its best weights with "
-                f"init_from={self._run.path}, or add restart=true to set it aside and start over."
+                f"init_from={self._run}, or add restart=true to set it aside and start over."
             )
         try:
             return read_checkpoint(previous) if previous.exists() else None
-        except DamagedCheckpoint as error:
+        except Damaged as error:
             raise UserError(
                 f"{error} No good checkpoint is left. restart=true sets this run aside and starts over."
             ) from error
 
+    def any_good(self) -> Checkpoint | None:
+        """The newest file that can be read, without a word about the others."""
+        for file in (self.last, _previous(self.last), self.best):
+            with suppress(UserError):
+                return read_checkpoint(file)
+        return None
+
     def reconcile(self, checkpoint: Checkpoint | None) -> None:
         """Makes the files agree with the checkpoint that `latest` gave."""
         if self._last_is_damaged:
-            if self._run.history.path.exists():  # more of it is about to be dropped than a kill would cost
-                shutil.copyfile(self._run.history.path, self._run.path / "metrics.before-fallback.jsonl")
+            if (
+                history := self._run / "metrics.jsonl"
+            ).exists():  # more of it is about to be dropped than a kill would cost
+                shutil.copyfile(history, self._run / "metrics.before-fallback.jsonl")
             os.replace(self.last, self.last.with_suffix(".damaged"))
         if checkpoint is not None and not self.last.exists():
             _write(self.last, checkpoint)
@@ -152,7 +156,7 @@ def _previous(path: Path) -> Path:
 def _step_of(path: Path) -> int | None:
     try:
         return read_checkpoint(path)["step"] if path.exists() else None
-    except DamagedCheckpoint:
+    except Damaged:
         return None
 
 

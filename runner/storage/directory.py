@@ -4,8 +4,9 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +14,21 @@ import yaml
 from filelock import FileLock, Timeout
 
 from runner.config.released import completed
+from runner.config.shipped import load_yaml
 from runner.errors import UserError
-from runner.storage.files import read_json, write_atomically, write_json
+from runner.metrics import Metrics
+from runner.storage import repair
+from runner.storage.files import Damaged, read_json, write_atomically, write_json
+from runner.storage.format import FORMAT_VERSION, check_format
 from runner.storage.history import History
 from runner.terminal import LogFormat
 from runner.text import read_text
 
-FORMAT_VERSION = 1
 SWEEP_FILE = "sweep.json"
+log = logging.getLogger(__name__)
+
 _SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
 _LOCK = ".lock"
-
-
-def check_format(version: object, path: Path) -> None:
-    if not isinstance(version, int):
-        raise UserError(f"{path} was not written by vision-runner: it has no format version.")
-    if version > FORMAT_VERSION:
-        raise UserError(
-            f"{path} has format {version}, from a newer vision-runner. This one reads up to format "
-            f"{FORMAT_VERSION}: upgrade it."
-        )
 
 
 class RunDirectory:
@@ -45,25 +41,15 @@ class RunDirectory:
         return (self.path / "meta.json").is_file() and (self.path / "config.yaml").is_file()
 
     def settings(self) -> dict[str, Any]:
-        """With the keys that were added since. Read as plain YAML, so that nothing in it is resolved or run."""
-        path = self.path / "config.yaml"
-        text = read_text(path, 2**20)
-        try:
-            if "*" in text and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-                raise yaml.YAMLError("a saved config has no aliases")
-            settings = yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        except yaml.YAMLError as error:
-            raise UserError(f"{path} is damaged: {error}") from error
-        if not isinstance(settings, dict):
-            raise UserError(f"{path} is damaged: it holds no settings.")
-        return completed(settings)
+        """With the keys that were added since."""
+        return completed(self._read("config.yaml", _read_yaml, repair.settings, self.write_settings))
 
     def write_settings(self, settings: dict[str, Any]) -> None:
         text = yaml.dump(settings, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text.encode())
 
     def meta(self) -> dict[str, Any]:
-        meta = read_json(self.path / "meta.json")
+        meta = self._read("meta.json", read_json, repair.meta, partial(write_json, self.path / "meta.json"))
         if meta:
             check_format(meta.get("format_version"), self.path / "meta.json")
         return meta
@@ -72,7 +58,27 @@ class RunDirectory:
         write_json(self.path / "meta.json", {"format_version": FORMAT_VERSION} | self.meta() | entries)
 
     def summary(self) -> dict[str, Any]:
-        return {"status": "running", "step": 0, "metrics": {}, "best": None} | read_json(self.path / "summary.json")
+        def rebuild(path: Path) -> dict[str, Any]:
+            return repair.summary(path, self.settings(), self.history.rows())
+
+        summary = self._read("summary.json", read_json, rebuild, self.write_summary)
+        return {"status": "running", "step": 0, "metrics": {}, "best": None} | summary
+
+    def rows(self) -> list[Metrics]:
+        """The history. If it ends before the summary's last row, that is said, and what is known is put back."""
+        rows = self.history.rows()
+        if lost := repair.lost_rows(rows, self.summary()):
+            first, last = rows[-1]["step"] + 1 if rows else 1, lost[-1]["step"]
+            log.warning(
+                f"{self.history.path} was cut short, and lacks the rows of steps {first} to {last}. What the summary "
+                f"holds of step {' and '.join(str(row['step']) for row in lost)} is put back. No weight is affected."
+            )
+        return rows + lost
+
+    def mend_history(self) -> None:
+        """For the holder of the lock."""
+        if len(rows := self.rows()) > len(self.history.rows()):
+            self.history.rewrite(rows)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", summary)
@@ -84,7 +90,7 @@ class RunDirectory:
         return content if content and len(content) % 8 == 0 else None
 
     def write_trained_images(self, content: bytes) -> None:
-        if content:
+        if content and content != self.trained_images():
             write_atomically(self.path / "trained-images.bin", content)
 
     def has_progress(self) -> bool:
@@ -92,6 +98,25 @@ class RunDirectory:
             if self.history.path.stat().st_size:
                 return True
         return any(self.checkpoints.glob("*.pt"))
+
+    def _read(
+        self,
+        name: str,
+        read: Callable[[Path], dict[str, Any]],
+        rebuild: Callable[[Path], dict[str, Any] | None],
+        write: Callable[[dict[str, Any]], None],
+    ) -> dict[str, Any]:
+        """A damaged file is rebuilt from the checkpoint, and kept beside the new one."""
+        try:
+            return read(self.path / name)
+        except Damaged as error:
+            if (content := rebuild(self.path)) is None:
+                raise Damaged(f"{error} No checkpoint can replace it. restart=true starts the run over.") from error
+            log.warning(f"{error} It is rebuilt from the run's other files, as far as they tell.")
+        with suppress(OSError):  # a run that cannot be written can still be read
+            write_atomically(self.path / f"{name}.damaged", (self.path / name).read_bytes())
+            write(content)
+        return content
 
     @contextmanager
     def keeping_log(self, earlier: Sequence[logging.LogRecord]) -> Iterator[None]:
@@ -106,6 +131,20 @@ class RunDirectory:
             logging.getLogger("runner").removeHandler(handler)
             with suppress(OSError):
                 handler.close()
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    """As plain YAML, so that nothing in it is resolved or run."""
+    text = read_text(path, 2**20)
+    try:
+        if "*" in text and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+            raise yaml.YAMLError("a saved config has no aliases")
+        settings = load_yaml(text)
+    except yaml.YAMLError as error:
+        raise Damaged(f"{path} is damaged: {error}") from error
+    if not isinstance(settings, dict):
+        raise Damaged(f"{path} is damaged: it holds no settings.")
+    return settings
 
 
 def read_sweep(folder: Path) -> dict[str, Any]:
@@ -145,7 +184,7 @@ def claimed(folder: Path, restart: bool) -> Iterator[None]:
             while os.path.exists(aside):
                 aside, count = f"{stem}-{count}", count + 1
             os.rename(folder, aside)
-        logging.getLogger(__name__).info(f"The earlier run was set aside as {aside}")
+        log.info(f"The earlier run was set aside as {aside}")
     with _locked(folder):
         try:
             yield

@@ -14,6 +14,10 @@ from runner.errors import UserError
 from runner.text import inert_cell
 
 
+class Damaged(UserError):
+    """A file of a run cannot be read."""
+
+
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
     """A failed write or flush does not say which file it was."""
@@ -83,7 +87,7 @@ def read_json(path: Path) -> dict[str, Any]:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged: {error}") from error
+        raise Damaged(f"{path} is damaged ({error}).") from error
     if not isinstance(value, dict):
-        raise UserError(f"{path} is damaged: it holds no JSON object.")
+        raise Damaged(f"{path} is damaged: it holds no JSON object.")
     return value

@@ -1,21 +1,24 @@
 """metrics.jsonl: the record of a run, one row for each logged step."""
 
 import json
+import logging
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from runner.errors import UserError
 from runner.metrics import Metrics
 from runner.storage.files import naming, strict_json, write_atomically
+
+log = logging.getLogger(__name__)
 
 
 class History:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._damaged: set[int] = set()
 
     def rows(self) -> list[Metrics]:
-        """A last line that a kill or a full disk cut short is left out."""
+        """Without damaged lines. The last one is often cut short by a kill, and any other is warned of."""
         if not self.path.exists():
             return []
         lines = [line for line in self.path.read_bytes().split(b"\n") if line.strip(b"\0\r ")]
@@ -27,8 +30,9 @@ class History:
                     raise ValueError("no step")
                 rows.append(row)
             except ValueError as error:
-                if number < len(lines):
-                    raise UserError(f"{self.path}, line {number} is damaged ({error}). Delete that line.") from error
+                if number < len(lines) and number not in self._damaged:
+                    self._damaged.add(number)
+                    log.warning(f"{self.path}, line {number} is damaged ({error}), so the history lacks that row.")
         return rows
 
     def append(self, row: Metrics) -> None:
@@ -42,15 +46,17 @@ class History:
     def rewind(self, step: int) -> None:
         """Drops what a broken run logged after its checkpoint. Test scores belong to a run's end alone."""
         kept = (row for row in self.rows() if row["step"] <= step)
-        self._rewrite({k: v for k, v in row.items() if not k.startswith("test/")} for row in kept)
+        self.rewrite({k: v for k, v in row.items() if not k.startswith("test/")} for row in kept)
 
     def add_to_step(self, step: int, metrics: Metrics) -> None:
         rows = {row["step"]: row for row in self.rows()}
         rows[step] = rows.get(step, {"step": step}) | metrics
-        self._rewrite(rows.values())
+        self.rewrite(rows.values())
 
-    def _rewrite(self, rows: Iterable[Metrics]) -> None:
-        write_atomically(self.path, b"".join(map(_line, rows)))
+    def rewrite(self, rows: Iterable[Metrics]) -> None:
+        content = b"".join(map(_line, rows))
+        write_atomically(self.path, content, self.path.with_suffix(".jsonl.damaged") if self._damaged else None)
+        self._damaged.clear()
 
 
 def _line(row: Metrics) -> bytes:

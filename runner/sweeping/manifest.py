@@ -8,8 +8,9 @@ from typing import Any
 from runner.config.changes import DATA_PATHS, RESOLVED, chosen_before, data_place, identity
 from runner.config.tree import Settings
 from runner.errors import UserError
-from runner.storage.directory import FORMAT_VERSION, SWEEP_FILE, RunDirectory, read_sweep
+from runner.storage.directory import SWEEP_FILE, RunDirectory, read_sweep
 from runner.storage.files import write_json
+from runner.storage.format import FORMAT_VERSION
 from runner.sweeping.plan import Point
 from runner.text import file_stem
 

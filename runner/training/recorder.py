@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from runner.loggers.interface import Loggers
 from runner.metrics import Metrics
 from runner.storage.checkpoints import Checkpoints
-from runner.storage.directory import FORMAT_VERSION, RunDirectory
+from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
+from runner.storage.format import FORMAT_VERSION
+from runner.storage.summary import summary_of
 from runner.text import file_stem
 from runner.training.display import Display
 from runner.training.progress import Progress
@@ -77,25 +79,6 @@ class Recorder:
         }
         self._run.history.flush_to_disk()  # a checkpoint must never be ahead of the history
         is_best = best is not None and best["step"] == progress.step
-        Checkpoints(self._run).save(checkpoint | self._header | training, is_best)
+        Checkpoints(self._run.path).save(checkpoint | self._header | training, is_best)
         self._saved = (progress.step, progress.closed_step)
-        self.summarize("running")
-
-    def summarize(self, status: str) -> None:
-        if self._writes:
-            self._run.write_summary(summary_of(self._progress, status))
-
-
-def summary_of(progress: Progress, status: str) -> dict[str, Any]:
-    perf = {
-        "seconds": sum(progress.seconds.values()),
-        "phases": progress.seconds,
-        "peak_memory_mb": progress.peak_memory_mb,
-    }
-    return {
-        "status": status,
-        "step": progress.step,
-        "metrics": progress.latest,
-        "best": progress.best,
-        "perf": perf,
-    }
+        self._run.write_summary(summary_of(training["progress"], "running"))

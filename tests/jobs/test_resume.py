@@ -288,7 +288,7 @@ def test_a_read_only_folder_names_the_path(monkeypatch):
 
     train("trainer.stop_after_steps=2")
     monkeypatch.setattr(os, "fsync", refuse)
-    assert "outputs/run/metrics.jsonl: Read-only" in train(code=1).text
+    assert "outputs/run/summary.json: Read-only" in train(code=1).text
 
 
 def test_running_out_of_memory_names_the_remedy():

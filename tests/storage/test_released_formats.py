@@ -25,7 +25,7 @@ def saved(request):
 
 
 def test_todays_format_has_a_fixture():
-    from runner.storage.directory import FORMAT_VERSION
+    from runner.storage.format import FORMAT_VERSION
 
     assert f"format-{FORMAT_VERSION}" in FORMATS
 
