@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from runner.data.loading import TrainBatches
 from runner.errors import some
 from runner.training.precision import Precision
-from runner.training.progress import Diverged
+from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged
 from runner.training.state import TrainState
 
 _ADVICE = {
@@ -19,6 +19,13 @@ _ADVICE = {
     "lr": "The weights have blown up. Lower lr_scale, warm up for longer, or set trainer.clip.mode=norm.",
     "model": "The untrained model fails on other batches too. Look at the module named here, and at the loss.",
 }
+_SCALE_TOO_HIGH = (
+    "The loss scale is still too high, and the same step is finite in fp32. Lower trainer.initial_loss_scale."
+)
+_BAD_GRADIENT = (
+    "The loss is finite and its gradient is not, also in fp32, and no step with such a gradient was taken. Look in the "
+    "model and the loss for a square root, a logarithm, a norm or a division at zero."
+)
 
 
 def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str, Any]:
@@ -29,18 +36,29 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str,
     finite_in_fp32 = _replay(t, batches, step, fp32)[2]
     others_finite = _replay(t, batches, step - 1 if step else 1, fp32)[2]
 
+    # A skipped step moves no weight, so the lr cannot be why one skip follows another.
+    stalled = t.progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW
+    moved = step > t.progress.skipped_steps and not stalled
+
     if not inputs_finite or (others_finite and not finite_in_fp32 and not _growing(t)):
         cause = "data"
     elif finite_in_fp32 and t.precision.name != "fp32" and not _growing(t):
         cause = "precision"
     else:
-        cause = "lr" if step else "model"
+        cause = "lr" if moved else "model"
+    advice = _ADVICE[cause]
+    if cause == "precision" and stalled and t.progress.recent[-1]["loss_scale"] > 1:
+        advice = _SCALE_TOO_HIGH
+    elif cause == "model" and not error.terms and module is None:
+        advice = _BAD_GRADIENT
+    elif cause == "precision" and not moved:
+        advice = advice.replace(", or lower lr_scale", "")
     return {
         "step": error.step,
         "what": error.what,
         "loss_terms": error.terms,
         "cause": cause,
-        "advice": _ADVICE[cause],
+        "advice": advice,
         "first_non_finite_module": module,
         "inputs_finite": inputs_finite,
         "finite_in_fp32": finite_in_fp32,

@@ -97,3 +97,24 @@ class Dice(Points):
 
     def __getitem__(self, index):
         return torch.tensor([[[index, torch.rand(()).item(), np.random.rand(), random.random()]]]), 0
+
+
+def odd_net(num_classes, kind):
+    class Root(nn.Module):
+        def forward(self, features):
+            return features + (features * 0).sqrt()  # finite, with a gradient that is not
+
+    middle = {
+        "lazy": lambda: nn.Sequential(nn.LazyLinear(5), nn.LazyBatchNorm1d()),
+        "weight_norm": lambda: nn.utils.weight_norm(nn.Linear(16, 5)),
+        "spectral_norm": lambda: nn.utils.spectral_norm(nn.Linear(16, 5)),
+        "batchnorm": lambda: nn.Sequential(nn.Linear(16, 5), nn.BatchNorm1d(5)),
+        "root": lambda: nn.Sequential(nn.Linear(16, 5), Root()),
+    }[kind]()
+    return nn.Sequential(
+        nn.Flatten(), middle, nn.LazyLinear(num_classes) if kind == "lazy" else nn.Linear(5, num_classes)
+    )
+
+
+def odd(kind):
+    return (*own(), "model._target_=support.parts.odd_net", f"+model.kind={kind}")

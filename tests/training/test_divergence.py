@@ -1,7 +1,7 @@
 import pytest
 
 from support import train
-from support.parts import own
+from support.parts import odd, own
 
 
 @pytest.mark.parametrize("amp", ["fp32", "bf16", "fp16"])
@@ -28,3 +28,20 @@ def test_an_fp16_overflow_is_told_from_the_rest():
     assert (report["cause"], report["finite_in_fp32"], report["step"]) == ("precision", True, 1)
     assert report["first_non_finite_module"] == "conv (Conv2d)" and report["recent"][-1]["loss_scale"]
     assert "conv (Conv2d)" in run.text
+
+
+@pytest.mark.parametrize("amp", ["fp32", "fp16"])
+def test_a_gradient_that_is_never_finite_is_not_blamed_on_the_lr(amp):
+    report = train(f"trainer={amp}".replace("fp32", "default"), "trainer.epochs=20", base=odd("root"), code=1).read(
+        "divergence.json"
+    )
+    assert (report["cause"], report["step"]) == ("model", 64 if amp == "fp16" else 1) and "square root" in report[
+        "advice"
+    ]
+
+
+def test_a_loss_scale_that_never_comes_down_is_named():
+    high = ("trainer=fp16", "trainer.initial_loss_scale=1e30")
+    report = train(*high, "trainer.epochs=20", base=own(), code=1).read("divergence.json")
+    assert report["cause"] == "precision" and "trainer.initial_loss_scale" in report["advice"]
+    assert "weights are untrained" in train(*high, base=own(), name="short").text
