@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -25,9 +26,10 @@ from runner.data.splits import Source, Split
 from runner.errors import UserError
 from runner.loggers.interface import Loggers
 from runner.metrics import natural_mode
-from runner.models.batchnorm import freeze_batchnorm
+from runner.models.batchnorm import drifting_batchnorm, freeze_batchnorm
 from runner.models.earlier import EarlierRun
 from runner.models.geometry import keep_geometry_in_fp32
+from runner.models.lazy import shape_lazy_layers, unshaped
 from runner.models.weights import Weights, head_entries, load_weights, normalise_as, own_normalisation, take_weights
 from runner.seeds import derive, seed_globals
 from runner.storage.checkpoints import Checkpoint
@@ -124,7 +126,14 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
         # Split in another way, the same images would put that run's training images into validation.
         was_split = earlier and earlier.checkpoint["data"]["unsplit"]
         values["data.split_by"] = (was_split and get(before, "data.split_by")) or "content"
-    return config.with_values(values)
+    model, entry = config.node("model"), entry_of("model", config.node("model"))
+    is_same = all(get(before, f"model.{key}") == model.get(key) for key in ("_target_", "name"))
+    if entry and is_same and entry.shaped_by_weights(model):
+        values["model.pretrained"] = before["model"]["pretrained"]  # nothing is fetched for it
+    config = config.with_values(values)
+    if earlier and is_same:
+        earlier.warn_of_other_settings(config.node("model"))
+    return config
 
 
 def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastTraining:
@@ -139,7 +148,7 @@ def build_experiment(
     train, task = data.splits["train"], build_task(config, data.classes)
     if task.label_kind and train.label_kind not in (None, task.label_kind):
         raise UserError(f"The task takes labels of the kind {task.label_kind}, but the data's are {train.label_kind}.")
-    model, preprocessing, weights = _initial_model(config, data, earlier, resumed)
+    model, preprocessing, weights = _initial_model(config, data, task, earlier, resumed)
     _prepare_batchnorm(config, model, place)
     place_model(config, model, place.device)
 
@@ -253,17 +262,34 @@ def build_schedule(config: Config, clock: Clock) -> Schedule:
 
 
 def _initial_model(
-    config: Config, data: Data, earlier: EarlierRun | None, resumed: Checkpoint | None
+    config: Config, data: Data, task: Task, earlier: EarlierRun | None, resumed: Checkpoint | None
 ) -> tuple[nn.Module, Preprocessing, Weights | None]:
     """The model with the weights that it starts from, and the input that those expect."""
     details = data.splits["train"].details()
     preprocessing = data.splits["train"].preprocessing(data_options(Sizes, config))
+
+    def fresh(classes: int, details: dict[str, Any]) -> tuple[nn.Module, Weights | None]:
+        model, weights = build_model(config, classes, details, preprocessing)
+        if unshaped(model):
+            on_cpu = Placement(torch.device("cpu"), 0)
+            first = data.splits["val"].take(np.arange(1))
+            (batch,) = build_eval_batches(
+                config.with_values({"data.workers": 0, "trainer.channels_last": False}),
+                first,
+                preprocessing,
+                task,
+                on_cpu,
+            ).shard()
+            seed_globals(derive(config.seed, "lazy weights"))
+            shape_lazy_layers(model, lambda: task.predict(model, batch))
+        return model, weights
+
     seed_globals(derive(config.seed, "weights"))
-    model, weights = build_model(config, len(data.classes), details, preprocessing)
+    model, weights = fresh(len(data.classes), details)
 
     def head() -> set[str]:
         more = {"keypoints": [*details["keypoints"], ""]} if details.get("keypoints") else {}
-        return head_entries(model, build_model(config, len(data.classes) + 1, more, preprocessing)[0])
+        return head_entries(model, fresh(len(data.classes) + 1, more)[0])
 
     normalisation: Any = own_normalisation(model) or (weights and weights.normalisation)
     if resumed is not None:
@@ -303,6 +329,11 @@ def _build_order(config: Config, train: Split) -> Order:
 def _build_state(config: Config, model: nn.Module, task: Task, clock: Clock, place: Placement) -> TrainState:
     trainer, node = config.trainer, config.node("optimizer")
     groups = group_parameters(model, node.get("weight_decay"), **asdict(config.param_groups))
+    if drifting := drifting_batchnorm(model):
+        log.warning(
+            f"The weights of {len(drifting)} BatchNorm layer(s) are frozen, such as {drifting[0]}, but their running "
+            "statistics still follow your data. To keep those too, set trainer.freeze_bn=stats."
+        )
     fusable = (
         entry_of("optimizer", node)
         and place.device.type in ("cpu", "cuda")

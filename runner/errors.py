@@ -64,6 +64,11 @@ def explained(error: BaseException) -> BaseException:
             "data.eval_batch_size; add allow_changes=true to resume with that. The allocator said: "
             f"{text.partition(chr(10))[0]}"
         )
+    if isinstance(error, ValueError) and text.startswith("Expected more than 1 value per channel"):
+        return UserError(
+            "A BatchNorm layer got one value for each channel, which has no statistics. Give a micro-batch two images "
+            "or more (data.batch_size over trainer.accumulate and the ranks), or set trainer.freeze_bn=stats."
+        )
     if "DataLoader worker (pid" in text:
         return RunError(
             f"A loader process died, most often for lack of memory or of space in /dev/shm. ({text.strip()}) "

@@ -59,6 +59,12 @@ def chosen_before(requested: Settings, saved: Settings) -> Settings:
         for key, open_value in RESOLVED.items()
         if get(requested, key, "") is open_value and get(saved, key)
     }
+    if (
+        get(requested, "init_from")
+        and get(saved, "model.pretrained") is not None
+        and "pretrained" in requested["model"]
+    ):
+        chosen["model.pretrained"] = saved["model"]["pretrained"]  # it may have come from that run
     if get(requested, "monitor.metric") not in (None, get(saved, "monitor.metric")):
         chosen.pop("monitor.mode", None)  # it belonged to the other metric
     return chosen

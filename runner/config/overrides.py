@@ -12,7 +12,7 @@ from runner.config import rules
 from runner.config.catalog import keys_with
 from runner.config.keys import Spelling
 from runner.config.shipped import OPEN_MAPPINGS, known_keys
-from runner.config.tree import under
+from runner.config.tree import flatten, under
 from runner.errors import UserError
 
 INPUT_PATHS = keys_with(Spelling.INPUT_PATH)
@@ -30,6 +30,13 @@ def quoted(text: str) -> str:
 
 def prepare(overrides: Sequence[str], sweeping: bool) -> list[str]:
     """Quotes paths and names, and lets a known key be set whichever group option is chosen."""
+    for override in overrides:
+        if not isinstance(override, str):
+            lines = [f"{k}={v}" for k, v in flatten(override).items()] if isinstance(override, dict) else ["seed=1"]
+            raise UserError(
+                f"Each override is a string of its own, not a {type(override).__name__}. Write them as in "
+                f"({', '.join(map(repr, lines))}), or unpack a list with *."
+            )
     return [_prepare(override, sweeping) for override in overrides]
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from runner import build
 from runner.build import Placement
 from runner.config.changes import DATA_PATHS
-from runner.config.overrides import key_of
+from runner.config.overrides import key_of, prepare
 from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
 from runner.config.schema import Config
 from runner.config.tree import get, put, under
@@ -98,7 +98,7 @@ def open_trained(
     for key in DATA_PATHS:  # the data may have moved since this checkpoint was saved
         if get(beside, key):
             put(saved, key, get(beside, key))
-    typed = [key_of(override) for override in overrides]
+    typed = [key_of(override) for override in prepare(overrides, sweeping=False)]
     if "data.root" in typed:  # files that were named for the old data must not outvote the new root
         saved["data"] |= {key: None for key in saved["data"] if f"data.{key}" in DATA_PATHS}
     if "data.image_size" in typed and "eval_size" in saved["data"]:  # nor an old crop the new size

@@ -162,6 +162,11 @@ class Session:
         progress = state.progress
         if progress.step < state.clock.total_steps:
             log.info(f"Stopped early: no new best in {progress.evaluations_since_best} evaluation(s).")
+        if progress.skipped_steps == progress.step:
+            log.warning(
+                "fp16 skipped every step, so the weights are untrained. Lower trainer.initial_loss_scale, or train for "
+                "longer."
+            )
         if progress.best is None:
             has_loss = any(name.endswith("/loss") and name.startswith("val") for name in progress.latest)
             if has_loss and progress.evaluations_since_best:
@@ -203,9 +208,11 @@ class Session:
 
 def _announcement(experiment: Experiment) -> str:
     state, data, trainer = experiment.state, experiment.data, experiment.config.trainer
+    total = sum(p.numel() for p in state.model.parameters())
+    trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
     return (
-        f"Training {sum(p.numel() for p in state.model.parameters()):,} parameters on "
+        f"Training {trained:,}{'' if trained == total else f' of {total:,}'} parameters on "
         f"{hardware.device_name(state.precision.device)} ({state.world.size} rank(s), {trainer.threads} thread(s), "
         f"{trainer.amp}): {len(data.classes)} classes; {sizes} images; {state.clock.total_steps:,} steps."
     )

@@ -19,3 +19,17 @@ def freeze_batchnorm(model: nn.Module, mode: str) -> int:
 def _stay_frozen(layer: nn.Module, mode: bool = True) -> nn.Module:
     """Stands in for `train`, so that no later model.train() can thaw the layer."""
     return layer
+
+
+def drifting_batchnorm(model: nn.Module) -> list[str]:
+    """The layers whose weights are frozen while their statistics still move in training."""
+    model.train()
+    return [
+        name
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        and layer.training
+        and layer.track_running_stats
+        and layer.affine
+        and not any(parameter.requires_grad for parameter in layer.parameters())
+    ]

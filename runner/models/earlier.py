@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from runner.config.changes import differences
 from runner.data.preprocessing import Preprocessing
-from runner.errors import UserError
+from runner.errors import UserError, some
 from runner.models.weights import load_weights
 from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint, selected_weights
 
@@ -25,6 +26,12 @@ class EarlierRun:
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
         keypoints = self.checkpoint["class_details"].get("keypoints")
         return self.checkpoint["classes"] == classes and keypoints == details.get("keypoints")
+
+    def warn_of_other_settings(self, model: dict[str, Any]) -> None:
+        """An option can change what the weights compute, and still leave them fitting."""
+        changes = differences({"model": self.checkpoint["config"]["model"]}, {"model": model})
+        if changes := [change for change in changes if change.key not in ("model.pretrained", "model.dropout")]:
+            log.warning(f"{self.path} was trained with other model settings: {some(changes)}.")
 
     def load_into(self, model: nn.Module, new_head: set[str]) -> None:
         if new_head:

@@ -1,34 +1,44 @@
 """An exponential moving average of a model's weights and buffers."""
 
-from collections.abc import Sequence
+import copy
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.swa_utils import AveragedModel
 
 
 class Ema:
+    """torch's AveragedModel reads its counter back from the device at each step, and cannot copy every model."""
+
     def __init__(self, model: nn.Module, decay: float) -> None:
+        self.updates = 0
         self._decay = decay
-        self._averaged = AveragedModel(model, multi_avg_fn=self._blend, use_buffers=True)  # type: ignore[arg-type]
-        self.model = self._averaged.module.requires_grad_(False)
+        # The older weight_norm and spectral_norm keep a computed weight on the layer, which deepcopy refuses.
+        computed = (v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Tensor) and v.grad_fn)
+        self.model = copy.deepcopy(model, {id(value): value.detach().clone() for value in computed}).requires_grad_(
+            False
+        )
 
-    @property
-    def updates(self) -> int:
-        return int(self._averaged.n_averaged)  # kept on the CPU, so reading it is free
-
+    @torch.no_grad()
     def update(self, model: nn.Module) -> None:
-        self._averaged.update_parameters(model)
+        by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
+        for average, value in zip(_tensors(self.model), _tensors(model), strict=True):
+            averages, values = by_type.setdefault(average.dtype, ([], []))
+            averages.append(average)
+            values.append(value)
+        # The decay starts low, or a short run would never leave its initial weights.
+        decay = min(self._decay, (1 + self.updates) / (10 + self.updates))
+        for dtype, (averages, values) in by_type.items():
+            if self.updates and dtype.is_floating_point:  # BatchNorm's batch counter has no average
+                torch._foreach_lerp_(averages, values, 1 - decay)
+            else:
+                torch._foreach_copy_(averages, values)
+        self.updates += 1
 
     def restore(self, weights: dict[str, Any], updates: int) -> None:
         self.model.load_state_dict(weights)
-        self._averaged.n_averaged.fill_(updates)
+        self.updates = updates
 
-    def _blend(self, averages: Sequence[torch.Tensor], values: Sequence[torch.Tensor], _: object) -> None:
-        if not averages[0].is_floating_point():  # BatchNorm's batch counter has no average
-            torch._foreach_copy_(list(averages), list(values))
-            return
-        # The decay starts low, or a short run would never leave its initial weights.
-        decay = min(self._decay, (1 + self.updates) / (10 + self.updates))
-        torch._foreach_lerp_(list(averages), list(values), 1 - decay)
+
+def _tensors(model: nn.Module) -> list[torch.Tensor]:
+    return [*model.parameters(), *model.buffers()]

@@ -4,7 +4,9 @@ import pytest
 import timm
 import torch
 import torchvision
+from torchvision import models
 
+import runner
 from support import assert_same_weights, cli, refused, train
 from support.data import COLOURS, PHOTOS, cache_on_hub, photo_folder
 
@@ -84,3 +86,16 @@ def test_init_from_keeps_the_head_only_for_the_same_classes():
 )
 def test_wrong_names_get_the_right_ones(overrides, message):
     assert message in refused(*overrides.split())
+
+
+def test_init_from_keeps_the_input_handling_that_pretrained_weights_brought():
+    torch.save(models.googlenet(aux_logits=False, init_weights=True).state_dict(), "googlenet.pt")
+    base = (*PHOTOS[:-2], f"data.root={photo_folder('set')}", "model=torchvision", "model.name=googlenet", *STILL)
+    base = (*base, "data.image_size=32", "trainer.freeze_bn=stats")
+    train("model.pretrained=googlenet.pt", base=base, name="first")
+    Path("googlenet.pt").unlink()
+    second = train("init_from=outputs/first", base=base)
+    assert runner.load(second.path).model.transform_input and "Warning" not in second.text
+    assert "nothing was trained" in train("init_from=outputs/first", base=base).text
+    changed = cli("check", *base, "init_from=outputs/first", "model.options.transform_input=false").text
+    assert "other model settings: model.options.transform_input" in changed

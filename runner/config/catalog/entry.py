@@ -22,6 +22,8 @@ class Entry:
     idle: Callable[[Settings], IdleCases] = lambda settings: []
     released_file: str | None = None  # the YAML that version 0.1.0 took the left-out keys from, if not `file`
     channels_last: bool = True  # of a model: whether that layout is its default
+    # Of a model, given its node: whether naming pretrained weights also changes what is built.
+    shaped_by_weights: Callable[[Settings], bool] = lambda node: False
     predicts: Callable[[Settings], str] | None = None  # of a detector: its iou type, given its node
     shareable: bool = True  # of a reader: whether a sweep's jobs may share what it read
 

@@ -41,7 +41,13 @@ _model = partial(Entry, "model")
 ENTRIES = [
     _model("runner.models.small.small_cnn", "small_cnn", _SMALL | {"depth": Key(whole())}, "class"),
     _model("runner.models.small.mlp", "mlp", _SMALL, "class", channels_last=False),
-    _model("runner.models.classifiers.torchvision_classifier", "torchvision", _NAMED, "class"),
+    _model(
+        "runner.models.classifiers.torchvision_classifier",
+        "torchvision",
+        _NAMED,
+        "class",
+        shaped_by_weights=lambda node: node["name"] in ("googlenet", "inception_v3"),  # they transform their input
+    ),
     _model("runner.models.classifiers.timm_classifier", "timm", _NAMED, "class"),
     _model(
         "runner.models.detectors.torchvision_detector",
@@ -50,6 +56,7 @@ ENTRIES = [
         "objects",
         _settle_torchvision_detector,
         predicts=lambda node: _iou_type(node["name"]),
+        shaped_by_weights=lambda node: True,  # FrozenBatchNorm and its eps, and SSDLite's tail
         released_file="fasterrcnn_mobilenet_v3_large_320_fpn",
     ),
     _model(
