@@ -134,7 +134,7 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
     overrides = prepare(
         [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2"], sweeping=False
     )
-    config = make_job(Composer().compose(overrides), []).config
+    config = make_job(composer := Composer(), composer.compose(overrides), []).config
     built = build.build_experiment(config, build.load_data(config), build.Placement(contenders.device(), workers))
     with reusing_memory():  # as in a run
         batches = (step[0] for step in built.train_batches.from_step(0))

@@ -37,7 +37,7 @@ def _jobs(args: argparse.Namespace) -> tuple[dict[str, Config], list[str], int]:
     composer = Composer([args.config_dir] if args.config_dir else [])
     config, is_sweep = compose(args, composer)
     if not is_sweep:
-        job = make_job(config, [])
+        job = make_job(composer, config, [])
         return {"": job.config}, job.warnings, 1
     from runner.sweeping.plan import plan_sweep
 

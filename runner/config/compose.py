@@ -17,12 +17,12 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from runner import extras
-from runner.config import shipped
+from runner.config import catalog, shipped
 from runner.config.hydra_internals import new_hydra
 from runner.config.overrides import key_of
-from runner.config.sections import unknown_key
+from runner.config.sections import GLOBAL_GROUPS, no_package_line, unknown_key
 from runner.config.source import FolderSource
-from runner.config.tree import Settings
+from runner.config.tree import Settings, flatten, under, without
 from runner.errors import UserError, nearest
 
 _PLUGINS = {
@@ -50,6 +50,17 @@ class Composer:
         with self.explaining(overrides):
             return self.hydra.config_loader.load_configuration(self.config_name, list(overrides), mode)
 
+    def without_helpers(self, composed: DictConfig, settings: Settings) -> Settings:
+        """Drops the unknown keys that others interpolate, such as a file's own base_lr: they have done their work."""
+        unknown = [key for key in flatten(settings) if not _may_be_known(key, settings)]
+        if not unknown:
+            return settings
+        # Also without the command line's values, which may have replaced the only interpolation.
+        loader = self.hydra.config_loader
+        choices = [line for line in composed.hydra.overrides.task if loader.get_group_options(key_of(line))]
+        referred = {*_references(composed), *_references(self.compose(choices))}
+        return without(settings, [key for key in unknown if under(key, *referred)])
+
     @contextmanager
     def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
         try:
@@ -71,6 +82,8 @@ class Composer:
                 )
         if match := re.search(r"Could not override '([^']+)'", text):
             key = match.group(1)
+            if (package := key.partition("@")[2].partition(".")[0]) in GLOBAL_GROUPS:
+                return no_package_line(package)
             group = key.partition(".")[0]
             chosen = [o.partition("=")[2] for o in overrides if key_of(o) == group]
             if chosen and group in shipped.GROUPS and chosen[-1] not in shipped.options(group):
@@ -80,6 +93,19 @@ class Composer:
             return unknown_key(key)
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         return UserError(f"{text.partition('Config search path')[0].strip()}{cause}".strip())
+
+
+def _may_be_known(key: str, settings: Settings) -> bool:
+    group, _, rest = key.partition(".")
+    is_own = group in shipped.COMPONENT_GROUPS and not (rest and catalog.entry_of(group, settings[group]))
+    return is_own or group == "logger" or key.endswith("_target_") or under(key, *shipped.known_keys())
+
+
+def _references(composed: DictConfig) -> Iterator[str]:
+    """The keys that interpolations name."""
+    for place, value in flatten(OmegaConf.to_container(composed)).items():  # type: ignore[arg-type]
+        for dots, key in re.findall(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]+)", str(value)):
+            yield ".".join([*place.split(".")[: -len(dots)], key]) if dots else key
 
 
 def name_output(config: DictConfig, kind: str) -> Path:

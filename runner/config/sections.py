@@ -7,9 +7,17 @@ from runner.config.keys import UNSET
 from runner.config.tree import Settings, flatten, merged
 from runner.errors import UserError, nearest
 
+GLOBAL_GROUPS = ("experiment", "sweeps")  # their files set keys anywhere
+
+
+def no_package_line(group: str) -> UserError:
+    return UserError(
+        f"Your {group} file must start with the line `# @package _global_`, or its keys land under {group}."
+    )
+
 
 def unknown_key(key: str) -> UserError:
-    known = [*shipped.known_keys(), *shipped.GROUPS, "experiment", "sweeps"]
+    known = [*shipped.known_keys(), *shipped.GROUPS, *GLOBAL_GROUPS]
     namesakes = sorted(name for name in known if name.endswith(f".{key.rpartition('.')[2]}") and name != key)
     hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else nearest(key, known)
     return UserError(f"Unknown setting {key}.{hint} `--cfg job` lists the settings in effect.")
@@ -32,6 +40,9 @@ def fillers(group: str, defaults: Settings) -> Settings:
 def fill_sections(settings: Settings) -> list[str]:
     """Returns a warning for each key that belongs to another option of its group, which it drops."""
     root = shipped.root()
+    for group in GLOBAL_GROUPS:
+        if isinstance(settings.get(group), dict):
+            raise no_package_line(group)
     _refuse_unknown({k: v for k, v in settings.items() if k not in shipped.GROUPS}, root, "")
     settings.update(merged(root, settings))
     warnings = []

@@ -1,5 +1,6 @@
 """Dotted-key access to nested settings."""
 
+from collections.abc import Collection
 from typing import Any
 
 Settings = dict[str, Any]
@@ -40,6 +41,16 @@ def merged(base: Settings, top: Settings) -> Settings:
         both = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if both else value
     return result
+
+
+def without(tree: Settings, keys: Collection[str], prefix: str = "") -> Settings:
+    """A copy that lacks these dotted keys, and the sections that they leave empty."""
+    kept = {}
+    for name, value in tree.items():
+        inner = without(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
+        if f"{prefix}{name}" not in keys and not (isinstance(value, dict) and value and not inner):
+            kept[name] = inner
+    return kept
 
 
 def under(key: str, *prefixes: str) -> bool:

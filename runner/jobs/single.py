@@ -9,11 +9,12 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.config.compose import Composer, chosen_options, name_output, resolve
-from runner.config.hydra_internals import Callbacks, result_of
+from runner.config.hydra_internals import result_of
 from runner.config.overrides import key_of
 from runner.config.released import as_made
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
+from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.job import Job, Outcome, is_rank
 from runner.jobs.start import run_job
 from runner.storage.directory import RunDirectory
@@ -21,13 +22,10 @@ from runner.terminal import command, say, shell_path
 from runner.training.display import show_result
 
 
-def make_job(config: DictConfig, arguments: Sequence[str]) -> Job:
+def make_job(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Job:
     directory = name_output(config, "run")
-    raw, typed, run = (
-        resolve(config, directory),
-        {key_of(o) for o in config.hydra.overrides.task},
-        RunDirectory(directory),
-    )
+    raw = composer.without_helpers(config, resolve(config, directory))
+    typed, run = {key_of(line) for line in config.hydra.overrides.task}, RunDirectory(directory)
     checked, warnings = validate(raw, typed)
     if run.holds_run() and not checked.restart:
         checked, warnings = validate(as_made(raw, typed, run.meta().get("new_defaults", ()), run.settings()), typed)
@@ -35,11 +33,11 @@ def make_job(config: DictConfig, arguments: Sequence[str]) -> Job:
 
 
 def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Outcome:
-    job = make_job(config, arguments)
+    job = make_job(composer, config, arguments)
     if is_rank():  # Hydra would make a folder for each rank's own timestamp
         return run_job(job)
     # Through Hydra, so that its callbacks, env_set and chdir work as in any Hydra program.
-    callbacks = Callbacks(config)
+    callbacks = JobCallbacks(config)
     callbacks.on_run_start(config=config, config_name=composer.config_name)
     context = HydraContext(composer.hydra.config_loader, callbacks)
     try:

@@ -1,7 +1,10 @@
 """The way into a job. torch is imported only once the job may start."""
 
+import os
 from contextlib import ExitStack
 
+from runner.config.saved import foreign_code
+from runner.config.targets import allow_imports_from
 from runner.jobs.job import Job, Outcome, is_rank
 from runner.jobs.resume_rules import decide_start
 from runner.storage.directory import RunDirectory, claimed
@@ -10,12 +13,16 @@ from runner.storage.directory import RunDirectory, claimed
 def run_job(job: Job, composed: object = None) -> Outcome:
     """Trains a new run or continues an old one. Hydra, which calls this, also passes its `composed` config."""
     ranks = job.config.trainer.processes
+    if any(place.partition(":")[0].endswith("_target_") for place in foreign_code(job.config.settings)):
+        allow_imports_from(job.cwd)  # hydra.job.chdir may have left it
     with ExitStack() as stack:
         if is_rank():
             from runner.jobs.ranks import joined
 
             return stack.enter_context(joined(job)).run()
         stack.enter_context(claimed(job.directory, job.config.restart))
+        if job.config.restart and _is_inside_the_old_run(job):
+            os.chdir(job.directory)
         start = decide_start(job.config, RunDirectory(job.directory), ranks)
         if ranks == 1 or start.over:
             from runner.jobs.session import Session
@@ -24,3 +31,8 @@ def run_job(job: Job, composed: object = None) -> Outcome:
     from runner.jobs.rank_launcher import launch_ranks
 
     return launch_ranks(job)
+
+
+def _is_inside_the_old_run(job: Job) -> bool:
+    """With hydra.job.chdir, the working folder was set aside with it."""
+    return os.getcwd() != job.cwd and os.getcwd().startswith(f"{job.directory}.old-")

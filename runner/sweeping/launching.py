@@ -19,9 +19,9 @@ from hydra.core.plugins import Plugins
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from runner.config.hydra_internals import Callbacks
 from runner.config.overrides import quoted
 from runner.errors import Interrupted, RunError, UserError, describe, explained
+from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.job import Job, Membership, Outcome
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.start import run_job
@@ -45,7 +45,7 @@ class Dispatcher:
         self._invocation, self._started = uuid.uuid4().hex, time.time()
         self._done = 0
         self._pooled = False
-        self.context = HydraContext(plan.composer.hydra.config_loader, Callbacks(plan.config))
+        self.context = HydraContext(plan.composer.hydra.config_loader, JobCallbacks(plan.config))
 
     def run(self, points: Sequence[Point], role: str = "run") -> list[Outcome]:
         jobs = [self._job(point, role) for point in points]

@@ -64,6 +64,7 @@ class Plan:
             config.name = self.config.name
             raw = resolve(config, self.directory)
             raw.pop("tune", None)
+            raw = self.composer.without_helpers(config, raw)
             checked, warnings = validate(as_made(raw, last, self.new_defaults), last)
         except UserError as error:
             place = " ".join(f"{key}={value}" for key, value in varied.items())
