@@ -1,22 +1,18 @@
 """Reading text files as people save them, and keeping foreign text harmless when it is shown."""
 
-import codecs
+import json
 import logging
+import math
 import re
 import unicodedata
 from pathlib import Path
+
+from charset_normalizer import from_bytes
 
 from runner.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-]
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -29,22 +25,18 @@ def read_text(path: Path, max_bytes: int) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:4]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    try:
-        text = raw.decode(encoding or "utf-8")
-    except UnicodeDecodeError as error:
-        try:
-            if encoding:
-                raise
-            text = raw.decode("cp1252")
-        except UnicodeDecodeError:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise UserError(f"{path}, line {line}: not text in a known encoding. Save it as UTF-8.") from None
+    # Left to judge by the look of the text, the library takes some UTF-8 tables for Windows-1252 and gives up on
+    # COCO's masks. So it gets two candidates, and a sample of one character.
+    candidates = [json.detect_encoding(raw).removesuffix("-sig"), "cp1252"]
+    text = from_bytes(
+        raw, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=candidates, preemptive_behaviour=False
+    ).best()
+    if text is None:
+        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
+    if text.encoding == "cp1252":
         log.warning(f"{path} is not UTF-8, so it was read as Windows-1252. If names look wrong, save it as UTF-8.")
     # Ctrl-Z is the end-of-file mark that `copy` and old editors append on Windows.
-    return text.lstrip("\ufeff").rstrip("\x1a")
+    return str(text).lstrip("\ufeff").rstrip("\x1a")
 
 
 def class_name(text: str) -> str:
