@@ -1,6 +1,5 @@
 """The project as a whole: its layers, its public surface, its docs and its package."""
 
-import ast
 import inspect
 import os
 import re
@@ -19,32 +18,37 @@ import runner
 from runner import components
 from runner.cli.commands import parsers
 from runner.config import shipped
+from runner.training import loop
 from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
 from support.data import COLOURS, cache_on_hub, photo_folder, picture
 
-LAYERS = [
-    {"cli", "api", "__main__", "__init__"},
-    {"sweeping"},
-    {"jobs", "inference"},
-    {"build", "components", "analysis"},
-    {"training"},
-    {"tasks", "models"},
-    {"data", "coco", "storage", "loggers"},
-    {"config"},
-    {"clock", "errors", "extras", "machine", "seeds", "terminal", "text", "metrics", "packed", "version"},
-]
+
+def lint_imports(folder):
+    program = "from importlinter.cli import lint_imports; exit(lint_imports(no_cache=True))"
+    return subprocess.run([sys.executable, "-c", program], cwd=folder, capture_output=True, text=True)
 
 
-def test_imports_go_one_way_and_hydra_stops_at_the_edge():
-    depth = {name: index for index, layer in enumerate(LAYERS) for name in layer}
-    for file in (ROOT / "runner").rglob("*.py"):
-        own = file.relative_to(ROOT / "runner").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                for alias in node.names:
-                    top, inner, *_ = [*f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split("."), None]
-                    assert top != "runner" or inner is None or depth[inner] >= depth[own], (file, inner)
-                    assert top not in ("hydra", "omegaconf") or depth[own] <= 2 or own == "config", file
+def test_the_layers_hold():
+    result = lint_imports(ROOT)
+    assert result.returncode == 0, result.stdout
+
+
+def test_a_relative_import_upwards_and_a_circle_break_them():
+    shutil.copytree(ROOT / "runner", "runner")
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    for file, line in [("data/order.py", "from ..cli import main"), ("jobs/job.py", "from . import session")]:
+        with Path("runner", file).open("a") as source:
+            print(line, file=source)
+    text = lint_imports(".").stdout
+    assert "runner.data.order -> runner.cli.main" in text and "folders BROKEN" in text
+
+
+def test_at_most_five_frames_lie_between_run_py_and_the_loop(monkeypatch):
+    stacks, step = [], loop.take_step
+    monkeypatch.setattr(loop, "take_step", lambda *arguments: stacks.append(inspect.stack(0)) or step(*arguments))
+    train("trainer.max_steps=1")
+    ours = [frame.function for frame in stacks[0] if Path(frame.filename).is_relative_to(ROOT / "runner")]
+    assert ours == ["train", "run", "run_job", "train_composed", "run_hydra", "main"]
 
 
 def public_surface():

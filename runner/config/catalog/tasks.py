@@ -2,8 +2,8 @@
 
 import re
 
-from runner.config.catalog import models
 from runner.config.catalog.entry import Entry, IdleCases
+from runner.config.catalog.models import ENTRIES as MODELS
 from runner.config.keys import Key, Role
 from runner.config.rules import number, one_of, optional, whole
 from runner.config.tree import Settings
@@ -36,7 +36,7 @@ def _settle_detection(settings: Settings) -> None:
     if clip["mode"] == "auto":
         # A detector's first gradients are so large that an lr which suits its later ones diverges.
         clip["mode"] = "norm"
-    predicts = next((entry.predicts for entry in models.ENTRIES if entry.target == model["_target_"]), None)
+    predicts = next((entry.predicts for entry in MODELS if entry.target == model["_target_"]), None)
     predicted = predicts(model) if predicts else None
     if task.get("iou_type", "") is None:
         task["iou_type"] = predicted or "bbox"

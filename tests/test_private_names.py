@@ -1,0 +1,116 @@
+"""Each private name of a dependency that the runner uses: why it must, and what it relies on."""
+
+import ast
+import inspect
+
+import pytest
+import torch
+import wandb
+from torch import nn
+from torch.utils import _python_dispatch, _pytree
+
+from support import ROOT
+
+
+def foreach():
+    """One kernel launch for all tensors, in the EMA and the gradient norm. torch has no public form."""
+    first, second = [torch.zeros(2)], [torch.tensor([6.0, 8.0])]
+    torch._foreach_lerp_(first, second, 0.5)
+    assert torch._foreach_norm(first)[0] == 5
+    torch._foreach_copy_(first, second)
+    assert first[0].tolist() == [6, 8]
+
+
+def norm_bases():
+    """The only common bases of the BatchNorm and InstanceNorm layers, timm's included."""
+    bases = nn.modules.batchnorm
+    assert all(issubclass(kind, bases._BatchNorm) for kind in (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm))
+    assert issubclass(nn.InstanceNorm2d, bases._NormBase) and not issubclass(nn.InstanceNorm2d, bases._BatchNorm)
+
+
+def pytree():
+    """Walks a user's nested batch, as torch's own documentation does."""
+    assert _pytree.tree_leaves({"a": (1, [2]), "b": 3}) == [1, 2, 3]
+
+
+def dispatch():
+    """The one way to replace a kernel in the backward pass too. Attention on a CPU has only these names."""
+    seen = set()
+
+    class Watch(_python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **kwargs or {})
+
+    values, aten = torch.ones(1, 1, 4, 8, requires_grad=True), torch.ops.aten
+    with Watch():
+        nn.functional.scaled_dot_product_attention(values, values, values).sum().backward()
+    assert aten._scaled_dot_product_flash_attention_for_cpu.default in seen
+    assert aten._scaled_dot_product_flash_attention_for_cpu_backward.default in seen
+
+
+def cpu_features():
+    """Nothing public says whether oneDNN has 16-bit kernels here."""
+    mkldnn = torch.ops.mkldnn
+    answers = (torch.cpu._is_avx512_bf16_supported, mkldnn._is_mkldnn_bf16_supported, mkldnn._is_mkldnn_fp16_supported)
+    assert all(isinstance(answer(), bool) for answer in answers)
+
+
+def loader_workers():
+    """A loader's iterator has no public way to end its workers now, or to say which of them died."""
+    batches = iter(torch.utils.data.DataLoader(range(3), num_workers=1))
+    (worker,) = batches._workers
+    batches._shutdown_workers()
+    assert not worker.is_alive()
+
+
+def fused_gate():
+    """The flag through which GradScaler stops a fused step on the device. bf16 and fp32 have no scaler to do it."""
+    weight = nn.Parameter(torch.ones(1))
+    weight.grad, optimizer = torch.ones(1), torch.optim.AdamW([weight], fused=True)
+    optimizer.found_inf = torch.ones(())
+    optimizer.step()
+    assert optimizer._step_supports_amp_scaling and weight.item() == 1
+
+
+def wandb_settings():
+    """The only switches that keep the raw command line, which can hold credentials, from W&B."""
+    assert {"x_disable_meta", "x_save_requirements"} <= set(wandb.Settings.model_fields)
+
+
+CHECKS = [foreach, norm_bases, pytree, dispatch, cpu_features, loader_workers, fused_gate, wandb_settings]
+PUBLIC = {"_fields", "_exit", "_target_", "_args_", "_partial_", "_convert_", "_self_"}  # documented as they are
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_it_still_behaves_so(check):
+    check()
+
+
+def names_in(tree):
+    """The names that the file uses, and those that it defines."""
+    used, defined = set(), set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
+        elif isinstance(node, ast.ImportFrom):
+            used |= {*(node.module or "").split("."), *(alias.name for alias in node.names)}
+        elif isinstance(node, ast.keyword) and node.arg:
+            used.add(node.arg)
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            used.add(str(getattr(node.args[1], "value", "")))
+        elif isinstance(node, ast.FunctionDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+    return used, defined
+
+
+def test_no_other_private_name_is_used():
+    """Hydra's are all in one file, and held by the pin on its version."""
+    checked = "".join(map(inspect.getsource, CHECKS))
+    for file in (ROOT / "runner").rglob("*.py"):
+        used, defined = names_in(ast.parse(file.read_text()))
+        private = {n for n in used - defined - PUBLIC if n.startswith(("_", "x_")) and not n.endswith("__")}
+        if file.name != "hydra_internals.py":
+            assert {name for name in private - {"x_axis"} if name not in checked} == set(), file
