@@ -38,12 +38,6 @@ class Clock:
     def epoch(self, step: int) -> int:
         return step * self.batch_size // self.pass_length
 
-    def first_step(self, epoch: int) -> int:
-        return ceil_div(epoch * self.pass_length, self.batch_size)
-
-    def step_in_epoch(self, step: int) -> int:
-        return step - self.first_step(self.epoch(step))
-
     def fractional_epoch(self, step: int) -> float:
         return step * self.batch_size / self.pass_length
 

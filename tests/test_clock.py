@@ -12,7 +12,6 @@ def test_the_clock_agrees_with_counting_samples_one_by_one():
             assert clock.total_steps == sum(epoch < 3 for epoch in epochs)
             for step in range(clock.total_steps + 1):
                 assert clock.epoch(step) == epochs[step]
-                assert clock.step_in_epoch(step) == step - epochs.index(epochs[step])
                 assert clock.fractional_epoch(step) == float(Fraction(step * batch, length))
                 assert step == 0 or clock.completes_epochs(step) == (epochs[step] > epochs[step - 1])
 
@@ -20,7 +19,6 @@ def test_the_clock_agrees_with_counting_samples_one_by_one():
 def test_it_stays_exact_where_floats_do_not():
     clock = Clock(pass_length=3, batch_size=1, total_steps=1)
     assert clock.epoch(3 * 10**17 - 1) == 10**17 - 1
-    assert clock.first_step(10**17 + 1) == 3 * 10**17 + 3
 
 
 def test_the_cap_only_shortens_and_max_steps_wins():

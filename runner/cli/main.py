@@ -5,12 +5,10 @@ import os
 import re
 import signal
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
 from runner.errors import Interrupted, RunError, UserError, explained
+from runner.signals import HANG_UP, STOP_SIGNALS, handling
 from runner.terminal import logging_to_terminal, remember_program
 
 log = logging.getLogger(__name__)
@@ -23,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal
-    with logging_to_terminal(), _signals_interrupt():
+    with logging_to_terminal(), handling(_interrupt, set(STOP_SIGNALS) - {signal.SIGINT, HANG_UP}):
         try:
             if arguments and re.fullmatch(r"[A-Za-z][\w-]*", arguments[0]):
                 from runner.cli.commands import run_command
@@ -44,18 +42,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 2 if isinstance(error, UserError) else 1
 
 
-@contextmanager
-def _signals_interrupt() -> Iterator[None]:
+def _interrupt(number: int) -> None:
     """Outside the training loop there is nothing to save, but locks and helpers must still be released."""
-
-    def interrupt(number: int, frame: Any) -> None:
-        raise Interrupted(number)
-
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
-    main_thread = threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, interrupt) for number in numbers if main_thread}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    raise Interrupted(number)

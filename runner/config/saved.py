@@ -95,5 +95,9 @@ def require_secrets(settings: Settings, *groups: str) -> None:
     hidden = [
         key for group in groups for key, value in flatten(settings[group], f"{group}.").items() if HIDDEN in str(value)
     ]
-    if hidden:
-        raise UserError(f"Credentials are never saved, so give these again as key=value: {some(hidden)}.")
+    refuse_hidden(hidden)
+
+
+def refuse_hidden(keys: Sequence[str]) -> None:
+    if keys:
+        raise UserError(f"Credentials are never saved, so give these again as key=value: {some(keys)}.")

@@ -20,6 +20,12 @@ def allow_imports_from(folder: str) -> None:
         sys.path.insert(0, folder)
 
 
+def allow_saved_imports(folder: object) -> None:
+    """For a trusted run or sweep: its own modules were in the folder where it started."""
+    if isinstance(folder, str) and os.path.isdir(folder) and folder not in sys.path:
+        sys.path.append(folder)
+
+
 def locate(node: Settings, key: str) -> Callable[..., Any]:
     target = str(node["_target_"])
     if target not in catalog.ENTRIES:

@@ -20,6 +20,7 @@ from runner.data.tensors import DRAWS_PER_SAMPLE, TensorImages
 from runner.errors import UserError
 from runner.machine import exit_with_parent
 from runner.seeds import derive, seed_globals
+from runner.signals import STOP_SIGNALS
 
 Request = list[tuple[int, int]]  # a dataset index and a seed for each sample of a batch
 
@@ -185,9 +186,8 @@ def _openmp() -> Any:
 
 def _start_worker(worker: int) -> None:
     # A terminal or Slurm signals the whole group. The main process needs its workers until it has saved.
-    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP"):
-        if hasattr(signal, name):
-            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
     exit_with_parent()
 
 

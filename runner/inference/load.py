@@ -2,8 +2,6 @@
 
 import copy
 import logging
-import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -18,6 +16,7 @@ from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of, prepare
 from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
 from runner.config.schema import Config
+from runner.config.targets import allow_saved_imports
 from runner.config.tree import get, put, under
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
@@ -92,8 +91,8 @@ def open_trained(
     saved = copy.deepcopy(checkpoint["config"])
     if not trust:
         require_trust(list(foreign_code(saved)), run)
-    elif os.path.isdir(meta.get("cwd", "")) and meta["cwd"] not in sys.path:
-        sys.path.append(meta["cwd"])  # where the run's own modules were
+    else:
+        allow_saved_imports(meta.get("cwd"))
 
     for key in DATA_PATHS:  # the data may have moved since this checkpoint was saved
         if get(beside, key):

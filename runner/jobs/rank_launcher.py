@@ -17,8 +17,8 @@ import torch
 
 from runner.errors import Interrupted, RunError, UserError, describe
 from runner.jobs.job import Job, Outcome
+from runner.signals import handling
 from runner.storage.directory import RunDirectory
-from runner.training.stopping import STOP_SIGNALS
 
 _RANK_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from runner.jobs.ranks import serve; serve(sys.argv[1])"
 
@@ -33,7 +33,7 @@ def launch_ranks(job: Job) -> Outcome:
         raise UserError(f"trainer.processes={count}, but there are only {torch.cuda.device_count()} GPU(s).")
     job = replace(job, config=job.config.with_values({"restart": False}))  # the old run is set aside already
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)  # the ranks' own errors say more
-    with tempfile.TemporaryDirectory(prefix="runner-ranks-") as name, _Relay(Path(name)):
+    with tempfile.TemporaryDirectory(prefix="runner-ranks-") as name, handling(relay := _Relay(Path(name))):
         folder = Path(name)
         (folder / "job").write_bytes(pickle.dumps(job))
         config = LaunchConfig(
@@ -66,10 +66,10 @@ def launch_ranks(job: Job) -> Outcome:
             return pickle.loads((folder / "outcome").read_bytes())
         if not isinstance(failures[0], ChildFailedError):
             raise failures[0]
-        raise _first_failure(job, folder, failures[0])
+        raise _first_failure(job, folder, failures[0], relay.last_signal)
 
 
-def _first_failure(job: Job, folder: Path, failed: Any) -> BaseException:
+def _first_failure(job: Job, folder: Path, failed: Any, stop: int) -> BaseException:
     """The cause, not the lost connections that the other ranks then report."""
     errors = sorted(folder.glob("error-*"), key=lambda file: file.stat().st_mtime_ns)
     killed = [
@@ -77,7 +77,6 @@ def _first_failure(job: Job, folder: Path, failed: Any) -> BaseException:
         for rank, f in failed.failures.items()
         if f.exitcode < 0 and f.exitcode != -signal.SIGTERM
     ]
-    stop = _Relay.last_signal
     if stop and not errors:  # it came before the ranks were ready for it
         return Interrupted(stop)
     error: BaseException
@@ -96,26 +95,14 @@ def _first_failure(job: Job, folder: Path, failed: Any) -> BaseException:
 class _Relay:
     """Passes signals on to the ranks, which are in sessions of their own."""
 
-    last_signal = 0
-
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._before: dict[int, Any] = {}
+        self.last_signal = 0
 
-    def __enter__(self) -> None:
-        _Relay.last_signal = 0
-        if threading.current_thread() is threading.main_thread():
-            heard = [n for n in STOP_SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-            self._before = {number: signal.signal(number, self._pass_on) for number in heard}
-
-    def __exit__(self, *error: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
-
-    def _pass_on(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT == _Relay.last_signal:
+    def __call__(self, number: int) -> None:
+        if number == signal.SIGINT == self.last_signal:
             os._exit(128 + number)  # the ranks end with their parent
-        _Relay.last_signal = number
+        self.last_signal = number
         (self._folder / "signal").write_text(str(number))
         for file in self._folder.glob("pid-*"):
             with suppress(ProcessLookupError):

@@ -1,13 +1,13 @@
 """Turns a run's directory back into a job."""
 
 import os
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.config.overrides import key_of
 from runner.config.saved import reopen, require_secrets
 from runner.config.shipped import GROUPS
+from runner.config.targets import allow_saved_imports
 from runner.errors import UserError
 from runner.jobs.job import Job, Membership
 from runner.storage.directory import SWEEP_FILE, RunDirectory
@@ -20,8 +20,8 @@ def job_to_resume(path: Path, overrides: Sequence[str], trust: bool, config_dirs
     meta, saved = run.meta(), run.settings()
     if not trust:
         refuse_links(path)
-    elif os.path.isdir(meta.get("cwd", "")) and meta["cwd"] not in sys.path:
-        sys.path.append(meta["cwd"])  # where the run's own modules were
+    else:
+        allow_saved_imports(meta.get("cwd"))
     if isinstance(saved.get("trainer"), dict):
         saved["trainer"]["threads"] = None  # the saved count is taken again unless the ranks change
     config, warnings = reopen(saved, overrides, trust=trust, origin=path, config_dirs=config_dirs)

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
@@ -26,6 +25,7 @@ from runner.jobs.job import Job, Membership, Outcome
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.start import run_job
 from runner.machine import available_cores, exit_with_parent
+from runner.signals import STOP_SIGNALS, handling
 from runner.storage.directory import RunDirectory
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
@@ -204,24 +204,19 @@ def _stopping_gently(directory: Path, workers: bool) -> Iterator[list[int]]:
     """joblib answers an interrupt by killing its workers. They are asked to save and stop instead."""
     received: list[int] = []
 
-    def ask(number: int, frame: Any) -> None:
+    def ask(number: int) -> None:
         if number == signal.SIGINT and number in received:
             os._exit(128 + number)  # the workers end with their parent
         received.append(number)
         (directory / STOP_MARK).write_text(str(number))
 
-    numbers = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
-    workers = workers and threading.current_thread() is threading.main_thread()
-    before = {number: signal.signal(number, ask) for number in numbers if workers}
     try:
-        yield received
+        with handling(ask, STOP_SIGNALS if workers else ()):
+            yield received
     except Exception:
         if received:  # a worker that was still starting died of the terminal's Ctrl-C
             raise Interrupted(received[0]) from None
         raise
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def _stop_signal(directory: Path) -> int:

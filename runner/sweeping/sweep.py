@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +14,10 @@ from runner.config import shipped
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer
 from runner.config.overrides import OUTPUT_PATHS, key_of, prepare, quoted
-from runner.config.saved import foreign_code, require_trust
+from runner.config.saved import foreign_code, refuse_hidden, require_trust
 from runner.config.secrets import HIDDEN, redact_argument
-from runner.errors import Interrupted, UserError, some
+from runner.config.targets import allow_saved_imports
+from runner.errors import Interrupted, UserError
 from runner.jobs.job import is_rank
 from runner.jobs.saved_job import refuse_links
 from runner.loggers.wandb_logger import UNREACHABLE_MARK
@@ -110,16 +110,15 @@ def resume_sweep(directory: Path, overrides: Sequence[str], trust: bool, config_
         for folder in [directory, *filter(Path.is_dir, directory.iterdir())]:
             refuse_links(folder)
     lines = {key_of(line): line for line in [*saved["overrides"], *prepare(overrides, sweeping=True)]}
-    if hidden := [key for key, line in lines.items() if HIDDEN in line]:
-        raise UserError(f"Credentials are never saved, so give these again as key=value: {some(hidden)}.")
+    refuse_hidden([key for key, line in lines.items() if HIDDEN in line])
     place = [
         f"++name={quoted(directory.name)}",
         f"++output_root={quoted(str(directory.parent))}",
         f"hydra.sweep.dir={quoted(str(directory))}",
     ]
     composer = Composer([*config_dirs, *saved["config_dirs"]], saved["config_name"])
-    if trust and os.path.isdir(saved["cwd"]) and saved["cwd"] not in sys.path:
-        sys.path.append(saved["cwd"])  # where the sweep's own modules were
+    if trust:
+        allow_saved_imports(saved["cwd"])
     config = composer.compose([*lines.values(), *place], RunMode.MULTIRUN)
     return run_sweep(composer, config, ["resume", str(directory), *overrides])
 

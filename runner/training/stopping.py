@@ -2,19 +2,12 @@
 
 import os
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, suppress
 
 from runner.errors import Interrupted
+from runner.signals import handling
 from runner.training.world import World
-
-# Slurm warns with USR1 or USR2, as `--signal` says. HUP is a closed terminal.
-STOP_SIGNALS = [
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
-]
 
 
 class Stopper:
@@ -56,22 +49,10 @@ class Stopper:
     def saved(self) -> None:
         self._saved_at = time.monotonic()
 
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield  # Python delivers signals to the main thread only
-            return
-        before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
-        for number, handler in before.items():
-            if not (number == getattr(signal, "SIGHUP", None) and handler == signal.SIG_IGN):  # nohup
-                signal.signal(number, self._note)
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def catching_signals(self) -> AbstractContextManager[None]:
+        return handling(self._note)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int) -> None:
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
             os._exit(128 + number)  # every write is atomic, so the last checkpoint is safe

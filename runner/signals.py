@@ -1,0 +1,25 @@
+"""The signals that ask the runner to stop."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+# Slurm warns with USR1 or USR2, as `--signal` says. HUP is a closed terminal.
+STOP_SIGNALS = [
+    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
+]
+HANG_UP = getattr(signal, "SIGHUP", None)
+
+
+@contextmanager
+def handling(handler: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
+    """Calls the handler for these signals during the block. Python delivers them to the main thread only."""
+    on_main = threading.current_thread() is threading.main_thread()
+    heard = [n for n in numbers if on_main and not (n == HANG_UP and signal.getsignal(n) == signal.SIG_IGN)]  # nohup
+    before = {number: signal.signal(number, lambda number, _: handler(number)) for number in heard}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
