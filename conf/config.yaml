@@ -3,8 +3,8 @@ defaults:
   - task: classification
   - model: small_cnn
   - data: digits
-  - optimizer: sgd
   - scheduler: cosine
+  - optimizer: sgd
   - sampler: epoch
   - trainer: default
   - logger: wandb

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import asdict, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,6 +39,7 @@ from runner.tasks.task import Task
 from runner.training.ema import Ema
 from runner.training.loop import Cadence
 from runner.training.monitor import Monitor
+from runner.training.offered import OfferedWeights
 from runner.training.optimizer import Clipping, Optimizer, torch_groups
 from runner.training.param_groups import group_parameters
 from runner.training.precision import Precision
@@ -172,7 +174,7 @@ def build_experiment(
         config.with_values(resolved | ({"model.pretrained": weights.id} if weights else {})),
         data,
         preprocessing,
-        _build_state(config, model, task, order.clock, place),
+        _build_state(config, model, task, train_batches, place),
         train_batches,
         eval_batches,
         Precision(trainer.eval_amp, place.device),
@@ -326,7 +328,8 @@ def _build_order(config: Config, train: Split) -> Order:
     return Order(sampler, build_clock(config, len(sampler)), len(train), shapes)
 
 
-def _build_state(config: Config, model: nn.Module, task: Task, clock: Clock, place: Placement) -> TrainState:
+def _build_state(config: Config, model: nn.Module, task: Task, batches: TrainBatches, place: Placement) -> TrainState:
+    clock = batches.order.clock
     trainer, node = config.trainer, config.node("optimizer")
     groups = group_parameters(model, node.get("weight_decay"), **asdict(config.param_groups))
     if drifting := drifting_batchnorm(model):
@@ -351,16 +354,19 @@ def _build_state(config: Config, model: nn.Module, task: Task, clock: Clock, pla
         )
     if precision.emulated and trainer.compile:
         log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
+    optimizer = Optimizer(inner, groups, config.lr_scale, Clipping(**asdict(trainer.clip)))
+    batches_from = partial(batches.from_step, in_process=True)
     return TrainState(
         model=model,
         task=task,
-        optimizer=Optimizer(inner, groups, config.lr_scale, Clipping(**asdict(trainer.clip))),
+        optimizer=optimizer,
         schedule=build_schedule(config, clock),
         precision=precision,
         ema=Ema(model, trainer.ema_decay) if trainer.ema_decay else None,
         clock=clock,
         world=place.world,
         seed=config.seed,
+        offered=OfferedWeights(model, optimizer, task, precision, batches_from) if optimizer.offers_weights else None,
         compile=trainer.compile and not precision.emulated,
     )
 

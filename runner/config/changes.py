@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.catalog import KEYS, keys_with
+from runner.config.catalog import KEYS, keys_in, keys_with
 from runner.config.keys import UNSET, Role
 from runner.config.secrets import HIDDEN, redact
 from runner.config.tree import Settings, flatten, get, under
@@ -15,7 +15,6 @@ ONE_TIME = keys_with(Role.ONE_TIME)
 DATA_PATHS = keys_with(Role.PLACE)
 HARMLESS = (*keys_with(Role.ONE_TIME, Role.HARMLESS), "logger")
 HARDWARE = keys_with(Role.HARDWARE)
-FIXED = (*keys_with(Role.FIXED), "model", "sampler", "optimizer._target_", "task._target_")
 # A run saves what it resolved these to. Asking for the open value again is no change.
 RESOLVED = {name: key.open_value for name, key in KEYS.items() if key.open_value is not UNSET}
 # Released sweeps hold a hash of these, in this order.
@@ -30,6 +29,12 @@ class Change:
 
     def __str__(self) -> str:
         return f"{self.key}: {json.dumps(self.old, ensure_ascii=False)} -> {json.dumps(self.new, ensure_ascii=False)}"
+
+
+def fixed_keys(settings: Settings) -> list[str]:
+    """A checkpoint's position and state only mean something while these stay as they were."""
+    own = [name for name, key in keys_in(settings).items() if key.role is Role.FIXED]
+    return [*own, "model", "sampler", "optimizer._target_", "optimizer.amsgrad", "data.channels", "task._target_"]
 
 
 def significant(settings: Settings) -> Settings:

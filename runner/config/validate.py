@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
+from runner import extras
 from runner.config import catalog, shipped, targets
 from runner.config.catalog import Entry
 from runner.config.catalog.entry import rank_count
@@ -26,6 +27,8 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     if catalog.entry_of("task", settings["task"]):  # a subclass may take more, and is asked once it is built
         _check_fit({entry.group: entry for entry in entries})
     for entry in entries:
+        if entry.extra:
+            extras.ensure(*entry.extra, f"{entry.group}={entry.file}")
         entry.settle(settings)
     if settings["trainer"]["clip"]["mode"] == "auto":  # no task has asked for clipping
         settings["trainer"]["clip"]["mode"] = "none"

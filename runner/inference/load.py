@@ -12,12 +12,13 @@ from torch import nn
 
 from runner import build
 from runner.build import Placement
+from runner.config import shipped
 from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of, prepare
 from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
 from runner.config.schema import Config
 from runner.config.targets import allow_saved_imports
-from runner.config.tree import get, put, under
+from runner.config.tree import Settings, get, put, under
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.machine import available_cores
@@ -85,10 +86,10 @@ def open_trained(
     meta = directory.meta()
     beside = directory.settings() if directory.holds_run() else {}
     if not trust:
-        require_trust(list(foreign_code(beside)), run)
+        require_trust(list(foreign_code(_for_inference(beside))), run)
     file = find_checkpoint(run, which)
     checkpoint = read_checkpoint(file)
-    saved = copy.deepcopy(checkpoint["config"])
+    saved = _for_inference(checkpoint["config"])
     if not trust:
         require_trust(list(foreign_code(saved)), run)
     else:
@@ -102,7 +103,6 @@ def open_trained(
         saved["data"] |= {key: None for key in saved["data"] if f"data.{key}" in DATA_PATHS}
     if "data.image_size" in typed and "eval_size" in saved["data"]:  # nor an old crop the new size
         saved["data"]["eval_size"] = None
-    saved["logger"] = {}
     saved["trainer"] |= {"device": "auto", "processes": 1, "sync_bn": False}
     saved["data"]["workers"] = None
     config, warnings = reopen(saved, overrides, trust=True, origin=run, config_dirs=config_dirs)
@@ -128,3 +128,9 @@ def open_trained(
     return Trained(
         file, checkpoint, config, model.eval(), task, Placement(device, hardware.choose_workers(device, 1)), resized
     )
+
+
+def _for_inference(saved: Settings) -> Settings:
+    """Without the components that only training uses, so that they need neither trust nor their libraries."""
+    unused = {"optimizer": shipped.option("optimizer", "sgd"), "sampler": shipped.option("sampler", "epoch")}
+    return copy.deepcopy(saved | unused | {"logger": {}})

@@ -40,7 +40,7 @@ def record_start(
         "versions": provenance.versions(),
         "git": provenance.git_state(),
     }
-    entries = facts | {"code": code_of(config), "choices": job.choices}
+    entries = facts | {"code": code_of(config), "runner_code": provenance.code_fingerprint([]), "choices": job.choices}
     if resuming:
         meta = run.meta()
         entries["resumes"] = [*meta.get("resumes", []), invocation | {"step": step}]

@@ -130,7 +130,9 @@ def _restore(
             for key in ("optimizer", "param_groups", "trainer.freeze_bn")
         )
         try:
-            state.load_state_dict(checkpoint, same_groups)
+            state.load_state_dict(
+                checkpoint, None if same_groups else {*then.node("optimizer"), *now.node("optimizer")}
+            )
         except RuntimeError as error:
             raise refusal(run, changes, f"Its weights do not fit the model that these build: {error}") from error
     if world.leads:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from runner.config.changes import DATA_PATHS, FIXED, Change, chosen_before, differences
+from runner.config.changes import DATA_PATHS, Change, chosen_before, differences, fixed_keys
 from runner.config.schema import Config
 from runner.config.tree import under
 from runner.errors import UserError
@@ -51,7 +51,7 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
     config = requested.with_values(chosen)
     changes = differences(saved, config.settings)
     guarded = [c for c in changes if c.key not in _FREE and not (c.key == "trainer.threads" and moved)]
-    if fixed := [change for change in guarded if under(change.key, *FIXED)]:
+    if fixed := [change for change in guarded if under(change.key, *fixed_keys(config.settings))]:
         raise refusal(
             run,
             fixed,

@@ -1,6 +1,7 @@
 """Freezing BatchNorm."""
 
 from functools import partial
+from typing import Any
 
 from torch import nn
 
@@ -21,15 +22,17 @@ def _stay_frozen(layer: nn.Module, mode: bool = True) -> nn.Module:
     return layer
 
 
-def drifting_batchnorm(model: nn.Module) -> list[str]:
-    """The layers whose weights are frozen while their statistics still move in training."""
+def tracking_batchnorm(model: nn.Module) -> dict[str, Any]:
+    """By name, the layers whose statistics move in training. Puts the model in training mode."""
     model.train()
-    return [
-        name
+    return {
+        name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
-        and layer.training
-        and layer.track_running_stats
-        and layer.affine
-        and not any(parameter.requires_grad for parameter in layer.parameters())
-    ]
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training and layer.track_running_stats
+    }
+
+
+def drifting_batchnorm(model: nn.Module) -> list[str]:
+    """The layers whose weights are frozen while their statistics still move."""
+    layers = tracking_batchnorm(model).items()
+    return [name for name, layer in layers if layer.affine and not any(p.requires_grad for p in layer.parameters())]

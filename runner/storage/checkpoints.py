@@ -25,7 +25,7 @@ from runner.storage.format import check_format
 log = logging.getLogger(__name__)
 
 Checkpoint = dict[str, Any]
-_TRAINING_ONLY = ("optimizer", "scaler", "progress", "ema_updates")
+_TRAINING_ONLY = ("optimizer", "scaler", "progress", "ema_updates", "training_model")
 
 
 def read_file(path: Path) -> Any:

@@ -7,17 +7,19 @@ import torch
 from torch import nn
 
 
+def frozen_copy(model: nn.Module) -> nn.Module:
+    # The older weight_norm and spectral_norm keep a computed weight on the layer, which deepcopy refuses.
+    computed = (v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Tensor) and v.grad_fn)
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed}).requires_grad_(False)
+
+
 class Ema:
     """torch's AveragedModel reads its counter back from the device at each step, and cannot copy every model."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.updates = 0
         self._decay = decay
-        # The older weight_norm and spectral_norm keep a computed weight on the layer, which deepcopy refuses.
-        computed = (v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Tensor) and v.grad_fn)
-        self.model = copy.deepcopy(model, {id(value): value.detach().clone() for value in computed}).requires_grad_(
-            False
-        )
+        self.model = frozen_copy(model)
 
     @torch.no_grad()
     def update(self, model: nn.Module) -> None:

@@ -67,6 +67,7 @@ def train(
     def save() -> None:
         with timer("saving"):
             t.check_finite()
+            t.refresh_offered()
             recorder.save(t.state_dict, progress)
         stopper.saved()
 

@@ -1,5 +1,7 @@
 """A torch optimizer with its named groups, base lrs and gradient clipping."""
 
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +38,23 @@ class Optimizer:
         self._clipping = clipping
         self._named = {name: p for group in groups for name, p in group.parameters.items()}
         self._parameters = list(self._named.values())
+        # A schedule-free optimizer trains at one point, and has the weights to evaluate at another.
+        self.offers_weights = all(callable(getattr(inner, mode, None)) for mode in ("train", "eval"))
+        if self.offers_weights:
+            inner.train()  # type: ignore[attr-defined]
         self._prepare_state()
+
+    @contextmanager
+    def at_offered_weights(self) -> Iterator[None]:
+        """The model holds them during the block. Its own way back rounds, so the training weights are copied back."""
+        training = [parameter.detach().clone() for parameter in self._parameters]
+        self.inner.eval()  # type: ignore[attr-defined]
+        try:
+            yield
+        finally:
+            self.inner.train()  # type: ignore[attr-defined]
+            with torch.no_grad():
+                torch._foreach_copy_(list(self._parameters), training)
 
     def set_lr_factor(self, factor: float) -> None:
         for own, base in zip(self.inner.param_groups, self.base_lrs, strict=True):
@@ -68,14 +86,17 @@ class Optimizer:
     def state_dict(self) -> dict[str, Any]:
         return self.inner.state_dict() | {"names": list(self._named)}
 
-    def load_state_dict(self, saved: dict[str, Any], same_groups: bool) -> None:
-        """Without `same_groups`, the present hyperparameters stay and only the moments are taken."""
+    def load_state_dict(self, saved: dict[str, Any], changed: Collection[str] | None) -> None:
+        """`changed` names the hyperparameters that keep their present values. None means the same groups as saved."""
         groups = self.inner.state_dict()["param_groups"]
-        if same_groups:  # some optimizers keep running values in their groups
+        if changed is None:
             groups = [
                 old | {key: new[key] for key in _KERNEL_CHOICES if key in new}
                 for old, new in zip(saved["param_groups"], groups, strict=True)
             ]
+        else:  # some optimizers keep running values in their groups, such as the count of steps
+            ours = {"params", "lr", "weight_decay", *_KERNEL_CHOICES, *changed}
+            groups = [new | {k: v for k, v in saved["param_groups"][0].items() if k not in ours} for new in groups]
         place = {name: index for index, name in enumerate(self._named)}
         state = {}
         for key, value in saved["state"].items():

@@ -1,7 +1,7 @@
 """The objects that a step uses, and the part of them that a checkpoint holds."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +14,7 @@ from runner.clock import Clock
 from runner.seeds import derive, seed_globals
 from runner.tasks.task import Task
 from runner.training.ema import Ema
+from runner.training.offered import OfferedWeights
 from runner.training.optimizer import Optimizer
 from runner.training.precision import Precision
 from runner.training.progress import Diverged, Progress
@@ -32,6 +33,7 @@ class TrainState:
     clock: Clock
     world: World
     seed: int
+    offered: OfferedWeights | None = None
     compile: bool = False
 
     def __post_init__(self) -> None:
@@ -52,7 +54,14 @@ class TrainState:
 
     def candidates(self) -> dict[str, nn.Module]:
         """The models to validate, by the prefix of their metrics."""
-        return {"val": self.model} | ({"val_ema": self.ema.model} if self.ema else {})
+        self.refresh_offered()
+        return {"val": self.offered.model if self.offered else self.model} | (
+            {"val_ema": self.ema.model} if self.ema else {}
+        )
+
+    def refresh_offered(self) -> None:
+        if self.offered:
+            self.offered.refresh(self.progress.step)
 
     def check_finite(self) -> None:
         """Raises Diverged unless every step so far, and the weights that they left, are finite."""
@@ -69,11 +78,13 @@ class TrainState:
             "scaler": self.precision.scaler.state_dict(),
             "progress": self.progress.state_dict(),
         }
+        if self.offered:  # `model` is always what was evaluated
+            state |= {"model": _portable(self.offered.model), "training_model": state["model"]}
         return state | ({"ema": _portable(self.ema.model), "ema_updates": self.ema.updates} if self.ema else {})
 
-    def load_state_dict(self, state: dict[str, Any], same_groups: bool = True) -> None:
-        self.model.load_state_dict(state["model"])
-        self.optimizer.load_state_dict(state["optimizer"], same_groups)
+    def load_state_dict(self, state: dict[str, Any], changed: Collection[str] | None = None) -> None:
+        self.model.load_state_dict(state.get("training_model", state["model"]))
+        self.optimizer.load_state_dict(state["optimizer"], changed)
         if state["scaler"]:  # empty unless the run was in fp16 when it was saved
             self.precision.scaler.load_state_dict(state["scaler"])
         if self.ema:

@@ -147,7 +147,7 @@ class Payload:
         lambda c: c["model"].update(_target_="os.mkdir", path="executed"),
         lambda c: c["model"].update(dropout={"_target_": "os.mkdir", "path": "executed"}),
         lambda c: c["model"].update(widths=[{"_target_": "os.mkdir", "path": "executed"}]),
-        lambda c: c["logger"].update(x={"_target_": "runner.components.cifar10", "root": "executed"}),
+        lambda c: c["task"].update(x={"_target_": "runner.components.cifar10", "root": "executed"}),
         lambda c: c["data"].update(root="${oc.env:HOME}"),
         lambda c: c["model"].update(_target_="runner.components.timm_classifier", name="hf-hub:someone/model"),
     ],

@@ -12,6 +12,16 @@ from torch import nn
 
 from support.data import write_files
 
+# What seed 0 stands for.
+WEIGHT_SEED = 3818541864
+_ORDERS = [
+    "14 7 25 28 24 1 42 46 13 39 30 23 19 20 16 31 3 22 8 0 37 11 4 27 45 5 12 47 43 2 44 34 17 21 40 6 9 36 26 15 32 "
+    "41 29 18 10 33 38 35",
+    "20 22 36 28 29 2 40 11 1 44 27 33 25 10 13 16 19 35 8 7 15 43 21 45 14 47 32 42 9 12 37 31 24 4 5 6 3 17 26 41 23 "
+    "39 34 0 46 18 30 38",
+]
+ORDERS = [list(map(int, order.split())) for order in _ORDERS]
+
 
 class Points(torch.utils.data.Dataset):
     classes = ("a", "b", "c")
@@ -109,6 +119,7 @@ def odd_net(num_classes, kind):
         "weight_norm": lambda: nn.utils.weight_norm(nn.Linear(16, 5)),
         "spectral_norm": lambda: nn.utils.spectral_norm(nn.Linear(16, 5)),
         "batchnorm": lambda: nn.Sequential(nn.Linear(16, 5), nn.BatchNorm1d(5)),
+        "normed": lambda: nn.Sequential(nn.Linear(16, 5, bias=False), nn.BatchNorm1d(5)),
         "root": lambda: nn.Sequential(nn.Linear(16, 5), Root()),
     }[kind]()
     return nn.Sequential(

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from support import assert_same_weights, train
-from support.parts import Net, Points, own
+from support.parts import ORDERS, WEIGHT_SEED, Net, Points, own
 
 PLAIN = {
     "sgd": lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, nesterov=True, weight_decay=5e-4),
@@ -17,14 +17,6 @@ PLAIN = {
     "adamw": lambda p: torch.optim.AdamW(p, 0.002, weight_decay=0.05),
     "adamw+amsgrad": lambda p: torch.optim.AdamW(p, 0.002, weight_decay=0.05, amsgrad=True),
 }
-# What seed 0 stands for.
-WEIGHT_SEED = 3818541864
-ORDERS = [
-    "14 7 25 28 24 1 42 46 13 39 30 23 19 20 16 31 3 22 8 0 37 11 4 27 45 5 12 47 43 2 44 34 17 21 40 6 9 36 26 15 32 "
-    "41 29 18 10 33 38 35",
-    "20 22 36 28 29 2 40 11 1 44 27 33 25 10 13 16 19 35 8 7 15 43 21 45 14 47 32 42 9 12 37 31 24 4 5 6 3 17 26 41 23 "
-    "39 34 0 46 18 30 38",
-]
 
 
 def plain_loop(make_optimizer, clip=None, smoothing=0.0):
@@ -34,7 +26,7 @@ def plain_loop(make_optimizer, clip=None, smoothing=0.0):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
     log = []
     for order in ORDERS:
-        for batch in torch.tensor(list(map(int, order.split()))).split(12):
+        for batch in torch.tensor(order).split(12):
             optimizer.zero_grad()
             loss = F.cross_entropy(model(data.images[batch]), data.targets[batch], label_smoothing=smoothing)
             loss.backward()

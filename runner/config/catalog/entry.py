@@ -20,6 +20,8 @@ class Entry:
     labels: str | None = None  # the kind of label that it reads, takes or predicts: class or objects
     settle: Callable[[Settings], None] = lambda settings: None  # refuses combinations, and fills in what follows
     idle: Callable[[Settings], IdleCases] = lambda settings: []
+    alias: str | None = None  # a name in runner.components for another library's class
+    extra: tuple[str, str] | None = None  # the module that it needs, and the extra that provides it
     released_file: str | None = None  # the YAML that version 0.1.0 took the left-out keys from, if not `file`
     channels_last: bool = True  # of a model: whether that layout is its default
     # Of a model, given its node: whether naming pretrained weights also changes what is built.
@@ -29,12 +31,12 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.home.rpartition(".")[2]
+        return self.alias or self.home.rpartition(".")[2]
 
     @property
     def target(self) -> str:
         """The name that saved configs hold, which outlives any move of `home`."""
-        return f"runner.components.{self.name}" if self.home.startswith("runner.") else self.home
+        return f"runner.components.{self.name}" if self.alias or self.home.startswith("runner.") else self.home
 
 
 def rank_count(settings: Settings) -> int:

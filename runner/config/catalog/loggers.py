@@ -1,6 +1,5 @@
 """The loggers. A logger's keys lie under its file's name, as in logger.wandb.project."""
 
-from runner import extras
 from runner.config.catalog.entry import Entry
 from runner.config.keys import Key, Spelling
 from runner.config.rules import list_of, matching, one_of, optional, text
@@ -25,6 +24,6 @@ ENTRIES = [
         "logger",
         "runner.loggers.tensorboard.TensorBoardLogger",
         "tensorboard",
-        settle=lambda settings: extras.ensure("tensorboard", "tensorboard", "logger=tensorboard"),
+        extra=("tensorboard", "tensorboard"),
     ),
 ]
