@@ -33,6 +33,7 @@ from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.lazy import shape_lazy_layers, unshaped
 from runner.models.weights import Weights, head_entries, load_weights, normalise_as, own_normalisation, take_weights
 from runner.seeds import derive, seed_globals
+from runner.status import Status
 from runner.storage.checkpoints import Checkpoint
 from runner.storage.directory import RunDirectory
 from runner.tasks.task import Task
@@ -242,7 +243,7 @@ def build_loggers(
             loggers[name] = targets.build(node, f"logger.{name}", **offered, **ours)
         except Exception as error:
             if not entry_of("logger", node) or isinstance(error, UserError):
-                Loggers(loggers).close("failed")
+                Loggers(loggers).close(Status.FAILED)
                 raise
             log.warning(f"The {name} logger could not start and is off; metrics.jsonl has every row. ({error!r})")
     return Loggers(loggers)
@@ -337,11 +338,8 @@ def _build_state(config: Config, model: nn.Module, task: Task, batches: TrainBat
             f"The weights of {len(drifting)} BatchNorm layer(s) are frozen, such as {drifting[0]}, but their running "
             "statistics still follow your data. To keep those too, set trainer.freeze_bn=stats."
         )
-    fusable = (
-        entry_of("optimizer", node)
-        and place.device.type in ("cpu", "cuda")
-        and not (node.get("foreach") or node.get("dampening"))
-    )
+    entry = entry_of("optimizer", node)
+    fusable = entry and place.device.type in ("cpu", "cuda") and not (node.get("foreach") or node.get("dampening"))
     try:
         inner = targets.build(node, "optimizer", torch_groups(groups), **({"fused": True} if fusable else {}))
     except ValueError as error:
@@ -355,6 +353,8 @@ def _build_state(config: Config, model: nn.Module, task: Task, batches: TrainBat
     if precision.emulated and trainer.compile:
         log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
     optimizer = Optimizer(inner, groups, config.lr_scale, Clipping(**asdict(trainer.clip)))
+    if entry and entry.uses_bf16 and place.device.type == "cpu":
+        optimizer.kernels = Precision("bf16", place.device).kernels
     batches_from = partial(batches.from_step, in_process=True)
     return TrainState(
         model=model,

@@ -19,8 +19,10 @@ _SLOW = {
     _aten.convolution_backward.default,
     _aten.mm.default,
     _aten.addmm.default,
+    _aten.addmm.out,
     _aten.bmm.default,
     _aten.baddbmm.default,
+    _aten.baddbmm.out,
     _ATTENTION,
     _aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
 }
@@ -52,6 +54,8 @@ class Fp32Kernels(TorchDispatchMode):
         kwargs = kwargs or {}
         if not self.replaces(func, args) or args[0].dtype not in _HALF:
             return func(*args, **kwargs)
+        if (out := kwargs.pop("out", None)) is not None:
+            return out.copy_(func.overloadpacket(*map(_widen, args), **kwargs))
         dtype = args[0].dtype
         result = func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
         if func is _ATTENTION:

@@ -8,6 +8,7 @@ import torch
 
 from runner.errors import Interrupted
 from runner.metrics import Metrics
+from runner.status import Status
 from runner.training.monitor import Monitor
 from runner.training.recorder import Recorder
 from runner.training.state import TrainState
@@ -43,7 +44,8 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
     t.precision.unscale(t.optimizer.inner)
     norm = t.optimizer.gradient_norm()  # the true norm: unscaled, and before clipping
     t.optimizer.clip(norm)
-    skipped = t.precision.step(t.optimizer.inner, norm)
+    with t.optimizer.kernels():
+        skipped = t.precision.step(t.optimizer.inner, norm)
     t.optimizer.zero_grad()
     if t.ema is not None and not skipped:
         t.ema.update(t.model)
@@ -109,5 +111,5 @@ def train(
             close_step()
     except Interrupted:  # a signal does not wait for a long evaluation to end
         save()
-        return "interrupted"
-    return "finished"
+        return Status.INTERRUPTED
+    return Status.FINISHED

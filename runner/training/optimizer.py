@@ -1,7 +1,7 @@
 """A torch optimizer with its named groups, base lrs and gradient clipping."""
 
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ class Optimizer:
         self.base_lrs = [
             float(own["lr"]) * lr_scale * group.lr_factor for own, group in zip(inner.param_groups, groups, strict=True)
         ]
+        self.kernels: Callable[[], AbstractContextManager[Any]] = nullcontext  # to step under
         self._clipping = clipping
         self._named = {name: p for group in groups for name, p in group.parameters.items()}
         self._parameters = list(self._named.values())

@@ -27,6 +27,7 @@ class Entry:
     # Of a model, given its node: whether naming pretrained weights also changes what is built.
     shaped_by_weights: Callable[[Settings], bool] = lambda node: False
     predicts: Callable[[Settings], str] | None = None  # of a detector: its iou type, given its node
+    uses_bf16: bool = False  # of an optimizer: whether it multiplies matrices in bf16, whatever trainer.amp is
     shareable: bool = True  # of a reader: whether a sweep's jobs may share what it read
 
     @property

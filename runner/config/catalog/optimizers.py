@@ -58,7 +58,7 @@ ENTRIES = [
         | {"alpha": Key(number(0, 1)), "momentum": Key(number(0, 1), Role.FIXED), "centered": Key(boolean, Role.FIXED)},
         alias="RMSprop",
     ),
-    Entry("optimizer", "timm.optim.Muon", "muon", _SGD | _BETAS, alias="Muon", extra=_TIMM),
+    Entry("optimizer", "timm.optim.Muon", "muon", _SGD | _BETAS, alias="Muon", extra=_TIMM, uses_bf16=True),
     Entry("optimizer", "timm.optim.Lion", "lion", _COMMON | _BETAS, alias="Lion", extra=_TIMM),
     Entry(
         "optimizer",
