@@ -3,7 +3,7 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
@@ -46,9 +46,11 @@ def check_sigmas(sigmas: Sequence[float] | None, count: int, key: str) -> str | 
     return None
 
 
-def score(
-    truth: Annotations, found: Detections, iou_type: str, evaluator: str = "auto", sigmas: Sequence[float] | None = None
-) -> Scores:
+@contextlib.contextmanager
+def matched(
+    truth: Annotations, found: Detections, iou_type: str, evaluator: str, sigmas: Sequence[float] | None
+) -> Iterator[Any]:
+    """The evaluator, once it has matched each image's detections to its objects. It is silenced during the block."""
     fast = choose_evaluator(evaluator) == "hotcoco" and len(found.scores) > 0
     coco: Any = import_module("hotcoco" if fast else "pycocotools.coco")
     evaluators: Any = import_module("hotcoco" if fast else "pycocotools.cocoeval")
@@ -74,6 +76,13 @@ def score(
         if iou_type == "keypoints" and (sigmas or len(truth.keypoint_names) != COCO_KEYPOINTS):
             evaluation.params.kpt_oks_sigmas = np.array(sigmas or [DEFAULT_SIGMA] * len(truth.keypoint_names))
         evaluation.evaluate()
+        yield evaluation
+
+
+def score(
+    truth: Annotations, found: Detections, iou_type: str, evaluator: str = "auto", sigmas: Sequence[float] | None = None
+) -> Scores:
+    with matched(truth, found, iou_type, evaluator, sigmas) as evaluation:
         evaluation.accumulate()
         evaluation.summarize()
         precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all sizes, the most detections

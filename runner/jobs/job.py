@@ -3,10 +3,13 @@
 import os
 import time
 from dataclasses import dataclass, field
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from runner.config.schema import Config
+from runner.config.tree import Settings
+from runner.status import Status
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,9 @@ class Membership:
     invocation: str  # jobs of one invocation share the data that they read
     parallel: int = 1  # jobs that run on this machine at once
     slot: int = 0  # which of those this one is
+    untuned: Settings = field(default_factory=dict)  # the arm's own value of each key that tuning has set
+    rounds: Settings | None = None  # the looks, margin and baseline of a sweep that decides in rounds
+    cut: Fraction | None = None  # a trial pauses at this share of its steps, and is scored there
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,7 @@ class Job:
     arguments: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     sweep: Membership | None = None
+    config_dirs: list[str] = field(default_factory=list)
     cwd: str = field(default_factory=os.getcwd)  # where the command was given
     started: float = field(default_factory=time.time)  # when the invocation began
 
@@ -46,7 +53,11 @@ class Outcome:
 
     @property
     def exit_code(self) -> int:
-        return 128 + self.signal if self.status == "interrupted" else int(self.status in ("diverged", "failed"))
+        return (
+            128 + self.signal
+            if self.status == Status.INTERRUPTED
+            else int(self.status in (Status.DIVERGED, Status.FAILED))
+        )
 
 
 def is_rank() -> bool:

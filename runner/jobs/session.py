@@ -1,12 +1,11 @@
 """One invocation of a run: train it, and leave its record in order however it ends."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
-
-from torch import nn
 
 from runner import build
 from runner.build import Experiment, Placement
@@ -16,9 +15,9 @@ from runner.jobs.invocation import record_start
 from runner.jobs.job import Job, Outcome
 from runner.jobs.restore import revisit, set_up
 from runner.jobs.resume_rules import Start
+from runner.jobs.scoring import Scorer
 from runner.loggers.interface import Loggers
-from runner.metrics import Metrics
-from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
+from runner.status import Status
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
 from runner.storage.summary import summary_of
@@ -26,7 +25,6 @@ from runner.terminal import collected_log
 from runner.training import hardware
 from runner.training.display import Display, progress_bar
 from runner.training.divergence import account_of, diagnose
-from runner.training.evaluation import evaluate
 from runner.training.loop import train
 from runner.training.profiling import profiled
 from runner.training.progress import Diverged
@@ -43,12 +41,13 @@ class Session:
     experiment: Experiment
     _stopper: Stopper
     _recorder: Recorder
+    _scorer: Scorer
 
     def __init__(self, job: Job, start: Start, world: World | None = None) -> None:
         self._job, self._start, self._world = job, start, world or World()
         self._run = RunDirectory(job.directory)
         self._loggers = Loggers({})
-        self._ending: dict[str, Any] = {"status": "failed"}
+        self._ending: dict[str, Any] = {"status": Status.FAILED}
 
     def run(self) -> Outcome:
         if self._start.over:
@@ -56,8 +55,10 @@ class Session:
         with self._prepared(), self._recording_the_end():
             e = self.experiment
             with self._training() as batches:
-                status = train(e.state, batches, self._validate, e.monitor, e.cadence, self._recorder, self._stopper)
-            self._ending["status"] = self._conclude() if status == "finished" else status
+                status = train(
+                    e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
+                )
+            self._ending["status"] = self._conclude(status)
         return Outcome(self._run.path, self._summary(), self._stopper.signal)
 
     @contextmanager
@@ -77,16 +78,23 @@ class Session:
                 self.experiment, changes = set_up(job, start, run, place)
             e = self.experiment
             if world.leads:
-                facts = {"device": hardware.device_name(device), "ranks": world.size, "data": e.data.description()}
+                facts = {
+                    "device": hardware.device_name(device),
+                    "ranks": world.size,
+                    "threads": threads,
+                    "data": e.data.description(),
+                    "emulated": e.state.precision.emulated,
+                }
                 record_start(job, e.config, run, facts, start.resuming, e.state.progress.step, changes)
                 stack.enter_context(run.keeping_log(notes))
+            pause = trainer.stop_after_steps and e.state.progress.step + trainer.stop_after_steps
             self._stopper = Stopper(
                 world,
-                last_step=trainer.stop_after_steps and e.state.progress.step + trainer.stop_after_steps,
+                last_step=min(filter(None, [pause, self._cut_step]), default=None),
                 deadline=trainer.stop_after_minutes and job.started + 60 * trainer.stop_after_minutes,
                 checkpoint_minutes=trainer.checkpoint_every_minutes,
             )
-            log.info(_announcement(e))
+            log.info(_announcement(e), extra={"wrap": True})
             with self._stopper.catching_signals():
                 yield
 
@@ -98,9 +106,9 @@ class Session:
             # A lone mistake leaves no folder behind, but a sweep must account for every job.
             if self._job.sweep and self._world.leads and not self._run.has_progress():
                 record_start(self._job, config, self._run, {})
-                self._run.write_summary(self._run.summary() | {"status": "failed", "error": describe(error)})
+                self._run.write_summary(self._run.summary() | {"status": Status.FAILED, "error": describe(error)})
                 with suppress(Exception):
-                    self._build_loggers(config, 0).close("failed")
+                    self._build_loggers(config, 0).close(Status.FAILED)
             raise
 
     @contextmanager
@@ -109,10 +117,10 @@ class Session:
         try:
             yield
         except Diverged as error:
-            self._ending = {"status": "diverged", "error": self._explain(error)}
+            self._ending = {"status": Status.DIVERGED, "error": self._explain(error)}
             self.experiment.state.progress.step = error.step
         except BaseException as error:
-            self._ending = {"status": "failed", "error": describe(error)}
+            self._ending = {"status": Status.FAILED, "error": describe(error)}
             log.error(describe(error), extra={"file_only": True}, exc_info=not isinstance(error, UserError | RunError))
             raise
         finally:
@@ -120,7 +128,7 @@ class Session:
                 if self._world.leads:
                     self._run.write_summary(self._summary())
             except OSError:
-                if self._ending["status"] != "failed":  # otherwise the first failure is the one to show
+                if self._ending["status"] != Status.FAILED:  # otherwise the first failure is the one to show
                     raise
             finally:
                 self._loggers.close(self._ending["status"])
@@ -131,33 +139,39 @@ class Session:
         e, leads = self.experiment, self._world.leads
         progress, clock = e.state.progress, e.state.clock
         if leads:
-            self._run.write_summary(summary_of(progress.state_dict(), "running"))
+            self._run.write_summary(summary_of(progress.state_dict(), Status.RUNNING))
             self._loggers = self._build_loggers(e.config, progress.closed_step)
         with ExitStack() as stack:
             bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads))
             display = Display(clock, e.monitor.metric, bar)
             self._recorder = Recorder(self._run, progress, e.checkpoint_header(), self._loggers, display, leads)
+            self._scorer = Scorer(e, self._run, self._recorder, self._stopper)
             batches = stack.enter_context(closing(e.train_batches.from_step(progress.step)))
             if e.config.trainer.profile and leads:
                 batches = stack.enter_context(closing(profiled(batches, self._run.path / "profile.json")))
             yield batches
 
-    def _validate(self) -> Metrics:
-        scores: Metrics = {}
-        for prefix, model in self.experiment.state.candidates().items():
-            scores |= self._score(model, "val", prefix)
-        return scores
+    def _conclude(self, status: str) -> str:
+        """Scores what is due once the loop has ended."""
+        progress = self.experiment.state.progress
+        best = self._best() if status == Status.FINISHED else None
+        try:
+            with progress.timer("evaluation"):
+                if best:
+                    self._scorer.score_end(best)
+                elif status == Status.PAUSED and self._cut_step and progress.step >= self._cut_step:
+                    self._scorer.score_cut()
+        except Interrupted:
+            return Status.INTERRUPTED
+        return status
 
-    def _score(self, model: nn.Module, split: str, prefix: str) -> Metrics:
-        e = self.experiment
-        task, batches = e.state.task, e.eval_batches[split]
-        scores, predictions = evaluate(model, task, batches, e.eval_precision, self._world, self._stopper)
-        if prefix == "val" and self._world.leads:
-            self._recorder.log_pictures(task.pictures(predictions, batches.dataset))
-        return {f"{prefix}/{name}": value for name, value in scores.items()}
+    @property
+    def _cut_step(self) -> int | None:
+        share = self._job.sweep and self._job.sweep.cut
+        return math.ceil(share * self.experiment.state.clock.total_steps) if share else None
 
-    def _conclude(self) -> str:
-        """After the last step: scores the test split with the best weights."""
+    def _best(self) -> dict[str, Any]:
+        """Of a run that has taken its last step."""
         state = self.experiment.state
         progress = state.progress
         if progress.step < state.clock.total_steps:
@@ -175,15 +189,7 @@ class Session:
                 f"No evaluation gave a value of {self.experiment.monitor.metric}, so there is no best checkpoint. "
                 "Train further, or monitor another metric."
             )
-        if "test" in self.experiment.eval_batches:
-            best = self._world.lead(lambda: selected_weights(read_checkpoint(Checkpoints(self._run.path).best)))
-            state.model.load_state_dict(best)
-            try:
-                with progress.timer("evaluation"):
-                    self._recorder.log_test(self._score(state.model, "test", "test"))
-            except Interrupted:
-                return "interrupted"
-        return "finished"
+        return progress.best
 
     def _explain(self, error: Diverged) -> str:
         try:

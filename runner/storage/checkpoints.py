@@ -19,6 +19,7 @@ import torch
 
 from runner.config.released import completed
 from runner.errors import UserError
+from runner.status import Status
 from runner.storage.files import Damaged, write_atomically
 from runner.storage.format import check_format
 
@@ -99,7 +100,7 @@ class Checkpoints:
                 self._last_is_damaged = True
         elif (
             not previous.exists()
-            and (self.best.exists() or summary["status"] in ("finished", "paused"))
+            and (self.best.exists() or summary["status"] in (Status.FINISHED, Status.PAUSED))
             and summary["step"]
         ):
             raise UserError(

@@ -1,5 +1,6 @@
 """A run's directory: its small files and its lock. No torch import."""
 
+import json
 import logging
 import os
 import re
@@ -14,11 +15,12 @@ import yaml
 from filelock import FileLock, Timeout
 
 from runner.config.released import completed
-from runner.config.shipped import load_yaml
+from runner.config.shipped import GROUPS, load_yaml
 from runner.errors import UserError
 from runner.metrics import Metrics
+from runner.status import Status
 from runner.storage import repair
-from runner.storage.files import Damaged, read_json, write_atomically, write_json
+from runner.storage.files import Damaged, read_json, strict_json, write_atomically, write_json
 from runner.storage.format import FORMAT_VERSION, check_format
 from runner.storage.history import History
 from runner.terminal import LogFormat
@@ -45,6 +47,7 @@ class RunDirectory:
         return completed(self._read("config.yaml", _read_yaml, repair.settings, self.write_settings))
 
     def write_settings(self, settings: dict[str, Any]) -> None:
+        settings = dict(sorted(settings.items(), key=lambda item: item[0] == "logger"))  # last, so that a cut shows
         text = yaml.dump(settings, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True)
         write_atomically(self.path / "config.yaml", text.encode())
 
@@ -62,7 +65,7 @@ class RunDirectory:
             return repair.summary(path, self.settings(), self.history.rows())
 
         summary = self._read("summary.json", read_json, rebuild, self.write_summary)
-        return {"status": "running", "step": 0, "metrics": {}, "best": None} | summary
+        return {"status": Status.RUNNING, "step": 0, "metrics": {}, "best": None} | summary
 
     def rows(self) -> list[Metrics]:
         """The history. If it ends before the summary's last row, that is said, and what is known is put back."""
@@ -82,6 +85,17 @@ class RunDirectory:
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_json(self.path / "summary.json", summary)
+
+    def jackknife(self) -> dict[str, Any]:
+        """Under `last` and `best`, each metric's value with each group of images left out. Older runs have none."""
+        try:
+            return read_json(self.path / "jackknife.json")
+        except Damaged as error:
+            log.warning(f"{error} Without it, this run says nothing of the luck of the images.")
+            return {}
+
+    def write_jackknife(self, scores: dict[str, Any]) -> None:
+        write_atomically(self.path / "jackknife.json", json.dumps(strict_json(scores)).encode())
 
     def trained_images(self) -> bytes | None:
         """Eight bytes for each image that the run's weights were trained on, here or before `init_from`."""
@@ -144,12 +158,19 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise Damaged(f"{path} is damaged: {error}") from error
     if not isinstance(settings, dict):
         raise Damaged(f"{path} is damaged: it holds no settings.")
+    # A cut file is still YAML, but it lacks a section that every run has saved, or its last line's end.
+    if not text.startswith("{") and not (settings.keys() >= set(GROUPS) and text.endswith("\n")):
+        raise Damaged(f"{path} is cut short.")
     return settings
 
 
 def read_sweep(folder: Path) -> dict[str, Any]:
     """The folder's sweep.json, or nothing if it holds no sweep."""
-    sweep = read_json(folder / SWEEP_FILE)
+    try:
+        sweep = read_json(folder / SWEEP_FILE)
+    except Damaged as error:
+        log.warning(f"{error} Each run still knows its place, and repeating the sweep's command writes it anew.")
+        return {}
     if sweep:
         check_format(sweep.get("format_version"), folder / SWEEP_FILE)
     return sweep

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.metrics import Metrics
+from runner.status import Status
 from runner.storage.format import FORMAT_VERSION
 from runner.storage.summary import summary_of
 
@@ -24,7 +25,7 @@ def summary(run: Path, settings: dict[str, Any], rows: list[Metrics]) -> dict[st
     """`running` unless the files show that the run had ended. Resuming it then loses nothing."""
     checkpoint = _checkpoint(run)
     if not checkpoint or "progress" not in checkpoint:
-        return {"status": "running", "step": checkpoint["step"] if checkpoint else 0}
+        return {"status": Status.RUNNING, "step": checkpoint["step"] if checkpoint else 0}
     progress, trainer = checkpoint["progress"], settings["trainer"]
     tested = {name: value for row in rows[-1:] for name, value in row.items() if name.startswith("test/")}
     done = (
@@ -35,16 +36,18 @@ def summary(run: Path, settings: dict[str, Any], rows: list[Metrics]) -> dict[st
     patience = settings["monitor"]["patience"]
     done = done or (patience is not None and progress["evaluations_since_best"] >= patience)
     finished = done and progress["best"] and (tested or "test" not in checkpoint["data"]["images"])
-    return summary_of(progress | {"latest": progress["latest"] | tested}, "finished" if finished else "running")
+    return summary_of(
+        progress | {"latest": progress["latest"] | tested}, Status.FINISHED if finished else Status.RUNNING
+    )
 
 
 def lost_rows(rows: list[Metrics], summary: dict[str, Any]) -> list[Metrics]:
     """What the summary knows of the steps past the history's end. A summary is never written ahead of the history."""
     end, latest, best = rows[-1]["step"] if rows else 0, summary["metrics"], summary["best"]
-    if latest.get("step", 0) <= end or summary["status"] == "failed":  # which may be the failure to write that row
+    if latest.get("step", 0) <= end or summary["status"] == Status.FAILED:  # which may be the failure to write that row
         return []
     # The summary holds each metric's last value, and only a finished run's last row is sure to have had them all.
-    occasional = () if summary["status"] == "finished" else ("val", "train/epoch_loss")
+    occasional = () if summary["status"] == Status.FINISHED else ("val", "train/epoch_loss")
     lost = {latest["step"]: {name: value for name, value in latest.items() if not name.startswith(occasional)}}
     if best and end < best["step"] <= latest["step"]:
         lost[best["step"]] = {"step": best["step"]} | lost.get(best["step"], {}) | best["metrics"]

@@ -27,7 +27,8 @@ class Answers:
     predicted: np.ndarray
     confidence: np.ndarray
     loss_sum: float
-    top5_hits: int
+    losses: np.ndarray
+    in_top5: np.ndarray
 
 
 class Classification(Task):
@@ -74,7 +75,8 @@ class Classification(Task):
             predicted=torch.where(finite, predicted, -1).numpy(),
             confidence=confidence.numpy(),
             loss_sum=float(F.cross_entropy(logits.double(), labels, reduction="sum")),
-            top5_hits=int((((top5 == labels[:, None]).any(dim=1) | (predicted == labels)) & finite).sum()),
+            losses=F.cross_entropy(logits.double(), labels, reduction="none").numpy(),
+            in_top5=(((top5 == labels[:, None]).any(dim=1) | (predicted == labels)) & finite).numpy(),
         )
 
     def score(self, predictions: Sequence[Answers], dataset: Any) -> dict[str, float]:
@@ -82,8 +84,20 @@ class Classification(Task):
         return {
             "loss": sum(batch.loss_sum for batch in predictions) / count,
             "top1": sum(int((batch.predicted == batch.labels).sum()) for batch in predictions) / count,
-            "top5": sum(batch.top5_hits for batch in predictions) / count,
+            "top5": sum(int(batch.in_top5.sum()) for batch in predictions) / count,
         }
+
+    def subset_scores(
+        self, predictions: Sequence[Answers], dataset: Any, subsets: np.ndarray
+    ) -> dict[str, list[float]]:
+        if not (joined := _joined(predictions)):
+            return {}
+        by_image = {
+            "loss": np.concatenate([batch.losses for batch in predictions]),
+            "top1": joined[0] == joined[1],
+            "top5": np.concatenate([batch.in_top5 for batch in predictions]),
+        }
+        return {name: [float(values[kept].mean()) for kept in subsets] for name, values in by_image.items()}
 
     def class_rows(
         self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]
@@ -118,6 +132,8 @@ class Classification(Task):
         }
 
     def prediction_records(self, prediction: Answers, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
+        if not isinstance(prediction, Answers):
+            return super().prediction_records(prediction, context)
         pairs = zip(prediction.predicted.tolist(), prediction.confidence.tolist(), strict=True)
         return [{"label": context["classes"][label], "score": score} if label >= 0 else None for label, score in pairs]
 

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from runner.coco import masks, scoring
 from runner.coco.annotations import Detections
 from runner.coco.results import result_records
+from runner.coco.subsets import average_precisions, class_matches
 from runner.data.splits import LabelledObjects
 from runner.errors import UserError
 from runner.tasks.confusion import confusion_picture
@@ -47,14 +48,23 @@ class Detection(Task):
         return [self._in_original(*parts) for parts in zip(model(images), images, targets, strict=True)]
 
     def score(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, float | None]:
-        found = _joined(predictions)
         metrics: dict[str, float | None] = {}
-        for kind in dict.fromkeys(["bbox", self._iou_type]):
-            # Without its box, a mask's own area decides its size class.
-            given = found if kind == "bbox" else replace(found, boxes=None)
+        for kind, given in self._by_kind(predictions).items():
             scores = scoring.score(dataset.split.annotations, given, kind, self._evaluator, dataset.split.sigmas)
             metrics |= {f"{kind}_{name}": value for name, value in scores.figures.items()}
             metrics |= {f"{kind}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
+        return metrics
+
+    def subset_scores(
+        self, predictions: Sequence[list[Detections]], dataset: _Dataset, subsets: np.ndarray
+    ) -> dict[str, list[float]]:
+        split = dataset.split
+        metrics: dict[str, list[float]] = {}
+        for kind, given in self._by_kind(predictions).items() if _are_detections(predictions) else ():
+            with scoring.matched(split.annotations, given, kind, self._evaluator, split.sigmas) as evaluation:
+                by_iou = average_precisions(class_matches(evaluation.evalImgs), subsets)
+            figures = {"AP": by_iou.mean(axis=1), "AP50": by_iou[:, 0], "AP75": by_iou[:, 5]}
+            metrics |= {f"{kind}_{name}": values.tolist() for name, values in figures.items()}
         return metrics
 
     def pictures(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, Image]:
@@ -81,8 +91,8 @@ class Detection(Task):
     def report_files(
         self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
     ) -> dict[str, bytes]:
-        if not isinstance(predictions[0], list) or not isinstance(predictions[0][0], Detections):
-            return {}  # a subclass's `predict` gives something of its own
+        if not _are_detections(predictions):
+            return {}
         truth, found = dataset.split.annotations, _joined(predictions)
         counts = scoring.confusion(truth, found)
         true, predicted = (np.repeat(cells, counts[counts > 0]) for cells in np.nonzero(counts))
@@ -94,6 +104,8 @@ class Detection(Task):
     def prediction_records(
         self, prediction: list[Detections], context: Mapping[str, Any]
     ) -> list[dict[str, Any] | None]:
+        if not _are_detections([prediction]):
+            return super().prediction_records(prediction, context)
         found = (image.records(context["classes"], context["category_ids"]) for image in prediction)
         return [
             {"detections": [one for one in every if one["score"] >= (context["min_score"] or 0)]} for every in found
@@ -109,6 +121,11 @@ class Detection(Task):
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
         return draw_objects(image, record["detections"], context.get("skeleton", ()), context["min_score"])
+
+    def _by_kind(self, predictions: Sequence[list[Detections]]) -> dict[str, Detections]:
+        found = _joined(predictions)
+        # Without its box, a mask's own area decides its size class.
+        return {kind: found if kind == "bbox" else replace(found, boxes=None) for kind in ("bbox", self._iou_type)}
 
     def _in_original(self, output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any]) -> Detections:
         needed = {"segm": "masks", "keypoints": "keypoints"}.get(self._iou_type, "boxes")
@@ -135,6 +152,11 @@ class Detection(Task):
             masks=shapes,
             keypoints=keypoints,
         )
+
+
+def _are_detections(predictions: Sequence[Any]) -> bool:
+    """A subclass's `predict` may give something of its own."""
+    return isinstance(predictions[0], list) and isinstance(predictions[0][0], Detections)
 
 
 def _joined(predictions: Sequence[list[Detections]]) -> Detections:

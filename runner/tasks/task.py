@@ -4,10 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import nn
 from torch.utils.data import default_collate
+
+from runner.errors import UserError
 
 
 class Task(ABC):
@@ -46,6 +49,15 @@ class Task(ABC):
     def score(self, predictions: Sequence[Any], dataset: Any) -> Mapping[str, float | None]:
         """Metrics by name, with no `val/` prefix, from every batch's prediction in the dataset's order."""
 
+    def subset_scores(
+        self, predictions: Sequence[Any], dataset: Any, subsets: np.ndarray
+    ) -> Mapping[str, Sequence[float]]:
+        """Each metric's value on each subset: a row of `subsets` says which of the images it keeps.
+
+        A verdict then counts the luck of the images. It is called when a run ends.
+        """
+        return {}
+
     def pictures(self, predictions: Sequence[Any], dataset: Any) -> Mapping[str, Image]:
         """Drawn validation images by name, for the loggers and the run's directory."""
         return {}
@@ -60,7 +72,10 @@ class Task(ABC):
 
     def prediction_records(self, prediction: Any, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
         """For `predict`: a plain dict for each image of a batch, or None where the output was not finite."""
-        raise NotImplementedError
+        raise UserError(
+            f"{type(self).__name__} needs a prediction_records method to say what its `predict` gives for an image. "
+            "In Python, runner.load(RUN, trust=True).model is the trained module."
+        )
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
         """For `predict`: one image's record as rows of a table."""
@@ -68,4 +83,4 @@ class Task(ABC):
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
         """For `predict --draw`. `image` is the upright original, as uint8 with the channels first."""
-        raise NotImplementedError
+        raise UserError(f"--draw needs a draw_prediction method in {type(self).__name__}.")

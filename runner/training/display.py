@@ -1,6 +1,7 @@
 """A run in the terminal: a progress bar or plain lines while it trains, and a table when it ends."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from rich.console import Console
 
 from runner.clock import Clock
 from runner.metrics import Metrics
-from runner.terminal import figure, say, show_table
+from runner.terminal import figure, say, show_table, terminal_width
 from runner.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -65,11 +66,12 @@ class Display:
         parts = [f"{name} {figure(row[name])}" for name in dict.fromkeys(shown) if name in row]
         left = (self._clock.total_steps - row["step"]) * self._clock.batch_size / row["perf/images_per_s"]
         due = self._metric in row or (self._bar.disable and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES)
-        log.info(
-            f"step {row['step']}/{self._clock.total_steps}  epoch {row['epoch']:.2f}  {'  '.join(parts)}  "
-            f"{_speed(row['perf/images_per_s'])}  {duration(left)} left",
-            extra={"file_only": not due},
-        )
+        pieces = [f"step {row['step']}/{self._clock.total_steps}", f"epoch {row['epoch']:.2f}", *parts]
+        pieces += [f"{duration(left)} left", _speed(row["perf/images_per_s"])]
+        width = (due and terminal_width(sys.stderr)) or math.inf
+        while len("  ".join(pieces)) > width and len(pieces) > 2 + len(parts):
+            pieces.pop()
+        log.info("  ".join(pieces), extra={"file_only": not due})
         if due:
             self._line_at = time.monotonic()
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.loggers.interface import Loggers
 from runner.metrics import Metrics
+from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
@@ -81,4 +82,4 @@ class Recorder:
         is_best = best is not None and best["step"] == progress.step
         Checkpoints(self._run.path).save(checkpoint | self._header | training, is_best)
         self._saved = (progress.step, progress.closed_step)
-        self._run.write_summary(summary_of(training["progress"], "running"))
+        self._run.write_summary(summary_of(training["progress"], Status.RUNNING))

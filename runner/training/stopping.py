@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 
 from runner.errors import Interrupted
 from runner.signals import handling
+from runner.status import Status
 from runner.training.world import World
 
 
@@ -35,9 +36,9 @@ class Stopper:
         number, pause, save = self._world.largest(self.signal, int(late), int(stale))
         if number:
             self.signal = number
-            return "interrupted"
+            return Status.INTERRUPTED
         if pause or (self._last_step is not None and step >= self._last_step):
-            return "paused"
+            return Status.PAUSED
         return "checkpoint" if save else None
 
     def raise_if_signalled(self) -> None:

@@ -1,0 +1,82 @@
+"""A session's evaluations: in training, at a tuning trial's cut, and at the end."""
+
+from typing import Any
+
+from torch import nn
+
+from runner.build import Experiment
+from runner.metrics import Metrics, is_finite
+from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
+from runner.storage.directory import RunDirectory
+from runner.training.evaluation import evaluate
+from runner.training.jackknife import jackknife
+from runner.training.recorder import Recorder
+from runner.training.stopping import Stopper
+
+_Evaluation = tuple[Metrics, list[Any]]
+
+
+class Scorer:
+    """Every rank must make the same calls."""
+
+    def __init__(self, experiment: Experiment, run: RunDirectory, recorder: Recorder, stopper: Stopper) -> None:
+        self._experiment, self._run, self._recorder, self._stopper = experiment, run, recorder, stopper
+        self._state = experiment.state
+        self._kept: dict[tuple[int, str], _Evaluation] = {}  # of the best and the latest step, by step and prefix
+
+    def validate(self) -> Metrics:
+        state = self._state
+        metrics: Metrics = {}
+        best_step = state.progress.best and state.progress.best["step"]
+        self._kept = {place: kept for place, kept in self._kept.items() if place[0] == best_step}
+        for prefix, model in state.candidates().items():
+            scores, predictions = self._evaluate(model, state.progress.step, prefix)
+            if prefix == "val" and state.world.leads:
+                self._recorder.log_pictures(state.task.pictures(predictions, self._dataset(prefix)))
+            metrics |= {f"{prefix}/{name}": value for name, value in scores.items()}
+        return metrics
+
+    def score_cut(self) -> None:
+        """Beside the history, so that a trial which goes on equals the same run unbroken."""
+        state, monitor = self._state, self._experiment.monitor
+        prefix, _, name = monitor.metric.partition("/")
+        models = {one: model for one, model in state.candidates().items() if one.startswith(prefix)}
+        values = [self._evaluate(model, state.progress.step, one)[0].get(name) for one, model in models.items()]
+        value = (max if monitor.mode == "max" else min)(filter(is_finite, values), default=None)
+        if state.world.leads:
+            self._run.update_meta(cut={"step": state.progress.step, "value": value})
+
+    def score_end(self, best: dict[str, Any]) -> None:
+        """Scores the test split with the best weights, which the model then holds, and saves the jackknife."""
+        state, has_test = self._state, "test" in self._experiment.eval_batches
+        step, chosen = state.progress.step, "val_ema" if best["selected"] == "ema" else "val"
+        last = {prefix: self._evaluate(model, step, prefix) for prefix, model in state.candidates().items()}
+        if has_test or (best["step"], chosen) not in self._kept:
+            file = Checkpoints(self._run.path).best
+            state.model.load_state_dict(state.world.lead(lambda: selected_weights(read_checkpoint(file))))
+        at_best = {p: self._evaluate(state.model, best["step"], p) for p in (chosen, *["test"] * has_test)}
+        if has_test:
+            self._recorder.log_test({f"test/{name}": value for name, value in at_best["test"][0].items()})
+        if state.world.leads:
+            found = {"last": self._jackknife(last)}
+            same = {n: v for n, v in found["last"].items() if best["step"] == step and n.startswith(f"{chosen}/")}
+            found["best"] = same | self._jackknife({p: one for p, one in at_best.items() if p != chosen or not same})
+            self._run.write_jackknife({"step": step} | found)
+
+    def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[float]]:
+        return {
+            f"{prefix}/{name}": values
+            for prefix, (scores, predictions) in evaluations.items()
+            for name, values in jackknife(self._state.task, predictions, self._dataset(prefix), scores).items()
+        }
+
+    def _evaluate(self, model: nn.Module, step: int, prefix: str) -> _Evaluation:
+        if (step, prefix) not in self._kept:
+            e, batches = self._experiment, self._experiment.eval_batches[prefix.removesuffix("_ema")]
+            self._kept[step, prefix] = evaluate(
+                model, e.state.task, batches, e.eval_precision, e.state.world, self._stopper
+            )
+        return self._kept[step, prefix]
+
+    def _dataset(self, prefix: str) -> Any:
+        return self._experiment.eval_batches[prefix.removesuffix("_ema")].dataset
