@@ -5,10 +5,12 @@ import os
 import shlex
 import shutil
 import sys
+import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -31,7 +33,10 @@ class _StandardError(logging.Handler):
         # Looked up on each call, because the progress bar swaps the stream while it runs.
         if not getattr(record, "file_only", False):
             try:
-                print(self.format(record), file=sys.stderr, flush=True)
+                text = self.format(record)
+                print(
+                    _wrapped(text, sys.stderr) if getattr(record, "wrap", False) else text, file=sys.stderr, flush=True
+                )
             except OSError:
                 self.handleError(record)  # a closed terminal must not cost the run
 
@@ -68,14 +73,34 @@ def collected_log() -> Iterator[list[logging.LogRecord]]:
         logging.getLogger("runner").removeHandler(handler)
 
 
-def say(text: str) -> None:
-    print(printable(text), flush=True)
+def say(text: str, wrap: bool = False) -> None:
+    print(_wrapped(printable(text), sys.stdout) if wrap else printable(text), flush=True)
 
 
-def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for title in header:
-        table.add_column(Text(printable(title)), overflow="fold")
+def terminal_width(stream: TextIO) -> int | None:
+    try:
+        return os.get_terminal_size(stream.fileno()).columns or None
+    except (OSError, ValueError):  # a file or a pipe
+        return None
+
+
+def _wrapped(text: str, stream: TextIO) -> str:
+    """A terminal breaks lines in mid-word. Only for prose: a command must stay on one line to be pasted."""
+    width = terminal_width(stream)
+    if not width:
+        return text
+    indent = text[: len(text) - len(text.lstrip(" "))]
+    return textwrap.fill(text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
+def show_table(header: Sequence[str], rows: Iterable[Sequence[object]], names: int | None = None) -> None:
+    """With `names`, the columns after that many hold figures, which stand to the right and are never folded."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=names is not None)
+    for index, title in enumerate(header):
+        holds_figures = names is not None and index >= names
+        table.add_column(
+            Text(printable(title)), overflow="fold", no_wrap=holds_figures, justify="right" if holds_figures else "left"
+        )
     for row in rows:
         table.add_row(*(Text(printable(figure(cell))) for cell in row))
     Console(width=None if sys.stdout.isatty() else 250).print(table)

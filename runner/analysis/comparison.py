@@ -1,303 +1,237 @@
-"""From runs to a verdict that the data supports."""
+"""From runs to arms, their differences and a decision."""
 
-from collections import Counter
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from runner.analysis import statistics
-from runner.analysis.runs import Record, describe_arms, varying_keys
-from runner.config.changes import RESOLVED
+from runner.analysis.arms import Parts, arms_of, label_of
+from runner.analysis.rounds import ALPHA, Decision, Finding, Rule, judge
+from runner.analysis.runs import Record
+from runner.analysis.scores import Measure, choose_measure, diverged_score, is_share, sample_of
+from runner.analysis.statistics import Estimate, Sample
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
-from runner.metrics import is_finite, natural_mode
+from runner.metrics import is_finite
+from runner.status import ENDED, SCORED, Status
 
-_BUDGET_KEYS = ("trainer.epochs", "trainer.max_steps", "trainer.steps_per_epoch", "data.batch_size", "monitor.patience")
+DEFAULT_MARGIN = 0.01  # for a score from 0 to 1
+
+
+@dataclass(frozen=True)
+class Question:
+    """The options of `compare`. What is left open follows from the runs."""
+
+    by: Sequence[str] = ()
+    metric: str | None = None
+    mode: str | None = None
+    at: str | None = None
+    baseline: str | None = None
+    margin: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.margin is not None and not (is_finite(self.margin) and self.margin > 0):
+            raise UserError(f"The margin must be a number above 0, such as 0.01 for one point, not {self.margin!r}.")
+        if self.at not in (None, "last", "best") or self.mode not in (None, "max", "min"):
+            raise UserError("`at` is last or best, and `mode` is max or min.")
+
+    @property
+    def keys(self) -> list[str]:
+        return [key for given in ([self.by] if isinstance(self.by, str) else self.by) for key in given.split(",")]
 
 
 @dataclass
 class Arm:
-    label: str
-    records: list[Record] = field(default_factory=list)
-    scores: dict[int, float] = field(default_factory=dict)  # by seed
-    p: float | None = None  # against the best arm, after Holm's correction
-    paired: bool = True
-    seeds_needed: int | None = None
-    resolution: float = 0.0  # the step in which its scores move
+    parts: Parts
+    records: list[Record] = field(default_factory=list)  # those that decide
+    trials: list[Record] = field(default_factory=list)
+    sample: Sample = field(default_factory=lambda: Sample({}))
+    test: Sample | None = None
 
     @property
-    def mean(self) -> float | None:
-        return float(np.mean(list(self.scores.values()))) if self.scores else None
+    def label(self) -> str:
+        return label_of(self.parts)
 
     @property
-    def interval(self) -> tuple[float, float] | None:
-        return statistics.interval(list(self.scores.values()), self.resolution)
+    def finished(self) -> list[Record]:
+        return [record for record in self.records if record.status == Status.FINISHED]
 
-    def count(self, *statuses: str) -> int:
-        return sum(record.status in statuses for record in self.records)
+    @property
+    def lr(self) -> float | None:
+        lrs = {record.lr for record in self.records}
+        return lrs.pop() if len(lrs) == 1 else None
+
+    def count(self, status: Status) -> int:
+        return sum(record.status == status for record in self.records)
 
     def typical(self, key: str) -> float | None:
         """The mean of a summary's entry over the finished runs."""
-        values = [get(record.summary, key) for record in self.records if record.status == "finished"]
-        finite = [value for value in values if is_finite(value)]
-        return float(np.mean(finite)) if finite else None
+        values = [value for record in self.finished if is_finite(value := get(record.summary, key))]
+        return float(np.mean(values)) if values else None
 
 
 @dataclass
 class Comparison:
-    metric: str
-    mode: str
-    arms: list[Arm]  # the best first
+    measure: Measure
+    arms: list[Arm]  # the leader first, and those with no score last
     records: list[Record]
-    trials: dict[str, dict[float, float | None]]  # each arm's score by lr; None where it diverged
-    warnings: list[str]
-    winner: str | None = None
-    verdict: str = ""
+    rule: Rule
+    decision: Decision
+    is_share: bool
+    worst: float  # the score of a diverged run
+    by: Sequence[str] = ()
+    baseline: Arm | None = None
+    notes: list[str] = field(default_factory=list)  # warnings from whoever asked for it
+
+    @cached_property
+    def scored(self) -> list[Arm]:
+        return [arm for arm in self.arms if arm.sample.scores]
+
+    @property
+    def reference(self) -> Arm:
+        """The arm that differences are taken from."""
+        return self.baseline or self.arms[0]
+
+    @property
+    def winner(self) -> str | None:
+        return self.arms[0].label if self.decision.finding is Finding.WINNER else None
+
+    @property
+    def counts_images(self) -> bool:
+        return any(arm.sample.groups for arm in self.arms)
+
+    @property
+    def unscored(self) -> list[Record]:
+        """The deciding runs that have failed, or have yet to end."""
+        return [record for record in self.records if record.status not in ENDED and record.role != "trial"]
+
+    def arm(self, label: str) -> Arm:
+        return next(arm for arm in self.arms if arm.label == label)
+
+    def interval(self, arm: Arm) -> tuple[float, float] | None:
+        found = statistics.level(arm.sample).interval(ALPHA) if arm.sample.scores else None
+        return (max(0.0, found[0]), min(1.0, found[1])) if found and self.is_share else found
+
+    def gap(self, arm: Arm, other: Arm, test: bool = False) -> Estimate | None:
+        """The first arm's score less the other's."""
+        first, second = (arm.test, other.test) if test else (arm.sample, other.sample)
+        usable = arm is not other and first and second and first.scores and second.scores
+        return statistics.difference(first, second) if usable and first and second else None
+
+    def words(self, amount: float, unit: bool = True) -> str:
+        """A difference as a sentence gives it: for a share, in points out of a hundred."""
+        if not self.is_share:
+            return f"{amount:.3g}"
+        number = f"{100 * amount:.{2 if 0 < abs(amount) < 0.001 else 1}f}"
+        return f"{number} points" if unit else number
+
+    def gap_interval(self, gap: Estimate | None) -> tuple[float, float] | None:
+        """At the level of the decision, so that the two agree."""
+        found = gap and gap.interval(self.rule.alpha)
+        return (max(-1.0, found[0]), min(1.0, found[1])) if found and self.is_share else found or None
+
+    @cached_property
+    def bound(self) -> float | None:
+        """No arm is better than the leader by more than this."""
+        if self.decision.finding in (Finding.NONE, Finding.WINNER):
+            return 0.0 if self.winner else None
+        leader, *others = (self.decision.samples[label] for label in self.decision.survivors)
+        gaps = [statistics.difference(other, leader) for other in others]
+        bound = max([0.0, *(gap.value + gap.half_width(2 * self.rule.alpha) for gap in gaps)])
+        return bound if math.isfinite(bound) else None
 
 
-def score_of(record: Record, metric: str) -> float | None:
-    """A validation metric is taken at the best step, and any other at the end."""
-    best = record.summary.get("best") or {}
-    value: Any = record.summary.get("metrics", {}).get(metric)
-    if metric in (best.get("metric"), "val/best"):
-        value = best.get("value")
-    elif metric in best.get("metrics", {}):
-        chosen = metric.replace("val/", "val_ema/", 1) if best.get("selected") == "ema" else metric
-        value = best["metrics"].get(chosen)
-    return value if is_finite(value) else None
-
-
-def compare_runs(
-    records: list[Record], by: Sequence[str] = (), metric: str | None = None, mode: str | None = None
-) -> Comparison:
+def compare_runs(records: Sequence[Record], question: Question = Question()) -> Comparison:
     started = [record for record in records if record.settings]
-    metric, mode = _metric_and_mode(started, metric, mode)
     deciding = [record for record in started if record.role != "trial"]
-    trials = [record for record in started if record.role == "trial"]
-    # A tuned lr belongs to its arm, and is no reason for another.
-    tuned = ["lr_scale"] if all(record.role == "final" for record in deciding) else []
-    usable = [record for record in deciding if record.status != "failed" or "data" in record.meta]
-    arms: dict[str, Arm] = {}
-    for record, label in zip(
-        deciding, describe_arms([_with_resolved(one, usable) for one in deciding], by, tuned), strict=True
-    ):
-        arms.setdefault(label, Arm(label)).records.append(record)
+    measure = choose_measure(started, question.metric, question.mode, question.at)
+    by_label: dict[str, Arm] = {}
+    for record, parts in _with_arms(deciding, [record for record in started if record.role == "trial"], question.keys):
+        arm = by_label.setdefault(label_of(parts), Arm(parts))
+        (arm.trials if record.role == "trial" else arm.records).append(record)
+    arms, share, worst = list(by_label.values()), is_share(measure, deciding), diverged_score(measure, deciding)
+    _take_samples(arms, measure, worst)
 
-    curves: dict[str, dict[float, float | None]] = {}
-    warnings = _fill_scores(list(arms.values()), metric, mode)
-    for arm in arms.values():
-        arm.resolution = _resolution(arm.records, metric)
-    for record, label in zip(
-        trials or deciding, describe_arms(trials or deciding, by, ["lr_scale", "optimizer.lr"]), strict=True
-    ):
-        if record.status in ("finished", "diverged") and is_finite(lr := record.settings.get("optimizer.lr")):
-            score = score_of(record, metric) if record.status == "finished" else None
-            curves.setdefault(label, {}).setdefault(lr * record.settings["lr_scale"], []).append(score)  # type: ignore
-    curves = {
-        label: {lr: None if None in scores else float(np.mean(scores)) for lr, scores in sorted(curve.items())}  # type: ignore
-        for label, curve in curves.items()
-        if len(curve) > 1
-    }
-    sign = 1 if mode == "max" else -1
-    ranked = sorted(arms.values(), key=lambda arm: (arm.mean is None, -sign * (arm.mean or 0), arm.label))
-    warnings += _cautions(ranked, usable, by, metric) + (_edge_warnings(curves, sign) if trials else [])
-    comparison = Comparison(metric, mode, ranked, records, curves, warnings)
-    _judge(comparison)
+    rounds = _shared_rounds(deciding)
+    is_own = measure.metric == next((record.settings.get("monitor.metric") for record in deciding), None)
+    margin = question.margin or (is_own and rounds.get("margin")) or (DEFAULT_MARGIN if share else None)
+    if share and margin and margin >= 1:
+        raise UserError(f"The margin is in the score's own units, so {margin:g} points is {margin / 100:g}.")
+    rule = Rule(margin, tuple(rounds.get("seeds", ())), rounds.get("first_seed", 0))
+    decision = _decide(arms, measure, rule, records)
+    place = {label: index for index, label in enumerate(decision.survivors)}
+    arms.sort(
+        key=lambda arm: (
+            place.get(arm.label, math.inf),
+            -measure.sign * arm.sample.mean if arm.sample.scores else math.inf,
+            arm.label,
+        )
+    )
+    comparison = Comparison(measure, arms, list(records), rule, decision, share, worst, question.keys)
+    if question.baseline:
+        comparison.baseline = arms[find_arm([names_of(arm) for arm in arms], question.baseline, "--baseline")]
+    elif rounds.get("baseline"):
+        comparison.baseline = next((arm for arm in arms if rounds["baseline"] in names_of(arm)), None)
     return comparison
 
 
-def _with_resolved(record: Record, usable: list[Record]) -> Record:
-    """A job that failed in set-up never resolved its open settings, which must not make it an arm of its own."""
-    if not usable or "data" in record.meta or record.status != "failed":
-        return record
-    still_open = [key for key, value in RESOLVED.items() if record.settings.get(key, "") is value]
-    return replace(record, settings=record.settings | {key: usable[0].settings.get(key) for key in still_open})
+def names_of(arm: Arm) -> list[str]:
+    """Its label here, and those that its sweep gave it."""
+    return list(dict.fromkeys([arm.label, *filter(None, (record.sweep.get("arm") for record in arm.records))]))
 
 
-def _metric_and_mode(records: list[Record], metric: str | None, mode: str | None) -> tuple[str, str]:
-    monitored = {
-        (r.settings["monitor.metric"], r.settings.get("monitor.mode"))
-        for r in records
-        if r.settings.get("monitor.metric")
-    }
-    if metric is None and len({name for name, _ in monitored}) > 1:
-        raise UserError(
-            f"The runs monitor different metrics ({some(sorted({name for name, _ in monitored}))}). Choose one with "
-            "--metric."
-        )
-    metric = metric or next((name for name, _ in monitored), "val/best")
-    finished = [record for record in records if record.status == "finished"]
-    if finished and all(score_of(record, metric) is None for record in finished):
-        known = sorted({name for record in finished for name in record.summary["metrics"]})
-        raise UserError(f"No run has the metric {metric}.{nearest(metric, known)} They have: {some(known, 20)}.")
-    modes = {own for name, own in monitored if metric in (name, "val/best") and own}
-    if mode is None and len(modes) > 1:
-        raise UserError(f"The runs disagree on whether {metric} is better high or low. Choose with --mode.")
-    return metric, mode or (modes.pop() if modes else natural_mode(metric))
+def find_arm(names: Sequence[Sequence[str]], wanted: str, key: str) -> int:
+    """The one arm that has this name, or all of its words: key=value, or the value alone."""
+
+    def fits(name: str) -> bool:
+        words = {*name.split(), *(word.partition("=")[2] for word in name.split())}
+        return set(wanted.replace(",", " ").split()) <= words
+
+    exact = [index for index, own in enumerate(names) if wanted in own]
+    found = exact or [index for index, own in enumerate(names) if any(map(fits, own))]
+    if len(found) != 1:
+        labels = [names[index][0] for index in found or range(len(names))]
+        hint = "" if found else nearest(wanted, labels)
+        raise UserError(f"{key} {wanted!r} fits {len(found)} arms.{hint} Choose one of: {some(labels, 20)}.")
+    return found[0]
 
 
-def _fill_scores(arms: list[Arm], metric: str, mode: str) -> list[str]:
-    """A diverged run scores as badly as can be: 0 for a share, otherwise beyond the worst finished run."""
-    seen = [s for arm in arms for r in arm.records if r.status == "finished" and (s := score_of(r, metric)) is not None]
-    if mode == "max" and all(0 <= score <= 1 for score in seen):
-        worst = 0.0
-    else:
-        margin = max(max(seen) - min(seen), *map(abs, seen)) or 1.0 if seen else 0.0
-        worst = min(seen, default=0) - margin if mode == "max" else max(seen, default=0) + margin
-    warnings = []
+def _with_arms(deciding: list[Record], trials: list[Record], by: Sequence[str]) -> list[tuple[Record, Parts]]:
+    """Trials join the arms of a tuned sweep. Beside other runs they would make arms of their own, so they stay out."""
+    records = deciding + trials if all(record.role == "final" for record in deciding) else deciding
+    return list(zip(records, arms_of(records, by), strict=True))
+
+
+def _take_samples(arms: list[Arm], measure: Measure, worst: float) -> None:
+    tested = replace(measure, metric=f"test/{measure.metric.partition('/')[2]}")
     for arm in arms:
-        by_seed: dict[int, list[float]] = {}
-        for record in arm.records:
-            score = (
-                worst
-                if record.status == "diverged"
-                else score_of(record, metric)
-                if record.status == "finished"
-                else None
-            )
-            if score is not None:
-                by_seed.setdefault(record.seed, []).append(score)
-            elif record.status == "finished":
-                warnings.append(f"{record.path.name} has no {metric}, and is left out.")
-        arm.scores = {seed: float(np.mean(scores)) for seed, scores in sorted(by_seed.items())}
-        if any(len(scores) > 1 for scores in by_seed.values()):
-            warnings.append(f"{arm.label} has several runs with one seed. They are averaged and count as one.")
-        if diverged := arm.count("diverged"):
-            warnings.append(f"{arm.label} diverged in {diverged} run(s), each scored as {worst:.4g}.")
-    return warnings
+        arm.sample = sample_of(arm.records, measure, worst)
+        if measure.split == "val" and any(tested.of(record) is not None for record in arm.records):
+            arm.test = sample_of(arm.records, tested, worst)
+    # Counting the images for some pairs only would make one table mean two things.
+    if not all(arm.sample.groups for arm in arms if set(arm.sample.scores) - arm.sample.diverged):
+        for arm in arms:
+            arm.sample, arm.test = replace(arm.sample, groups={}), arm.test and replace(arm.test, groups={})
 
 
-def _cautions(arms: list[Arm], records: list[Record], by: Sequence[str], metric: str) -> list[str]:
-    warnings = []
-    facts = {"data": "data.fingerprint", "code": "code", "torch version": "versions.torch"}
-    for name, key in facts.items() if len(arms) > 1 else ():
-        if len({str(get(record.meta, key)) for record in records if get(record.meta, key)}) > 1:
-            warnings.append(f"The {name} differs between these runs, so a difference may not come from their settings.")
-    varying = varying_keys(records)
-    budgets = [key for key in _BUDGET_KEYS if key in varying]
-    steps = {
-        record.summary["step"]
-        for record in records
-        if record.status == "finished" and not record.settings.get("monitor.patience")
-    }
-    if len(arms) > 1 and (budgets or len(steps) > 1):
-        warnings.append(
-            f"The training budget differs between arms ({', '.join(budgets) or f'{min(steps)} to {max(steps)} steps'})."
-        )
-    if by and any(len(set(describe_arms(arm.records))) > 1 for arm in arms):
-        warnings.append(f"Within an arm of --by {','.join(by)} other settings vary too, and are averaged over.")
-    if any(record.meta.get("changes") for record in records):
-        changed = [
-            r.path.name
-            for r in records
-            if any(c["key"] in r.settings and not c["key"].startswith("data.root") for c in r.meta.get("changes", []))
-        ]
-        warnings += [f"Settings were changed in mid-run in {some(changed)}."] if changed else []
-    if metric.startswith("test/"):
-        warnings.append("Choosing between arms by a test metric uses up the test split.")
-    return warnings
+def _shared_rounds(deciding: list[Record]) -> dict[str, Any]:
+    """What a sweep saved before its first run. With other runs beside it, each look still costs its share."""
+    saved = [record.sweep.get("rounds") for record in deciding]
+    if all(one == saved[0] for one in saved):
+        return (saved and saved[0]) or {}
+    return {"seeds": [0] * max(len(one["seeds"]) for one in saved if one)}
 
 
-def _edge_warnings(curves: dict[str, dict[float, float | None]], sign: int) -> list[str]:
-    warnings = []
-    for label, curve in curves.items():
-        scores = {lr: sign * score for lr, score in curve.items() if score is not None}
-        if not scores:
-            warnings.append(f"{label} diverged at every lr that was tried. Lower lr_scale.")
-        elif (best := best_lr(scores)) in (min(curve), max(curve)):
-            warnings.append(
-                f"{label}: the best lr ({best:.3g}) is at the edge of its range, so a better one may lie beyond. "
-                "Widen tune.lr_factors."
-            )
-    return warnings
-
-
-def best_lr(scores: dict[float, float]) -> float:
-    """The key of the highest score. Of equals it takes the middle one, the furthest from trouble."""
-    top = sorted(lr for lr, score in scores.items() if score == max(scores.values()))
-    return top[(len(top) - 1) // 2]
-
-
-def _despite_divergence(p: float | None, best: Arm, arm: Arm, mode: str, resolution: float) -> float | None:
-    """The very low score of a diverged run widens the spread, and so would shield its arm from losing.
-
-    The arm also loses if it would with those runs scored like its worst finished one, which flatters it.
-    The smaller of the two p is doubled, because there were two chances.
-    """
-    diverged = {record.seed for record in arm.records if record.status == "diverged"}
-    sign = 1 if mode == "max" else -1
-    finished = {seed: sign * score for seed, score in arm.scores.items() if seed not in diverged}
-    if p is None or not diverged or not finished:
-        return p
-    shared = [seed for seed in best.scores if seed in arm.scores]
-    differences = [sign * best.scores[seed] - finished.get(seed, min(finished.values())) for seed in shared]
-    flattered = statistics.paired_p(differences, resolution) if np.mean(differences) > 0 else None
-    return min(1.0, 2 * min(p, 1.0 if flattered is None else flattered))
-
-
-def _resolution(records: list[Record], metric: str) -> float:
-    """An accuracy moves in steps of one image."""
-    split = metric.partition("/")[0].removesuffix("_ema")
-    sizes = [size for record in records if (size := get(record.meta, f"data.images.{split}"))]
-    return 1 / min(sizes) if sizes and metric.endswith(("top1", "top5")) else 0.0
-
-
-def _judge(comparison: Comparison) -> None:
-    scored = [arm for arm in comparison.arms if arm.scores]
-    if len(scored) < 2:
-        comparison.verdict = (
-            f"No verdict: {'only one arm has' if scored else 'no arm has'} a score, so there is nothing to compare."
-        )
-        return
-    best, *others = scored
-    resolution = max(arm.resolution for arm in scored)
-    raw = []
-    for arm in others:
-        differences = [best.scores[seed] - arm.scores[seed] for seed in best.scores if seed in arm.scores]
-        arm.paired = len(differences) >= 2
-        if arm.paired:
-            # The shared seeds must point the same way as the means, or they prove the opposite.
-            agrees = np.mean(differences) * ((best.mean or 0) - (arm.mean or 0)) > 0
-            p = statistics.paired_p(differences, resolution) if agrees else 1.0
-            raw.append(_despite_divergence(p, best, arm, comparison.mode, resolution))
-            arm.seeds_needed = statistics.seeds_needed(differences, len(others), resolution)
-        else:
-            raw.append(statistics.unpaired_p(list(best.scores.values()), list(arm.scores.values()), resolution))
-    for arm, p, adjusted in zip(others, raw, statistics.holm([1.0 if p is None else p for p in raw]), strict=True):
-        arm.p = None if p is None else adjusted
-    if unpaired := [arm.label for arm in others if arm.p is not None and not arm.paired]:
-        comparison.warnings.append(
-            f"{some(unpaired)} share(s) under two seeds with the best arm, so Welch's unpaired test is used."
-        )
-
-    level = [arm for arm in others if arm.p is None or arm.p >= statistics.ALPHA]
-    missing = Counter(
-        r.status for r in comparison.records if r.status not in ("finished", "diverged") and r.role != "trial"
-    )
-    gaps = ", ".join(f"{count} {status}" for status, count in missing.items())
-    if any(arm.p is None for arm in level):
-        verdict = f"{best.label} leads, but the arms are not distinguishable: one seed says nothing about the noise."
-        verdict += " Run about five seeds, as with seed=0,1,2,3,4."
-    elif level:
-        needs = [arm.seeds_needed for arm in level if arm.paired]
-        outlook = "More seeds, the same for every arm, would tell."
-        if needs and None not in needs:
-            outlook = (
-                f"About {max(filter(None, needs))} seeds would tell, if the differences are as large as they look."
-            )
-        elif needs:
-            outlook = f"Even {statistics.MOST_SEEDS} seeds would probably not tell the closest apart."
-        behind = [arm.label for arm in others if arm not in level]
-        verdict = f"{best.label} leads, but is not distinguishable from {some([arm.label for arm in level])}. {outlook}"
-        verdict += f" It does beat {some(behind)}." if behind else ""
-    elif len(scored) < len(comparison.arms) or any(
-        not record.settings and record.role != "trial" for record in comparison.records
-    ):
-        verdict = f"No winner yet: {best.label} beats every arm that has a score, but not all have run."
-    else:
-        comparison.winner = best.label
-        largest = max(arm.p or 0 for arm in others)
-        verdict = f"{best.label} wins: it beats every other arm (p at most {largest:.2g}, after Holm's correction)."
-    comparison.verdict = verdict + (f" Runs without a score: {gaps}." if gaps else "")
+def _decide(arms: list[Arm], measure: Measure, rule: Rule, records: Sequence[Record]) -> Decision:
+    samples = {arm.label: arm.sample.signed(measure.sign) for arm in arms if arm.sample.scores}
+    if len(samples) < 2 or not any(arm.finished for arm in arms):
+        return Decision(Finding.NONE, [], {})
+    waiting = [record for record in records if record.status not in SCORED and record.role != "trial"]
+    decision = judge(samples, rule, bool(waiting))
+    if len(samples) < len(arms) or (not rule.looks and any(not record.settings for record in waiting)):
+        return replace(decision, finding=Finding.UNDECIDED)  # an arm that has yet to run could beat them all
+    return decision

@@ -1,15 +1,22 @@
 """A W&B workspace that compares a sweep's arms."""
 
 import logging
+import re
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from runner import extras
-from runner.analysis.runs import Record, load_records, varying_keys
+from runner.analysis.arms import varying_keys
+from runner.analysis.cautions import cautions_of
+from runner.analysis.comparison import compare_runs
+from runner.analysis.runs import Record, load_records
+from runner.analysis.tables import tables_of
+from runner.analysis.verdict import verdict_of
 from runner.errors import RunError, UserError
 from runner.loggers import wandb_logger
 from runner.terminal import command
+from runner.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -27,14 +34,32 @@ def save_dashboard(folder: Path) -> str:
         )
     wandb_logger.require_server()
     (entity, project), _ = Counter((state["entity"], state["project"]) for state in uploaded).most_common(1)[0]
-    workspace = build_workspace(folder.name, entity, project, records)
+    workspace = build_workspace(folder.name, entity, project, records, _verdict(folder))
     try:
         return workspace.save().url
     except Exception as error:
         raise RunError(f"W&B did not save the workspace: {error}") from error
 
 
-def build_workspace(name: str, entity: str, project: str, records: list[Record]) -> Any:
+def _verdict(folder: Path) -> str:
+    """As Markdown, in which the arms' names stay text."""
+    try:
+        comparison = compare_runs(load_records([folder]))
+    except UserError as error:
+        return _escaped(str(error))
+    lines = [f"**{_escaped(verdict_of(comparison))}**"]
+    for table in tables_of(comparison, 30)[:1]:
+        rows = [table.header, *([text for text, _ in row] for row in table.rows)]
+        head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in rows)
+        lines += ["", _escaped(table.title), "", head, "|---" * len(table.header) + "|", *body]
+    return "\n".join([*lines, "", *(f"- {_escaped(warning)}" for warning in cautions_of(comparison))])
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|#!$~&]", r"\\\g<0>", printable(text).replace("\n", " "))
+
+
+def build_workspace(name: str, entity: str, project: str, records: list[Record], verdict: str) -> Any:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as spaces
 
@@ -58,6 +83,7 @@ def build_workspace(name: str, entity: str, project: str, records: list[Record])
         panels.RunComparer(diff_only="split"),
     ]
     sections: dict[str, Any] = {
+        "Verdict": [panels.MarkdownPanel(markdown=verdict)],
         "Scores": curves(metric, "train/loss"),
         "Stability": curves("train/grad_norm", "train/loss_scale", log_y=True)
         + curves("train/skipped_steps", *lrs[:3]),

@@ -6,10 +6,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from runner.analysis import tables
-from runner.analysis.charts import COLOURS, charts
+from runner.analysis.arms import varying_keys
+from runner.analysis.cautions import cautions_of
+from runner.analysis.charts import COLOURS, charts_of, inline_svg
 from runner.analysis.comparison import Comparison
-from runner.analysis.runs import varying_keys
+from runner.analysis.method import method_of
+from runner.analysis.tables import Table, tables_of, troubled
+from runner.analysis.verdict import verdict_of
 from runner.storage.files import write_atomically
 from runner.text import printable
 
@@ -23,22 +26,31 @@ _PAGES = Environment(
 
 
 def write_report(comparison: Comparison, path: Path, title: str) -> None:
-    arms = comparison.arms
-    header, rows = tables.readable(comparison)
+    arms = [arm for arm in comparison.arms if arm.records]
     keys = [key for key in varying_keys([arm.records[0] for arm in arms]) if key != "seed"]
+    settings = [[(arm.label, arm.label), *(_cell(arm.records[0].settings.get(key)) for key in keys)] for arm in arms]
     page = _PAGES.get_template("report.html").render(
         title=title,
         comparison=comparison,
-        header=header,
-        rows=rows,
+        notes=list(dict.fromkeys(record.notes for record in comparison.records if record.notes)),
+        verdict=verdict_of(comparison),
+        warnings=cautions_of(comparison),
+        tables=tables_of(comparison),
         colours=COLOURS,
-        charts=charts(comparison),
-        keys=keys,
-        settings=[[(arm.label, arm.label), *(_cell(arm.records[0].settings.get(key)) for key in keys)] for arm in arms],
-        troubled=tables.troubled(comparison),
+        charts=[(chart, inline_svg(chart)) for chart in charts_of(comparison)],
+        method=method_of(comparison),
+        settings=Table("differences", "Settings that differ", ["arm", *keys], settings, 1) if keys else None,
+        troubled=troubled(comparison),
     )
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, page.encode())
+
+
+def tables_as_html(comparison: Comparison) -> str:
+    """For a notebook, which brings its own style."""
+    return _PAGES.get_template("notebook.html").render(
+        tables=tables_of(comparison), verdict=verdict_of(comparison), warnings=cautions_of(comparison)
+    )
 
 
 def _cell(value: Any) -> tuple[str, Any]:

@@ -1,67 +1,169 @@
-"""Intervals and paired tests over seeds."""
+"""Estimates with two sources of noise: the seeds, and the luck of the images that all runs are scored on."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import special  # scipy.stats has the same distribution, and takes a second longer to import
 
-ALPHA = 0.05
-MOST_SEEDS = 1000
+
+@dataclass(frozen=True)
+class Sample:
+    """One arm's runs, by seed."""
+
+    scores: Mapping[int, float]
+    groups: Mapping[int, np.ndarray] = field(default_factory=dict)  # what each group of images adds to the score
+    images: str = ""  # equal for two samples exactly when their groups hold the same images
+    resolution: float = 0.0  # the step in which the scores move
+    diverged: frozenset[int] = frozenset()
+
+    @property
+    def mean(self) -> float:
+        return math.fsum(self.scores.values()) / len(self.scores)
+
+    def signed(self, sign: int) -> "Sample":
+        """Turned so that higher is better. The groups count only by their spread."""
+        return replace(self, scores={seed: sign * score for seed, score in self.scores.items()})
+
+    def only(self, seeds: Collection[int]) -> "Sample":
+        scores = {seed: score for seed, score in self.scores.items() if seed in seeds}
+        groups = {seed: values for seed, values in self.groups.items() if seed in seeds}
+        return replace(self, scores=scores, groups=groups, diverged=self.diverged.intersection(seeds))
 
 
-def interval(values: Sequence[float], resolution: float = 0.0) -> tuple[float, float] | None:
-    """The 95% t interval of the mean. Scores that are equal only by rounding to `resolution` still get a width."""
-    if len(values) < 2:
-        return None
-    spread = _spread(values, resolution / math.sqrt(2))  # a score is rounded once, and a difference twice
-    mean, error = float(np.mean(values)), spread / math.sqrt(len(values))
-    half = float(special.stdtrit(len(values) - 1, 1 - ALPHA / 2)) * error
-    return mean - half, mean + half
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    seeds: int
+    seed_variance: float  # infinite if the seeds cannot tell it
+    seed_freedom: float = 1
+    image_variance: float = 0.0
+    image_freedom: float = 1
+
+    def image_term(self, alpha: float) -> float:
+        """The part of the half-width that no number of seeds removes."""
+        return _t(self.image_freedom, alpha) * math.sqrt(self.image_variance)
+
+    def half_width(self, alpha: float) -> float:
+        return math.hypot(_t(self.seed_freedom, alpha) * math.sqrt(self.seed_variance), self.image_term(alpha))
+
+    def interval(self, alpha: float) -> tuple[float, float] | None:
+        half = self.half_width(alpha)
+        return (self.value - half, self.value + half) if math.isfinite(half) else None
+
+    def p(self) -> float | None:
+        """The lowest level at which the interval leaves out zero."""
+        if not math.isfinite(self.seed_variance):
+            return None
+        low, high = -30.0, 0.0  # powers of ten
+        for _ in range(40):
+            middle = (low + high) / 2
+            low, high = (low, middle) if abs(self.value) > self.half_width(10**middle) else (middle, high)
+        return 10**high
 
 
-def paired_p(differences: Sequence[float], resolution: float = 0.0) -> float | None:
-    """The two-sided p of a paired t-test, or None with fewer than two pairs.
+def group_effects(left_out: Sequence[float] | np.ndarray) -> np.ndarray:
+    """From a run's score without each group: the jackknife's pseudo-values, less their mean.
 
-    A score that moves in steps of `resolution`, as accuracy does, often gives equal differences by chance.
-    They must not pass for a spread of zero, so the spread is at least that of the rounding.
+    For an accuracy these are the groups' own accuracies. They play that part for AP too, which is no mean over images.
     """
-    count = len(differences)
-    if count < 2:
-        return None
-    mean, spread = abs(float(np.mean(differences))), _spread(differences, resolution)
-    if spread <= 1e-12 * mean or not mean:
-        return 0.0 if mean and count > 2 else 1.0
-    return float(2 * special.stdtr(count - 1, -mean / spread * math.sqrt(count)))
+    values = np.asarray(left_out, dtype=np.float64)
+    return (len(values) - 1) * (values.mean() - values)
 
 
-def unpaired_p(first: Sequence[float], second: Sequence[float], resolution: float = 0.0) -> float | None:
-    """Welch's two-sided test, for arms that share too few seeds."""
-    if min(len(first), len(second)) < 2:
-        return None
-    variances = [_spread(values, resolution) ** 2 / len(values) for values in (first, second)]
-    if not sum(variances):
-        return 1.0
-    freedom = sum(variances) ** 2 / (variances[0] ** 2 / (len(first) - 1) + variances[1] ** 2 / (len(second) - 1))
-    return float(2 * special.stdtr(freedom, -abs(np.mean(first) - np.mean(second)) / math.sqrt(sum(variances))))
+def level(sample: Sample) -> Estimate:
+    count = len(sample.scores)
+    seed_variance = math.inf
+    if count > 1:  # scores that are equal only by rounding still get a width
+        seed_variance = max(_mean_square(_stacked(sample.scores)), sample.resolution**2 / 12) / count
+    return Estimate(sample.mean, count, seed_variance, max(1, count - 1), *_own_image_noise(sample))
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted so that the chance of any false finding stays at the level that they are held against."""
-    order = np.argsort(p_values, kind="stable")
-    adjusted = np.empty(len(order))
-    adjusted[order] = np.maximum.accumulate(np.minimum(1, np.array(p_values)[order] * np.arange(len(order), 0, -1)))
-    return adjusted.tolist()
+def difference(first: Sample, second: Sample) -> Estimate:
+    """Of the means of all runs. Shared seeds and shared images take out what they have in common."""
+    value, seeds = first.mean - second.mean, min(len(first.scores), len(second.scores))
+    if seeds < 2:
+        return Estimate(value, seeds, math.inf)
+    variance, freedom = _noise(first.scores, second.scores)
+    # An accuracy often gives equal differences by chance, which must not pass for a spread of zero.
+    variance = max(variance, max(first.resolution, second.resolution) ** 2 / 6 / seeds)
+    if seeds == 2 and value and variance <= (1e-7 * value) ** 2:
+        variance = math.inf  # nor do two equal ones show that there is no noise
+
+    if first.images == second.images and min(len(first.groups), len(second.groups)) > 1:
+        effects = _stacked(first.groups).mean(axis=0) - _stacked(second.groups).mean(axis=0)
+        image_noise = _image_noise(effects, _noise(first.groups, second.groups)[0])
+    else:
+        own = _own_image_noise(first), _own_image_noise(second)
+        image_noise = own[0][0] + own[1][0], max(own[0][1], own[1][1])
+    return Estimate(value, seeds, variance, freedom, *image_noise)
 
 
-def seeds_needed(differences: Sequence[float], tests: int, resolution: float = 0.0) -> int | None:
-    """Seeds for an 80% chance of finding the observed difference, if it is real. None if over MOST_SEEDS."""
-    mean, spread = abs(float(np.mean(differences))), _spread(differences, resolution)
-    counts = np.arange(len(differences) + 1, MOST_SEEDS + 1)
-    needed = special.stdtrit(counts - 1, 1 - ALPHA / tests / 2) + special.stdtrit(counts - 1, 0.8)
-    enough = counts[mean * np.sqrt(counts) >= needed * spread]
-    return int(enough[0]) if len(enough) and mean else None
+def average(samples: Sequence[Sample], weights: Sequence[float] | None = None) -> Sample:
+    """Seed by seed, over the seeds that all have."""
+    shares = np.array(weights if weights is not None else [1 / len(samples)] * len(samples))
+    seeds = sorted(set.intersection(*(set(sample.scores) for sample in samples)))
+    paired = len({sample.images for sample in samples}) == 1
+    return Sample(
+        {seed: float(shares @ [sample.scores[seed] for sample in samples]) for seed in seeds},
+        {
+            seed: shares @ np.array([sample.groups[seed] for sample in samples])
+            for seed in seeds
+            if paired and all(seed in sample.groups for sample in samples)
+        },
+        samples[0].images,
+        samples[0].resolution * float(np.linalg.norm(shares)),
+    )
 
 
-def _spread(values: Sequence[float], resolution: float) -> float:
-    return max(float(np.std(values, ddof=1)), resolution / math.sqrt(6))
+def _noise(first: Mapping[int, object], second: Mapping[int, object]) -> tuple[float, float]:
+    """The variance that seeds give a difference of means, and its degrees of freedom.
+
+    With the same seeds this is the paired t-test's, and with none shared Welch's. Between them it is that for partially
+    overlapping samples (Derrick, Russ, Toher and White, 2017).
+    """
+    shared, counts = [seed for seed in first if seed in second], (len(first), len(second))
+    if len(shared) == max(counts):
+        return _mean_square(_stacked(first, shared) - _stacked(second, shared)) / len(shared), len(shared) - 1
+    squares = _mean_square(_stacked(first)), _mean_square(_stacked(second))
+    parts = squares[0] / counts[0], squares[1] / counts[1]
+    variance = sum(parts)
+    if not variance:
+        return 0.0, min(counts) - 1
+    welch = variance**2 / (parts[0] ** 2 / (counts[0] - 1) + parts[1] ** 2 / (counts[1] - 1))
+    if len(shared) < 3:  # two pairs always seem perfectly correlated
+        return variance, welch
+    one, other = (values - values.mean(axis=0) for values in (_stacked(first, shared), _stacked(second, shared)))
+    correlation = np.sum(one * other) / (math.sqrt(np.sum(one**2) * np.sum(other**2)) or 1)
+    variance -= 2 * correlation * math.sqrt(squares[0] * squares[1]) * len(shared) / (counts[0] * counts[1])
+    unshared = 1 - 2 * len(shared) / sum(counts)
+    return max(0.0, float(variance)), max(1, len(shared) - 1 + (welch - len(shared) + 1) * unshared)
+
+
+def _own_image_noise(sample: Sample) -> tuple[float, float]:
+    if not sample.groups:
+        return 0.0, 1
+    groups = _stacked(sample.groups)
+    return _image_noise(groups.mean(axis=0), _mean_square(groups) / len(groups) if len(groups) > 1 else 0.0)
+
+
+def _image_noise(effects: np.ndarray, from_seeds: float) -> tuple[float, float]:
+    """The variance and its degrees of freedom. What the seeds add to the groups' spread is counted with the seeds."""
+    return max(0.0, float(effects.var(ddof=1)) - from_seeds) / len(effects), len(effects) - 1
+
+
+def _stacked(by_seed: Mapping[int, object], seeds: Sequence[int] | None = None) -> np.ndarray:
+    """A row for each seed."""
+    values = np.array([by_seed[seed] for seed in seeds or by_seed], dtype=np.float64)
+    return values.reshape(len(values), -1)
+
+
+def _mean_square(rows: np.ndarray) -> float:
+    """Of what is left after each column's mean. Rows of several columns sum to zero, which costs one of them."""
+    count, width = rows.shape
+    return float(np.sum((rows - rows.mean(axis=0)) ** 2)) / ((count - 1) * max(1, width - 1))
+
+
+def _t(freedom: float, alpha: float) -> float:
+    return -float(special.stdtrit(freedom, alpha / 2))

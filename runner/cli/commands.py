@@ -14,11 +14,13 @@ from runner.errors import UserError, nearest
 # Each is a function of the parsed arguments that returns the exit code and the --json document.
 _HANDLERS = {
     "resume": "runs.resume",
+    "rerun": "rerun.rerun",
+    "ls": "listing.ls",
     "eval": "inference.evaluate",
     "predict": "inference.predict",
     "score": "score.score",
     "check": "check.check",
-    "compare": "runs.compare",
+    "compare": "compare.compare",
     "dashboard": "runs.dashboard",
     "sync": "runs.sync",
 }
@@ -38,6 +40,12 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
     resume = command("resume", "Continues a run or a sweep from its saved config.")
     resume.add_argument("directory", metavar="DIR", type=_path)
+
+    rerun = command("rerun", "Starts a new run or sweep from a saved one's settings, with these changes.")
+    rerun.add_argument("directory", metavar="DIR", type=_path)
+
+    ls = command("ls", "Lists runs and sweeps, the newest first.")
+    ls.add_argument("directory", metavar="DIR", type=_path, nargs="?", help="default: outputs")
 
     evaluate = command("eval", "Scores a run's checkpoint. Overrides may point at other data.")
     evaluate.add_argument("run", metavar="RUN", type=_path, help=run_help)
@@ -72,6 +80,11 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     compare.add_argument("--by", metavar="KEY", action="append", help="form arms by this key or group alone")
     compare.add_argument("--metric", metavar="NAME", help="default: the monitored one")
     compare.add_argument("--mode", choices=["max", "min"], help="whether the metric is better high or low")
+    compare.add_argument("--at", choices=["last", "best"], help="the step whose score counts (default: last)")
+    compare.add_argument("--baseline", metavar="ARM", help="take differences from this arm, such as fp32")
+    compare.add_argument("--margin", metavar="X", type=float, help="what counts as equal (default: 0.01 for a share)")
+    compare.add_argument("--latex", metavar="FILE", type=_path, help="booktabs tables, and the method")
+    compare.add_argument("--figures", metavar="DIR", type=_path, help="the charts as PDF and SVG")
     compare.add_argument("--html", metavar="FILE", type=_path)
     compare.add_argument("--csv", metavar="FILE", type=_path)
 
@@ -84,14 +97,14 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
     for parser in (evaluate, predict):
         parser.add_argument("--checkpoint", choices=["best", "last"], default="best")
-    for parser in (resume, evaluate, check):
+    for parser in (resume, rerun, evaluate, check):
         parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="key=value")
         parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own group files")
-    for parser in (resume, evaluate, predict):
+    for parser in (resume, rerun, evaluate, predict):
         parser.add_argument(
             "--trust", action="store_true", help="let the run's config name code from outside the runner"
         )
-    for parser in (evaluate, predict, score, check, compare):
+    for parser in (evaluate, predict, score, check, compare, ls):
         parser.add_argument(
             "--json", action="store_true", help="print one JSON document, and all else to standard error"
         )

@@ -1,8 +1,7 @@
-"""The commands that work on run and sweep directories: `resume`, `compare`, `dashboard` and `sync`."""
+"""The commands that work on run and sweep directories: `resume`, `dashboard` and `sync`."""
 
 import argparse
 import logging
-import os
 from typing import Any
 
 from runner.errors import RunError, UserError, describe
@@ -17,34 +16,12 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
     if (args.directory / SWEEP_FILE).is_file():
         from runner.sweeping.sweep import resume_sweep
 
-        return resume_sweep(args.directory, args.overrides, args.trust, config_dirs), None
+        return resume_sweep(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
     from runner.jobs.saved_job import job_to_resume
     from runner.jobs.single import show_outcome
     from runner.jobs.start import run_job
 
-    outcome = run_job(job_to_resume(args.directory, args.overrides, args.trust, config_dirs))
-    if os.environ.get("RANK", "0") == "0":
-        show_outcome(outcome)
-    return outcome.exit_code, None
-
-
-def compare(args: argparse.Namespace) -> tuple[int, Any]:
-    from runner.analysis import tables
-    from runner.analysis.comparison import compare_runs
-    from runner.analysis.runs import load_records
-
-    keys = [key for given in args.by or () for key in given.split(",")]
-    comparison = compare_runs(load_records(args.directories), keys, args.metric, args.mode)
-    tables.show(comparison)
-    if args.csv:
-        tables.write_table(comparison, args.csv)
-        say(f"Wrote {shell_path(args.csv)}")
-    if args.html:
-        from runner.analysis.report import write_report
-
-        write_report(comparison, args.html, args.directories[0].name)
-        say(f"Wrote {shell_path(args.html)}")
-    return 0, tables.as_document(comparison)
+    return show_outcome(run_job(job_to_resume(args.directory, args.overrides, args.trust, config_dirs))).exit_code, None
 
 
 def dashboard(args: argparse.Namespace) -> tuple[int, Any]:

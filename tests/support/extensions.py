@@ -14,6 +14,11 @@ class MyDetection(components.Detection):
     pass
 
 
+class Boxes(components.Detection):
+    def __init__(self, iou_type, evaluator, pictures):
+        super().__init__(iou_type or "bbox", evaluator, pictures)
+
+
 class MyBoard(components.TensorBoardLogger):
     pass
 

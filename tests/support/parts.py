@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+import runner
 from support.data import write_files
 
 # What seed 0 stands for.
@@ -129,3 +130,34 @@ def odd_net(num_classes, kind):
 
 def odd(kind):
     return (*own(), "model._target_=support.parts.odd_net", f"+model.kind={kind}")
+
+
+class Knob(nn.Module):
+    """Under plain SGD, `turn` falls by the lr at each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.turn = nn.Parameter(torch.zeros(()))
+        self.register_buffer("luck", torch.randn(()))
+        self.register_buffer("steps", torch.zeros(()))
+
+
+class Dial(runner.Task):
+    """Its score is a half, plus `skill`, plus a little luck, less the lr's distance from `best_lr`."""
+
+    monitor = "val/score"
+
+    def __init__(self, skill, best_lr):
+        self.skill, self.best_lr = skill, best_lr
+
+    def losses(self, model, batch):
+        model.steps += 1
+        return {"turn": model.turn}
+
+    def predict(self, model, batch):
+        distance = abs(np.log10(-model.turn.item() / model.steps.item() / self.best_lr)) if self.best_lr else 0
+        luck = random.Random(f"{model.luck.item()} {self.skill} {self.best_lr}").gauss(0, 0.006)
+        return 0.5 + self.skill + luck - 0.1 * distance
+
+    def score(self, predictions, dataset):
+        return {"score": predictions[0]}

@@ -1,0 +1,152 @@
+"""Seeded simulations of the verdict's error rates: `python -m benchmarks.verdicts [SWEEPS]`.
+
+Each sweep goes through the product's own rounds, and those with images through its jackknife too.
+"""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import numpy as np
+
+from runner.analysis.rounds import Decision, Finding, Rule, judge
+from runner.analysis.statistics import Sample, group_effects
+from runner.coco.subsets import ClassMatches, average_precisions
+from runner.training.jackknife import leaving_out_groups
+
+LOOKS = (5, 10, 20)
+MARGIN = 1.5  # in standard deviations of a run
+
+Random = np.random.Generator
+Run = Callable[
+    [int], tuple[float, np.ndarray | None]
+]  # an arm's next run: its score, and its scores without each group
+World = Callable[[Random], tuple[Run, int, float]]  # a sweep's runs, its number of arms and its margin
+
+
+@dataclass(frozen=True)
+class Rates:
+    winner: float
+    first_wins: float
+    equivalent: float
+    runs: float
+
+
+def sweep(run: Run, arms: int, margin: float, images: bool = True) -> tuple[Decision, int]:
+    done: dict[str, list[tuple[float, np.ndarray | None]]] = {str(arm): [] for arm in range(arms)}
+    alive = list(done)
+    for look in LOOKS:
+        for arm in alive:
+            done[arm] += [run(int(arm)) for _ in range(look - len(done[arm]))]
+        samples = {
+            arm: Sample(
+                {seed: score for seed, (score, _) in enumerate(runs)},
+                {seed: group_effects(list(rest)) for seed, (_, rest) in enumerate(runs) if images and rest is not None},
+            )
+            for arm, runs in done.items()
+        }
+        decision = judge(samples, Rule(margin, LOOKS), waiting=True)
+        alive = decision.survivors
+        if not decision.is_open:
+            break
+    return decision, sum(map(len, done.values()))
+
+
+def rates(world: World, sweeps: int, images: bool = True) -> Rates:
+    random = np.random.default_rng(0)
+    results = [sweep(*world(random), images) for _ in range(sweeps)]
+    won = [decision.survivors[0] for decision, _ in results if decision.finding is Finding.WINNER]
+    # With an arm dropped, the claim is no longer that the arms at the margin are equivalent.
+    equal = sum(
+        decision.finding is Finding.EQUIVALENT and {"0", "1"} <= set(decision.survivors) for decision, _ in results
+    )
+    return Rates(len(won) / sweeps, won.count("0") / sweeps, equal / sweeps, sum(runs for _, runs in results) / sweeps)
+
+
+def seeds_only(means: list[float], noise: Callable[[Random, int], float], random: Random) -> tuple[Run, int, float]:
+    return (lambda arm: (means[arm] + noise(random, arm), None)), len(means), MARGIN
+
+
+def normal(random: Random, arm: int) -> float:
+    return random.normal()
+
+
+def heavy_tailed(random: Random, arm: int) -> float:
+    return random.standard_t(3) / 3**0.5
+
+
+def unequal(random: Random, arm: int) -> float:
+    return random.normal() * (2.0, 0.5, 1.0, 1.0, 1.0)[arm]
+
+
+def rare_bad_runs(random: Random, arm: int) -> float:
+    """The second arm loses five in a tenth of its runs, and keeps its mean."""
+    return random.normal() + (arm == 1) * (0.5 - 5 * (random.random() < 0.1))
+
+
+@cache
+def _subsets(images: int) -> np.ndarray:
+    """All images, and then the jackknife's subsets."""
+    return np.vstack([np.ones(images, dtype=bool), leaving_out_groups(images)])
+
+
+def _skills(count: int, random: Random) -> np.ndarray:
+    """How easy each case is for each of two arms. They are equal on average, and each has its own strengths."""
+    return 1.2 + random.normal(size=count) + 0.4 * random.normal(size=(2, count))
+
+
+def accuracy(images: int, random: Random) -> tuple[Run, int, float]:
+    skills, kept = _skills(images, random), _subsets(images)
+    shares = (kept / kept.sum(axis=1, keepdims=True)).astype(np.float32)
+
+    def run(arm: int) -> tuple[float, np.ndarray]:
+        right = skills[arm] + 0.01 * random.normal() + 0.5 * random.standard_normal(images, np.float32) > 0
+        return float(right.mean()), shares[1:] @ right
+
+    return run, 2, MARGIN * float(np.std([run(0)[0] for _ in range(20)]))
+
+
+def detection(images: int, random: Random) -> tuple[Run, int, float]:
+    """Two objects an image, with a detection each, which is a hit if its quality is above zero."""
+    owners = np.arange(2 * images) // 2
+    skills = _skills(images, random)[:, owners] - 0.5 + 0.5 * random.normal(size=2 * images)
+
+    def run(arm: int, subsets: int | None = None) -> tuple[float, np.ndarray]:
+        quality = skills[arm] + 0.5 * random.normal(size=len(owners))
+        order = np.argsort(-(quality + random.normal(size=len(owners))))
+        hits = quality[None, order] > 0
+        scores = average_precisions([ClassMatches(owners[order], hits, ~hits, owners)], _subsets(images)[:subsets])[
+            :, 0
+        ]
+        return float(scores[0]), scores[1:]
+
+    return run, 2, MARGIN * float(np.std([run(0, 1)[0] for _ in range(20)]))
+
+
+_TIED = [0.0, 0.0, -2.0, -4.0, -6.0]
+WORLDS: dict[str, World] = {
+    **{
+        f"two tied leaders, {f.__name__}": partial(seeds_only, _TIED, f)
+        for f in (normal, heavy_tailed, unequal, rare_bad_runs)
+    },
+    **{f"equal accuracy, {images} images": partial(accuracy, images) for images in (250, 1000, 10_000)},
+    **{f"equal AP, {images} images": partial(detection, images) for images in (250, 1000, 10_000)},
+    "a gap of one margin": partial(seeds_only, [MARGIN, 0.0], normal),
+    "a gap of one margin, rare_bad_runs": partial(seeds_only, [MARGIN, 0.0], rare_bad_runs),
+    "a lead of 2 among five": partial(seeds_only, [2.0, 0.0, 0.0, 0.0, 0.0], normal),
+    "five equal arms": partial(seeds_only, [0.0] * 5, normal),
+}
+
+
+def main(sweeps: int = 4000) -> None:
+    print("| Case | Sweeps | A winner | The first arm wins | Equivalent | Mean runs |\n|---|---|---|---|---|---|")
+    for name, world in WORLDS.items():
+        count = sweeps // (20 if "AP, 10000" in name else 5 if "AP" in name else 1)
+        found = rates(world, count)
+        shares = " | ".join(f"{share:.1%}" for share in (found.winner, found.first_wins, found.equivalent))
+        print(f"| {name} | {count} | {shares} | {found.runs:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))
