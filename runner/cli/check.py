@@ -40,9 +40,11 @@ def _jobs(args: argparse.Namespace) -> tuple[dict[str, Config], list[str], int]:
         job = make_job(composer, config, [])
         return {"": job.config}, job.warnings, 1
     from runner.sweeping.plan import plan_sweep
+    from runner.sweeping.strategies import choose_strategy
 
     plan = plan_sweep(composer, config)
-    return {point.arm: point.config for point in plan.samples}, plan.warnings, plan.count
+    count = choose_strategy(plan).most_runs
+    return {point.arm: point.config for point in plan.samples}, plan.warnings, count
 
 
 def _show(report: dict[str, Any]) -> None:

@@ -1,8 +1,8 @@
 """Everything that is Hydra's: training, sweeps, and its flags."""
 
 import argparse
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig
@@ -11,7 +11,7 @@ from runner.config.compose import Composer
 from runner.config.hydra_internals import argument_parser
 from runner.config.overrides import key_of, prepare
 from runner.errors import UserError
-from runner.jobs.single import show_outcome, train_composed
+from runner.jobs.single import train_composed
 from runner.version import VERSION
 
 
@@ -44,14 +44,16 @@ def run_hydra(arguments: Sequence[str]) -> int:
         _inform(parser, args, composer)
         return 0
     config, is_sweep = compose(args, composer)
-    if is_sweep:
-        from runner.sweeping.sweep import run_sweep
+    return launcher(is_sweep)(composer, config, arguments).exit_code
 
-        return run_sweep(composer, config, arguments)
-    outcome = train_composed(composer, config, arguments)
-    if os.environ.get("RANK", "0") == "0":
-        show_outcome(outcome)
-    return outcome.exit_code
+
+def launcher(is_sweep: bool) -> Callable[[Composer, DictConfig, Sequence[str]], Any]:
+    """What trains a composed config, and returns something with an `exit_code`."""
+    if not is_sweep:
+        return train_composed
+    from runner.sweeping.sweep import run_sweep
+
+    return run_sweep
 
 
 def _inform(parser: argparse.ArgumentParser, args: argparse.Namespace, composer: Composer) -> None:

@@ -57,7 +57,7 @@ class Composer:
             return settings
         # Also without the command line's values, which may have replaced the only interpolation.
         loader = self.hydra.config_loader
-        choices = [line for line in composed.hydra.overrides.task if loader.get_group_options(key_of(line))]
+        choices = [line for line in overrides_in(composed) if loader.get_group_options(key_of(line))]
         referred = {*_references(composed), *_references(self.compose(choices))}
         return without(settings, [key for key in unknown if under(key, *referred)])
 
@@ -121,6 +121,8 @@ def name_output(config: DictConfig, kind: str) -> Path:
         folder = Path(os.path.abspath(os.path.expanduser(str(config.hydra[kind].dir))))
         if unnamed and "${name}" not in str(raw["dir"]):
             config.name = folder.name
+        if OmegaConf.is_interpolation(config, "name"):  # a sweep's jobs read it where its resolvers cannot run
+            config.name = str(config.name).replace("${", r"\${")
     config.hydra[kind].dir = str(folder).replace("${", r"\${")
     return folder
 
@@ -140,6 +142,11 @@ def resolve(config: DictConfig, folder: Path | None = None) -> Settings:
                     OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_node else value
                 )
     return settings
+
+
+def overrides_in(config: DictConfig, kind: str = "task") -> list[str]:
+    """As they were typed. Reading the list itself would resolve a `${seed}` in one, before a sweep has set the seed."""
+    return list(map(str, OmegaConf.to_container(config.hydra.overrides[kind]) or ()))
 
 
 def chosen_options(config: DictConfig) -> dict[str, str]:

@@ -7,9 +7,10 @@ import threading
 import time
 import traceback
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -19,13 +20,16 @@ from hydra.types import HydraContext
 from omegaconf import DictConfig
 
 from runner.config.overrides import quoted
+from runner.config.tree import Settings, get
 from runner.errors import Interrupted, RunError, UserError, describe, explained
 from runner.jobs.callbacks import JobCallbacks
+from runner.jobs.invocation import record_membership
 from runner.jobs.job import Job, Membership, Outcome
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.start import run_job
 from runner.machine import available_cores, exit_with_parent
 from runner.signals import STOP_SIGNALS, handling
+from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
@@ -36,46 +40,69 @@ log = logging.getLogger(__name__)
 STOP_MARK = ".stop"  # tells the jobs in other processes that the sweep was interrupted
 
 
+@dataclass(frozen=True)
+class Trial:
+    """A job as a strategy asks for it."""
+
+    point: Point
+    role: str = "run"
+    untuned: Settings = field(default_factory=dict)
+    rounds: Settings | None = None
+    cut: Fraction | None = None
+
+
 class Dispatcher:
     """Skips what is over, continues what is broken and starts the rest."""
 
-    def __init__(self, plan: Plan, manifest: Manifest, arguments: Sequence[str]) -> None:
-        self.failures = 0
-        self._plan, self._manifest, self._arguments = plan, manifest, list(arguments)
+    def __init__(self, plan: Plan, manifest: Manifest, arguments: Sequence[str], most_runs: int) -> None:
+        self.manifest, self.failures = manifest, 0
+        self._plan, self._arguments, self._most_runs = plan, list(arguments), most_runs
         self._invocation, self._started = uuid.uuid4().hex, time.time()
-        self._done = 0
+        self._numbers: dict[str, int] = {}
+        self._launched = 0
         self._pooled = False
         self.context = HydraContext(plan.composer.hydra.config_loader, JobCallbacks(plan.config))
 
-    def run(self, points: Sequence[Point], role: str = "run") -> list[Outcome]:
-        jobs = [self._job(point, role) for point in points]
+    def run(
+        self, trials: Sequence[Trial], superseding: Callable[[Settings], bool] = lambda job: False
+    ) -> list[Outcome]:
+        """The earlier deciding jobs for which `superseding` holds no longer count, unless they are among these."""
+        jobs = [self._job(trial) for trial in trials]
         # Every refusal comes before any compute, and before the manifest changes.
-        over = [
-            decide_start(job.config, RunDirectory(job.directory), job.config.trainer.processes).over for job in jobs
-        ]
-        if role == "final":
-            self._manifest.retire_others("final", {job.directory.name for job in jobs})
-        self._manifest.save()
+        starts = [decide_start(job.config, RunDirectory(job.directory), job.config.trainer.processes) for job in jobs]
+        self.manifest.supersede(superseding)
+        self.manifest.save()
 
-        outcomes = {job.directory.name: _attempt(job) for job, skip in zip(jobs, over, strict=True) if skip}
+        outcomes, waiting = {}, {}
+        for job, trial, start in zip(jobs, trials, starts, strict=True):
+            name, run = job.directory.name, RunDirectory(job.directory)
+            self._numbers.setdefault(name, len(self._numbers) + 1)
+            if start.over:
+                outcomes[name] = _attempt(job)
+            elif trial.cut and start.resuming and not start.guarded and "cut" in run.meta():
+                record_membership(job, run)
+                outcomes[name] = Outcome(job.directory, run.summary() | {"status": Status.PAUSED}, trained=False)
+            else:
+                waiting[name] = job, trial.point
         if outcomes:
             log.info(f"{len(outcomes)} job(s) are over already, and are skipped.")
-        waiting = {
-            job.directory.name: (job, point)
-            for job, point in zip(jobs, points, strict=True)
-            if job.directory.name not in outcomes
-        }
         if waiting:
-            outcomes |= self._launch(waiting, self._done + len(outcomes))
-        self._done += len(jobs)
+            outcomes |= self._launch(waiting)
         for name, outcome in outcomes.items():
-            if outcome.status == "failed":
+            if outcome.status == Status.FAILED:
                 self.failures += 1
-                self._manifest.jobs[name]["error"] = outcome.summary.get("error")
-        self._manifest.save()
+                self.manifest.jobs[name]["error"] = outcome.summary.get("error")
+        self.manifest.save()
         if stopped := next((outcome.signal for outcome in outcomes.values() if outcome.signal), 0):
             raise Interrupted(stopped)
         return [outcomes[job.directory.name] for job in jobs]
+
+    def prune(self, outcomes: Sequence[Outcome]) -> None:
+        """Trials that are paused at their cut stay there."""
+        for outcome in outcomes:
+            run = RunDirectory(outcome.directory)
+            if (summary := run.summary())["status"] not in ENDED:
+                run.write_summary(summary | {"status": Status.PRUNED})
 
     def close(self) -> None:
         """joblib keeps its workers, and their GPU memory, for minutes."""
@@ -84,20 +111,39 @@ class Dispatcher:
 
             get_reusable_executor(reuse=True).shutdown(wait=True)
 
-    def _job(self, point: Point, role: str) -> Job:
-        name, directory = self._manifest.place(point, role), self._plan.directory
+    def _job(self, trial: Trial) -> Job:
+        point, directory = trial.point, self._plan.directory
+        name = self.manifest.place(point, trial.role, {key: get(point.config.settings, key) for key in trial.untuned})
         config = point.config.with_values({"name": name, "output_root": str(directory), "restart": False})
-        membership = Membership(directory, point.arm, role, self._invocation)
-        return Job(config, directory / name, point.choices, self._arguments, [], membership, started=self._started)
+        place = Membership(
+            directory,
+            point.arm,
+            trial.role,
+            self._invocation,
+            untuned=trial.untuned,
+            rounds=trial.rounds,
+            cut=trial.cut,
+        )
+        return Job(
+            config,
+            directory / name,
+            point.choices,
+            self._arguments,
+            [],
+            place,
+            started=self._started,
+            config_dirs=list(map(str, self._plan.composer.config_dirs)),
+        )
 
-    def _launch(self, waiting: dict[str, tuple[Job, Point]], done: int) -> dict[str, Outcome]:
+    def _launch(self, waiting: dict[str, tuple[Job, Point]]) -> dict[str, Outcome]:
         config = self._plan.config
         kind = config.hydra.launcher._target_
         # From the whole plan and not from what is left, so that a repeated sweep gives a job as many threads.
-        parallel = min(_parallel_jobs(config), max(1, self._plan.count))
+        parallel = min(_parallel_jobs(config), max(1, self._most_runs))
         self._pooled = "joblib" in kind.lower() and parallel > 1
         jobs = {name: _sharing(job, parallel) for name, (job, _) in waiting.items()}
-        function = _JobFunction(jobs, self._plan.count, os.getpid(), "submitit" in kind)
+        counts = {name: f"[{self._numbers[name]}/{max(self._most_runs, len(self._numbers))}]" for name in jobs}
+        function = _JobFunction(jobs, counts, os.getpid(), "submitit" in kind)
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self.context, task_function=function, config=config
         )
@@ -111,7 +157,8 @@ class Dispatcher:
         ]
         try:
             with _stopping_gently(self._plan.directory, self._pooled) as received:
-                results = launcher.launch(overrides, initial_job_idx=done)
+                results = launcher.launch(overrides, initial_job_idx=self._launched)
+            self._launched += len(overrides)
         except Exception as error:
             if explained(error) is not error or isinstance(error, UserError):
                 raise
@@ -143,7 +190,7 @@ class _JobFunction:
     """Hydra's task function. Launchers pickle it, and call it in whichever process they like."""
 
     jobs: dict[str, Job]
-    total: int
+    counts: dict[str, str]
     coordinator: int
     requeues: bool
 
@@ -157,19 +204,32 @@ class _JobFunction:
                 _become_worker()
                 stack.enter_context(_obeying_stop_mark(job.sweep.directory))
                 if number := _stop_signal(job.sweep.directory):
-                    return Outcome(job.directory, {"status": "interrupted"}, number, trained=False)
+                    return Outcome(job.directory, {"status": Status.INTERRUPTED}, number, trained=False)
             if job.sweep.parallel > 1:
                 job = replace(job, sweep=replace(job.sweep, slot=stack.enter_context(_slot(job.sweep))))
-            log.info(f"[{hydra.job.num + 1}/{self.total}] {job.directory.name}")
+            log.info(f"{self.counts[job.directory.name]} {job.directory.name}")
             outcome = _attempt(job)
-            best = outcome.summary.get("best")
-            score = f", {best['metric']} {figure(best['value'])}" if best and outcome.status == "finished" else ""
-            log.info(f"[{hydra.job.num + 1}/{self.total}] {outcome.status}{score}")
-        if outcome.signal and self.requeues and outcome.signal == signal.SIGUSR2 and outcome.status == "interrupted":
+            log.info(f"{self.counts[job.directory.name]} {_account(job, outcome)}")
+        if (
+            outcome.signal
+            and self.requeues
+            and outcome.signal == signal.SIGUSR2
+            and outcome.status == Status.INTERRUPTED
+        ):
             signal.raise_signal(signal.SIGUSR2)  # saved now, so submitit's own handler may requeue the job
         if outcome.signal and not elsewhere:
             raise Interrupted(outcome.signal)
         return outcome
+
+
+def _account(job: Job, outcome: Outcome) -> str:
+    is_trial = job.sweep and job.sweep.cut
+    if is_trial and outcome.status == Status.PAUSED and (cut := RunDirectory(job.directory).meta().get("cut")):
+        return f"paused at its cut, with {figure(cut['value'])}"
+    if outcome.status != Status.FINISHED:
+        return outcome.status
+    metric = outcome.summary["best"]["metric"]
+    return f"finished, {metric} {figure(outcome.summary['metrics'].get(metric))}"
 
 
 def _attempt(job: Job) -> Outcome:
@@ -181,7 +241,7 @@ def _attempt(job: Job) -> Outcome:
             raise
         known = isinstance(explained(error), UserError | RunError) and os.environ.get("HYDRA_FULL_ERROR") != "1"
         log.error(f"{job.directory.name} failed: {describe(error) if known else traceback.format_exc()}")
-        return Outcome(job.directory, {"status": "failed", "error": describe(error)})
+        return Outcome(job.directory, {"status": Status.FAILED, "error": describe(error)})
 
 
 @contextmanager

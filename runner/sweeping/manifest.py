@@ -1,34 +1,47 @@
 """sweep.json: how to repeat the sweep, and which folder holds which job."""
 
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.config.changes import DATA_PATHS, RESOLVED, chosen_before, data_place, identity
-from runner.config.tree import Settings
+from runner.config.changes import DATA_PATHS, ONE_TIME, RESOLVED, chosen_before, data_place, identity
+from runner.config.overrides import OUTPUT_PATHS, key_of
+from runner.config.secrets import redact_argument
+from runner.config.tree import Settings, get
 from runner.errors import UserError
-from runner.storage.directory import SWEEP_FILE, RunDirectory, read_sweep
+from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
 from runner.storage.files import write_json
 from runner.storage.format import FORMAT_VERSION
 from runner.sweeping.plan import Point
 from runner.text import file_stem
 
 
+def lasting(overrides: Iterable[str]) -> list[str]:
+    """As they are saved: without credentials, and without those that hold for one invocation or one place."""
+    return [redact_argument(line) for line in overrides if key_of(line) not in (*ONE_TIME, *OUTPUT_PATHS)]
+
+
 class Manifest:
-    def __init__(self, directory: Path, command: dict[str, Any], new_defaults: list[str]) -> None:
+    def __init__(self, directory: Path, command: dict[str, Any], new_defaults: list[str], keep_planned: bool) -> None:
+        """Jobs that an earlier command planned and never started are no longer waited for, unless `keep_planned`."""
+        saved = read_sweep(directory)
         self._directory = directory
+        self.notes: dict[str, Any] = saved.get("notes", {})  # what a strategy must find again
         self._header = {"format_version": FORMAT_VERSION, "command": command, "new_defaults": new_defaults}
-        self.jobs: dict[str, dict[str, Any]] = read_sweep(directory).get("jobs", {})
-        # Jobs that an earlier command planned and never started are no longer waited for.
-        self.jobs = {name: job for name, job in self.jobs.items() if (directory / name / "meta.json").exists()}
+        self.jobs: dict[str, dict[str, Any]] = {
+            name: job
+            for name, job in (saved.get("jobs") or _jobs_on_disk(directory)).items()
+            if (directory / name / "meta.json").exists() or (keep_planned and "overrides" in job)
+        }
         self._folders: dict[str, list[str]] = {}
         for name, job in self.jobs.items():
             self._folders.setdefault(job["identity"], []).append(name)
         self._earlier = list(self.jobs)
         self._placed: set[str] = set()
 
-    def place(self, point: Point, role: str) -> str:
+    def place(self, point: Point, role: str, tuned: Settings) -> str:
         """The job's folder. A job keeps it when the sweep grows, although what varies has then changed."""
         key, data, seed = identity(point.config.settings), data_place(point.config.settings), point.config.seed
         twins = self._folders.setdefault(key, [])
@@ -52,6 +65,10 @@ class Manifest:
             twins.append(name)
         self._placed.add(name.casefold())
         self.jobs[name] = {"identity": key, "data": data, "seed": seed, "role": role, "arm": point.arm}
+        if role == "run":  # so that a later command can finish it
+            self.jobs[name]["overrides"] = lasting(point.overrides)
+        else:
+            self.jobs[name]["tuned"] = tuned
         return name
 
     def _holding(self, point: Point) -> list[str]:
@@ -75,11 +92,37 @@ class Manifest:
                 found.setdefault(identity(saved, without=RESOLVED), {})[name] = saved
         return found
 
-    def retire_others(self, role: str, keep: set[str]) -> None:
-        """An earlier invocation's jobs of this role stay on disk, but no longer count."""
-        for name, job in self.jobs.items():
-            if job["role"] == role and name not in keep:
-                job["role"] = "superseded"
+    def has_started(self, role: str) -> bool:
+        return any(self.jobs[name]["role"] == role for name in self._earlier)
+
+    def others(self) -> dict[str, dict[str, Any]]:
+        """The jobs that count, and that this command has not asked for."""
+        jobs = self.jobs.items()
+        return {name: job for name, job in jobs if name.casefold() not in self._placed and job["role"] != "superseded"}
+
+    def holds(self, name: str, point: Point) -> bool:
+        return self.jobs[name]["identity"] == identity(point.config.settings) or name in self._holding(point)
+
+    def supersede(self, is_outdated: Callable[[Settings], bool]) -> None:
+        """Deciding jobs of an earlier tuning stay on disk, but no longer count."""
+        for name, job in self.others().items():
+            if job["role"] == "final" and is_outdated(job):
+                job["role"], run = "superseded", RunDirectory(self._directory / name)
+                run.update_meta(sweep=run.meta().get("sweep", {}) | {"role": "superseded"})
 
     def save(self) -> None:
-        write_json(self._directory / SWEEP_FILE, self._header | {"jobs": self.jobs})
+        write_json(self._directory / SWEEP_FILE, self._header | {"notes": self.notes, "jobs": self.jobs})
+
+
+def _jobs_on_disk(directory: Path) -> dict[str, dict[str, Any]]:
+    """If sweep.json is lost, each run still knows its place."""
+    jobs = {}
+    for path in find_runs([directory], allow_none=True):
+        run = RunDirectory(path)
+        with suppress(UserError):
+            if path.parent == directory and (place := run.meta().get("sweep")):
+                saved = run.settings()
+                tuned = {key: get(saved, key) for key in place.get("untuned", ())}
+                jobs[path.name] = {"identity": "", "data": data_place(saved), "seed": saved["seed"], "tuned": tuned}
+                jobs[path.name] |= {"role": place["role"], "arm": place["arm"]}
+    return jobs

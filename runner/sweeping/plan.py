@@ -1,9 +1,10 @@
 """Expands a sweep into checked jobs before any of them starts."""
 
 import itertools
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,16 @@ from omegaconf import DictConfig, OmegaConf
 
 from runner.config import rules
 from runner.config.changes import data_place, identity, significant
-from runner.config.compose import Composer, chosen_options, name_output, resolve
+from runner.config.compose import Composer, chosen_options, name_output, overrides_in, resolve
 from runner.config.overrides import key_of, prepare
-from runner.config.released import NEW_DEFAULTS, as_made
+from runner.config.released import NEW_DEFAULTS, validate_as_made
 from runner.config.schema import Config
-from runner.config.validate import validate
-from runner.errors import UserError, nearest, some
+from runner.config.tree import under
+from runner.errors import UserError, some
 from runner.storage.directory import read_sweep
 
 MAX_JOBS = 10_000
-_TUNE_RULES = {"lr_factors": rules.list_of(rules.number(ends="()"), 2), "seeds": rules.whole(2)}
+_SECTIONS = ("tune", "decide")  # the strategies' own settings, which no job has
 
 
 @dataclass(frozen=True)
@@ -34,10 +35,7 @@ class Point:
     config: Config
     choices: dict[str, str]
     warnings: list[str]
-
-    @property
-    def arm(self) -> str:
-        return " ".join(f"{key}={value}" for key, value in self.varied.items() if key != "seed") or "all runs"
+    arm: str  # what varies, without the seed and what is tuned
 
 
 @dataclass
@@ -47,10 +45,10 @@ class Plan:
     directory: Path
     varied: set[str]
     searching: bool  # a sweeper chooses the jobs, so `samples` only tries each value of its space
-    tune: dict[str, Any] | None  # lr trials and then fresh seeds, for each of `samples`
+    sections: dict[str, Any]
     new_defaults: list[str]  # those that the sweep's folder was made with
     samples: list[Point] = field(default_factory=list)
-    count: int = 0
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # of a search
     warnings: list[str] = field(default_factory=list)
 
     def point(self, overrides: Sequence[str], also_varied: Sequence[str] = ()) -> Point:
@@ -63,19 +61,24 @@ class Plan:
                 config = self.composer.hydra.config_loader.load_sweep_config(self.config, list(last.values()))
             config.name = self.config.name
             raw = resolve(config, self.directory)
-            raw.pop("tune", None)
+            raw = {key: value for key, value in raw.items() if key not in _SECTIONS}
             raw = self.composer.without_helpers(config, raw)
-            checked, warnings = validate(as_made(raw, last, self.new_defaults), last)
+            checked, warnings = validate_as_made(raw, last, self.new_defaults)
         except UserError as error:
             place = " ".join(f"{key}={value}" for key, value in varied.items())
             raise UserError(f"In the job {place}: {error}" if place else str(error)) from error
-        return Point(tuple(last.values()), varied, checked, chosen_options(config), warnings)
+        arm = " ".join(f"{key}={value}" for key, value in varied.items() if key != "seed") or "all runs"
+        return Point(tuple(last.values()), varied, checked, chosen_options(config), warnings, arm)
+
+    def variant(self, arm: Point, values: Mapping[str, Any], named: Sequence[str]) -> Point:
+        """The arm with these values. The `named` keys go into its folder's name."""
+        point = self.point([*arm.overrides, *(f"++{key}={value}" for key, value in values.items())], named)
+        return replace(point, arm=arm.arm)
 
 
 def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
-    directory = name_output(config, "sweep")
     params = config.hydra.sweeper.get("params") or {}
-    typed = list(config.hydra.overrides.task)
+    typed = overrides_in(config)
     with composer.explaining(typed):
         lines = prepare([f"{key}={_text(value)}" for key, value in params.items()], sweeping=True)
         # The command line wins over the sweep's file.
@@ -84,23 +87,38 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
     searching = not config.hydra.sweeper._target_.endswith("BasicSweeper")
     axes = [_values(override, searching) for override in parsed]
     varied = {key_of(line) for line, override in zip(lines, parsed, strict=True) if override.is_sweep_override()}
-    if named := varied & {"name", "output_root", "sweeps", "restart"}:
+    if named := {key for key in varied if under(key, "name", "output_root", "sweeps", "restart", *_SECTIONS)}:
         raise UserError(f"{some(sorted(named))} cannot vary within a sweep.")
+    name = OmegaConf.to_container(config)["name"]  # type: ignore[call-overload, index]
+    if any(
+        re.search(rf"hydra:(runtime\.choices\.{re.escape(key)}\b|job\.(num|id|override))", str(name)) for key in varied
+    ):
+        raise UserError(
+            f"name={name} differs from job to job, but it names the whole sweep. Give a plain one: each job's "
+            "folder and W&B run are named for what varies."
+        )
+    directory = name_output(config, "sweep")
     plan = Plan(
         composer,
         config,
         directory,
         varied,
         searching,
-        _tune(config, varied, searching),
+        _sections(config),
         _new_defaults(config, directory),
     )
+    if any(f"${{{key}}}" in str(name) for key in varied):
+        plan.warnings.append(
+            f"name={name} names the whole sweep, as {directory.name}. Its jobs are named for what varies."
+        )
     if searching and "params" in config.hydra.sweeper:
         # The sweeper gets the same space as was checked.
         config.hydra.sweeper.params = None
         config.hydra.overrides.task = lines
 
     if searching:
+        spans = {key_of(line): override.value() for line, override in zip(lines, parsed, strict=True)}
+        plan.intervals = {k: (v.start or 0, v.end or 0) for k, v in spans.items() if isinstance(v, IntervalSweep)}
         firsts = [values[0] for values in axes]
         grid: Any = [
             firsts,
@@ -115,15 +133,9 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
     plan.warnings += list(
         dict.fromkeys(w for point in points for w in point.warnings if all(w in p.warnings for p in points))
     )
-    plan.warnings += _twin_arms(plan.samples) + _shared_lr(plan)
+    plan.warnings += _twin_arms(plan.samples) + _mixed_splits(plan) + _shared_lr(plan)
     if OmegaConf.to_container(config.hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload, index]
         plan.warnings.append("hydra.sweep.subdir has no effect: a job's folder is named for what varies.")
-
-    plan.count = len(plan.samples)
-    if searching:
-        plan.count = config.hydra.sweeper.get("n_trials", 0)
-    elif plan.tune:
-        plan.count *= len(plan.tune["lr_factors"]) + plan.tune["seeds"]
     return plan
 
 
@@ -164,24 +176,11 @@ def _brief(value: str) -> str:
         return value.lower() if value in ("True", "False") else value.strip("'\"")
 
 
-def _tune(config: DictConfig, varied: set[str], searching: bool) -> dict[str, Any] | None:
-    if config.get("tune") is None:
-        return None
-    tune: Any = OmegaConf.to_container(config.tune, resolve=True)
-    if (clash := varied & {"seed", "lr_scale"}) or searching:
-        what = some(sorted(clash)) if not searching else "a search"
-        raise UserError(
-            f"This sweep chooses seeds and lrs itself, so it cannot have {what} too. Set tune.seeds and "
-            "tune.lr_factors."
-        )
-    for key in {*tune, *_TUNE_RULES}:
-        if key not in _TUNE_RULES:
-            raise UserError(f"Unknown setting tune.{key}.{nearest(key, _TUNE_RULES)}")
-        try:
-            tune[key] = _TUNE_RULES[key](tune.get(key))
-        except ValueError as error:
-            raise UserError(f"tune.{key} must be {error}.") from None
-    return tune | {"lr_factors": sorted(set(tune["lr_factors"]))}
+def _sections(config: DictConfig) -> dict[str, Any]:
+    given = {name: config[name] for name in _SECTIONS if config.get(name) is not None}
+    if plain := [name for name, section in given.items() if not OmegaConf.is_dict(section)]:
+        raise UserError(f"{plain[0]} is a section, not a value.")
+    return {name: OmegaConf.to_container(section, resolve=True) for name, section in given.items()}
 
 
 def _distinct(points: list[Point], warnings: list[str]) -> list[Point]:
@@ -216,14 +215,25 @@ def _twin_arms(points: list[Point]) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
+def _mixed_splits(plan: Plan) -> list[str]:
+    if "init_from" not in plan.varied or not any(
+        p.config.node("data").get("split_by", "") is None for p in plan.samples
+    ):
+        return []
+    return [
+        "Where validation images are held out, each job holds them out as its init_from did. If those runs differ in "
+        "data.split_by (path, for version 0.1.0), set it, so that all arms are scored on the same images."
+    ]
+
+
 def _shared_lr(plan: Plan) -> list[str]:
     lrs: dict[str, set[Any]] = {}
     for point in plan.samples:
         optimizer = point.config.node("optimizer")
         lrs.setdefault(optimizer["_target_"].replace("AdamW", "Adam"), set()).add(optimizer.get("lr"))
-    if len(lrs) < 2 or len(set.union(*lrs.values())) > 1 or plan.tune or "lr_scale" in plan.varied:
+    if len(lrs) < 2 or len(set.union(*lrs.values())) > 1 or "tune" in plan.sections or "lr_scale" in plan.varied:
         return []
     return [
         "These optimizers share one lr, which cannot suit them all, so this sweep ranks the lr, not the optimizer. "
-        "Leave optimizer.lr unset, or use sweeps=fair_optimizers."
+        "Leave optimizer.lr unset, or use sweeps=study."
     ]

@@ -36,7 +36,7 @@ def stamps():
     [("optimizers", 15), ("precision", 9), ("samplers", 15), ("seeds", 5), ("fair_optimizers", 50), ("search", 20)],
 )
 def test_every_shipped_sweep_checks(name, count):
-    assert len(list(shipped.SWEEPS.iterdir())) == 6
+    assert len(list(shipped.SWEEPS.iterdir())) == 8  # decide and study need an axis, and are tested with their rounds
     report = cli("check", *TINY, f"sweeps={name}", "--json").json
     assert report["jobs"] == count and [p for p in report["problems"] if p["level"] != "info"] == []
 
@@ -199,7 +199,11 @@ def test_fair_optimizers_tunes_equally_and_decides_on_fresh_seeds():
         sorted((s["lr_scale"], s["seed"]) for name, s in settings.items() if not name.startswith("trial"))
         == [(0.5, 1)] * 2 + [(0.5, 2)] * 2
     )
-    assert text.count("edge of its range") == 2 and "against lr" in (SWEEP / "report.html").read_text()
+    assert (
+        text.count("not bracketed") == 2
+        and "at the edge of its range" in text
+        and "against lr" in (SWEEP / "report.html").read_text()
+    )
     assert "Training" not in sweep(*arguments, base=own())
 
     sweep(*arguments, "tune.lr_factors=[0.001,0.01,1,4]", base=own())  # a new best lr replaces the deciding runs
@@ -279,3 +283,37 @@ def test_a_paused_job_that_fails_in_set_up_is_listed_as_failed():
     Path("set/train/red/0.jpg").write_text("x")
     sweep(*arguments, base=PHOTOS, code=1)
     assert len(cli("compare", SWEEP, "--json").json["failed"]) == 2
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_every_job_that_was_asked_for_finishes(released):
+    sweep("-m", "seed=0,1", "optimizer=adam", "trainer.stop_after_steps=1")
+    if released:
+        manifest = json.loads((SWEEP / "sweep.json").read_text())
+        for job in manifest["jobs"].values():
+            del job["overrides"]
+        (SWEEP / "sweep.json").write_text(json.dumps(manifest))
+    assert "To finish" in cli("resume", SWEEP, "seed=2,3", "trainer.stop_after_steps=1").text
+    text = cli("resume", SWEEP).text
+    assert statuses() == ["finished"] * 4 and "To finish" not in text
+
+
+def test_another_sweep_under_the_same_name_is_said_to_be_pooled():
+    sweep("-m", "optimizer=sgd,adam")
+    assert "also counts 2 job(s) of an earlier command" in sweep("-m", "trainer.amp=bf16,fp16")
+
+
+def test_a_name_may_interpolate_what_does_not_vary():
+    cli(*TINY, "-m", "seed=0,1", "name=${hydra:runtime.choices.optimizer}_x")
+    assert len(jobs(Path("outputs/sgd_x"))) == 2
+
+
+def test_an_optimizers_own_schedule_is_part_of_its_arm():
+    sweep("-m", "optimizer=sgd,schedule_free")
+    labels = {arm["label"] for arm in cli("compare", SWEEP, "--json").json["arms"]}
+    assert labels == {"optimizer=sgd", "optimizer=schedule_free"}
+
+
+def test_an_interpolation_on_the_command_line_follows_each_job():
+    sweep("-m", "seed=1,2", "sampler=epoch_subset", "sampler.subset_seed=${seed}")
+    assert [job.checkpoint()["config"]["sampler"]["subset_seed"] for job in jobs().values()] == [1, 2]
