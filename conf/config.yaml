@@ -16,6 +16,7 @@ defaults:
 
 name: null            # the run lives in output_root/name; null makes a unique, timestamped name
 output_root: outputs
+notes: null           # free text, for `runner ls`, the report and W&B
 seed: 0               # decides initial weights, order, augmentation and dropout
 lr_scale: 1.0         # multiplies the optimizer's own lr
 init_from: null       # a run or checkpoint to take the weights from

@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, Any
 from runner.version import VERSION
 
 if TYPE_CHECKING:
-    from runner.api import Run, load, train
+    from runner.api import Run, Verdict, compare, load, sweep, train
     from runner.data.samplers import Sampler
     from runner.errors import RunError, UserError
     from runner.loggers.interface import Logger
     from runner.tasks.task import Task
 
 __version__ = VERSION
-__all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "load", "train"]
+__all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "Verdict", "compare", "load", "sweep", "train"]
 
 # Imported on first use, so that `--help`, config errors and `compare` never wait for torch.
 _HOMES = {
     "Run": "api",
+    "Verdict": "api",
+    "compare": "api",
     "load": "api",
+    "sweep": "api",
     "train": "api",
     "Sampler": "data.samplers",
     "RunError": "errors",

@@ -1,7 +1,10 @@
 """The Python interface, for notebooks and scripts."""
 
+import copy
+import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,13 +14,16 @@ from hydra.types import RunMode
 from runner.config.compose import Composer
 from runner.config.overrides import prepare
 from runner.errors import Interrupted, RunError, UserError, explained
-from runner.jobs.single import show_outcome, train_composed
+from runner.jobs.single import train_composed
+from runner.status import Status
 from runner.storage.directory import RunDirectory
+from runner.storage.files import strict_json
 from runner.terminal import logging_to_terminal
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from runner.analysis.comparison import Comparison
     from runner.inference.load import Trained
 
 PathLike = str | os.PathLike[str]
@@ -38,6 +44,15 @@ class Run:
     def summary(self) -> dict[str, Any]:
         """summary.json: the status, the last metrics and the best."""
         return self._record().summary()
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The resolved settings, as nested dicts."""
+        return (
+            self._directory.settings()
+            if self._directory.holds_run()
+            else copy.deepcopy(self._trained.checkpoint["config"])
+        )
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -85,6 +100,45 @@ class Run:
         return self._directory
 
 
+class Verdict:
+    """What `compare` and `sweep` return. It shows as tables in a notebook."""
+
+    def __init__(self, comparison: "Comparison") -> None:
+        self._comparison = comparison
+
+    @cached_property
+    def document(self) -> dict[str, Any]:
+        """What `runner compare --json` prints."""
+        from runner.analysis.document import as_document
+
+        return json.loads(json.dumps(strict_json(as_document(self._comparison))))
+
+    @property
+    def outcome(self) -> str:
+        """winner, equivalent, undecided or none."""
+        return self.document["outcome"]
+
+    @property
+    def winner(self) -> str | None:
+        return self.document["winner"]
+
+    @property
+    def arms(self) -> list[dict[str, Any]]:
+        """A row for each arm, the leader first, as pandas.DataFrame takes them."""
+        return self.document["arms"]
+
+    def __str__(self) -> str:
+        return self.document["verdict"]
+
+    def __repr__(self) -> str:
+        return f"Verdict({str(self)!r})"
+
+    def _repr_html_(self) -> str:
+        from runner.analysis.report import tables_as_html
+
+        return tables_as_html(self._comparison)
+
+
 def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
     """Trains, or continues, the run that the overrides describe, as the command line would.
 
@@ -95,19 +149,12 @@ def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
     with logging_to_terminal():
         config = composer.compose(prepare(overrides, sweeping=False))
         if config.hydra.mode == RunMode.MULTIRUN:
-            raise UserError("train() trains one run. Start sweeps from the command line.")
-        try:
+            raise UserError("train() trains one run. Use runner.sweep().")
+        with _raising_clearly():
             outcome = train_composed(composer, config, overrides)
-        except Interrupted:
-            raise KeyboardInterrupt from None
-        except Exception as error:
-            if (clearer := explained(error)) is error:
-                raise
-            raise clearer from error
-        show_outcome(outcome)
-    if outcome.status == "interrupted":
+    if outcome.status == Status.INTERRUPTED:
         raise KeyboardInterrupt
-    if outcome.status == "diverged":
+    if outcome.status == Status.DIVERGED:
         raise RunError(outcome.summary["error"])
     return Run(outcome.directory, "best" if outcome.summary["best"] else "last", trust=True)
 
@@ -122,3 +169,51 @@ def load(path: PathLike, *, checkpoint: str = "best", trust: bool = False) -> Ru
     run = Run(path, checkpoint, trust)
     _ = run.model  # so that a bad path fails here, and not at the first use
     return run
+
+
+def sweep(*overrides: str, config_dir: PathLike | None = None) -> Verdict:
+    """Runs, or continues, the sweep that the overrides describe, as `runner -m` would.
+
+    Raises RunError if a job failed, once the others have run. A diverged job is a result, not a failure.
+    """
+    from runner.sweeping.sweep import run_sweep
+
+    composer = Composer([Path(config_dir)] if config_dir else [])
+    with logging_to_terminal(), _raising_clearly():
+        config = composer.compose(prepare(overrides, sweeping=True), RunMode.MULTIRUN)
+        result = run_sweep(composer, config, ["-m", *overrides])
+    if result.exit_code:
+        raise RunError(f"Jobs of {result.directory} failed. runner.compare() gives the verdict of the others.")
+    return Verdict(result.comparison) if result.comparison else compare(result.directory)
+
+
+def compare(
+    *directories: PathLike | Run,
+    by: str | Sequence[str] = (),
+    metric: str | None = None,
+    mode: str | None = None,
+    at: str | None = None,
+    baseline: str | None = None,
+    margin: float | None = None,
+) -> Verdict:
+    """Compares the runs in these folders. The keywords are the options of `runner compare`."""
+    from runner.analysis.comparison import Question, compare_runs
+    from runner.analysis.runs import load_records
+
+    if not directories or not all(isinstance(one, str | os.PathLike | Run) for one in directories):
+        raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")
+    folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
+    with logging_to_terminal():
+        return Verdict(compare_runs(load_records(folders), Question(by, metric, mode, at, baseline, margin)))
+
+
+@contextmanager
+def _raising_clearly() -> Iterator[None]:
+    try:
+        yield
+    except Interrupted:
+        raise KeyboardInterrupt from None
+    except Exception as error:
+        if (clearer := explained(error)) is error:
+            raise
+        raise clearer from error

@@ -13,6 +13,7 @@ from pathlib import Path
 import loopback_only
 import pytest
 import timm
+import yaml
 
 import runner
 from runner import components
@@ -52,7 +53,10 @@ def test_at_most_five_frames_lie_between_run_py_and_the_loop(monkeypatch):
 
 
 def public_surface():
-    lines = {f"key {key}" for key in shipped.known_keys()} | {"key tune.lr_factors", "key tune.seeds"}
+    lines = {f"key {key}" for key in shipped.known_keys()}
+    for file in shipped.SWEEPS.iterdir():
+        content = yaml.safe_load(file.read_text())
+        lines |= {f"key {name}.{key}" for name in ("tune", "decide") for key in content.get(name, ())}
     lines |= {
         f"option {file.parent.name}={file.stem}"
         for file in [*shipped.CONF.glob("*/[!_]*.yaml"), *shipped.SWEEPS.iterdir()]

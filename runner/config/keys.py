@@ -24,6 +24,7 @@ class Spelling(Enum):
 
     HYDRA = auto()
     TEXT = auto()  # as typed, whatever punctuation it holds
+    FREE_TEXT = auto()  # as typed, and neither a list nor an interpolation
     INPUT_PATH = auto()  # as typed, and made absolute
     OUTPUT_PATH = auto()  # as typed, and never a list
 

@@ -54,10 +54,13 @@ def _prepare(override: str, sweeping: bool) -> str:
         value = value.replace("+amsgrad", "_amsgrad")
     if key in ("experiment", "sweeps"):
         left = key  # other Hydra projects teach +experiment=NAME
-    elif key in known_keys() or under(key, *OPEN_MAPPINGS):
+    elif key in known_keys() or under(key, *OPEN_MAPPINGS, "tune.space"):
         left = f"++{key}"  # validation then says which options have the key; Hydra would suggest adding it
 
-    if key in (*INPUT_PATHS, *OUTPUT_PATHS, *_TEXT) and not re.fullmatch(r"'.*'|\".*\"|choice\(.*\)", value):
+    if key in keys_with(Spelling.FREE_TEXT) and value != "null":
+        text = value[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", value) else value
+        value = quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+    elif key in (*INPUT_PATHS, *OUTPUT_PATHS, *_TEXT) and not re.fullmatch(r"'.*'|\".*\"|choice\(.*\)", value):
         is_list = sweeping and key not in OUTPUT_PATHS and not os.path.exists(os.path.expanduser(value))
         keywords = ("null", "true", "false") if key == "model.pretrained" else ("null",)
         parts = value.split(",") if is_list else [value]

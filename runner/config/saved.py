@@ -33,7 +33,7 @@ def foreign_code(value: Any, key: str = "") -> Iterator[str]:
     elif (
         (key.endswith("_target_") and not _is_shipped_target(key, value))
         or key.endswith("_args_")
-        or (isinstance(value, str) and re.search(r"\$\{[^}]*[:$]", value))
+        or (isinstance(value, str) and key != "notes" and re.search(r"\$\{[^}]*[:$]", value))
         # timm reads a model's definition from the hub or a folder when its name has a source prefix.
         or (key in ("model.name", "model.backbone") and ":" in str(value))
         or (key.startswith("model.options.") and re.search(r"pretrained|checkpoint|weights|cache_dir", key))
@@ -88,7 +88,7 @@ def reopen(
             settings = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)  # type: ignore[assignment]
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(str(error).splitlines()[0]) from error
-    return validate(settings, {key_of(override) for override in overrides})
+    return validate(settings, {key_of(override) for override in overrides}, settle_subclass=False)
 
 
 def require_secrets(settings: Settings, *groups: str) -> None:

@@ -112,6 +112,7 @@ class Config:
     sampler: SamplerSection
     name: str | None = key(optional(rules.text), Role.HARMLESS, Spelling.OUTPUT_PATH)
     output_root: str = key(rules.path, Role.HARMLESS, Spelling.OUTPUT_PATH)
+    notes: str | None = key(optional(rules.text), Role.HARMLESS, Spelling.FREE_TEXT)
     seed: int = key(whole(0))
     lr_scale: float = key(positive)
     init_from: str | None = key(optional(rules.path), spelling=Spelling.INPUT_PATH)

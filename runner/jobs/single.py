@@ -1,5 +1,6 @@
 """Composes one run from overrides and trains it."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -8,15 +9,16 @@ from hydra.core.utils import run_job as hydra_run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
-from runner.config.compose import Composer, chosen_options, name_output, resolve
+from runner.config.compose import Composer, chosen_options, name_output, overrides_in, resolve
 from runner.config.hydra_internals import result_of
 from runner.config.overrides import key_of
-from runner.config.released import as_made
+from runner.config.released import validate_as_made
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
 from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.job import Job, Outcome, is_rank
 from runner.jobs.start import run_job
+from runner.status import Status
 from runner.storage.directory import RunDirectory
 from runner.terminal import command, say, shell_path
 from runner.training.display import show_result
@@ -25,17 +27,24 @@ from runner.training.display import show_result
 def make_job(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Job:
     directory = name_output(config, "run")
     raw = composer.without_helpers(config, resolve(config, directory))
-    typed, run = {key_of(line) for line in config.hydra.overrides.task}, RunDirectory(directory)
+    typed, run = {key_of(line) for line in overrides_in(config)}, RunDirectory(directory)
     checked, warnings = validate(raw, typed)
     if run.holds_run() and not checked.restart:
-        checked, warnings = validate(as_made(raw, typed, run.meta().get("new_defaults", ()), run.settings()), typed)
-    return Job(checked, directory, chosen_options(config), list(arguments), warnings)
+        checked, warnings = validate_as_made(raw, typed, run.meta().get("new_defaults", ()), run.settings())
+    return Job(
+        checked,
+        directory,
+        chosen_options(config),
+        list(arguments),
+        warnings,
+        config_dirs=list(map(str, composer.config_dirs)),
+    )
 
 
 def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Outcome:
     job = make_job(composer, config, arguments)
     if is_rank():  # Hydra would make a folder for each rank's own timestamp
-        return run_job(job)
+        return show_outcome(run_job(job))
     # Through Hydra, so that its callbacks, env_set and chdir work as in any Hydra program.
     callbacks = JobCallbacks(config)
     callbacks.on_run_start(config=config, config_name=composer.config_name)
@@ -52,7 +61,7 @@ def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[s
     callbacks.on_run_end(config=config, config_name=composer.config_name, job_return=result)
     if isinstance(outcome := result_of(result), BaseException):
         raise outcome
-    return outcome
+    return show_outcome(outcome)
 
 
 def _resume_command(run: RunDirectory) -> str:
@@ -61,7 +70,9 @@ def _resume_command(run: RunDirectory) -> str:
     return command("resume", run.path, *under_torchrun, *(["--trust"] if any(foreign_code(settings)) else []))
 
 
-def show_outcome(outcome: Outcome) -> None:
+def show_outcome(outcome: Outcome) -> Outcome:
+    if os.environ.get("RANK", "0") != "0":
+        return outcome
     summary, place = outcome.summary, shell_path(outcome.directory)
     if not outcome.trained:
         say(
@@ -72,5 +83,6 @@ def show_outcome(outcome: Outcome) -> None:
             say(summary["error"])
     show_result(summary)
     say(f"{outcome.status.capitalize()} at step {summary['step']}: {place}")
-    if outcome.status in ("paused", "interrupted"):
+    if outcome.status in (Status.PAUSED, Status.INTERRUPTED):
         say(f"To continue: {_resume_command(RunDirectory(outcome.directory))}")
+    return outcome

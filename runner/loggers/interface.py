@@ -41,7 +41,7 @@ class Loggers:
 
     def close(self, status: str) -> None:
         for name, logger in self._loggers.items():
-            self._guarded(name, partial(logger.close, status))
+            self._guarded(name, partial(logger.close, str(status)))
 
     def _guarded(self, name: str, call: Callable[[], object]) -> None:
         try:

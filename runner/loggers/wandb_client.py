@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.status import Status
+
 DEFAULT_PROJECT = "vision-runner"
 _PROBE_SECONDS = 3
 _INIT_SECONDS = 5
@@ -75,6 +77,7 @@ def start(
     run = wandb.init(
         dir=folder,
         config=dict(config),
+        notes=config.get("notes"),
         mode=mode,  # type: ignore[arg-type]
         resume="allow" if mode == "online" else None,
         reinit="create_new",
@@ -95,7 +98,7 @@ def finish(run: Any, status: str, summary: Mapping[str, Any]) -> bool:
     scores = {f"best/{name}": value for name, value in best.get("metrics", {}).items()}
     run.summary.update({"status": status} | ({"best/step": best["step"]} if best else {}) | scores)
     try:
-        run.finish(exit_code=int(status in ("diverged", "failed")))
+        run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED)))
     except TimeoutError:
         return False
     return True

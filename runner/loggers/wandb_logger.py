@@ -135,7 +135,7 @@ def sync(directory: RunDirectory) -> str:
     meta, summary, rows = directory.meta(), directory.summary(), directory.rows()
     settings = directory.settings()
     options = (settings.get("logger") or {}).get("wandb", {})
-    in_sweep = {key: value for key, value in meta.get("sweep", {}).items() if key != "name"}
+    in_sweep = {key: value for key, value in meta.get("sweep", {}).items() if key in ("arm", "role")}
     config = settings | {"choices": meta.get("choices", {})} | in_sweep
     state = meta.get("wandb") or {
         "id": _new_id(),

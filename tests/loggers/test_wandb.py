@@ -151,6 +151,7 @@ def test_the_dashboard_is_saved(server):
         "val/top1",
         "Parallel Coordinates Plot",
         "Run Comparer",
+        "one seed says nothing",
         "arm",
         *server.runs,
     ):

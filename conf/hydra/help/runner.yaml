@@ -6,6 +6,8 @@ template: |
 
     runner [OVERRIDES]              train; with -m or sweeps=NAME, run a sweep
     runner resume DIR               continue a run or a sweep
+    runner rerun DIR [OVERRIDES]    start anew from a run's or sweep's settings
+    runner ls [DIR]                 list runs and sweeps
     runner eval RUN                 score a run's checkpoint
     runner predict RUN PATH...      predict on image files and folders
     runner score ANNOTATIONS RESULTS  score a COCO results file
