@@ -127,8 +127,7 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
     before = earlier.checkpoint["config"] if earlier else {}
     if config.node("data").get("split_by", "") is None:
         # Split in another way, the same images would put that run's training images into validation.
-        was_split = earlier and earlier.checkpoint["data"]["unsplit"]
-        values["data.split_by"] = (was_split and get(before, "data.split_by")) or "content"
+        values["data.split_by"] = get(before, "data.split_by") or "content"
     model, entry = config.node("model"), entry_of("model", config.node("model"))
     is_same = all(get(before, f"model.{key}") == model.get(key) for key in ("_target_", "name"))
     if entry and is_same and entry.shaped_by_weights(model):
@@ -141,7 +140,13 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
 
 def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastTraining:
     same_place = data_place(config.settings) == data_place(checkpoint["config"]) and config.data.root is not None
-    return PastTraining(folder, checkpoint["data"], RunDirectory(folder).trained_images(), same_place)
+    return PastTraining(
+        folder,
+        checkpoint["data"],
+        RunDirectory(folder).trained_images(),
+        same_place,
+        not checkpoint["config"]["init_from"],
+    )
 
 
 def build_experiment(

@@ -1,5 +1,6 @@
 """A user's subclass behaves as its parent, and a user's reader feeds a shipped task."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,7 @@ def test_a_subclass_keeps_its_own_defaults_and_predictions():
     run = train("task=mine", base=base)
     assert run.column("train/loss") == train("task.label_smoothing=0.25", base=base, name="plain").column("train/loss")
     assert cli("eval", run.path, "--trust", "--json").json["metrics"] == run.summary["best"]["metrics"]
+    assert "needs a prediction_records" in refused("predict", run.path, picture("a.jpg"), "--trust")
     assert "kind class" in refused(*base[:2], *TINY_DETECTOR, "task=mine")
 
 
@@ -73,3 +75,14 @@ def test_an_own_reader_feeds_detection():
 )
 def test_what_a_reader_cannot_return(content, message):
     assert message in refused(*PHOTOS, "data._target_=support.extensions.read_this", f"+data.content={content}")
+
+
+def test_a_subclass_that_the_first_release_left_unsettled_continues_so():
+    base = (*TINY_DETECTOR, "task._target_=support.extensions.Boxes")
+    run = train("trainer.clip.mode=none", "trainer.stop_after_steps=1", base=base)
+    config, meta = run.path / "config.yaml", run.meta
+    config.write_text(config.read_text().replace("iou_type: bbox", "iou_type: null"))
+    del meta["new_defaults"]
+    (run.path / "meta.json").write_text(json.dumps(meta))
+    assert "Changed" not in cli("resume", run.path, "--trust", "trainer.stop_after_steps=1").text
+    assert "from step 2" in train(base=base).text

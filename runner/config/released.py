@@ -8,15 +8,17 @@ from collections.abc import Collection
 
 from runner.config import catalog, shipped
 from runner.config.keys import UNSET
+from runner.config.schema import Config
 from runner.config.sections import defaults_for, fillers
 from runner.config.tree import Settings, flatten, get, merged, put
+from runner.config.validate import validate
 
 # Two changes that added no key.
-_MODEL_FILES, _SUBCLASS_CLIPPING = "model files", "clipping in task subclasses"
+_MODEL_FILES, _SUBCLASSES = "model files", "task subclasses"
 
 NEW_DEFAULTS = [
     _MODEL_FILES,
-    _SUBCLASS_CLIPPING,
+    _SUBCLASSES,
     *(name for name, key in catalog.KEYS.items() if key.released is not UNSET),
 ]
 
@@ -30,10 +32,10 @@ def completed(saved: Settings) -> Settings:
     return merged(merged(saved, defaults), saved)  # in the saved order of keys
 
 
-def as_made(
+def validate_as_made(
     raw: Settings, typed: Collection[str], new_defaults: Collection[str], saved: Settings | None = None
-) -> Settings:
-    """Freshly composed settings, as they were for a folder that has recorded `new_defaults`.
+) -> tuple[Config, list[str]]:
+    """Validates freshly composed settings, as they were for a folder that has recorded `new_defaults`.
 
     Given a run's `saved` settings, a former value returns only if the run still has it.
     """
@@ -42,7 +44,11 @@ def as_made(
         for name, value in values.items() if change not in new_defaults else ():
             if saved is None or get(saved, name, UNSET) == value:
                 put(former, name, value)
-    return merged(raw, former)
+    # A rebuilt meta.json has lost its list, but only a settled subclass of Detection has saved auto as norm.
+    was_settled = _SUBCLASSES in new_defaults or (
+        saved is not None and get(saved, "trainer.clip.mode") == "norm" != get(raw, "trainer.clip.mode")
+    )
+    return validate(merged(raw, former), typed, settle_subclass=was_settled)
 
 
 def _former_values(raw: Settings, typed: Collection[str]) -> dict[str, Settings]:
@@ -56,8 +62,6 @@ def _former_values(raw: Settings, typed: Collection[str]) -> dict[str, Settings]
     if model and model.released_file:
         filled = flatten(shipped.option("model", model.released_file), "model.")
         found[_MODEL_FILES] = {name: value for name, value in filled.items() if get(raw, name, UNSET) is UNSET}
-    if not catalog.entry_of("task", _section(raw, "task")) and get(raw, "trainer.clip.mode", "auto") == "auto":
-        found[_SUBCLASS_CLIPPING] = {"trainer.clip.mode": "none"}
     return found
 
 

@@ -17,11 +17,14 @@ from runner.config.tree import Settings, get, put
 from runner.errors import UserError
 
 
-def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[str]]:
-    """The settings in their plain form, and warnings. `typed` are the keys that the user set."""
+def validate(raw: Settings, typed: Collection[str] = (), settle_subclass: bool = True) -> tuple[Config, list[str]]:
+    """The settings in their plain form, and warnings. `typed` are the keys that the user set.
+
+    Without `settle_subclass` a subclass of a shipped task keeps its settings as they are, as in a saved run.
+    """
     settings = copy.deepcopy(raw)
     warnings = fill_sections(settings)
-    entries = catalog.entries_in(settings) + _stand_ins(settings)
+    entries = catalog.entries_in(settings) + _stand_ins(settings, settle_subclass)
     _check_values(settings, SHARED_KEYS | {n: key for entry in entries for n, key in catalog.keys_of(entry).items()})
     _check_combinations(settings)
     if catalog.entry_of("task", settings["task"]):  # a subclass may take more, and is asked once it is built
@@ -37,11 +40,11 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     return config, warnings + [f"{key} has no effect {why}." for key, why in idle.items() if key in typed]
 
 
-def _stand_ins(settings: Settings) -> list[Entry]:
+def _stand_ins(settings: Settings, settle_subclass: bool) -> list[Entry]:
     """Entries for the user's own reader, and for a subclass of a shipped task, which behaves as its parent."""
     found = [] if catalog.entry_of("data", settings["data"]) else [catalog.reader_of(settings)]
     task = settings["task"]
-    if not catalog.entry_of("task", task) and (parent := targets.shipped_parent(task, "task")):
+    if settle_subclass and not catalog.entry_of("task", task) and (parent := targets.shipped_parent(task, "task")):
         required = targets.required_arguments(task, "task")
         task |= {key: value for key, value in shipped.defaults_of(parent).items() if key in required} | task
         found.append(replace(parent, keys={name: key for name, key in parent.keys.items() if name in required}))

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,8 @@ from runner.errors import some
 
 log = logging.getLogger(__name__)
 
+_UNKNOWN = 0  # in a list of content keys: the weights have also seen images that it does not hold
+
 
 @dataclass(frozen=True)
 class PastTraining:
@@ -18,22 +21,26 @@ class PastTraining:
     description: dict[str, Any]  # of the data, from a checkpoint
     images: bytes | None  # their content keys; None for a run of version 0.1.0, or a checkpoint without its run
     same_place: bool  # that data lay where today's does
+    is_whole: bool  # its training set is all that the weights have seen
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return np.frombuffer(self.images or bytes(8), ">u8")
 
     def warn_of_overlap(self, data: Data) -> None:
         for name, keys in data.content_keys.items():
             if name == "train" or data.fingerprints[name] == self.description["fingerprint"].get(name):
                 continue
-            if self.images is not None:
-                if len(seen := np.flatnonzero(np.isin(keys, np.frombuffer(self.images, ">u8")))):
-                    names = [data.splits[name].name(index) for index in seen[:3]] + [""] * (len(seen) - 3)
-                    log.warning(
-                        f"{len(seen):,} of the {len(keys):,} {name} images were training images of {self.origin}, so "
-                        f"the {name} score is too high: {some(names, 3)}."
-                    )
-            elif self._may_be_the_same(data):
+            if len(seen := np.flatnonzero(np.isin(keys, self.keys))):
+                names = [data.splits[name].name(index) for index in seen[:3]] + [""] * (len(seen) - 3)
                 log.warning(
-                    f"The {name} images are not those of {self.origin}, which has no list of its training images. If "
-                    f"it was trained on some of them, the {name} score is too high."
+                    f"{len(seen):,} of the {len(keys):,} {name} images were training images of {self.origin}, so the "
+                    f"{name} score is too high: {some(names, 3)}."
+                )
+            elif _UNKNOWN in self.keys and (self.images is not None or self._may_be_the_same(data)):
+                log.warning(
+                    f"{self.origin} had other {name} images, and has no full list of its training images. "
+                    f"If it was trained on some of these, the {name} score is too high."
                 )
 
     def _may_be_the_same(self, data: Data) -> bool:
@@ -45,5 +52,8 @@ class PastTraining:
 
 def trained_images(data: Data, past: PastTraining | None) -> bytes:
     """The content keys of all that the weights will have been trained on."""
-    earlier = np.frombuffer((past and past.images) or b"", ">u8")
+    earlier = np.empty(0, dtype=np.uint64)
+    same = past and past.description["fingerprint"]["train"] == data.fingerprints["train"]
+    if past and (past.images or not (same and past.is_whole)):  # otherwise today's training set is the missing list
+        earlier = past.keys
     return np.union1d(earlier, data.content_keys.get("train", earlier)).astype(">u8").tobytes()

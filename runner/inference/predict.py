@@ -52,10 +52,10 @@ def predict_files(
     trained: Trained, files: list[str], skip_unreadable: bool = False, min_score: float | None = None
 ) -> list[Prediction]:
     task = trained.task
-    if trained.preprocessing.kind == "none" or not _defines(task, "prediction_records"):
+    if trained.preprocessing.kind == "none":
         raise UserError(
-            "This run has a dataset of your own, or a task without prediction_records, so the runner cannot predict "
-            "on files with it. In Python, runner.load(RUN, trust=True).model is the trained module."
+            "This run has a dataset of your own, so the runner does not know how to prepare files for it. In Python, "
+            "runner.load(RUN, trust=True).model is the trained module."
         )
     store = _readable(DiskStore(Path(), Names(files)), skip_unreadable)
     split = unlabelled_split(store, trained.preprocessing, trained.classes)
@@ -72,10 +72,6 @@ def predict_files(
                 predictions.append({"file": file} | record)
             bar.update(bar.task_ids[0], completed=len(predictions))
     return predictions
-
-
-def _defines(task: Task, method: str) -> bool:
-    return getattr(type(task), method) is not getattr(Task, method)
 
 
 def _readable(store: Store, skip_unreadable: bool) -> Store:
@@ -102,8 +98,6 @@ def write_predictions(task: Task, predictions: list[Prediction], out: Path) -> N
 
 
 def draw_predictions(trained: Trained, predictions: list[Prediction], folder: Path, min_score: float | None) -> None:
-    if not _defines(trained.task, "draw_prediction"):
-        raise UserError("--draw needs a task that defines draw_prediction.")
     folder.mkdir(parents=True, exist_ok=True)
     context = trained.context(min_score=min_score)
     used: dict[str, int] = {}

@@ -49,7 +49,12 @@ def record_start(
             *(asdict(change) | {"step": step} for change in changes),
         ]
     else:
-        entries |= invocation | {"resumes": [], "changes": [], "new_defaults": NEW_DEFAULTS}
+        entries |= invocation | {
+            "resumes": [],
+            "changes": [],
+            "new_defaults": NEW_DEFAULTS,
+            "config_dirs": job.config_dirs,
+        }
     run.update_meta(**entries)
     record_membership(job, run)
     run.write_settings(redact(config.settings))
@@ -59,5 +64,8 @@ def record_membership(job: Job, run: RunDirectory) -> None:
     """Also for a job that is over: its arm's name changes when the sweep gains an axis."""
     if job.sweep:
         membership = {"name": job.sweep.directory.name, "arm": job.sweep.arm, "role": job.sweep.role}
+        membership |= {key: value for key in ("untuned", "rounds") if (value := getattr(job.sweep, key))}
         if run.meta().get("sweep") != membership:
             run.update_meta(sweep=membership)
+    if job.choices and not run.meta().get("choices"):  # a rebuilt meta.json has lost them
+        run.update_meta(choices=job.choices)

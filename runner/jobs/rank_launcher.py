@@ -18,6 +18,7 @@ import torch
 from runner.errors import Interrupted, RunError, UserError, describe
 from runner.jobs.job import Job, Outcome
 from runner.signals import handling
+from runner.status import Status
 from runner.storage.directory import RunDirectory
 
 _RANK_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from runner.jobs.ranks import serve; serve(sys.argv[1])"
@@ -86,9 +87,13 @@ def _first_failure(job: Job, folder: Path, failed: Any, stop: int) -> BaseExcept
         rank, cause = killed[0] if killed else (failed.get_first_failure()[0], "an early exit")
         error = RunError(f"Rank {rank} was ended by {cause}, so all ranks stopped. Repeat the command to resume.")
     run = RunDirectory(job.directory)
-    if run.holds_run() and run.summary()["status"] in ("running", "failed") and not isinstance(error, UserError):
+    if (
+        run.holds_run()
+        and run.summary()["status"] in (Status.RUNNING, Status.FAILED)
+        and not isinstance(error, UserError)
+    ):
         with suppress(OSError):
-            run.write_summary(run.summary() | {"status": "failed", "error": describe(error)})
+            run.write_summary(run.summary() | {"status": Status.FAILED, "error": describe(error)})
     return error
 
 

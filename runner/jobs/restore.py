@@ -15,9 +15,11 @@ from runner.errors import UserError, some
 from runner.jobs import invocation
 from runner.jobs.job import Job, Outcome
 from runner.jobs.resume_rules import Start, refusal
+from runner.status import Status
 from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.summary import summary_of
+from runner.terminal import command
 from runner.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -138,7 +140,7 @@ def _restore(
     if world.leads:
         run.mend_history()
         # First of all, or a kill would leave a finished run with the new settings and the old result.
-        run.write_summary(summary_of(state.progress.state_dict(), "running"))
+        run.write_summary(summary_of(state.progress.state_dict(), Status.RUNNING))
         files.reconcile(checkpoint)
         run.history.rewind(state.progress.closed_step)
     if checkpoint is None:
@@ -187,5 +189,6 @@ def _warn_of_a_jump(experiment: Experiment, then: Config, run: RunDirectory) -> 
         how = f"rises {after / before:,.1f}-fold" if after > before else f"falls {before / after:,.1f}-fold"
         log.warning(
             f"The lr {how} here, because the schedule changed. The result will not be that of a run that had these "
-            "settings from its start. For a clean schedule, run them under another name."
+            "settings from its start. For a clean schedule, start anew: "
+            f"{command('rerun', run.path)}"
         )

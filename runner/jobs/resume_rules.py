@@ -6,6 +6,7 @@ from runner.config.changes import DATA_PATHS, Change, chosen_before, differences
 from runner.config.schema import Config
 from runner.config.tree import under
 from runner.errors import UserError
+from runner.status import Status
 from runner.storage.directory import SWEEP_FILE, RunDirectory
 
 # A run may move to other hardware. The data's fingerprint, not its path, says whether it is the same.
@@ -40,7 +41,7 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
             )
         return Start(requested)
     status = run.summary()["status"]
-    if status == "failed" and not run.has_progress():
+    if status == Status.FAILED and not run.has_progress():
         return Start(requested)  # it never got going, so the mended command takes its place
 
     saved = run.settings()
@@ -69,7 +70,7 @@ def _is_over(run: RunDirectory) -> bool:
     summary, changes = run.summary(), run.meta().get("changes", [])
     # Version 0.1.0, killed while it lengthened a finished run, left the new settings beside the old result.
     lengthened = any(change["step"] == summary["step"] and change["key"] in _LENGTH for change in changes)
-    return summary["status"] == "diverged" or (summary["status"] == "finished" and not lengthened)
+    return summary["status"] == Status.DIVERGED or (summary["status"] == Status.FINISHED and not lengthened)
 
 
 def refusal(run: RunDirectory, changes: list[Change], advice: str = "") -> UserError:

@@ -32,7 +32,8 @@ def job_to_resume(path: Path, overrides: Sequence[str], trust: bool, config_dirs
         )
     sweep = None
     if "sweep" in meta and (path.parent / SWEEP_FILE).is_file():
-        sweep = Membership(path.parent, meta["sweep"]["arm"], meta["sweep"]["role"], os.urandom(8).hex())
+        place = {key: value for key, value in meta["sweep"].items() if key in ("arm", "role", "untuned", "rounds")}
+        sweep = Membership(path.parent, invocation=os.urandom(8).hex(), **place)
     chosen = {key_of(line): line.partition("=")[2] for line in overrides if key_of(line) in GROUPS}
     return Job(config, path, meta.get("choices", {}) | chosen, ["resume", str(path), *overrides], warnings, sweep)
 

@@ -108,4 +108,18 @@ def test_init_from_a_released_run_splits_as_it_did_and_doubts_a_rename():
     assert "Warning" not in run.text and run.checkpoint()["config"]["data"]["split_by"] == "path"
     assert "nothing was trained" in train(base=base).text
     (saved / "photos/cat").rename(saved / "photos/cats")
-    assert "no list of its training images" in train(base=base, name="renamed").text
+    assert "no full list of its training images" in train(base=base, name="renamed").text
+
+
+def test_init_from_splits_as_the_earlier_run_did_also_beside_a_test_folder():
+    photo_folder("set", [("train", 10), ("test", 2)])
+    first = train("data.root=set", "data.split_by=path", base=PHOTOS, name="first")
+    assert train("data.root=set", f"init_from={first.path}", base=PHOTOS).meta["data"] == first.meta["data"]
+
+
+def test_an_unknown_past_stays_unknown():
+    saved = Path(shutil.copytree(ROOT / "tests/fixtures/format-1", "saved"))
+    other = photo_folder("other", classes={"cat": (9, 9, 9), "dog": (99, 99, 99)})
+    run = train(f"data.root={other}", "model.widths=[4]", "init_from=saved/folder", base=PHOTOS)
+    assert "no full list" in cli("eval", run.path, f"data.root={saved / 'photos'}").text
+    assert "Warning" not in cli("eval", run.path).text

@@ -133,6 +133,7 @@ def test_a_later_version_with_more_keys_trains_nothing_again_and_compares_as_bef
     *texts, rest = done.stdout.split("@ 0\n")
     assert [text.count("Training") for text in texts] == [0, 0, 0, 2, 0, 0, 1, 1, 1] and not rest, done.stdout
     same, grown = (json.loads(texts[index].splitlines()[-1]) for index in (2, 5))
+    assert not before["counts_images"] and "seeds alone" in before["verdict"]
     assert same == before and [arm["n"] for arm in grown["arms"]] == [3, 3]
     assert len([name for name in os.listdir("saved/fair") if "=" in name and name not in jobs]) == 2
     places = ("fair/optimizer=sgd,seed=3", "classifier", "folder", "new")

@@ -80,3 +80,22 @@ def test_a_damaged_line_is_said_and_kept_aside():
     run = train("trainer.log_every_steps=1")
     assert "line 2 is damaged" in run.text and run.column("step") == [1, 3, 4, 5, 6, 7, 8]
     assert (RUN / "metrics.jsonl.damaged").read_text() == damaged
+
+
+def test_a_config_that_is_cut_anywhere_is_rebuilt():
+    settings = train("trainer.amp=bf16", "trainer.ema_decay=0.9", "trainer.stop_after_steps=2").checkpoint()["config"]
+    text = (RUN / "config.yaml").read_text()
+    for end in range(1, len(text) - 1, 37):
+        (RUN / "config.yaml").write_text(text[:end])
+        assert runner.Run(RUN).config == settings, text[:end]
+
+
+def test_a_lost_meta_or_manifest_leaves_the_arms_their_names():
+    command = ("-m", *TINY, "optimizer=sgd,adam", "seed=0,1", "name=sweep")
+    cli(*command)
+    for name in ("optimizer=sgd,seed=0/meta.json", "sweep.json"):
+        Path("outputs/sweep", name).write_text("")
+        arms = cli("compare", "outputs/sweep", "--json").json["arms"]
+        assert {arm["label"]: arm["n"] for arm in arms} == {"optimizer=sgd": 2, "optimizer=adam": 2}
+        assert "Training" not in cli(*command).text
+    assert "Training" not in cli("resume", "outputs/sweep").text
