@@ -5,7 +5,7 @@ defaults:
   - _self_
 
 tune:
-  trials: 16  # for each arm; all run a third of the schedule, and the best three eighths finish
+  trials: 16  # for each arm; all run a third of the schedule, and three eighths finish
   space:      # each key's lowest and highest factor of the arm's own value; null takes a key out
     lr_scale: [0.1, 10]
     optimizer:

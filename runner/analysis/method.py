@@ -50,7 +50,8 @@ def _tuning(c: Comparison) -> str:
     if c.rule.looks:
         how = (
             " The trials were scrambled Sobol points on a log scale around each arm's default. All ran a third of the "
-            "schedule, and the best three eighths finished. A range whose best trial lay near an end was extended "
-            "tenfold, at most twice."
+            "schedule, and three eighths finished: the best at that point, and some with learning rates beyond the "
+            "best finished trial's if that was the highest or lowest. A range whose best trial lay near an end was "
+            "extended tenfold, at most twice."
         )
     return f"Each arm had {each} trials to tune {keys}, on a seed that the comparison does not use.{how}"

@@ -60,7 +60,7 @@ def _lead(c: Comparison, gap: Estimate) -> str:
 
 
 def _speed(arm: Arm, other: Arm) -> str:
-    """How the arm's time compares, to follow "takes" or "is"; nothing if the runs show no difference."""
+    """How the arm's time compares, to follow "trains"; nothing if the runs show no difference."""
     if not (ratio := speed_ratio(arm, other)):
         return ""
     caveat = " on this CPU, which emulates 16-bit arithmetic" if is_emulated(arm) or is_emulated(other) else ""

@@ -98,7 +98,7 @@ class Dispatcher:
         return [outcomes[job.directory.name] for job in jobs]
 
     def prune(self, outcomes: Sequence[Outcome]) -> None:
-        """Trials that are paused at their cut stay there."""
+        """Those of the trials that are still paused at their cut stay there."""
         for outcome in outcomes:
             run = RunDirectory(outcome.directory)
             if (summary := run.summary())["status"] not in ENDED:

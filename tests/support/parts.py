@@ -147,15 +147,16 @@ class Dial(runner.Task):
 
     monitor = "val/score"
 
-    def __init__(self, skill, best_lr):
-        self.skill, self.best_lr = skill, best_lr
+    def __init__(self, skill, best_lr, best_first_lr=None):
+        self.skill, self.best_lr, self.best_first_lr = skill, best_lr, best_first_lr
 
     def losses(self, model, batch):
         model.steps += 1
         return {"turn": model.turn}
 
     def predict(self, model, batch):
-        distance = abs(np.log10(-model.turn.item() / model.steps.item() / self.best_lr)) if self.best_lr else 0
+        best = self.best_first_lr if self.best_first_lr and model.steps == 1 else self.best_lr
+        distance = abs(np.log10(-model.turn.item() / model.steps.item() / best)) if best else 0
         luck = random.Random(f"{model.luck.item()} {self.skill} {self.best_lr}").gauss(0, 0.006)
         return 0.5 + self.skill + luck - 0.1 * distance
 

@@ -58,6 +58,15 @@ def test_a_paused_round_gives_no_verdict():
     assert "next round waits" in text and "To finish the sweep" in text and verdict()["winner"] is None
 
 
+@pytest.mark.parametrize(("at_the_cut", "at_the_end"), [(0.012, 0.15), (0.2, 0.017)])
+def test_a_study_finds_an_lr_that_looks_poor_at_the_cut(at_the_cut, at_the_end):
+    lrs = (f"+task.best_first_lr={at_the_cut}", f"task.best_lr={at_the_end}")
+    cli(*dial("sweeps=study", *lrs, "decide.seeds=[2]", "tune.space.optimizer.weight_decay=null"))
+    assert at_the_end / 1.7 < verdict()["arms"][0]["lr"] < at_the_end * 1.7
+    statuses = [job.summary["status"] for name, job in jobs().items() if name.startswith("trial")]
+    assert statuses.count("finished") / len(statuses) == 3 / 8
+
+
 STUDY = (
     "sweeps=study",
     "task.best_lr=0.05,1.5",

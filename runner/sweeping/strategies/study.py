@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 _CUT = Fraction(1, 3)
 _FINISHED = Fraction(3, 8)
 _WIDENINGS = 2
+_RATES = ("lr_scale", "optimizer.lr")
 
 Values = dict[str, float]
 
@@ -34,6 +35,7 @@ class _Tuning:
     arm: Point
     spans: dict[str, Span]  # all that has been searched
     next_spans: dict[str, Span]
+    completed: list[Values] = field(default_factory=list)  # taken past the cut, even if they then diverged
     results: list[tuple[float, Values]] = field(default_factory=list)
 
     @property
@@ -44,6 +46,22 @@ class _Tuning:
         highest = max(score for score, _ in self.results)
         top = sorted((values for score, values in self.results if score == highest), key=lambda v: list(v.values()))
         return top[(len(top) - 1) // 2]
+
+    def second_choice(self, paused: Mapping[int, Values], count: int) -> list[int]:
+        """`count` of the paused trials, which come in order of merit at the cut.
+
+        The cut comes before the lr has decayed, so it can drop every lr above some value, the best one too. If the best
+        finished trial has the highest or lowest lr of those finished, the choice is spread over the lrs beyond it.
+        """
+        beyond: list[int] = []
+        if rate := next((key for key in _RATES if key in self.spans), None):
+            best = self.best[rate]
+            for sign in (1, -1):
+                if not beyond and all(sign * values[rate] <= sign * best for values in self.completed):
+                    beyond = [index for index, values in paused.items() if sign * values[rate] > sign * best]
+            beyond.sort(key=lambda index: paused[index][rate])
+        spread = [beyond[(place + 1) * len(beyond) // (count + 1)] for place in range(count)] if beyond else []
+        return list(dict.fromkeys([*spread, *paused]))[:count]
 
 
 class Study(Decide):
@@ -118,16 +136,24 @@ class Study(Decide):
         outcomes = dispatcher.run([replace(trial, cut=_CUT) for trial in trials])
         if any(outcome.status not in SCORED and not _cut_of(outcome) for outcome in outcomes):
             return False
-        scores, chosen = [_score_at_cut(outcome) for outcome in outcomes], []
-        for tuning in tunings:
-            own = {i: score for i, score in enumerate(scores) if candidates[i][0] is tuning and score is not None}
-            chosen += sorted(own, key=lambda index: -own[index])[: int(_FINISHED * len(points))]
-        dispatcher.prune([outcome for index, outcome in enumerate(outcomes) if index not in chosen])
-        finished = dispatcher.run([trials[index] for index in chosen])
-        for index, outcome in zip(chosen, finished, strict=True):
-            if (score := goodness(outcome, None)) is not None:
-                candidates[index][0].results.append((score, candidates[index][1]))
-        return all(outcome.status in SCORED for outcome in finished)
+        scores = {i: score for i, outcome in enumerate(outcomes) if (score := _score_at_cut(outcome)) is not None}
+        paused = {i: candidates[i] for i in sorted(scores, key=lambda index: -scores[index])}
+        places = int(_FINISHED * len(points))
+        for is_second, count in enumerate((places - places // 3, places // 3)):
+            chosen = []
+            for tuning in tunings:
+                own = {index: values for index, (owner, values) in paused.items() if owner is tuning}
+                chosen += tuning.second_choice(own, count) if is_second else list(own)[:count]
+            finished = dispatcher.run([trials[index] for index in chosen]) if chosen else []
+            if any(outcome.status not in SCORED for outcome in finished):
+                return False
+            for index, outcome in zip(chosen, finished, strict=True):
+                tuning, values = paused.pop(index)
+                tuning.completed.append(values)
+                if (score := goodness(outcome, None)) is not None:
+                    tuning.results.append((score, values))
+        dispatcher.prune(outcomes)
+        return True
 
     def _tuning_trial(self, tuning: _Tuning, values: Values) -> Trial:
         untuned = {key: span.own for key, span in tuning.spans.items()}
