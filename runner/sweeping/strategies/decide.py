@@ -52,10 +52,10 @@ class Decide(Strategy):
         return len(self.plan.samples) * self._rounds["seeds"][-1]
 
     def run(self, dispatcher: Dispatcher) -> None:
-        self._fix_the_rounds(dispatcher)
-        self._run_rounds(dispatcher, [{} for _ in self.plan.samples])
+        self.fix_the_rounds(dispatcher)
+        self.run_rounds(dispatcher, [{} for _ in self.plan.samples])
 
-    def _fix_the_rounds(self, dispatcher: Dispatcher) -> None:
+    def fix_the_rounds(self, dispatcher: Dispatcher) -> None:
         """Looks or a margin that are chosen after seeing the scores would void the error rates."""
         saved = dispatcher.manifest.notes.setdefault("rounds", self._rounds)
         changed = [key for key in ("margin", "seeds", "first_seed") if saved[key] != self._rounds[key]]
@@ -70,7 +70,7 @@ class Decide(Strategy):
         self._rounds |= {"changed": True} if saved.get("changed") else {}
         dispatcher.manifest.notes["rounds"] = self._rounds
 
-    def _run_rounds(self, dispatcher: Dispatcher, tuned: Sequence[Mapping[str, Any]]) -> None:
+    def run_rounds(self, dispatcher: Dispatcher, tuned: Sequence[Mapping[str, Any]]) -> None:
         """`tuned` holds the values that each arm runs with."""
         arms, first, done = self.plan.samples, self._rounds["first_seed"], 0
         alive = list(range(len(arms)))

@@ -86,7 +86,7 @@ class Study(Decide):
         return len(self.plan.samples) * sum(self._batches) + super().most_runs
 
     def run(self, dispatcher: Dispatcher) -> None:
-        self._fix_the_rounds(dispatcher)
+        self.fix_the_rounds(dispatcher)
         tunings = [_Tuning(arm, spans, spans) for arm, spans in zip(self.plan.samples, self._spans, strict=True)]
         points = self._points(dispatcher.manifest.notes)
         for number, count in enumerate(self._batches):
@@ -100,7 +100,7 @@ class Study(Decide):
                 return
         for tuning in tunings:
             log.info(f"Tuned {tuning.arm.arm}: {' '.join(f'{key}={value:g}' for key, value in tuning.best.items())}")
-        self._run_rounds(dispatcher, [tuning.best for tuning in tunings])
+        self.run_rounds(dispatcher, [tuning.best for tuning in tunings])
 
     def _spans_of(self, arm: Point) -> dict[str, Span]:
         spans = {}
