@@ -1,7 +1,13 @@
-"""A bounded cache of decoded images, shared with forked loader workers."""
+"""A bounded cache of decoded images, shared with the loader workers."""
 
 import mmap
+import os
+import sys
+import tempfile
+import uuid
+import weakref
 from collections.abc import Callable
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -20,14 +26,14 @@ class ImageCache:
         """`sizes` holds the most bytes that each image can need."""
         starts = np.concatenate([[0], np.cumsum((sizes + _HEADER + 15) // 16 * 16)])
         self._starts = starts[starts <= budget_mb * 2**20]
-        self._memory = mmap.mmap(-1, int(self._starts[-1])) if len(self._starts) > 1 else None
+        self._memory = _SharedBytes(int(self._starts[-1])) if len(self._starts) > 1 else None
 
     def get(self, index: int, decode: Callable[[int], torch.Tensor]) -> torch.Tensor:
         """The uint8 image. A hit and a miss have the same pixels and layout."""
         if self._memory is None or index + 1 >= len(self._starts):
             return interleaved(decode(index))
         start, end = self._starts[index : index + 2]
-        slot = np.frombuffer(self._memory, np.uint8, end - start, start)
+        slot = np.frombuffer(self._memory.map, np.uint8, end - start, start)
         header, pixels = slot[:_HEADER].view(np.int32), slot[_HEADER:]
         if header[0]:
             height, width, channels = header[1:].tolist()
@@ -42,8 +48,32 @@ class ImageCache:
             header[0] = 1  # last, so that no reader sees half an image
         return image
 
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_memory": None}  # where workers are spawned, they go without
+
+class _SharedBytes:
+    """Zeroed memory that a spawned worker can open too. Unlike /dev/shm it has no small limit, and no name to leak."""
+
+    def __init__(self, size: int, handle: Any = None) -> None:
+        self._size = size
+        if sys.platform == "win32":
+            self._handle = handle or uuid.uuid4().hex
+            self.map = mmap.mmap(-1, size, self._handle)
+            return
+        self._handle = handle.detach() if handle else _empty_file(size)
+        weakref.finalize(self, os.close, self._handle)
+        self.map = mmap.mmap(self._handle, size)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SharedBytes, (self._size, self._handle if sys.platform == "win32" else reduction.DupFd(self._handle))
+
+
+def _empty_file(size: int) -> int:
+    if hasattr(os, "memfd_create"):
+        descriptor = os.memfd_create("image-cache")
+    else:
+        descriptor, name = tempfile.mkstemp()
+        os.unlink(name)
+    os.ftruncate(descriptor, size)
+    return descriptor
 
 
 def interleaved(image: torch.Tensor) -> torch.Tensor:
