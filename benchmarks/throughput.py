@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -132,11 +133,12 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
     from runner.jobs.single import make_job
 
     overrides = prepare(
-        [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2"], sweeping=False
+        [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2", f"data.workers={workers}"],
+        sweeping=False,
     )
     config = make_job(composer := Composer(), composer.compose(overrides), []).config
-    built = build.build_experiment(config, build.load_data(config), build.Placement(contenders.device(), workers))
-    with reusing_memory():  # as in a run
+    built = build.build_experiment(config, build.load_data(config), build.Placement(contenders.device()))
+    with reusing_memory(), closing(built.workers):  # as in a run
         batches = (step[0] for step in built.train_batches.from_step(0))
         return _two_epochs(batches, int(built.state.clock.steps_per_epoch))
 

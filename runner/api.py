@@ -7,13 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
 from hydra.types import RunMode
 
 from runner.config.compose import Composer
 from runner.config.overrides import prepare
-from runner.errors import Interrupted, RunError, UserError, explained
+from runner.errors import MAIN_GUARD, Interrupted, RunError, UserError, explained
 from runner.jobs.single import train_composed
 from runner.status import Status
 from runner.storage.directory import RunDirectory
@@ -145,7 +146,7 @@ def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
     Raises UserError for bad config or data, and RunError if the run diverges. An interrupt saves a
     checkpoint and then raises KeyboardInterrupt.
     """
-    composer = Composer([Path(config_dir)] if config_dir else [])
+    composer = _composer(config_dir)
     with logging_to_terminal():
         config = composer.compose(prepare(overrides, sweeping=False))
         if config.hydra.mode == RunMode.MULTIRUN:
@@ -178,7 +179,7 @@ def sweep(*overrides: str, config_dir: PathLike | None = None) -> Verdict:
     """
     from runner.sweeping.sweep import run_sweep
 
-    composer = Composer([Path(config_dir)] if config_dir else [])
+    composer = _composer(config_dir)
     with logging_to_terminal(), _raising_clearly():
         config = composer.compose(prepare(overrides, sweeping=True), RunMode.MULTIRUN)
         result = run_sweep(composer, config, ["-m", *overrides])
@@ -205,6 +206,16 @@ def compare(
     folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
     with logging_to_terminal():
         return Verdict(compare_runs(load_records(folders), Question(by, metric, mode, at, baseline, margin)))
+
+
+def _composer(config_dir: PathLike | None) -> Composer:
+    if any(
+        frame.f_globals.get("__name__") == "__mp_main__" and frame.f_code.co_name == "<module>"
+        for frame, _ in walk_stack(None)
+    ):
+        # Otherwise the message would be about the lock, which the parent process holds.
+        raise UserError(MAIN_GUARD)
+    return Composer([Path(config_dir)] if config_dir else [])
 
 
 @contextmanager

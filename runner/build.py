@@ -24,6 +24,7 @@ from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Preprocessing, Sizes, View
 from runner.data.readers.own import as_source
 from runner.data.splits import Source, Split
+from runner.data.workers import Workers
 from runner.errors import UserError
 from runner.loggers.interface import Loggers
 from runner.metrics import natural_mode
@@ -37,6 +38,7 @@ from runner.status import Status
 from runner.storage.checkpoints import Checkpoint
 from runner.storage.directory import RunDirectory
 from runner.tasks.task import Task
+from runner.training import hardware
 from runner.training.ema import Ema
 from runner.training.loop import Cadence
 from runner.training.monitor import Monitor
@@ -56,8 +58,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
-    workers: int
     world: World = World()  # noqa: RUF009
+    sharers: int = 1  # the processes that train on this machine at once
 
 
 @dataclass
@@ -71,6 +73,7 @@ class Experiment:
     eval_precision: Precision
     monitor: Monitor
     cadence: Cadence
+    workers: Workers  # for the owner to close
 
     def checkpoint_header(self) -> dict[str, Any]:
         """All that evaluation and prediction need, so that a checkpoint stands alone."""
@@ -161,13 +164,18 @@ def build_experiment(
     place_model(config, model, place.device)
 
     order = _build_order(config, train)
-    share = 1 / sum(len(data.splits[name]) for name in ("train", "val"))  # of the cache, for each image
-    loader = _loader(config, train, preprocessing, task, place, True, share * len(train))
+    workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
+    cache_mb = config.node("data").get("cache_mb")
+    cache_mb = hardware.choose_cache_mb(place.sharers) if cache_mb is None else cache_mb
+    share = cache_mb / sum(len(data.splits[name]) for name in ("train", "val"))  # for each image
+    loader = _loader(config, train, preprocessing, task, place, workers, True, share * len(train))
     train_batches = TrainBatches(
         loader, order, config.seed, config.trainer.accumulate, place.world.rank, place.world.size, train.name
     )
     eval_batches = {
-        name: build_eval_batches(config, split, preprocessing, task, place, share * len(split) * (name == "val"))
+        name: build_eval_batches(
+            config, split, preprocessing, task, place, workers, share * len(split) * (name == "val")
+        )
         for name, split in data.splits.items()
         if name != "train"
     }
@@ -186,6 +194,7 @@ def build_experiment(
         Precision(trainer.eval_amp, place.device),
         monitor,
         Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.checkpoint_every_steps),
+        workers,
     )
 
 
@@ -228,12 +237,24 @@ def build_task(config: Config, classes: list[str]) -> Task:
     return task
 
 
+def build_workers(config: Config, place: Placement, images: int) -> Workers:
+    count = config.data.workers
+    count = hardware.choose_workers(place.device, place.sharers, images) if count is None else count
+    return Workers(count, pin_memory=place.device.type == "cuda")
+
+
 def build_eval_batches(
-    config: Config, split: Split, preprocessing: Preprocessing, task: Task, place: Placement, cache_share: float = 0
+    config: Config,
+    split: Split,
+    preprocessing: Preprocessing,
+    task: Task,
+    place: Placement,
+    workers: Workers,
+    cache_mb: float = 0,
 ) -> EvalBatches:
     # Not divided by the ranks: a batch's rounding, and so the score, must not depend on them.
     size = config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
-    return EvalBatches(_loader(config, split, preprocessing, task, place, False, cache_share), size)
+    return EvalBatches(_loader(config, split, preprocessing, task, place, workers, False, cache_mb), size)
 
 
 def build_loggers(
@@ -279,14 +300,10 @@ def _initial_model(
     def fresh(classes: int, details: dict[str, Any]) -> tuple[nn.Module, Weights | None]:
         model, weights = build_model(config, classes, details, preprocessing)
         if unshaped(model):
-            on_cpu = Placement(torch.device("cpu"), 0)
+            on_cpu = Placement(torch.device("cpu"))
             first = data.splits["val"].take(np.arange(1))
             (batch,) = build_eval_batches(
-                config.with_values({"data.workers": 0, "trainer.channels_last": False}),
-                first,
-                preprocessing,
-                task,
-                on_cpu,
+                config.with_values({"trainer.channels_last": False}), first, preprocessing, task, on_cpu, Workers(0)
             ).shard()
             seed_globals(derive(config.seed, "lazy weights"))
             shape_lazy_layers(model, lambda: task.predict(model, batch))
@@ -390,8 +407,9 @@ def _loader(
     preprocessing: Preprocessing,
     task: Task,
     place: Placement,
+    workers: Workers,
     training: bool,
-    cache_share: float,
+    cache_mb: float,
 ) -> Loader:
     view = data_options(
         View,
@@ -401,8 +419,7 @@ def _loader(
         channels_last=_channels_last(config),
         training=training,
         augment=config.data.augment if training else "none",
-        cache_mb=config.node("data").get("cache_mb", 0) * cache_share,
+        cache_mb=cache_mb,
     )
     collate = None if type(task).collate is Task.collate else task.collate
-    workers = place.workers if config.data.workers is None else config.data.workers
     return Loader(split.dataset(view), collate, place.device, workers)

@@ -5,6 +5,11 @@ import errno
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+MAIN_GUARD = (
+    "Where loader processes are spawned, each runs your script again. Put its work under "
+    '`if __name__ == "__main__":`, or set data.workers=0.'
+)
+
 
 class UserError(Exception):
     """Bad config or data. The message says what, where and how to mend it. Exit code 2."""

@@ -3,15 +3,17 @@
 import contextlib
 import ctypes
 import math
+import multiprocessing
 import os
 import platform
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
+
+import psutil
 
 T = TypeVar("T")
 
@@ -40,14 +42,22 @@ def in_threads(work: Callable[[int], T], indices: range) -> Iterator[T]:
 
 
 def resident_mb() -> float:
-    """The process's memory now, or its peak where the system does not tell the present figure."""
-    with contextlib.suppress(OSError):
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-    if sys.platform == "win32":
-        return math.nan
-    import resource
+    return psutil.Process().memory_info().rss / 2**20
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+def free_mb() -> float:
+    """The memory that this process may still take. A container or Slurm often grants less than is free."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            group = Path(name.lstrip("/"))
+            for folder in [group, *group.parents] if controllers in ("", "memory") else ():
+                file = "memory.limit_in_bytes" if controllers else "memory.max"
+                with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
+                    limit = int(Path("/sys/fs/cgroup", controllers, folder, file).read_text())
+                    free = min(free, limit - psutil.Process().memory_info().rss)
+    return max(0, free) / 2**20
 
 
 @contextlib.contextmanager
@@ -70,10 +80,10 @@ def reusing_memory() -> Iterator[None]:
 
 def exit_with_parent() -> None:
     """Ends this helper process when its parent is killed, so that it holds no lock and no core."""
-    parent = os.getppid()
+    parent, starter = os.getppid(), multiprocessing.parent_process()  # under forkserver they are not the same
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while os.getppid() == parent and (starter is None or psutil.pid_exists(starter.pid or 0)):
             time.sleep(0.2)
         os._exit(1)
 

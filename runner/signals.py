@@ -23,3 +23,16 @@ def handling(handler: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNA
     finally:
         for number, earlier in before.items():
             signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """Holds the signals back until the block ends. A process that starts in it holds them back for good."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -31,6 +31,7 @@ def norm_bases():
 def pytree():
     """Walks a user's nested batch, as torch's own documentation does."""
     assert _pytree.tree_leaves({"a": (1, [2]), "b": 3}) == [1, 2, 3]
+    assert _pytree.tree_map(str, {"a": (1, [2])}) == {"a": ("1", ["2"])}
 
 
 def dispatch():

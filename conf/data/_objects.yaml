@@ -6,4 +6,4 @@ image_size: 800         # the shorter side
 max_size: null          # the limit of the longer side; null is 5/3 of image_size
 flip: true              # basic augmentation mirrors half of the images
 scale_range: [0.8, 1.2] # basic augmentation multiplies both sizes by a factor in this range
-cache_mb: 2048          # memory for decoded images, for each rank
+cache_mb: null          # memory for decoded images, for each rank; null is its share of a quarter of what is free

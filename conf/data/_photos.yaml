@@ -8,6 +8,6 @@ min_crop_area: 0.35     # a training crop covers at least this share of the imag
 eval_size: null         # side of the evaluation crop; null is image_size
 eval_crop: 0.875        # share of the shorter side that the evaluation crop keeps
 shrink: 1.5             # training images are first shrunk to this many times image_size; null never shrinks
-cache_mb: 2048          # memory for decoded images, for each rank
+cache_mb: null          # memory for decoded images, for each rank; null is its share of a quarter of what is free
 skip_unreadable: false  # leave out damaged or missing images, and count them
 split_by: null          # what chooses the held-out images: content or path; null is content, or as init_from's run did

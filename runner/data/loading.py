@@ -1,26 +1,23 @@
 """Makes batches on the training device. A batch depends on its position alone, never on the workers."""
 
-import signal
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cache
-from multiprocessing import connection
 from typing import Any
 
 import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import default_collate
 
 from runner.clock import ceil_div
 from runner.data.order import Order
 from runner.data.preprocessing import Prepared
 from runner.data.tensors import DRAWS_PER_SAMPLE, TensorImages
+from runner.data.workers import Workers
 from runner.errors import UserError
-from runner.machine import exit_with_parent
 from runner.seeds import derive, seed_globals
-from runner.signals import STOP_SIGNALS
 
 Request = list[tuple[int, int]]  # a dataset index and a seed for each sample of a batch
 
@@ -36,55 +33,28 @@ def move(batch: Any, device: torch.device) -> Any:
     return batch
 
 
-@dataclass
 class Loader:
-    dataset: Any
-    collate: Callable[[list[Any]], Any] | None  # None leaves it to the dataset
-    device: torch.device
-    workers: int
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Any] | None, device: torch.device, workers: Workers
+    ) -> None:
+        """Without `collate`, the dataset's own or torch's is used."""
+        self.dataset, self._device, self._workers = dataset, device, workers
+        self._prepared = dataset if isinstance(dataset, Prepared) else None
+        self._maker = _BatchMaker(dataset, collate or (default_collate if self._prepared is None else dataset.collate))
+        self._number = None if isinstance(dataset, TensorImages) or not workers.count else workers.add(self._maker)
 
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Generator[Any, None, None]:
-        prepared = self.dataset if isinstance(self.dataset, Prepared) else None
-        maker = _BatchMaker(
-            self.dataset, self.collate or (prepared.collate if prepared is not None else default_collate)
-        )
-        made = _made_here(maker, requests) if in_process or not self.workers else self._made_by_workers(maker, requests)
+        here = in_process or self._number is None
+        made = _made_here(self._maker, requests) if here else self._workers.made(self._number or 0, requests)
         with closing(made):
             for batch in made:
                 if isinstance(batch, UserError):
                     raise batch
-                batch = batch if self.device.type == "cpu" else move(batch, self.device)
-                if prepared is not None:
+                batch = batch if self._device.type == "cpu" else move(batch, self._device)
+                if self._prepared is not None:
                     with _openmp().limit(limits=1):  # idle OpenMP threads spin, on cores that the workers need
-                        batch = prepared.finish(batch)
+                        batch = self._prepared.finish(batch)
                 yield batch
-
-    def _made_by_workers(self, maker: "_BatchMaker", requests: Iterable[Request]) -> Generator[Any, None, None]:
-        loader = DataLoader(
-            maker,
-            batch_size=None,
-            sampler=requests,
-            collate_fn=_unchanged,
-            num_workers=self.workers,
-            worker_init_fn=_start_worker,
-            pin_memory=self.device.type == "cuda",
-            prefetch_factor=4,
-            generator=torch.Generator(),  # or starting it would draw from the global generator
-        )
-        batches: Any = iter(loader)
-        try:
-            yield from batches
-        except (ConnectionError, EOFError, FileNotFoundError) as error:
-            # A batch is fetched through its worker's socket, which breaks a moment before torch sees the death.
-            pids = {worker.sentinel: worker.pid for worker in batches._workers}
-            if dead := connection.wait(list(pids), timeout=2):
-                raise RuntimeError(f"DataLoader worker (pid {pids[dead[0]]}) exited unexpectedly") from error
-            raise
-        finally:
-            batches._shutdown_workers()
-            for worker in batches._workers:
-                worker.kill()  # they ignore the SIGTERM with which torch ends a slow one
-                worker.join()
 
 
 @dataclass
@@ -154,11 +124,11 @@ class EvalBatches:
 
 
 @dataclass
-class _BatchMaker(Dataset[Any]):
+class _BatchMaker:
     dataset: Any
     collate: Callable[[list[Any]], Any]
 
-    def __getitem__(self, request: Request) -> Any:
+    def __call__(self, request: Request) -> Any:
         samples = []
         try:
             for index, seed in request:
@@ -174,7 +144,7 @@ def _made_here(maker: _BatchMaker, requests: Iterable[Request]) -> Generator[Any
         # One thread, as in a worker, because a parallel sum rounds differently.
         # torch.set_num_threads would empty oneDNN's kernel cache at every step.
         with _openmp().limit(limits=1):
-            batch = maker[request]
+            batch = maker(request)
         yield batch
 
 
@@ -182,14 +152,3 @@ def _made_here(maker: _BatchMaker, requests: Iterable[Request]) -> Generator[Any
 def _openmp() -> Any:
     torch.get_num_threads()  # torch sets OpenMP's count on first use, which would undo the limit
     return ThreadpoolController().select(user_api="openmp")
-
-
-def _start_worker(worker: int) -> None:
-    # A terminal or Slurm signals the whole group. The main process needs its workers until it has saved.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    exit_with_parent()
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

@@ -45,11 +45,8 @@ class Evaluation:
 def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
     data = _load(trained, split_name)
     split = data.splits[split_name]
-    batches = build.build_eval_batches(
-        trained.config, split, _preprocessing(trained, split), trained.task, trained.place
-    )
     predictions = []
-    with trained.running(), progress_bar(len(batches)) as bar:
+    with trained.running(split, _preprocessing(trained, split)) as batches, progress_bar(len(batches)) as bar:
         for predicted in predictions_of(trained.model, trained.task, batches, trained.precision, trained.place.world):
             predictions.append(predicted)
             bar.advance(bar.task_ids[0])

@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,9 @@ from runner.config.saved import foreign_code, reopen, require_secrets, require_t
 from runner.config.schema import Config
 from runner.config.targets import allow_saved_imports
 from runner.config.tree import Settings, get, put, under
+from runner.data.loading import EvalBatches
 from runner.data.preprocessing import Preprocessing
+from runner.data.splits import Split
 from runner.errors import UserError
 from runner.machine import available_cores
 from runner.models.weights import normalise_as
@@ -71,11 +73,14 @@ class Trained:
         return {"classes": self.classes, **self.checkpoint["class_details"], **options}
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """With the threads of training, where this machine has them, so that the rounding is the same."""
+    def running(self, split: Split, preprocessing: Preprocessing) -> Iterator[EvalBatches]:
+        """The split's batches, under training's thread count if this machine allows, so that they round alike."""
         trainer = self.config.trainer
-        with hardware.torch_switches(min(trainer.threads or 1, available_cores()), trainer.deterministic):
-            yield
+        with (
+            hardware.torch_switches(min(trainer.threads or 1, available_cores()), trainer.deterministic),
+            closing(build.build_workers(self.config, self.place, len(split))) as workers,
+        ):
+            yield build.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
 
 
 def open_trained(
@@ -125,9 +130,7 @@ def open_trained(
     task = build.build_task(config, checkpoint["classes"])
     resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
     resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
-    return Trained(
-        file, checkpoint, config, model.eval(), task, Placement(device, hardware.choose_workers(device, 1)), resized
-    )
+    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized)
 
 
 def _for_inference(saved: Settings) -> Settings:

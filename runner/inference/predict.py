@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from runner import build
 from runner.data.checks import damaged_images
 from runner.data.images import read_image
 from runner.data.listing import DRAWN, is_image_name, walk_files
@@ -59,11 +58,10 @@ def predict_files(
         )
     store = _readable(DiskStore(Path(), Names(files)), skip_unreadable)
     split = unlabelled_split(store, trained.preprocessing, trained.classes)
-    batches = build.build_eval_batches(trained.config, split, trained.preprocessing, task, trained.place)
     context = trained.context(min_score=min_score)
     predictions: list[Prediction] = []
     log.info(f"Predicting on {len(store):,} image(s).")
-    with trained.running(), progress_bar(len(store)) as bar:
+    with trained.running(split, trained.preprocessing) as batches, progress_bar(len(store)) as bar:
         for batch in predictions_of(trained.model, task, batches, trained.precision, trained.place.world):
             for record in task.prediction_records(batch, context):
                 file = store.names[len(predictions)]

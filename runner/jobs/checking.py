@@ -91,18 +91,19 @@ class Checker:
         for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
         with hardware.torch_switches(trainer.threads or hardware.choose_threads(1), trainer.deterministic):
-            experiment = build.build_experiment(
-                alone, data, Placement(hardware.choose_device(trainer.device), 0), earlier
-            )
+            experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
             t = experiment.state
             start = time.perf_counter()
             with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:
                 take_step(t, next(batches))
             t.check_finite()
             seconds = time.perf_counter() - start
-            with closing(
-                predictions_of(t.model, t.task, experiment.eval_batches["val"], experiment.eval_precision, t.world)
-            ) as predictions:
+            with (
+                closing(experiment.workers),
+                closing(
+                    predictions_of(t.model, t.task, experiment.eval_batches["val"], experiment.eval_precision, t.world)
+                ) as predictions,
+            ):
                 next(predictions)
         groups = [
             {

@@ -74,9 +74,10 @@ class Session:
                     log.warning(warning)
                 slot = job.sweep.slot if job.sweep else 0
                 device = hardware.choose_device(trainer.device, slot * world.local_size + world.local_rank)
-                place = Placement(device, hardware.choose_workers(device, sharers), world)
+                place = Placement(device, world, sharers)
                 self.experiment, changes = set_up(job, start, run, place)
             e = self.experiment
+            stack.callback(e.workers.close)
             if world.leads:
                 facts = {
                     "device": hardware.device_name(device),

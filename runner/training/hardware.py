@@ -6,8 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
+from runner.data.workers import start_method
 from runner.errors import UserError
-from runner.machine import available_cores, reusing_memory
+from runner.machine import available_cores, free_mb, reusing_memory
 
 _TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS; read before any job changes it
 
@@ -37,10 +38,18 @@ def choose_threads(sharers: int) -> int:
     return max(1, min(_TORCH_THREADS, available_cores() // sharers))
 
 
-def choose_workers(device: torch.device, sharers: int) -> int:
+def choose_workers(device: torch.device, sharers: int, images: int) -> int:
+    """For loading that many images in all, on a machine that `sharers` processes train on."""
     cores = available_cores() // sharers
     # On a CPU a worker takes its core from the model, so a small machine is faster with none.
-    return max(0, min(8, cores // 4 if device.type == "cpu" else cores - 1))
+    spare = cores // 4 if device.type == "cpu" else cores - 1
+    # A spawned worker imports torch anew, which takes seconds and most of a gigabyte.
+    least_work, megabytes = (200, 200) if start_method() == "fork" else (5000, 1000)
+    return max(0, min(spare, images // least_work, int(free_mb() / 2 / sharers / megabytes)))
+
+
+def choose_cache_mb(sharers: int) -> float:
+    return free_mb() / 4 / sharers
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 import random
 from collections import namedtuple
+from contextlib import closing
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from runner.data.cache import ImageCache
 from runner.data.loading import Loader, TrainBatches, move
 from runner.data.order import Order
 from runner.data.samplers import EpochSampler
+from runner.data.workers import Workers
 from support import assert_same_run, train
 from support.data import PHOTOS, photo_folder
 
@@ -26,10 +28,10 @@ class Draws:
 
 def batches(dataset, workers=0, start=0, accumulate=1):
     order = Order(EpochSampler(4, 2, 0), Clock(4, 2, 4), 4)
-    loader = Loader(dataset, default_collate, torch.device("cpu"), workers)
-    return torch.cat(
-        [part for step in TrainBatches(loader, order, 0, accumulate, 0, 1, str).from_step(start) for part in step]
-    )
+    loader = Loader(dataset, default_collate, torch.device("cpu"), pool := Workers(workers))
+    with closing(pool):
+        steps = TrainBatches(loader, order, 0, accumulate, 0, 1, str).from_step(start)
+        return torch.cat([part for step in steps for part in step])
 
 
 def test_draws_differ_by_sample_and_epoch_but_not_by_workers_or_threads():

@@ -45,6 +45,24 @@ class Points(torch.utils.data.Dataset):
         return self.images[index] + noise, int(self.targets[index])
 
 
+def noting_workers(root):
+    """A reader whose files note the process that opens each."""
+    from runner import components
+
+    source = components.image_folder(root)
+    for split in source.splits.values():
+        split.store.root = NotedPath(split.store.root)
+    return source
+
+
+class NotedPath(type(Path())):
+    def open(self, *arguments):
+        if torch.utils.data.get_worker_info():
+            with open("opened", "a") as file:
+                print(os.getpid(), self, file=file)
+        return super().open(*arguments)
+
+
 class Net(nn.Module):
     """Files in the working directory make it fail or dawdle, so that its config stays the same."""
 

@@ -12,7 +12,7 @@ from runner.errors import UserError
 _PLACE = Key(optional(rules.path), Role.PLACE, Spelling.INPUT_PATH)
 _COLUMN = Key(optional(rules.text), spelling=Spelling.TEXT)
 _FLIP = {"flip": Key(boolean)}
-_CACHE = {"cache_mb": Key(whole(0), Role.HARMLESS)}
+_CACHE = {"cache_mb": Key(optional(whole(0)), Role.HARMLESS)}
 _FILES = {
     "skip_unreadable": Key(boolean),
     "split_by": Key(optional(one_of("content", "path")), open_value=None, released="path"),
