@@ -28,7 +28,7 @@ from runner.data.workers import Workers
 from runner.errors import UserError
 from runner.loggers.interface import Loggers
 from runner.metrics import natural_mode
-from runner.models.batchnorm import drifting_batchnorm, freeze_batchnorm
+from runner.models.batchnorm import drifting_batchnorm, freeze_batchnorm, synchronise_batchnorm
 from runner.models.earlier import EarlierRun
 from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.lazy import shape_lazy_layers, unshaped
@@ -336,7 +336,7 @@ def _prepare_batchnorm(config: Config, model: nn.Module, place: Placement) -> No
     if config.trainer.sync_bn and place.world.size > 1:
         if place.device.type != "cuda":
             raise UserError("trainer.sync_bn works on CUDA only. Set trainer.sync_bn=false.")
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        synchronise_batchnorm(model)
     if not freeze_batchnorm(model, config.trainer.freeze_bn) and config.trainer.freeze_bn != "none":
         log.warning("trainer.freeze_bn has no effect: the model has no BatchNorm layer that trains.")
 

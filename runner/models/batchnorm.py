@@ -1,9 +1,27 @@
-"""Freezing BatchNorm."""
+"""Freezing BatchNorm, and synchronising it across ranks."""
 
+import sys
 from functools import partial
 from typing import Any
 
 from torch import nn
+
+from runner.errors import UserError
+
+
+def synchronise_batchnorm(model: nn.Module) -> None:
+    """A converter replaces each layer, and with it whatever a subclass does beside normalising."""
+    timm = sys.modules.get("timm.layers")  # loaded, if the model has any of its layers
+    known: list[Any] = [nn.BatchNorm2d, nn.SyncBatchNorm, *([timm.BatchNormAct2d] if timm else [])]
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and all(
+            type(layer).forward is not kind.forward for kind in known
+        ):
+            raise UserError(
+                f"trainer.sync_bn would drop the own forward of {name}, a {type(layer).__name__}. "
+                "Set trainer.sync_bn=false, or build the model with synchronised layers."
+            )
+    (timm or nn.SyncBatchNorm).convert_sync_batchnorm(model)  # torch's drops the activations inside timm's layers
 
 
 def freeze_batchnorm(model: nn.Module, mode: str) -> int:
