@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from runner.clock import Clock
 from runner.seeds import derive, seed_globals
@@ -74,7 +75,7 @@ class TrainState:
     def state_dict(self) -> dict[str, Any]:
         state = {
             "model": _portable(self.model),
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": tree_map_only(torch.Tensor, torch.Tensor.cpu, self.optimizer.state_dict()),
             "scaler": self.precision.scaler.state_dict(),
             "progress": self.progress.state_dict(),
         }

@@ -40,3 +40,9 @@ def test_a_late_read_still_names_the_step_that_diverged():
         for device in ("cpu", "cuda")
     ]
     assert steps[0] == steps[1]
+
+
+def test_a_checkpoint_names_no_device():
+    run, places = train(*CUDA, "optimizer=adamw", "trainer.ema_decay=0.9", "trainer.max_steps=2"), set()
+    torch.load(run.path / "checkpoints/last.pt", map_location=lambda storage, place: places.add(place) or storage)
+    assert places == {"cpu"}
