@@ -149,7 +149,7 @@ def test_help_lists_groups_but_no_internals():
     Path("outputs/old").mkdir(parents=True)
     text = cli("--help").out
     assert (
-        "sweeps: fair_optimizers" in text
+        "sweeps: decide, fair_optimizers" in text
         and "optimizer: adam," in text
         and "_shared" not in text
         and "outputs/old" not in text
