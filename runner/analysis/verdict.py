@@ -9,7 +9,7 @@ from runner.analysis.comparison import Arm, Comparison
 from runner.analysis.rounds import Finding
 from runner.analysis.scores import image_count
 from runner.analysis.statistics import Estimate, difference
-from runner.analysis.timing import is_emulated, speed_ratio
+from runner.analysis.timing import is_emulated, speed_ratio, typical_seconds
 from runner.analysis.tuning import is_at_edge
 from runner.errors import some
 
@@ -93,11 +93,11 @@ def _equivalent(c: Comparison) -> list[str]:
         sentences = [f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{f', and {speed}' * bool(speed)}."]
     else:
         sentences = [f"Equivalent: {_names(level)} are within {within} of each other."]
-        for arm in level:
-            ratios = {other.label: speed_ratio(arm, other) or 1 for other in level if other is not arm}
-            if min(ratios.values()) > 1:
-                nearest = c.arm(min(ratios, key=ratios.__getitem__))
-                sentences.append(f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}.")
+        arm = min(level, key=lambda one: typical_seconds(one) or math.inf)
+        ratios = {other.label: speed_ratio(arm, other) or 1 for other in level if other is not arm}
+        if min(ratios.values()) > 1:
+            nearest = c.arm(min(ratios, key=ratios.__getitem__))
+            sentences.append(f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}.")
     return [*sentences, _beaten(c)]
 
 
