@@ -47,7 +47,7 @@ def resident_mb() -> float:
 
 def free_mb() -> float:
     """The memory that this process may still take. A container or Slurm often grants less than is free."""
-    free = psutil.virtual_memory().available
+    free = psutil.virtual_memory().available / 2**20
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
@@ -56,8 +56,8 @@ def free_mb() -> float:
                 file = "memory.limit_in_bytes" if controllers else "memory.max"
                 with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
                     limit = int(Path("/sys/fs/cgroup", controllers, folder, file).read_text())
-                    free = min(free, limit - psutil.Process().memory_info().rss)
-    return max(0, free) / 2**20
+                    free = min(free, limit / 2**20 - resident_mb())
+    return max(0, free)
 
 
 @contextlib.contextmanager
