@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import runner
+from support import wait_for
 from support.data import write_files
 
 # What seed 0 stands for.
@@ -57,9 +58,11 @@ def noting_workers(root):
 
 class NotedPath(type(Path())):
     def open(self, *arguments):
-        if torch.utils.data.get_worker_info():
+        if worker := torch.utils.data.get_worker_info():
             with open("opened", "a") as file:
                 print(os.getpid(), self, file=file)
+            # Or a quick worker fills the shared cache, and a slow one never opens a file.
+            wait_for(lambda: len(set(Path("opened").read_text().split()[::2])) >= worker.num_workers)
         return super().open(*arguments)
 
 
