@@ -19,6 +19,10 @@ def foreach():
     assert torch._foreach_norm(first)[0] == 5
     torch._foreach_copy_(first, second)
     assert first[0].tolist() == [6, 8]
+    gaps = torch._foreach_sub(first, [torch.ones(2)])
+    torch._foreach_mul_(gaps, torch.tensor(2.0))
+    torch._foreach_add_(first, gaps)
+    assert first[0].tolist() == [16, 22]
 
 
 def norm_bases():

@@ -17,29 +17,48 @@ class Ema:
     """torch's AveragedModel reads its counter back from the device at each step, and cannot copy every model."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.updates = 0
+        self._updates: int | torch.Tensor = 0
         self._decay = decay
         self.model = frozen_copy(model)
 
+    @property
+    def updates(self) -> int:
+        return int(self._updates)
+
     @torch.no_grad()
-    def update(self, model: nn.Module) -> None:
+    def update(self, model: nn.Module, skipped: torch.Tensor | bool = False) -> None:
+        """A step that fp16 skipped changes nothing. If a GPU holds that fact, it is applied there, unread."""
+        unread = isinstance(skipped, torch.Tensor) and skipped.is_cuda
+        if not unread and skipped:
+            return
         by_type: dict[torch.dtype, tuple[list[torch.Tensor], list[torch.Tensor]]] = {}
         for average, value in zip(_tensors(self.model), _tensors(model), strict=True):
             averages, values = by_type.setdefault(average.dtype, ([], []))
             averages.append(average)
             values.append(value)
-        # The decay starts low, or a short run would never leave its initial weights.
-        decay = min(self._decay, (1 + self.updates) / (10 + self.updates))
+        share = self._share_on_device(skipped) if unread else self._share()  # type: ignore[arg-type]
         for dtype, (averages, values) in by_type.items():
-            if self.updates and dtype.is_floating_point:  # BatchNorm's batch counter has no average
-                torch._foreach_lerp_(averages, values, 1 - decay)
-            else:
+            if not dtype.is_floating_point or (not unread and not self._updates):  # a batch counter has no average
                 torch._foreach_copy_(averages, values)
-        self.updates += 1
+            elif isinstance(share, torch.Tensor):  # lerp takes one weight for all only as a Python number
+                gaps = torch._foreach_sub(values, averages)
+                torch._foreach_mul_(gaps, share)
+                torch._foreach_add_(averages, gaps)
+            else:
+                torch._foreach_lerp_(averages, values, share)
+        self._updates = self._updates + (~skipped if unread else 1)
+
+    def _share(self) -> float:
+        """Of the new weights. It starts high, or a short run would never leave its initial weights."""
+        return 1 - min(self._decay, (1 + self.updates) / (10 + self.updates))
+
+    def _share_on_device(self, skipped: torch.Tensor) -> torch.Tensor:
+        updates = torch.zeros_like(skipped, dtype=torch.float32) + self._updates
+        return (9 / (10 + updates)).clamp(min=1 - self._decay).masked_fill(updates == 0, 1) * ~skipped
 
     def restore(self, weights: dict[str, Any], updates: int) -> None:
         self.model.load_state_dict(weights)
-        self.updates = updates
+        self._updates = updates
 
 
 def _tensors(model: nn.Module) -> list[torch.Tensor]:

@@ -23,7 +23,7 @@ class Cadence:
 
 
 def take_step(t: TrainState, micro_batches: list[Any]) -> None:
-    """One optimizer step. On a GPU it reads nothing back, except for fp16 with EMA."""
+    """One optimizer step. On a GPU it reads nothing back, unless the optimizer has no fused form."""
     step, count = t.progress.step, len(micro_batches)
     t.optimizer.set_lr_factor(t.schedule(step))
 
@@ -47,8 +47,8 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
     with t.optimizer.kernels():
         skipped = t.precision.step(t.optimizer.inner, norm)
     t.optimizer.zero_grad()
-    if t.ema is not None and not skipped:
-        t.ema.update(t.model)
+    if t.ema is not None:
+        t.ema.update(t.model, skipped)
 
     t.progress.step += 1  # the schedule advances even when fp16 skips the step
     t.readings.add(step_losses, norm, t.precision.scale(), skipped)

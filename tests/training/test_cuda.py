@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 
@@ -46,3 +48,68 @@ def test_a_checkpoint_names_no_device():
     run, places = train(*CUDA, "optimizer=adamw", "trainer.ema_decay=0.9", "trainer.max_steps=2"), set()
     torch.load(run.path / "checkpoints/last.pt", map_location=lambda storage, place: places.add(place) or storage)
     assert places == {"cpu"}
+
+
+def waits_in(work):
+    """How often the host waits for the device. A stand-in device keeps its own count."""
+    if (counted := torch.cuda.is_available.__globals__.get("waits")) is not None:
+        before = counted.total()
+        work()
+        return counted.total() - before
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            work()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("synchroniz" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "trainer.amp=fp32 trainer.clip.mode=norm",
+        "trainer.amp=bf16 optimizer=adamw task.mixup_alpha=1 task.cutmix_alpha=1 data.augment=strong",
+        "trainer.amp=fp16 trainer.accumulate=2",
+        "trainer.amp=fp16 optimizer=adamw photos",
+    ],
+)
+def test_ten_more_steps_add_no_wait(more):
+    base = (
+        (*PHOTOS, f"data.root={photo_folder('set', [('train', 20), ('val', 1)])}")
+        if "photos" in more
+        else (*TINY, "trainer.steps_per_epoch=null", "data.eval_subset=4")
+    )
+    overrides = (
+        "trainer.device=cuda",
+        "trainer.ema_decay=0.9",
+        "data.batch_size=4",
+        *more.removesuffix(" photos").split(),
+    )
+    _, short, long = (
+        waits_in(lambda n=n, steps=steps: train(*overrides, f"trainer.max_steps={steps}", base=base, name=n))
+        for n, steps in enumerate([2, 2, 12])
+    )
+    assert 0 < short == long
+
+
+def test_the_average_passes_over_the_steps_that_fp16_skips():
+    overrides = (
+        "trainer.amp=fp16",
+        "trainer.initial_loss_scale=1e6",
+        "trainer.ema_decay=0.3",
+        "trainer.log_every_steps=1",
+    )
+    average, updates, skipped = None, 0, 0
+    for _ in range(8):
+        run = train(*overrides, *CUDA, "trainer.stop_after_steps=1")
+        before, skipped = skipped, run.column("train/skipped_steps")[-1]
+        if before == skipped:
+            decay, now = min(0.3, (1 + updates) / (10 + updates)), run.weights
+            average = {name: decay * average[name] + (1 - decay) * now[name] for name in now} if updates else now
+            updates += 1
+    assert 0 < skipped < 5 and run.checkpoint()["ema_updates"] == updates
+    for name, value in run.checkpoint()["ema"].items():
+        if value.is_floating_point():
+            torch.testing.assert_close(value, average[name])
