@@ -22,6 +22,7 @@ from runner.storage.files import strict_json
 from runner.terminal import logging_to_terminal
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
     from runner.analysis.comparison import Comparison
@@ -33,9 +34,9 @@ PathLike = str | os.PathLike[str]
 class Run:
     """A run on disk, as `train` and `load` return it. The model is built when it is first needed."""
 
-    def __init__(self, path: PathLike, checkpoint: str = "best", trust: bool = False) -> None:
+    def __init__(self, path: PathLike, checkpoint: str = "best", trust: bool = False, device: str = "auto") -> None:
         self.path = Path(path).expanduser().absolute()
-        self._checkpoint, self._trust = checkpoint, trust
+        self._checkpoint, self._trust, self._device = checkpoint, trust, device
         self._directory = RunDirectory(self.path.parent.parent if self.path.is_file() else self.path)
 
     def __repr__(self) -> str:
@@ -66,7 +67,7 @@ class Run:
 
     @property
     def model(self) -> "nn.Module":
-        """The trained module in eval mode, with the EMA weights if those scored best."""
+        """The trained module in eval mode on the run's device, with the EMA weights if those scored best."""
         return self._trained.model
 
     def predict(self, *paths: PathLike | Sequence[PathLike]) -> list[dict[str, Any]]:
@@ -91,7 +92,7 @@ class Run:
     def _open(self, overrides: Sequence[str]) -> "Trained":
         from runner.inference.load import open_trained
 
-        return open_trained(self.path, self._checkpoint, overrides, self._trust)
+        return open_trained(self.path, self._checkpoint, [f"trainer.device={self._device}", *overrides], self._trust)
 
     def _record(self) -> RunDirectory:
         if not self._directory.holds_run():
@@ -160,14 +161,17 @@ def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
     return Run(outcome.directory, "best" if outcome.summary["best"] else "last", trust=True)
 
 
-def load(path: PathLike, *, checkpoint: str = "best", trust: bool = False) -> Run:
+def load(
+    path: PathLike, *, checkpoint: str = "best", trust: bool = False, device: "str | torch.device" = "auto"
+) -> Run:
     """Opens a run's directory (its `best` or `last` checkpoint) or a checkpoint file.
 
-    Without `trust`, a run that names code from outside the runner is refused.
+    Without `trust`, a run that names code from outside the runner is refused. The model goes to `device`:
+    auto (a GPU if there is one), cpu, cuda, cuda:N or mps.
     """
     if checkpoint not in ("best", "last"):
         raise UserError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}.")
-    run = Run(path, checkpoint, trust)
+    run = Run(path, checkpoint, trust, str(device))
     _ = run.model  # so that a bad path fails here, and not at the first use
     return run
 

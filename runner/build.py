@@ -1,6 +1,7 @@
 """The one place where settings become objects. Everything below takes plain arguments."""
 
 import logging
+from contextlib import closing
 from dataclasses import asdict, dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from torch import nn
 
 from runner.clock import Clock
 from runner.config import shipped, targets
-from runner.config.catalog import entry_of
+from runner.config.catalog import entry_of, reader_of
 from runner.config.changes import data_place
 from runner.config.schema import Config
 from runner.config.secrets import redact
@@ -38,8 +39,9 @@ from runner.status import Status
 from runner.storage.checkpoints import Checkpoint
 from runner.storage.directory import RunDirectory
 from runner.tasks.task import Task
-from runner.training import hardware
+from runner.training import hardware, mps
 from runner.training.ema import Ema
+from runner.training.hardware import Placement
 from runner.training.loop import Cadence
 from runner.training.monitor import Monitor
 from runner.training.offered import OfferedWeights
@@ -48,18 +50,12 @@ from runner.training.param_groups import group_parameters
 from runner.training.precision import Precision
 from runner.training.schedules import Schedule, make_schedule
 from runner.training.state import TrainState
-from runner.training.world import World
+from runner.training.switches import Switches
+from runner.training.unused import has_unused_parameters
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Placement:
-    device: torch.device
-    world: World = World()  # noqa: RUF009
-    sharers: int = 1  # the processes that train on this machine at once
 
 
 @dataclass
@@ -152,6 +148,14 @@ def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastT
     )
 
 
+def build_switches(config: Config, threads: int, training: bool = True) -> Switches:
+    trainer, reader = config.trainer, reader_of(config.settings)
+    # cuDNN times its kernels anew for each shape, which only pays over many batches of one size.
+    pays = training and reader.labels != "objects" and not reader.as_given and not trainer.deterministic
+    benchmark = pays if trainer.cudnn_benchmark is None else trainer.cudnn_benchmark
+    return Switches(threads, trainer.deterministic, trainer.tf32, benchmark)
+
+
 def build_experiment(
     config: Config, data: Data, place: Placement, earlier: EarlierRun | None = None, resumed: Checkpoint | None = None
 ) -> Experiment:
@@ -166,7 +170,7 @@ def build_experiment(
     order = _build_order(config, train)
     workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
     cache_mb = config.node("data").get("cache_mb")
-    cache_mb = hardware.choose_cache_mb(place.sharers) if cache_mb is None else cache_mb
+    cache_mb = hardware.choose_cache_mb(place) if cache_mb is None else cache_mb
     share = cache_mb / sum(len(data.splits[name]) for name in ("train", "val"))  # for each image
     loader = _loader(config, train, preprocessing, task, place, workers, True, share * len(train))
     train_batches = TrainBatches(
@@ -223,7 +227,9 @@ def build_model(
 
 def place_model(config: Config, model: nn.Module, device: torch.device) -> None:
     model.to(device)
-    if _channels_last(config):
+    if mps.breaks_roi_align(device):
+        mps.pool_on_the_cpu(model, device)
+    if _channels_last(config, device):
         for module in model.modules():  # the whole model's .to() refuses 3-d convolutions
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -239,7 +245,7 @@ def build_task(config: Config, classes: list[str]) -> Task:
 
 def build_workers(config: Config, place: Placement, images: int) -> Workers:
     count = config.data.workers
-    count = hardware.choose_workers(place.device, place.sharers, images) if count is None else count
+    count = hardware.choose_workers(place, images) if count is None else count
     return Workers(count, pin_memory=place.device.type == "cuda")
 
 
@@ -361,7 +367,9 @@ def _build_state(config: Config, model: nn.Module, task: Task, batches: TrainBat
             "statistics still follow your data. To keep those too, set trainer.freeze_bn=stats."
         )
     entry = entry_of("optimizer", node)
-    fusable = entry and place.device.type in ("cpu", "cuda") and not (node.get("foreach") or node.get("dampening"))
+    fusable = entry and not (
+        mps.breaks_fused_steps(place.device, trainer.amp) or node.get("foreach") or node.get("dampening")
+    )
     try:
         inner = targets.build(node, "optimizer", torch_groups(groups), **({"fused": True} if fusable else {}))
     except ValueError as error:
@@ -371,6 +379,10 @@ def _build_state(config: Config, model: nn.Module, task: Task, batches: TrainBat
         log.info(
             f"This CPU has no {precision.name} instructions, so convolutions and matrix products run in fp32 and are "
             f"rounded to {precision.name}."
+        )
+    if precision.emulated_by_cuda:
+        log.warning(
+            "This GPU only emulates bf16, so it is no faster than fp32. trainer.amp=fp16 uses its tensor cores."
         )
     if precision.emulated and trainer.compile:
         log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
@@ -390,10 +402,31 @@ def _build_state(config: Config, model: nn.Module, task: Task, batches: TrainBat
         seed=config.seed,
         offered=OfferedWeights(model, optimizer, task, precision, batches_from) if optimizer.offers_weights else None,
         compile=trainer.compile and not precision.emulated,
+        find_unused=place.world.size > 1 and _must_find_unused(config, model, task, precision, batches),
     )
 
 
-def _channels_last(config: Config) -> bool:
+def _must_find_unused(
+    config: Config, model: nn.Module, task: Task, precision: Precision, batches: TrainBatches
+) -> bool:
+    if config.trainer.find_unused_parameters is not None:
+        return config.trainer.find_unused_parameters
+    # Without that search DDP also reorders its buckets after the first step. That changes the order of
+    # addition over three or more ranks, so a resumed run would differ in the last bit.
+    if batches.ranks > 2 and (precision.device.type == "cpu" or config.trainer.deterministic):
+        return True
+    family = entry_of("model", config.node("model"))
+    if not (family and family.fixed_graph and entry_of("task", config.node("task"))):
+        return True
+    with closing(batches.from_step(0, in_process=True)) as steps:
+        return has_unused_parameters(model, task, precision, next(steps)[0])
+
+
+def _channels_last(config: Config, device: torch.device) -> bool:
+    if mps.breaks_channels_last(device):
+        if config.trainer.channels_last:
+            raise UserError("Before torch 2.14, trainer.channels_last gives wrong gradients on MPS. Leave it null.")
+        return False
     if config.trainer.channels_last is not None:
         return config.trainer.channels_last
     # A user's model may call .view() on a convolution's output, which this layout breaks.
@@ -416,7 +449,7 @@ def _loader(
         config,
         preprocessing=preprocessing,
         device=place.device,
-        channels_last=_channels_last(config),
+        channels_last=_channels_last(config, place.device),
         training=training,
         augment=config.data.augment if training else "none",
         cache_mb=cache_mb,

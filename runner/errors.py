@@ -74,6 +74,11 @@ def explained(error: BaseException) -> BaseException:
             "A BatchNorm layer got one value for each channel, which has no statistics. Give a micro-batch two images "
             "or more (data.batch_size over trainer.accumulate and the ranks), or set trainer.freeze_bn=stats."
         )
+    if isinstance(error, RuntimeError) and "Timed out waiting" in text and "gloo" in text:
+        return RunError(
+            "A rank waited for the others for longer than trainer.timeout_minutes. If they were busy, as rank 0 is "
+            "while it scores a large set, resume with a higher one."
+        )
     if "DataLoader worker (pid" in text:
         return RunError(
             f"A loader process died, most often for lack of memory or of space in /dev/shm. ({text.strip()}) "

@@ -17,12 +17,17 @@ ema_decay: null   # such as 0.999: also evaluate a moving average of the weights
 freeze_bn: none   # none, stats (keep the running statistics) or all (and the affine weights)
 sync_bn: false    # share BatchNorm statistics between CUDA ranks
 
+processes: 1                  # local ranks to start
+timeout_minutes: 30           # the longest that a rank waits for the others, such as while rank 0 scores
+find_unused_parameters: null  # DDP's search at each step; null: only where the model or exact resume needs it
+
 device: auto          # auto, cpu, cuda, cuda:N or mps
-processes: 1          # local ranks to start
 threads: null         # for each rank; null takes its share of the available cores
 channels_last: null   # null: on for the shipped models, off for your own
 compile: false        # torch.compile
 deterministic: false  # deterministic kernels only; exact resume on a GPU needs it
+tf32: null            # CUDA: fp32 products with 10 bits of mantissa; null: in convolutions only, as torch has it
+cudnn_benchmark: null  # CUDA: time the kernels; null: on for classification, unless deterministic
 profile: false        # write a torch profiler trace of a few steps
 
 log_every_steps: 20           # the end of an epoch is always logged

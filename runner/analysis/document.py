@@ -7,7 +7,7 @@ from runner.analysis.ablation import ablation_of
 from runner.analysis.cautions import cautions_of
 from runner.analysis.comparison import Arm, Comparison
 from runner.analysis.statistics import level
-from runner.analysis.timing import is_emulated, time_to_reach, typical_seconds
+from runner.analysis.timing import in_tf32, is_emulated, time_to_reach, typical_seconds
 from runner.analysis.verdict import verdict_of
 from runner.status import ENDED, Status
 from runner.storage.files import csv_bytes
@@ -43,6 +43,7 @@ def arm_row(c: Comparison, arm: Arm) -> dict[str, Any]:
         "train_seconds": typical_seconds(arm),
         "reach": reach and {"runs": reach.runs, "seconds": reach.seconds},
         "emulated": is_emulated(arm),
+        "tf32": in_tf32(arm),
         "memory_mb": arm.typical("perf.peak_memory_mb"),
         "skipped_steps": arm.typical("metrics.train/skipped_steps"),
         "diverged": arm.count(Status.DIVERGED),

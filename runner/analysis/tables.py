@@ -11,6 +11,7 @@ from runner.analysis.cautions import cautions_of
 from runner.analysis.comparison import Arm, Comparison
 from runner.analysis.document import arm_row
 from runner.analysis.runs import Record
+from runner.analysis.timing import emulator
 from runner.analysis.tuning import trial_counts, tuned_values
 from runner.analysis.verdict import verdict_of
 from runner.status import ENDED, Status
@@ -123,8 +124,9 @@ def _costs(c: Comparison, arms: Sequence[Arm], rows: list[dict[str, Any]]) -> Ta
         target = _score(c, c.reference.sample.mean)[0]
         notes.append(f"To reach: until a first evaluation at {target}, among the runs that got there.")
     columns["skipped"] = [_number(row["skipped_steps"], ".3g") for row in rows]
-    if any(marks):
-        notes.append("* This CPU emulates 16-bit arithmetic, so these times say nothing of a GPU's.")
+    if name := emulator(*arms):
+        other = "a GPU's" if name == "CPU" else "a newer one's"
+        notes.append(f"* This {name} emulates 16-bit arithmetic, so these times say nothing of {other}.")
     title = f"{'Tuned values, and median' if any(tuned) else 'Median'} times without evaluation"
     return _by_arm("costs", title, arms, columns, notes)
 

@@ -57,6 +57,18 @@ def is_emulated(arm: Arm) -> bool:
     )
 
 
+def emulator(*arms: Arm) -> str:
+    """CPU or GPU, if any of the arms' 16-bit arithmetic was emulated."""
+    devices = [str(record.meta.get("device")) for arm in arms if is_emulated(arm) for record in arm.finished]
+    return "" if not devices else "GPU" if devices[0].startswith("cuda") else "CPU"
+
+
+def in_tf32(arm: Arm) -> list[str]:
+    """The kinds of operation that an fp32 arm's GPU computed in TF32."""
+    plain = [record for record in arm.finished if record.settings.get("trainer.amp") == "fp32"]
+    return sorted({str(kind) for record in plain for kind in record.meta.get("tf32", ())})
+
+
 def time_to_reach(comparison: Comparison, arm: Arm) -> Reach | None:
     """Training time up to the first evaluation that is as good as the reference arm's mean score."""
     measure, reference = comparison.measure, comparison.reference.sample

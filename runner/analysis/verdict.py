@@ -5,11 +5,12 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from runner.analysis.arms import varying_keys
 from runner.analysis.comparison import Arm, Comparison
 from runner.analysis.rounds import Finding
 from runner.analysis.scores import image_count
 from runner.analysis.statistics import Estimate, difference
-from runner.analysis.timing import is_emulated, speed_ratio, typical_seconds
+from runner.analysis.timing import emulator, in_tf32, speed_ratio, typical_seconds
 from runner.analysis.tuning import is_at_edge
 from runner.errors import some
 
@@ -23,7 +24,7 @@ def verdict_of(comparison: Comparison) -> str:
         sentences = [_nothing(comparison)]
     else:
         main = {Finding.WINNER: _winner, Finding.EQUIVALENT: _equivalent, Finding.UNDECIDED: _undecided}[finding]
-        sentences = [*main(comparison), _edges(comparison), _test_split(comparison)]
+        sentences = [*main(comparison), _edges(comparison), _tf32(comparison), _test_split(comparison)]
         if not comparison.counts_images and comparison.measure.split in ("val", "test"):
             sentences.append(
                 "This counts the seeds alone: these runs did not save how the score depends on the images."
@@ -63,8 +64,17 @@ def _speed(arm: Arm, other: Arm) -> str:
     """How the arm's time compares, to follow "trains"; nothing if the runs show no difference."""
     if not (ratio := speed_ratio(arm, other)):
         return ""
-    caveat = " on this CPU, which emulates 16-bit arithmetic" if is_emulated(arm) or is_emulated(other) else ""
-    return f"{ratio:.1f} times as fast{caveat}" if ratio > 1 else f"{1 / ratio:.1f} times as slow{caveat}"
+    caveat = f" on this {name}, which emulates 16-bit arithmetic" if (name := emulator(arm, other)) else ""
+    return f"{ratio:.1f} times as fast{caveat}" if ratio > 1 else f"{1 / ratio:.1f} times slower{caveat}"
+
+
+def _tf32(c: Comparison) -> str:
+    """Where precisions are compared, an arm that is called fp32 may be less than that."""
+    if not {"trainer.amp", "trainer.tf32"} & {*varying_keys([r for arm in c.arms for r in arm.finished])}:
+        return ""
+    return " ".join(
+        f"{arm.label} computed its {' and '.join(kinds)} in TF32." for arm in c.arms if (kinds := in_tf32(arm))
+    )
 
 
 def _winner(c: Comparison) -> list[str]:

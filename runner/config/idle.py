@@ -20,6 +20,7 @@ def idle_keys(config: Config, entries: Sequence[Entry]) -> dict[str, str]:
         (trainer.clip.mode == "value", "trainer.clip.p", "with trainer.clip.mode=value"),
         (trainer.amp != "fp16", "trainer.initial_loss_scale", "without trainer.amp=fp16"),
         (trainer.sync_bn and alone, "trainer.sync_bn", "in a single process"),
+        (trainer.device in ("cpu", "mps"), "trainer.tf32 trainer.cudnn_benchmark", "without CUDA"),
         (scheduler.warmup_steps is not None, warmups, "while scheduler.warmup_steps is set"),
         (scheduler.warmup_epochs is not None, "scheduler.warmup_fraction", "while scheduler.warmup_epochs is set"),
         (config.sampler.group_by_aspect and one_size, "sampler.group_by_aspect", "on images of one size"),

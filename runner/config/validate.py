@@ -77,6 +77,10 @@ def _check_combinations(settings: Settings) -> None:
         raise UserError(f"Several ranks cannot share trainer.device={trainer.device}. Use cuda or cpu.")
     if trainer.sync_bn and ranks > 1 and trainer.device == "cpu":
         raise UserError("trainer.sync_bn works on CUDA only. Set trainer.sync_bn=false.")
+    if trainer.cudnn_benchmark and trainer.deterministic:
+        raise UserError(
+            "trainer.cudnn_benchmark chooses kernels by the clock, which trainer.deterministic forbids. Set only one."
+        )
     if str(config.monitor.metric).startswith("val_ema/") and not trainer.ema_decay:
         raise UserError(f"monitor.metric={config.monitor.metric} needs trainer.ema_decay, such as 0.999.")
 

@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 
 from runner import build
-from runner.build import Placement
 from runner.config import shipped
 from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of, prepare
@@ -29,6 +28,7 @@ from runner.storage.checkpoints import Checkpoint, find_checkpoint, read_checkpo
 from runner.storage.directory import RunDirectory
 from runner.tasks.task import Task
 from runner.training import hardware
+from runner.training.hardware import Placement
 from runner.training.precision import Precision
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ _USED_KEYS = (
     "trainer.threads",
     "trainer.channels_last",
     "trainer.deterministic",
+    "trainer.tf32",
+    "trainer.cudnn_benchmark",
 )
 
 
@@ -75,9 +77,9 @@ class Trained:
     @contextmanager
     def running(self, split: Split, preprocessing: Preprocessing) -> Iterator[EvalBatches]:
         """The split's batches, under training's thread count if this machine allows, so that they round alike."""
-        trainer = self.config.trainer
+        threads = min(self.config.trainer.threads or 1, available_cores())
         with (
-            hardware.torch_switches(min(trainer.threads or 1, available_cores()), trainer.deterministic),
+            build.build_switches(self.config, threads, training=False).applied(),
             closing(build.build_workers(self.config, self.place, len(split))) as workers,
         ):
             yield build.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)

@@ -8,15 +8,16 @@ from dataclasses import asdict
 from typing import Any
 
 from runner import build
-from runner.build import Placement
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
+from runner.machine import available_cores
 from runner.models.earlier import EarlierRun
 from runner.terminal import collected_log
 from runner.training import hardware
 from runner.training.evaluation import predictions_of
+from runner.training.hardware import Placement
 from runner.training.loop import take_step
 from runner.training.progress import Diverged
 
@@ -90,7 +91,9 @@ class Checker:
         )
         for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
-        with hardware.torch_switches(trainer.threads or hardware.choose_threads(1), trainer.deterministic):
+        with build.build_switches(
+            config, trainer.threads or hardware.choose_threads(available_cores()), False
+        ).applied():
             experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
             t = experiment.state
             start = time.perf_counter()

@@ -7,6 +7,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from contextlib import suppress
 from dataclasses import replace
@@ -81,7 +82,8 @@ def _first_failure(job: Job, folder: Path, failed: Any, stop: int) -> BaseExcept
     if stop and not errors:  # it came before the ranks were ready for it
         return Interrupted(stop)
     error: BaseException
-    if errors and not killed:
+    # The launcher itself kills a rank that is still busy thirty seconds after another has failed.
+    if errors and (not killed or time.time() - errors[0].stat().st_mtime > 25):
         error = pickle.loads(errors[0].read_bytes())
     else:
         rank, cause = killed[0] if killed else (failed.get_first_failure()[0], "an early exit")

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 from runner.errors import RunError, UserError, explained
@@ -28,7 +29,10 @@ def joined(job: Job) -> Iterator[Session]:
         int(os.environ.get(name, default)) for name, default in [("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1)]
     )
     place = (job.sweep.slot if job.sweep else 0) * local_size + local_rank
-    world = join_world(cuda=hardware.choose_device(job.config.trainer.device, place).type == "cuda")
+    trainer = job.config.trainer
+    world = join_world(
+        hardware.choose_device(trainer.device, place).type == "cuda", timedelta(minutes=trainer.timeout_minutes)
+    )
 
     # Each rank has made up its own timestamped name, and after a restart makes up another.
     note = _launcher_note()

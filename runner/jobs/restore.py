@@ -3,7 +3,7 @@
 import logging
 
 from runner import build
-from runner.build import Experiment, Placement
+from runner.build import Experiment
 from runner.config.catalog import entry_of, keys_in, keys_with
 from runner.config.changes import DATA_PATHS, Change, differences
 from runner.config.keys import Role
@@ -20,6 +20,7 @@ from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.summary import summary_of
 from runner.terminal import command
+from runner.training.hardware import Placement
 from runner.training.progress import Progress
 
 log = logging.getLogger(__name__)

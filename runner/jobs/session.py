@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from runner import build
-from runner.build import Experiment, Placement
+from runner.build import Experiment
 from runner.config.schema import Config
 from runner.errors import Interrupted, RunError, UserError, describe
 from runner.jobs.invocation import record_start
@@ -22,9 +22,10 @@ from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
 from runner.storage.summary import summary_of
 from runner.terminal import collected_log
-from runner.training import hardware
+from runner.training import hardware, switches
 from runner.training.display import Display, progress_bar
 from runner.training.divergence import account_of, diagnose
+from runner.training.hardware import Placement
 from runner.training.loop import train
 from runner.training.profiling import profiled
 from runner.training.progress import Diverged
@@ -65,16 +66,18 @@ class Session:
     def _prepared(self) -> Iterator[None]:
         """Builds or restores the experiment, and notes this invocation in the run."""
         job, run, world, trainer = self._job, self._run, self._world, self._start.config.trainer
-        sharers = world.local_size * (job.sweep.parallel if job.sweep else 1)
-        threads = world.share(trainer.threads or hardware.choose_threads(sharers))
+        jobs = job.sweep.parallel if job.sweep else 1
+        cores = hardware.share_of_cores(world, jobs)
+        threads = world.share(trainer.threads or hardware.choose_threads(cores))
         start = replace(self._start, config=self._start.config.with_values({"trainer.threads": threads}))
-        with hardware.torch_switches(threads, trainer.deterministic), ExitStack() as stack:
+        with build.build_switches(start.config, threads).applied(), ExitStack() as stack:
             with collected_log() as notes, self._recording_a_failed_set_up(start.config):
                 for warning in job.warnings:
                     log.warning(warning)
                 slot = job.sweep.slot if job.sweep else 0
                 device = hardware.choose_device(trainer.device, slot * world.local_size + world.local_rank)
-                place = Placement(device, world, sharers)
+                hardware.peak_memory_mb(device)  # an earlier job's peak is not this one's
+                place = Placement(device, world, world.local_size * jobs, cores)
                 self.experiment, changes = set_up(job, start, run, place)
             e = self.experiment
             stack.callback(e.workers.close)
@@ -84,7 +87,8 @@ class Session:
                     "ranks": world.size,
                     "threads": threads,
                     "data": e.data.description(),
-                    "emulated": e.state.precision.emulated,
+                    "emulated": e.state.precision.emulated or e.state.precision.emulated_by_cuda,
+                    **switches.in_effect(device),
                 }
                 record_start(job, e.config, run, facts, start.resuming, e.state.progress.step, changes)
                 stack.enter_context(run.keeping_log(notes))

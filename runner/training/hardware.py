@@ -1,16 +1,31 @@
-"""Chooses the device, threads and loader workers, and sets torch's process-wide switches for one job."""
+"""Chooses a job's device, threads, loader workers and cache."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import platform
+from dataclasses import dataclass, field
 
 import torch
 
 from runner.data.workers import start_method
 from runner.errors import UserError
-from runner.machine import available_cores, free_mb, reusing_memory
+from runner.machine import available_cores, free_mb
+from runner.training.world import World
 
 _TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS; read before any job changes it
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    world: World = World()  # noqa: RUF009
+    sharers: int = 1  # the processes that train on this machine at once
+    cores: int = field(default_factory=available_cores)  # this process's share
+
+
+def share_of_cores(world: World, jobs: int) -> int:
+    """Every rank must call this. Slurm binds each task to cores of its own, which it then shares with no other."""
+    mine = (platform.node(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
+    return available_cores() // (jobs * world.gather(mine).count(mine))
 
 
 def choose_device(name: str, place: int = 0) -> torch.device:
@@ -34,39 +49,27 @@ def device_name(device: torch.device) -> str:
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
 
 
-def choose_threads(sharers: int) -> int:
-    return max(1, min(_TORCH_THREADS, available_cores() // sharers))
+def choose_threads(cores: int) -> int:
+    return max(1, min(_TORCH_THREADS, cores))
 
 
-def choose_workers(device: torch.device, sharers: int, images: int) -> int:
-    """For loading that many images in all, on a machine that `sharers` processes train on."""
-    cores = available_cores() // sharers
+def choose_workers(place: Placement, images: int) -> int:
+    """For loading that many images in all."""
     # On a CPU a worker takes its core from the model, so a small machine is faster with none.
-    spare = cores // 4 if device.type == "cpu" else cores - 1
+    spare = place.cores // 4 if place.device.type == "cpu" else place.cores - 1
     # A spawned worker imports torch anew, which takes seconds and most of a gigabyte.
     least_work, megabytes = (200, 200) if start_method() == "fork" else (5000, 1000)
-    return max(0, min(spare, images // least_work, int(free_mb() / 2 / sharers / megabytes)))
+    return max(0, min(spare, images // least_work, int(free_mb() / 2 / place.sharers / megabytes)))
 
 
-def choose_cache_mb(sharers: int) -> float:
-    return free_mb() / 4 / sharers
+def choose_cache_mb(place: Placement) -> float:
+    return free_mb() / 4 / place.sharers
 
 
-@contextmanager
-def torch_switches(threads: int, deterministic: bool) -> Iterator[None]:
-    """Restored afterwards, because the jobs of a sweep share a process."""
-    before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
-    if deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    _switch(threads, deterministic)
-    try:
-        with reusing_memory():
-            yield
-    finally:
-        _switch(*before)
-
-
-def _switch(threads: int, deterministic: bool) -> None:
-    torch.set_num_threads(threads)
-    if deterministic != torch.are_deterministic_algorithms_enabled():  # the setter imports the compiler
-        torch.use_deterministic_algorithms(deterministic)
+def peak_memory_mb(device: torch.device) -> float | None:
+    """Of a GPU's tensors, since the last call. MPS keeps no peak, so there it is what the driver holds now."""
+    if device.type != "cuda":
+        return torch.mps.driver_allocated_memory() / 2**20 if device.type == "mps" else None
+    peak = torch.cuda.max_memory_allocated(device)
+    torch.cuda.reset_peak_memory_stats(device)
+    return peak / 2**20

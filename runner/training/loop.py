@@ -9,6 +9,7 @@ import torch
 from runner.errors import Interrupted
 from runner.metrics import Metrics
 from runner.status import Status
+from runner.training.hardware import peak_memory_mb
 from runner.training.monitor import Monitor
 from runner.training.recorder import Recorder
 from runner.training.state import TrainState
@@ -87,7 +88,7 @@ def train(
                 with timer("evaluation"):
                     t.check_finite()
                     scores = monitor.review(validate(), progress)
-            row = progress.take_row(clock, epoch_over or last)
+            row = progress.take_row(clock, epoch_over or last, peak_memory_mb(t.precision.device))
             recorder.log(row | t.optimizer.lrs(t.schedule(step - 1)) | scores)
         progress.closed_step = step
         recorder.advance(progress)

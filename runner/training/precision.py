@@ -21,6 +21,9 @@ class Precision:
         self.dtype = _DTYPES[name]
         half_on_cpu = device.type == "cpu" and name != "fp32"
         self.emulated = half_on_cpu and not has_native_kernels(self.dtype)
+        # Before Ampere a GPU only stores bf16, and computes with it more slowly than with fp32.
+        on_cuda = name == "bf16" and device.type == "cuda"
+        self.emulated_by_cuda = on_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
         self.backward_kernels = NarrowGradientsInFp32 if half_on_cpu and not self.emulated else nullcontext
         # Without the device argument the scaler would turn itself off on a CPU.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=initial_scale, enabled=name == "fp16")

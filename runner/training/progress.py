@@ -49,6 +49,7 @@ class Progress:
     seconds: dict[str, float] = field(default_factory=dict)  # by phase
     seconds_at_row: dict[str, float] = field(default_factory=dict)
     peak_memory_mb: float = 0.0
+    peak_gpu_memory_mb: float = 0.0
 
     def record(self, reading: StepReading) -> None:
         loss = sum(reading.losses.values())
@@ -76,7 +77,7 @@ class Progress:
         self.epoch_sum += loss
         self.epoch_steps += 1
 
-    def take_row(self, clock: Clock, epoch_over: bool) -> Metrics:
+    def take_row(self, clock: Clock, epoch_over: bool, gpu_memory_mb: float | None = None) -> Metrics:
         """The training metrics since the last row. Starts the next row's sums."""
         row: Metrics = {"step": self.step, "epoch": clock.fractional_epoch(self.step)}
         row |= {name: total / self.row_steps for name, total in self.row_sums.items()}
@@ -92,6 +93,9 @@ class Progress:
         row["perf/data_wait"] = data / max(data + compute, 1e-9)
         row["perf/memory_mb"] = resident_mb()
         self.peak_memory_mb = max(self.peak_memory_mb, row["perf/memory_mb"])
+        if gpu_memory_mb is not None:
+            row["perf/gpu_memory_mb"] = gpu_memory_mb
+            self.peak_gpu_memory_mb = max(self.peak_gpu_memory_mb, gpu_memory_mb)
         self.row_sums, self.row_steps, self.seconds_at_row = {}, 0, dict(self.seconds)
         return row
 

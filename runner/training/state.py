@@ -36,11 +36,12 @@ class TrainState:
     seed: int
     offered: OfferedWeights | None = None
     compile: bool = False
+    find_unused: bool = True  # whether DDP must look for parameters without a gradient at every step
 
     def __post_init__(self) -> None:
         self.progress = Progress()
         self.readings = Readings(self.progress, self.world, each_step=self.precision.device.type != "cuda")
-        self._replica = self.world.replicate(self.model, self.precision.device)
+        self._replica = self.world.replicate(self.model, self.precision.device, self.find_unused)
         self.network: Any = torch.compile(self._replica) if self.compile else self._replica
 
     def seed_forward(self, step: int, micro_batch: int, count: int) -> None:

@@ -7,6 +7,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -82,21 +83,19 @@ class World:
                 dist.broadcast(dense, src=0)
                 tensor.detach().copy_(dense)
 
-    def replicate(self, model: nn.Module, device: torch.device) -> nn.Module:
+    def replicate(self, model: nn.Module, device: torch.device, find_unused: bool) -> nn.Module:
         if self.size == 1:
             return model
         # Buffers are aligned before evaluation instead of before every forward pass.
         takes = inspect.signature(DistributedDataParallel).parameters
         no_buffers: Any = {"forward_sync_buffers" if "forward_sync_buffers" in takes else "broadcast_buffers": False}
-        # Without find_unused_parameters DDP reorders its buckets after the first step. That changes
-        # the order of addition over three or more ranks, so a resumed run would differ in the last bit.
         warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
         devices = [device] if device.type == "cuda" else None
-        return DistributedDataParallel(model, devices, find_unused_parameters=True, **no_buffers)
+        return DistributedDataParallel(model, devices, find_unused_parameters=find_unused, **no_buffers)
 
 
-def join_world(cuda: bool) -> World:
-    """Joins the ranks that torch's elastic launcher started, if it started this process."""
+def join_world(cuda: bool, timeout: timedelta) -> World:
+    """Joins the ranks that the environment names, as torchrun sets it."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size == 1:
         return World()
@@ -107,11 +106,11 @@ def join_world(cuda: bool) -> World:
         int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
     )
     if not dist.is_initialized():
-        store, _, _ = next(dist.rendezvous("env://"))
+        store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(_fresh_prefix(store, world), store)
         # Numbers and objects always travel over gloo, so that agreeing on them never stalls a GPU.
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-        dist.init_process_group(backend, store=store, rank=world.rank, world_size=size)
+        dist.init_process_group(backend, store=store, rank=world.rank, world_size=size, timeout=timeout)
     return world
 
 

@@ -14,6 +14,7 @@ import torch
 
 from runner.data.parcels import pack, unpack
 from runner.training import hardware
+from runner.training.world import World
 from support import TINY_DETECTOR, Process, SavedRun, alive, assert_same_run, rows_logged, train, wait_for
 from support.data import PHOTOS, photo_folder, write_files
 from support.parts import own
@@ -41,9 +42,13 @@ def _without_quota(path, *arguments, read=Path.read_text, **options):
 def test_the_count_follows_the_cores_the_work_and_the_memory(many_cores, monkeypatch):
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
     cases = [(gpu, 1, 10**6), (gpu, 4, 10**6), (cpu, 1, 10**6), (gpu, 1, 1000), (gpu, 1, 50)]
-    assert [hardware.choose_workers(*case) for case in cases] == [63, 15, 16, 5, 0]
+    places = [
+        (hardware.Placement(device, World(), jobs, hardware.share_of_cores(World(), jobs)), images)
+        for device, jobs, images in cases
+    ]
+    assert [hardware.choose_workers(*case) for case in places] == [63, 15, 16, 5, 0]
     monkeypatch.setattr(hardware, "start_method", lambda: "spawn")
-    assert [hardware.choose_workers(*case) for case in cases] == [32, 8, 16, 0, 0]
+    assert [hardware.choose_workers(*case) for case in places] == [32, 8, 16, 0, 0]
 
 
 def test_the_defaults_of_a_large_machine_give_the_same_run(many_cores):

@@ -82,6 +82,8 @@ class Net(nn.Module):
             time.sleep(0.05)
         if Path(f"fail-rank-{os.environ.get('RANK')}").exists():
             raise RuntimeError("broken on purpose")
+        if Path(f"stall-rank-{os.environ.get('RANK')}").exists() and not self.training:
+            time.sleep(12)
         if Path("interrupt-evaluation").exists() and not self.training:
             Path("interrupt-evaluation").unlink()
             signal.raise_signal(signal.SIGTERM)

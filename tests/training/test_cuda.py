@@ -1,8 +1,11 @@
+import gc
 import warnings
 
 import pytest
 import torch
+import torchvision
 
+import runner
 from support import TINY, TINY_DETECTOR, assert_same_run, cli, train
 from support.data import PHOTOS, photo_folder
 from support.parts import own
@@ -113,3 +116,70 @@ def test_the_average_passes_over_the_steps_that_fp16_skips():
     for name, value in run.checkpoint()["ema"].items():
         if value.is_floating_point():
             torch.testing.assert_close(value, average[name])
+
+
+def switches():
+    return torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.benchmark
+
+
+@pytest.mark.parametrize(
+    ("overrides", "during"),
+    [
+        (TINY, (True, False, True)),
+        ((*TINY, "trainer.deterministic=true", "trainer.tf32=true"), (True, True, False)),
+        ((*TINY, "trainer.tf32=false", "trainer.cudnn_benchmark=false"), (False, False, False)),
+        (TINY_DETECTOR, (True, False, False)),
+    ],
+)
+def test_tf32_and_the_kernel_search_hold_for_one_run_and_are_recorded(overrides, during):
+    before, seen = switches(), set()
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: seen.add(switches())):
+        run = train("trainer.device=cuda", "trainer.max_steps=1", base=overrides)
+    assert seen == {during} and switches() == before and run.meta["cudnn_benchmark"] == during[2]
+    if torch.cuda.get_device_capability() >= (8, 0):
+        assert run.meta["tf32"] == ["convolutions", "matrix products"][: sum(during[:2])]
+
+
+def test_a_precision_verdict_says_what_the_gpu_really_computed(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
+    text = " ".join(cli("-m", *TINY, *CUDA, "trainer.max_steps=1", "trainer.amp=fp32,bf16", "seed=0,1").text.split())
+    assert "trainer.amp=fp32 computed its convolutions in TF32" in text and "bf16 computed" not in text
+    assert text.count("only emulates bf16") == 2 and "* This GPU emulates" in text
+
+
+def test_memory_is_recorded_and_given_back_after_each_job():
+    overrides = (*CUDA, "model.widths=[256,256]", "trainer.ema_decay=0.9", "trainer.max_steps=1", "data.eval_subset=4")
+    train(*overrides, name="warm")
+    gc.collect()
+    gc.disable()
+    try:
+        before, run = torch.cuda.memory_allocated(), train(*overrides)
+        kept = torch.cuda.memory_allocated() - before
+    finally:
+        gc.enable()
+    weights = sum(value.nbytes for value in run.weights.values())
+    assert (
+        run.summary["perf"]["peak_gpu_memory_mb"] == run.summary["metrics"]["perf/gpu_memory_mb"] > 3 * weights / 2**20
+    )
+    assert kept < weights / 2
+
+
+def test_load_puts_the_model_where_it_is_asked():
+    run = train("trainer.max_steps=1")
+    places = [next(runner.load(run.path, **given).model.parameters()).device.type for given in ({}, {"device": "cpu"})]
+    assert places == ["cuda", "cpu"]
+
+
+def test_pooling_on_the_cpu_as_older_mps_needs_changes_nothing(monkeypatch):
+    overrides, pooled = ("trainer.device=cuda", "trainer.max_steps=1", "trainer.tf32=false"), set()
+    plain = train(*overrides, base=TINY_DETECTOR, name="plain")
+    monkeypatch.setattr("runner.training.mps.breaks_roi_align", lambda device: True)
+    real = torchvision.ops.poolers.roi_align
+    monkeypatch.setattr(
+        "torchvision.ops.poolers.roi_align", lambda x, *a, **k: pooled.add(x.device.type) or real(x, *a, **k)
+    )
+    run = train(*overrides, base=TINY_DETECTOR)
+    assert pooled == {"cpu"} and run.column("train/grad_norm") == pytest.approx(
+        plain.column("train/grad_norm"), rel=1e-2
+    )

@@ -6,7 +6,18 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+from torch import nn
 
+from runner import build
+from runner.config.compose import Composer
+from runner.config.overrides import prepare
+from runner.jobs.single import make_job
+from runner.tasks.classification import Classification
+from runner.training.hardware import Placement
+from runner.training.precision import Precision
+from runner.training.unused import has_unused_parameters
+from runner.training.world import World
 from support import (
     ROOT,
     TINY,
@@ -126,9 +137,41 @@ def test_two_nodes_survive_a_killed_worker():
 
 
 def test_a_compiled_run_loads_plain(monkeypatch):
-    import torch
-
     compiled, real = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda model: compiled.append(model) or real(model, backend="eager"))
     assert_same_weights(train("trainer.compile=true").weights, train(name="plain").weights)
     assert len(compiled) == 1
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "searches"),
+    [
+        (TINY, 2, False),
+        (TINY, 4, True),  # for the order of addition
+        (TINY_DETECTOR, 2, True),
+        ((*TINY_DETECTOR, "trainer.find_unused_parameters=false"), 2, False),
+        ((*TINY, "model=timm", "model.name=test_resnet", "data.image_size=32", "param_groups.freeze=fc"), 2, False),
+    ],
+)
+def test_ddp_searches_for_unused_parameters_only_where_it_must(monkeypatch, overrides, ranks, searches):
+    asked = []
+    monkeypatch.setattr(World, "replicate", lambda self, model, device, find: asked.append(find) or model)
+    config = make_job(
+        composer := Composer(), composer.compose(prepare([o for o in overrides if "widths" not in o], False)), []
+    ).config
+    build.build_experiment(config, build.load_data(config), Placement(torch.device("cpu"), World(0, ranks)))
+    assert asked == [searches]
+
+
+def test_a_parameter_outside_the_loss_is_found_and_the_model_is_left_alone():
+    model, task = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 2)), Classification(2, 0, 0, 0, None)
+    rest = task, Precision("fp32", torch.device("cpu")), (torch.randn(4, 3), torch.zeros(4))
+    assert not has_unused_parameters(model, *rest) and not model[0].running_mean.any()
+    model.spare = nn.Parameter(torch.ones(1))
+    assert has_unused_parameters(model, *rest)
+
+
+def test_the_wait_for_other_ranks_is_a_setting():
+    Path("stall-rank-0").touch()
+    run = train("trainer.processes=2", "trainer.timeout_minutes=0.15", base=own(), code=1)
+    assert "trainer.timeout_minutes" in run.text and "Traceback" not in run.text

@@ -99,6 +99,7 @@ ENTRIES = [
         "class",
         _needs_datasets,
         _as_they_come,
+        as_given=True,
         shareable=False,  # a user's dataset may keep state
     ),
 ]

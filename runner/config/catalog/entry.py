@@ -24,10 +24,12 @@ class Entry:
     extra: tuple[str, str] | None = None  # the module that it needs, and the extra that provides it
     released_file: str | None = None  # the YAML that version 0.1.0 took the left-out keys from, if not `file`
     channels_last: bool = True  # of a model: whether that layout is its default
+    fixed_graph: bool = True  # of a model: whether every step uses the same parameters
     # Of a model, given its node: whether naming pretrained weights also changes what is built.
     shaped_by_weights: Callable[[Settings], bool] = lambda node: False
     predicts: Callable[[Settings], str] | None = None  # of a detector: its iou type, given its node
     uses_bf16: bool = False  # of an optimizer: whether it multiplies matrices in bf16, whatever trainer.amp is
+    as_given: bool = False  # of a reader: whether its items are the user's own, of any shape
     shareable: bool = True  # of a reader: whether a sweep's jobs may share what it read
 
     @property

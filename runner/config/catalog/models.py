@@ -57,6 +57,7 @@ ENTRIES = [
         _settle_torchvision_detector,
         predicts=lambda node: _iou_type(node["name"]),
         shaped_by_weights=lambda node: True,  # FrozenBatchNorm and its eps, and SSDLite's tail
+        fixed_graph=False,  # a batch with no object skips a head
         released_file="fasterrcnn_mobilenet_v3_large_320_fpn",
     ),
     _model(
@@ -65,6 +66,7 @@ ENTRIES = [
         _PYRAMID,
         "objects",
         predicts=lambda node: _iou_type(node["detector"]),
+        fixed_graph=False,  # a batch with no object skips a head
         released_file="fasterrcnn_resnet18",
     ),
 ]
