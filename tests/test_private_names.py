@@ -83,7 +83,24 @@ def wandb_settings():
     assert {"x_disable_meta", "x_save_requirements"} <= set(wandb.Settings.model_fields)
 
 
-CHECKS = [foreach, norm_bases, pytree, dispatch, cpu_features, loader_workers, fused_gate, wandb_settings]
+def wandb_queries():
+    """Asks the server what it holds through the client's own connection, with its proxy, certificates and login."""
+    assert "self._service_api" in inspect.getsource(wandb.Api.__init__)
+    assert "variables" in inspect.signature(wandb.apis.public.service_api.ServiceApi.execute_graphql).parameters
+    assert "x_proxies" in wandb.Settings.model_fields
+
+
+CHECKS = [
+    wandb_queries,
+    foreach,
+    norm_bases,
+    pytree,
+    dispatch,
+    cpu_features,
+    loader_workers,
+    fused_gate,
+    wandb_settings,
+]
 PUBLIC = {"_fields", "_exit", "_target_", "_args_", "_partial_", "_convert_", "_self_"}  # documented as they are
 
 

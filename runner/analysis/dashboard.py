@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from runner.analysis.runs import Record, load_records
 from runner.analysis.tables import tables_of
 from runner.analysis.verdict import verdict_of
 from runner.errors import RunError, UserError
-from runner.loggers import wandb_logger
+from runner.loggers import wandb_client
 from runner.terminal import command
 from runner.text import printable
 
@@ -32,7 +33,7 @@ def save_dashboard(folder: Path) -> str:
         log.warning(
             f"{len(records) - len(uploaded)} run(s) are not on W&B yet. To upload them: {command('sync', folder)}"
         )
-    wandb_logger.require_server()
+    wandb_client.require_server()
     (entity, project), _ = Counter((state["entity"], state["project"]) for state in uploaded).most_common(1)[0]
     workspace = build_workspace(folder.name, entity, project, records, _verdict(folder))
     try:
@@ -90,7 +91,8 @@ def build_workspace(name: str, entity: str, project: str, records: list[Record],
         "Arms": comparers,
     }
     return spaces.Workspace(
-        name=f"Sweep {name}",
+        # The library refuses every symbol as an emoji, a plus sign too.
+        name="".join(" " if unicodedata.category(char)[0] in "SC" else char for char in f"Sweep {name}"),
         entity=entity,
         project=project,
         sections=[spaces.Section(name=title, panels=content, is_open=True) for title, content in sections.items()],

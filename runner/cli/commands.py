@@ -91,9 +91,10 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     command("dashboard", "Saves a W&B comparison workspace for a sweep.").add_argument(
         "directory", metavar="DIR", type=_path
     )
-    command("sync", "Sends local history to W&B, one clean W&B run for each run.").add_argument(
-        "directory", metavar="DIR", type=_path
-    )
+    sync = command("sync", "Sends local history to W&B, one whole W&B run for each run.")
+    sync.add_argument("directory", metavar="DIR", type=_path)
+    sync.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="such as logger.wandb.entity=NAME")
+    sync.add_argument("--force", action="store_true", help="upload anew, whatever the server has")
 
     for parser in (evaluate, predict):
         parser.add_argument("--checkpoint", choices=["best", "last"], default="best")

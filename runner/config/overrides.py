@@ -1,8 +1,10 @@
 """Turns overrides as people type them into overrides that Hydra's grammar reads the same way."""
 
+import ast
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -26,6 +28,18 @@ def key_of(override: str) -> str:
 
 def quoted(text: str) -> str:
     return QuotedString(text, Quote.single).with_quotes()
+
+
+def without_dashes(argument: str) -> list[str]:
+    """`--key=value` as `wandb agent` passes it, with the value as Python prints it. Hydra's flags are left alone."""
+    key, equals, value = argument.removeprefix("--").partition("=")
+    sections = {name.partition(".")[0] for name in known_keys()} | {"experiment", "sweeps", "decide", "tune"}
+    if not (argument.startswith("--") and equals and key.partition(".")[0].lstrip("+") in sections):
+        return [argument]
+    with suppress(ValueError, SyntaxError):
+        if isinstance(nested := ast.literal_eval(value), dict) and nested:
+            return [line for name, inner in nested.items() for line in without_dashes(f"--{key}.{name}={inner}")]
+    return [f"{key}={'null' if value == 'None' else value}"]
 
 
 def prepare(overrides: Sequence[str], sweeping: bool) -> list[str]:

@@ -36,7 +36,7 @@ def redact_argument(argument: str) -> str:
     if not equals:
         return argument
     inner_keys = re.findall(r"([\w.-]+)\s*:", value) if value.startswith(("{", "[")) else []
-    *parents, last = key.lstrip("+").split(".")
+    *parents, last = key.lstrip("+-").split(".")
     plain = last.lower().endswith("token") and re.fullmatch(r"[\d.]{1,6}", value)
     if value.lower() in ("true", "false", "null") or plain:
         return argument

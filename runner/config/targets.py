@@ -70,6 +70,9 @@ def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
     An offered callable wrapped in `Lazy` is evaluated only if it is taken.
     """
     parameters = _parameters(locate(node, key))
+    node = {
+        name: value for name, value in node.items() if name in parameters or not _is_dormant(f"{key}.{name}", value)
+    }
     taken = {name: value for name, value in offered.items() if name in parameters and name not in node}
     _check(node, key, {*taken, *list(parameters)[: len(positional)]})
     try:
@@ -78,6 +81,11 @@ def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
     except InstantiationException as error:
         raise (error.__cause__ or UserError(f"{key}: {error}")) from None
     return partial(*positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
+
+
+def _is_dormant(key: str, value: Any) -> bool:
+    """A key of a later version, at the value that does nothing: a user's subclass need not take it."""
+    return key in catalog.KEYS and catalog.KEYS[key].released == value
 
 
 class Lazy:

@@ -1,29 +1,70 @@
-"""Starts and ends W&B runs, with every wait bounded and never a prompt."""
+"""Starts, ends and asks about W&B runs, with every wait bounded and never a prompt."""
 
+import hashlib
 import os
+import time
 import urllib.error
 import urllib.request
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from threading import Thread
+from typing import Any, TypeVar
 
+from runner.errors import RunError, UserError
 from runner.status import Status
 
-DEFAULT_PROJECT = "vision-runner"
+T = TypeVar("T")
+
 _PROBE_SECONDS = 3
-_INIT_SECONDS = 5
-_FINISH_SECONDS = 10
+_LONGEST = {"name": 128, "group": 128, "job_type": 64}  # the service refuses more characters
+# The question that the client itself asks before it resumes a run.
+_LINES_QUERY = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
+  model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) { historyLineCount } }
+}"""
 
 
-def base_url() -> str:
+class Patience:
+    """The seconds that may still be spent waiting for the server."""
+
+    def __init__(self, seconds: float) -> None:
+        self.left = seconds
+
+    def wait(self, work: Callable[[], T], most: float) -> T:
+        """Raises TimeoutError, and leaves the work behind. The client overruns its own limits by ten seconds."""
+        result: Future[T] = Future()
+
+        def attempt() -> None:
+            try:
+                result.set_result(work())
+            except Exception as error:
+                result.set_exception(error)
+
+        with self.spending():
+            Thread(target=attempt, daemon=True).start()
+            return result.result(max(0.1, min(most, self.left)))
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self.left -= time.monotonic() - start
+
+
+def client_settings() -> Any:
     import wandb
 
-    return wandb.setup().settings.base_url
+    return wandb.setup(wandb.Settings(silent=True)).settings
 
 
 def logged_in() -> bool:
     import wandb
 
+    if wandb.run is not None:  # the user's own run, during which login() always says no
+        return bool(client_settings().api_key) or not (wandb.run.offline or wandb.run.disabled)
     try:
         return bool(wandb.login(prompt=False, verify=False))
     except (wandb.errors.Error, ValueError):  # a malformed key
@@ -32,11 +73,14 @@ def logged_in() -> bool:
 
 def reachable() -> bool:
     """W&B's own client would retry a dead server for minutes."""
+    settings = client_settings()
+    own = {"http": settings.http_proxy, "https": settings.https_proxy}
+    proxies = urllib.request.getproxies() | (settings.x_proxies or {}) | {k: v for k, v in own.items() if v}
     request = urllib.request.Request(
-        f"{base_url()}/graphql", b'{"query": "{__typename}"}', {"Content-Type": "application/json"}
+        f"{settings.base_url}/graphql", b'{"query": "{__typename}"}', {"Content-Type": "application/json"}
     )
     try:
-        urllib.request.urlopen(request, timeout=_PROBE_SECONDS).close()
+        urllib.request.build_opener(urllib.request.ProxyHandler(proxies)).open(request, timeout=_PROBE_SECONDS).close()
     except urllib.error.HTTPError as error:
         return error.code < 500
     except OSError as error:
@@ -45,10 +89,23 @@ def reachable() -> bool:
     return True
 
 
-def prepare_client() -> None:
+def require_server() -> None:
+    if os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+        raise UserError(f"WANDB_MODE={os.environ['WANDB_MODE']} forbids uploads. Unset it for this command.")
+    if not reachable():
+        raise RunError(f"W&B does not answer at {client_settings().base_url}. Nothing was changed; try again later.")
+    if not logged_in():
+        raise UserError("You are not logged in to W&B. Run `wandb login`, or set WANDB_API_KEY.")
+
+
+def lines_on_server(identity: Mapping[str, Any], seconds: float) -> int | None:
+    """The rows of history that the server holds for the run, or None if it has no such run."""
     import wandb
 
-    wandb.setup(wandb.Settings(silent=True))
+    names = {"project": identity["project"], "entity": identity.get("entity"), "name": identity["id"]}
+    answer: Any = wandb.Api(timeout=max(1, round(seconds)))._service_api.execute_graphql(_LINES_QUERY, variables=names)
+    bucket = (answer["model"] or {}).get("bucket")
+    return None if bucket is None else bucket["historyLineCount"] or 0
 
 
 def start(
@@ -56,17 +113,20 @@ def start(
     identity: Mapping[str, Any],
     config: Mapping[str, Any],
     mode: str,
-    finish_seconds: float = _FINISH_SECONDS,
+    seconds: float,
+    finish_seconds: float,
 ) -> Any:
-    """`identity` holds the run's id, name, project, entity, group and tags."""
+    """`identity` holds the run's id, name, project, entity, group, tags, job type and notes, and any W&B sweep."""
     import wandb
 
     settings = wandb.Settings(
         silent=True,
         console="off",
-        init_timeout=_INIT_SECONDS if mode == "online" else 60,
+        init_timeout=seconds,
         finish_timeout=finish_seconds,
         finish_timeout_raises=True,
+        sweep_id=identity.get("sweep"),
+        sagemaker_disable=True,  # it would choose another id at each start
         # W&B's metadata holds the raw command line and git remote, which can carry credentials.
         x_disable_meta=True,
         x_save_requirements=False,
@@ -74,16 +134,17 @@ def start(
         disable_code=True,
         disable_job_creation=True,
     )
-    run = wandb.init(
-        dir=folder,
-        config=dict(config),
-        notes=config.get("notes"),
-        mode=mode,  # type: ignore[arg-type]
-        resume="allow" if mode == "online" else None,
-        reinit="create_new",
-        settings=settings,
-        **{key: identity.get(key) or None for key in ("id", "name", "project", "entity", "group", "tags", "job_type")},
-    )
+    with _without_an_agent():
+        run = wandb.init(
+            dir=folder,
+            config=dict(config),
+            mode=mode,  # type: ignore[arg-type]
+            resume="allow" if mode == "online" else None,
+            reinit="create_new",
+            settings=settings,
+            **{key: identity.get(key) or None for key in ("id", "project", "entity", "tags", "notes")},
+            **{key: shortened(identity.get(key), most) for key, most in _LONGEST.items()},  # type: ignore[arg-type]
+        )
     if run.resumed:  # the server's config would otherwise win over a changed setting
         run.config.update(dict(config), allow_val_change=True)
     # W&B's own step only counts rows. Charts use ours, which survives a resume.
@@ -92,17 +153,39 @@ def start(
     return run
 
 
-def finish(run: Any, status: str, summary: Mapping[str, Any]) -> bool:
-    """Whether everything was handed over in time."""
+def shortened(name: str | None, most: int) -> str | None:
+    """Long names that differ only at their ends stay different."""
+    if not name or len(name) <= most:
+        return name or None
+    return f"{name[: most - 9]}-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
+
+
+@contextmanager
+def _without_an_agent() -> Iterator[None]:
+    """Under an agent the client would give every run the agent's id and project, whatever it is told."""
+    settings, cleared = client_settings(), {"sweep_id": None, "sweep_param_path": None, "launch": False}
+    before = {name: getattr(settings, name) for name in cleared}
+    for name, value in cleared.items():
+        setattr(settings, name, value)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(settings, name, value)
+
+
+def upload_model(run: Any, file: Path, best: Mapping[str, Any], seconds: float) -> None:
+    """Returns once the server has it."""
+    import wandb
+
+    artifact = wandb.Artifact(f"model-{run.id}", "model", metadata={k: best[k] for k in ("step", "metric", "value")})
+    artifact.add_file(str(file), "best.pt", skip_cache=True, policy="immutable")
+    run.log_artifact(artifact, aliases=["best"]).wait(max(1, int(seconds)))
+
+
+def finish(run: Any, status: str, summary: Mapping[str, Any]) -> None:
+    """Raises TimeoutError if not all was handed over. That it returns does not mean that the server took it."""
     best = summary.get("best") or {}
     scores = {f"best/{name}": value for name, value in best.get("metrics", {}).items()}
     run.summary.update({"status": status} | ({"best/step": best["step"]} if best else {}) | scores)
-    try:
-        run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED)))
-    except TimeoutError:
-        return False
-    return True
-
-
-def project_name(configured: str | None) -> str:
-    return configured or os.environ.get("WANDB_PROJECT") or DEFAULT_PROJECT
+    run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED)))

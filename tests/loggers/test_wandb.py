@@ -100,11 +100,12 @@ def test_the_printed_sync_command_uploads_an_offline_run(server):
     assert server.steps(run_id) == list(range(1, 9)) and server.runs[run_id]["summary"]["status"] == "finished"
 
 
-def test_sync_replaces_a_run_that_was_killed_once_and_only_once(server):
+def test_sync_replaces_a_run_that_was_killed_once_and_only_once(server, monkeypatch):
+    monkeypatch.setenv("WANDB__FILE_STREAM_TRANSMIT_INTERVAL", "0.05")
     arguments = (*own(), "logger=wandb", "name=run", "trainer.log_every_steps=1", "trainer.epochs=4")
     Path("slow").touch()
     process = Process(*arguments)
-    process.until(lambda: rows_logged(RUN) >= 6)
+    process.until(lambda: any(len(run["history"]) >= 6 for run in server.runs.values()))
     os.kill(process.pid, signal.SIGKILL)
     process.wait()
     Path("slow").unlink()
@@ -140,9 +141,10 @@ def test_a_sweep_tries_a_dead_server_once(server):
 
 def test_the_dashboard_is_saved(server):
     Process("-m", *ONLINE, "optimizer=sgd,adamw", "logger.wandb.mode=offline").finish()
-    assert "Upload them first" in Process("dashboard", RUN).finish(2)
-    Process("sync", RUN).finish()
-    assert "Saved the workspace" in Process("dashboard", RUN).finish()
+    sweep = RUN.rename("outputs/adam+amsgrad")
+    assert "Upload them first" in Process("dashboard", sweep).finish(2)
+    Process("sync", sweep).finish()
+    assert "Saved the workspace" in Process("dashboard", sweep).finish()
     (view,) = server.views
     assert (view["entityName"], view["projectName"]) == ("team", "vision-runner")
     for wanted in (

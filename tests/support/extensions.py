@@ -52,3 +52,8 @@ def read_document(root):
 
 def read_this(content):
     return content
+
+
+class OlderWandb(components.WandbLogger):
+    def __init__(self, run_dir, run_name, config, project, entity, group, tags, mode):
+        super().__init__(run_dir, run_name, config, project, entity, group, tags, mode)

@@ -6,8 +6,14 @@ import re
 import subprocess
 import sys
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import urlsplit
+
+
+class Refusal(Exception):
+    """An HTTP status and its message."""
 
 
 class WandbServer(ThreadingHTTPServer):
@@ -21,6 +27,12 @@ class WandbServer(ThreadingHTTPServer):
         self.views = []
         self.dead = False
         self.requests_while_dead = []
+        self.hangs_on = None  # a word of the requests that get no answer
+        self.refuses_history = False
+        self.rate_limits = 0  # the starts of a run that are still to be turned away
+        self.deleted = set()
+        self.artifacts, self.uploads = [], {}
+        self.agent_commands = []
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -36,14 +48,70 @@ class WandbServer(ThreadingHTTPServer):
     def steps(self, run_id, metric="train/loss"):
         return [row["step"] for row in self.runs[run_id]["history"] if metric in row]
 
+    def delete(self, run_id):
+        self.deleted.add(run_id)
+        del self.runs[run_id]
+
+    def refuse_start(self, name, variables):
+        if self.rate_limits:
+            self.rate_limits -= 1
+            raise Refusal(429, "rate limit exceeded")
+        if variables.get("entity") not in (None, "team", "lab"):
+            raise Refusal(404, f"entity {variables['entity']} not found during upsertBucket")
+        if name in self.deleted:
+            raise Refusal(409, f"run {name} was previously created and deleted; try a new run name")
+        for field, most in [("groupName", 128), ("displayName", 128), ("jobType", 64), ("project", 128)]:
+            if len(variables.get(field) or "") > most:
+                raise Refusal(400, f"invalid parameters: {most} limit exceeded for {field}")
+        if re.search(r"[/\\#?%:]", variables.get("project") or "") or any(
+            len(t) > 64 for t in variables.get("tags") or ()
+        ):
+            raise Refusal(400, "invalid project or tag")
+
+    def answer_about_artifacts(self, query, variables):
+        place = {"uploadUrl": f"{self.url}/upload/manifest", "uploadHeaders": []}
+        manifest = {"artifactManifest": {"id": "m", "file": {"id": "f"} | place}}
+        if "createArtifact(" in query:
+            self.artifacts.append(variables["input"])
+            return {"createArtifact": {"artifact": {"id": "a", "state": "PENDING", "artifactSequence": {}}}}
+        if "createArtifactFiles" in query:
+            files = variables["input"]["artifactFiles"]
+            edges = [
+                {"node": place | {"uploadUrl": f"{self.url}/upload/{file['name']}", "artifact": {"id": "a"}}}
+                for file in files
+            ]
+            return {"createArtifactFiles": {"files": {"edges": edges}}}
+        if "commitArtifact" in query:
+            self.artifacts[-1]["committed"] = True
+            return {"commitArtifact": {"artifact": {"id": "a", "digest": "d"}}}
+        return {"createArtifactManifest": manifest, "updateArtifactManifest": manifest}
+
     def answer(self, query, variables):
+        if re.match(r"\s*mutation \w*Artifact", query):
+            return self.answer_about_artifacts(query, variables)
+        if "ArtifactByID" in query:
+            owner = {"id": "p", "internalId": "p", "name": "vision-runner", "entity": {"name": "team"}}
+            artifact = dict.fromkeys(["description", "metadata", "historyStep", "commitHash", "updatedAt"])
+            artifact |= dict.fromkeys(["versionIndex", "ttlDurationSeconds", "size", "fileCount"], 0)
+            artifact |= {"__typename": "Artifact", "id": "a", "state": "COMMITTED", "digest": "d", "createdAt": ""}
+            artifact |= {"artifactType": {"name": "model"}, "ttlIsInherited": True, "tags": [], "aliases": []}
+            sequence = {"__typename": "ArtifactSequence", "name": "model", "project": owner}
+            return {"artifact": artifact | {"artifactSequence": sequence}}
+        if "createAgent" in query:
+            return {"createAgent": {"agent": {"id": "agent"}}}
+        if "agentHeartbeat" in query:
+            idle = not json.loads(variables["runState"]) and self.agent_commands
+            return {"agentHeartbeat": {"commands": json.dumps([self.agent_commands.pop(0)] if idle else [])}}
+        if "sweep(" in query:
+            return {"project": {"sweep": {"id": "s", "name": "s", "config": "", "runs": {"edges": []}}}}
         project = {
             "id": "p",
             "name": variables.get("project") or "vision-runner",
-            "entity": {"id": "e", "name": "team"},
+            "entity": {"id": "e", "name": variables.get("entity") or "team"},
         }
         if "upsertBucket" in query:
             name = variables.get("name") or variables["id"]
+            self.refuse_start(name, variables)
             run = self.runs.setdefault(name, {"history": [], "summary": {}})
             run |= {key: value for key, value in variables.items() if value is not None}
             bucket = {
@@ -56,6 +124,8 @@ class WandbServer(ThreadingHTTPServer):
             return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run["history"])}, "inserted": True}}
         if "RunResumeStatus" in query:
             run = self.runs.get(variables["name"])
+            place = variables.get("entity") or "team", variables["project"]
+            run = run if run and place == (run.get("entity") or "team", run["project"]) else None
             bucket = run and {
                 "id": variables["name"],
                 "name": variables["name"],
@@ -84,6 +154,8 @@ class WandbServer(ThreadingHTTPServer):
         run = self.runs[run_id]
         files = body.get("files", {})
         if history := files.get("wandb-history.jsonl"):
+            if self.refuses_history:
+                raise Refusal(403, "permission denied")
             run["history"][history["offset"] :] = map(json.loads, history["content"])
         if summary := files.get("wandb-summary.json"):
             run["summary"] = json.loads(summary["content"][-1])
@@ -98,15 +170,22 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.requests_while_dead.append(raw)
             self.close_connection = True
             return
-        reply = {}
-        if self.command == "POST":
-            body = json.loads(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
-            if match := re.fullmatch(r"/files/.+/([^/]+)/file_stream", self.path):
-                self.server.stream(match.group(1), body)
-            elif self.path == "/graphql":
-                reply = {"data": self.server.answer(body["query"], body.get("variables") or {})}
+        if self.server.hangs_on and self.server.hangs_on.encode() in raw + self.path.encode():
+            time.sleep(100)
+        status, reply, path = 200, {}, urlsplit(self.path).path  # a proxy is sent the whole address
+        try:
+            if self.command == "PUT":
+                self.server.uploads[path] = raw
+            else:
+                body = json.loads(gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
+                if match := re.fullmatch(r"/files/.+/([^/]+)/file_stream", path):
+                    self.server.stream(match.group(1), body)
+                elif path == "/graphql":
+                    reply = {"data": self.server.answer(body["query"], body.get("variables") or {})}
+        except Refusal as refusal:
+            status, reply = refusal.args[0], {"errors": [{"message": refusal.args[1]}]}
         content = json.dumps(reply).encode()
-        self.send_response(200)
+        self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()

@@ -2,7 +2,7 @@
 
 from runner.config.catalog.entry import Entry
 from runner.config.keys import Key, Spelling
-from runner.config.rules import list_of, matching, one_of, optional, text
+from runner.config.rules import boolean, list_of, matching, one_of, optional, text
 
 _NAME = Key(optional(text), spelling=Spelling.TEXT)
 _PROJECT = matching(r"[^/\\,#?%:]{1,128}", r"a name without any of / \ , # ? % :")
@@ -16,6 +16,9 @@ ENTRIES = [
             "project": Key(optional(_PROJECT), spelling=Spelling.TEXT),
             "entity": _NAME,
             "group": _NAME,
+            "name": Key(optional(text), spelling=Spelling.TEXT, released=None),
+            "job_type": Key(optional(text), spelling=Spelling.TEXT, released=None),
+            "log_model": Key(boolean, released=False),
             "tags": Key(list_of(matching(r".{1,64}", "of at most 64 characters"))),
             "mode": Key(one_of("auto", "online", "offline", "disabled")),
         },

@@ -1,0 +1,180 @@
+"""Against a server that refuses, forgets and stalls."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import yaml
+
+from support import ROOT, TINY, Process, SavedRun, refused, train
+
+RUN = Path("outputs/run")
+ONLINE = (*TINY, "logger=wandb", "name=run", "trainer.log_every_steps=1")
+OFFLINE = (*ONLINE, "logger.wandb.mode=offline")
+STEPS = list(range(1, 9))
+
+
+def state(path=RUN):
+    return SavedRun(path).meta["wandb"]
+
+
+def test_a_refused_history_is_not_called_delivered(server):
+    server.refuses_history = True
+    assert "has 0 of the 8 rows" in Process(*ONLINE).finish() and not state()["uploaded"]["clean"]
+    assert "has 0 of the 8 rows" in Process("sync", RUN).finish(1)
+    server.refuses_history = False
+    Process("sync", RUN).finish()
+    assert server.steps(state()["id"]) == STEPS and state()["uploaded"]["clean"] and len(server.runs) == 1
+
+
+@pytest.mark.parametrize("how", ["deleted", "moved"])
+def test_a_run_that_is_gone_is_replaced_whole(server, how):
+    def lose():
+        server.delete(state()["id"]) if how == "deleted" else server.runs[state()["id"]].update(project="elsewhere")
+
+    Process(*ONLINE, "trainer.stop_after_steps=3").finish()
+    lose()
+    assert "Warning" not in Process(*ONLINE).finish() and server.steps(state()["id"]) == STEPS
+    lose()
+    assert "replacement" in Process("sync", RUN).finish()
+    assert server.steps(state()["id"]) == STEPS and len(state()["replaces"]) == 2
+
+
+def test_a_receipt_of_the_first_version_is_checked_too(server):
+    Process(*ONLINE).finish()
+    meta = SavedRun(RUN).meta
+    del meta["wandb"]["uploaded"]["lines"], meta["wandb"]["uploaded"]["model"]
+    (RUN / "meta.json").write_text(json.dumps(meta))
+    assert "up to date" in Process("sync", RUN).finish()
+    del server.runs[state()["id"]]["history"][5:]
+    assert "replacement" in Process("sync", RUN).finish() and server.steps(state()["id"]) == STEPS
+
+
+def test_rate_limits_are_waited_out(server):
+    server.rate_limits = 2
+    assert "offline" not in Process("-m", *ONLINE, "seed=0,1").finish()
+    assert [server.steps(run) for run in server.runs] == [STEPS, STEPS]
+    server.rate_limits = 2
+    Process("sync", RUN / "seed=0", "--force").finish()
+    assert len(server.runs) == 3 and server.steps(state(RUN / "seed=0")["id"]) == STEPS
+
+
+@pytest.mark.parametrize("request_word", ["viewer", "upsertBucket", "file_stream"])
+def test_a_server_that_stalls_costs_less_than_thirty_seconds(server, request_word):
+    Process(*OFFLINE, "name=warm").finish()
+    server.hangs_on, start = request_word, time.monotonic()
+    Process(*OFFLINE, "name=plain").finish()
+    plain = time.monotonic() - start
+    text = Process(*ONLINE).finish()
+    assert time.monotonic() - start - 2 * plain < 30 and "sync outputs/run" in text
+
+
+def open_a_run_of_ones_own():
+    import wandb
+
+    wandb.init(id="mine", project="other")
+
+
+def test_a_proxy_and_an_open_run_leave_it_online(server, monkeypatch):
+    monkeypatch.setenv("WANDB_HTTP_PROXY", server.url)
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    assert "is offline" not in Process(*ONLINE, before=open_a_run_of_ones_own).finish()
+    assert server.steps(state()["id"]) == STEPS and state()["uploaded"]["clean"] and not server.steps("mine")
+
+
+def test_variables_survive_the_shell_and_sync_mends_them(server, monkeypatch):
+    variables = {
+        "ENTITY": "laab",
+        "RUN_GROUP": "g" * 129,
+        "TAGS": "a,b",
+        "NAME": "mine",
+        "JOB_TYPE": "j",
+        "NOTES": "why",
+    }
+    with monkeypatch.context() as shell:
+        for name, value in variables.items():
+            shell.setenv(f"WANDB_{name}", value)
+        Process(*OFFLINE, "trainer.stop_after_steps=2").finish()
+    Process(*OFFLINE).finish()
+    text = Process("sync", RUN).finish(1)
+    assert "entity laab not found" in text and "logger.wandb.entity=" in text
+    assert "logger.wandb.entity?" in refused("sync", RUN, "logger.wandb.entiti=lab")
+    Process("sync", RUN, "logger.wandb.entity=lab").finish()
+    (run,) = server.runs.values()
+    assert [run[key] for key in ("entity", "tags", "displayName", "jobType", "notes")] == [
+        "lab",
+        ["a", "b"],
+        "mine",
+        "j",
+        "why",
+    ]
+    assert run["groupName"].startswith("g" * 100) and "up to date" in Process("sync", RUN).finish()
+    Process("sync", RUN, "logger.wandb.project=paper", "logger.wandb.tags=[c]").finish()
+    run = server.runs[state()["id"]]
+    assert (run["entity"], run["project"], run["tags"], server.steps(state()["id"])) == ("lab", "paper", ["c"], STEPS)
+
+
+def test_the_best_checkpoint_goes_up_once(server):
+    options = ("logger.wandb.log_model=true", "logger.wandb.name=mine", "logger.wandb.job_type=train", "notes=why")
+    Process(*ONLINE, *options, "trainer.stop_after_steps=5").finish()
+    assert not server.artifacts
+    assert "Warning" not in Process(*ONLINE, *options).finish()
+    assert "up to date" in Process("sync", RUN).finish()
+    (artifact,), (run,) = server.artifacts, server.runs.values()
+    assert artifact["committed"] and artifact["artifactTypeName"] == "model"
+    assert server.uploads["/upload/best.pt"] == (RUN / "checkpoints/best.pt").read_bytes()
+    assert (run["displayName"], run["jobType"], run["notes"]) == ("mine", "train", "why")
+
+
+def test_a_real_agent_runs_the_example(server):
+    example = yaml.safe_load((ROOT / "examples/wandb_sweep.yaml").read_text())
+    values = {"optimizer": "adamw", "lr_scale": 0.5, "trainer.epochs": 2}
+    assert values.keys() == example["parameters"].keys()
+    values |= {"model": {"widths": [8, 8]}, "trainer.max_steps": None, "trainer.stop_after_steps": 3, "name": "run"}
+    values |= {"trainer.steps_per_epoch": 4, "trainer.log_every_steps": 1, "logger.wandb.project": "ignored"}
+    arguments = {key: {"value": value} for key, value in values.items()}
+    server.agent_commands = [
+        {"type": "run", "run_id": "chosen", "program": str(ROOT / example["program"]), "args": arguments}
+    ]
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    agent = subprocess.run(
+        [sys.executable, "-m", "wandb", "agent", "--count=1", "lab/search/sweep1"],
+        env={k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | {"PATH": path},
+        capture_output=True,
+        text=True,
+        timeout=200,
+    )
+    assert "Paused at step 3" in agent.stdout + agent.stderr
+    Process("resume", RUN).finish()
+    run = server.runs["chosen"]
+    assert list(server.runs) == [state()["id"]] and server.steps("chosen") == STEPS
+    assert (run["entity"], run["project"], run["sweep"], state()["project"]) == ("lab", "search", "sweep1", "search")
+    config = {key: entry["value"] for key, entry in json.loads(run["config"]).items()}
+    assert (config["optimizer"], config["optimizer._target_"], config["model.depth"]) == (
+        "adamw",
+        "torch.optim.AdamW",
+        1,
+    )
+    assert example["metric"]["name"] in run["summary"]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"WANDB_SWEEP_ID": "sweep1", "WANDB_RUN_ID": "chosen"}, {"SM_TRAINING_ENV": "{}", "TRAINING_JOB_NAME": "job"}],
+)
+def test_each_job_has_its_own_run_where_the_client_would_choose_the_id(server, monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    Process("-m", *ONLINE, "seed=0,1", "trainer.stop_after_steps=3").finish()
+    Process("resume", RUN).finish()
+    ids = [state(RUN / f"seed={seed}")["id"] for seed in (0, 1)]
+    assert list(server.runs) == ids and [server.steps(one) for one in ids] == [STEPS, STEPS]
+
+
+def test_a_subclass_that_predates_the_new_options_still_starts():
+    run = train("logger=wandb", "logger.wandb._target_=support.extensions.OlderWandb")
+    assert list(run.path.glob("wandb/offline-run-*"))
