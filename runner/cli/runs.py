@@ -4,7 +4,7 @@ import argparse
 import logging
 from typing import Any
 
-from runner.errors import RunError, UserError, describe
+from runner.errors import RunError, UserError, describe, nearest
 from runner.storage.directory import SWEEP_FILE, RunDirectory, claimed, find_runs
 from runner.terminal import say, shell_path
 
@@ -19,9 +19,12 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
         return resume_sweep(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
     from runner.jobs.saved_job import job_to_resume
     from runner.jobs.single import show_outcome
+    from runner.jobs.slurm import tasks_as_ranks
     from runner.jobs.start import run_job
 
-    return show_outcome(run_job(job_to_resume(args.directory, args.overrides, args.trust, config_dirs))).exit_code, None
+    with tasks_as_ranks(lambda: [args.directory, args.overrides]):
+        job = job_to_resume(args.directory, args.overrides, args.trust, config_dirs)
+        return show_outcome(run_job(job)).exit_code, None
 
 
 def dashboard(args: argparse.Namespace) -> tuple[int, Any]:
@@ -32,19 +35,32 @@ def dashboard(args: argparse.Namespace) -> tuple[int, Any]:
 
 
 def sync(args: argparse.Namespace) -> tuple[int, Any]:
-    from runner.loggers import wandb_logger
+    from runner.loggers import wandb_client, wandb_sync
 
-    paths = find_runs([args.directory])
-    wandb_logger.require_server()
+    paths, changes = find_runs([args.directory]), _wandb_options(args.overrides)
+    wandb_client.require_server()
     failures = 0
     for path in paths:
         try:
             with claimed(path, restart=False):
-                say(f"{shell_path(path)}: {wandb_logger.sync(RunDirectory(path))}")
+                say(f"{shell_path(path)}: {wandb_sync.sync(RunDirectory(path), changes, args.force)}")
         except (UserError, RunError) as error:
             if len(paths) == 1:
                 raise
             log.error(describe(error))
             failures += 1
-            wandb_logger.require_server()
+            wandb_client.require_server()
     return int(failures > 0), None
+
+
+def _wandb_options(overrides: list[str]) -> dict[str, Any]:
+    from runner.config.compose import Composer, resolve
+    from runner.config.overrides import key_of, prepare
+    from runner.config.validate import validate
+
+    names = ("entity", "project", "name", "group", "tags", "job_type", "log_model")
+    lines, allowed = prepare(overrides, sweeping=False), {f"logger.wandb.{name}": name for name in names}
+    if others := [key_of(line) for line in lines if key_of(line) not in allowed]:
+        raise UserError(f"sync cannot change {others[0]}.{nearest(others[0], allowed)} It takes {', '.join(allowed)}.")
+    options = validate(resolve(Composer().compose(lines)))[0].node("logger")["wandb"]
+    return {allowed[key_of(line)]: options[allowed[key_of(line)]] for line in lines}

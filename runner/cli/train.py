@@ -1,16 +1,18 @@
 """Everything that is Hydra's: training, sweeps, and its flags."""
 
 import argparse
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from runner.config.compose import Composer
+from runner.config.compose import Composer, name_output
 from runner.config.hydra_internals import argument_parser
-from runner.config.overrides import key_of, prepare
+from runner.config.overrides import key_of, prepare, quoted, without_dashes
 from runner.errors import UserError
+from runner.jobs import slurm
 from runner.jobs.single import train_composed
 from runner.version import VERSION
 
@@ -18,7 +20,7 @@ from runner.version import VERSION
 def parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace, Composer]:
     parser = argument_parser()
     parser.prog = "runner"
-    args = parser.parse_intermixed_args(arguments)
+    args = parser.parse_intermixed_args([line for argument in arguments for line in without_dashes(argument)])
     if args.experimental_rerun:
         raise UserError("--experimental-rerun is not supported. `resume DIR` continues a run from its saved config.")
     composer = Composer(list(filter(None, [args.config_path, args.config_dir])), args.config_name or "config")
@@ -44,7 +46,19 @@ def run_hydra(arguments: Sequence[str]) -> int:
         _inform(parser, args, composer)
         return 0
     config, is_sweep = compose(args, composer)
+    if slurm.is_requeued() and (again := _continuing(config, "sweep" if is_sweep else "run", arguments)):
+        args.overrides = [*(line for line in args.overrides if key_of(line) != "restart"), *again]
+        config, is_sweep = compose(args, composer)
     return launcher(is_sweep)(composer, config, arguments).exit_code
+
+
+def _continuing(config: DictConfig, kind: str, arguments: Sequence[str]) -> list[str]:
+    """The overrides that lead a requeued job back to its folder, also if it has no name or restart=true."""
+    folder = name_output(copy.deepcopy(config), kind)
+    beside = sorted(folder.parent.glob("*"), key=lambda path: (".old-" not in path.name, path.name), reverse=True)
+    found = next((path for path in [folder, *beside] if slurm.started_by(arguments, path)), None)
+    name = [f"name={quoted(found.name)}"] if found and found != folder else []
+    return [*name, f"hydra.{kind}.dir={quoted(str(found))}", "restart=false"] if found else []
 
 
 def launcher(is_sweep: bool) -> Callable[[Composer, DictConfig, Sequence[str]], Any]:

@@ -26,7 +26,7 @@ def validate(raw: Settings, typed: Collection[str] = (), settle_subclass: bool =
     warnings = fill_sections(settings)
     entries = catalog.entries_in(settings) + _stand_ins(settings, settle_subclass)
     _check_values(settings, SHARED_KEYS | {n: key for entry in entries for n, key in catalog.keys_of(entry).items()})
-    _check_combinations(settings)
+    check_combinations(settings)
     if catalog.entry_of("task", settings["task"]):  # a subclass may take more, and is asked once it is built
         _check_fit({entry.group: entry for entry in entries})
     for entry in entries:
@@ -65,7 +65,7 @@ def _as_typed(value: Any) -> str:
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _check_combinations(settings: Settings) -> None:
+def check_combinations(settings: Settings) -> None:
     config, ranks = Config.of(settings), rank_count(settings)
     trainer = config.trainer
     if config.data.batch_size % (ranks * trainer.accumulate):

@@ -11,6 +11,7 @@ from runner.config.schema import Config
 from runner.config.secrets import redact, redact_argument
 from runner.config.tree import flatten
 from runner.jobs.job import Job
+from runner.jobs.slurm import command_token
 from runner.storage import provenance
 from runner.storage.directory import RunDirectory
 
@@ -55,6 +56,7 @@ def record_start(
             "new_defaults": NEW_DEFAULTS,
             "config_dirs": job.config_dirs,
         }
+        entries |= {"slurm": token} if (token := command_token(job.arguments)) else {}
     run.update_meta(**entries)
     record_membership(job, run)
     run.write_settings(redact(config.settings))

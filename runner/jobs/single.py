@@ -1,20 +1,24 @@
 """Composes one run from overrides and trains it."""
 
+import copy
 import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from hydra.core.utils import run_job as hydra_run_job
 from hydra.types import HydraContext
 from omegaconf import DictConfig
 
+from runner.config.changes import data_place, identity
 from runner.config.compose import Composer, chosen_options, name_output, overrides_in, resolve
 from runner.config.hydra_internals import result_of
 from runner.config.overrides import key_of
 from runner.config.released import validate_as_made
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
+from runner.jobs import slurm
 from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.job import Job, Outcome, is_rank
 from runner.jobs.start import run_job
@@ -42,9 +46,10 @@ def make_job(composer: Composer, config: DictConfig, arguments: Sequence[str]) -
 
 
 def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Outcome:
-    job = make_job(composer, config, arguments)
-    if is_rank():  # Hydra would make a folder for each rank's own timestamp
-        return show_outcome(run_job(job))
+    with slurm.tasks_as_ranks(lambda: _work(config, arguments)):
+        job = make_job(composer, config, arguments)
+        if is_rank():  # Hydra would make a folder for each rank's own timestamp
+            return show_outcome(run_job(job))
     # Through Hydra, so that its callbacks, env_set and chdir work as in any Hydra program.
     callbacks = JobCallbacks(config)
     callbacks.on_run_start(config=config, config_name=composer.config_name)
@@ -62,6 +67,14 @@ def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[s
     if isinstance(outcome := result_of(result), BaseException):
         raise outcome
     return show_outcome(outcome)
+
+
+def _work(config: DictConfig, arguments: Sequence[str]) -> object:
+    """Equal in the tasks that train one run, although each makes up its own name."""
+    named = copy.deepcopy(config)
+    named.name = "run"
+    settings = resolve(named, Path("run"))
+    return [list(arguments), identity(settings), data_place(settings)]
 
 
 def _resume_command(run: RunDirectory) -> str:

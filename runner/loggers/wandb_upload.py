@@ -87,13 +87,16 @@ class Upload:
         """What the server's copy lacks, or nothing. Raises TimeoutError if the server has stopped answering."""
         summary, contents = self._directory.summary(), contents_of(self._directory, status, log_model)
         sent = {"clean": False} | (contents | {"lines": self._lines} if self._is_whole else {})
+        why = ""
         if contents["model"] not in (None, self._model):
             file, seconds = self._directory.checkpoints / "best.pt", self._patience.left * 0.6
-            with suppress(Exception):  # the history matters more, and the receipt says that the model is owed
+            try:
                 self._patience.wait(
                     lambda: wandb_client.upload_model(self._run, file, summary["best"], seconds), seconds
                 )
                 self._model = contents["model"]
+            except Exception as error:  # the history matters more, and the receipt says that the model is owed
+                why = str(error).partition("\n")[0] or "it took too long"
         self._record(sent | {"status": None, "model": self._model})
         self._patience.wait(lambda: wandb_client.finish(self._run, status, summary), self._patience.left * 0.8)
         if not self._is_whole:
@@ -102,7 +105,7 @@ class Upload:
         self._record(sent | {"clean": lines == self._lines, "model": self._model})
         if lines != self._lines:
             return "could not be checked" if lines is None else f"has {lines} of the {self._lines} rows that were sent"
-        return "lacks the model" if contents["model"] not in (None, self._model) else ""
+        return why and f"lacks the model ({why})"
 
     def _lines_taken(self) -> int | None:
         """The client drops what the server refuses, without a word. The server may need a moment to count."""

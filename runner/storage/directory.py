@@ -216,6 +216,13 @@ def claimed(folder: Path, restart: bool) -> Iterator[None]:
                     folder.rmdir()
 
 
+def wait_for_lock(folder: Path, seconds: float) -> None:
+    """Until no process is running the folder, or the time is up."""
+    if (folder / _LOCK).exists():
+        with suppress(Timeout), FileLock(folder / _LOCK, timeout=max(0, seconds)):
+            pass
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     try:

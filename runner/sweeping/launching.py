@@ -2,8 +2,6 @@
 
 import logging
 import os
-import signal
-import threading
 import time
 import traceback
 import uuid
@@ -11,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
-from pathlib import Path
 
 from filelock import FileLock, Timeout
 from hydra.core.hydra_config import HydraConfig
@@ -24,20 +21,20 @@ from runner.config.tree import Settings, get
 from runner.errors import Interrupted, RunError, UserError, describe, explained
 from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.invocation import record_membership
-from runner.jobs.job import Job, Membership, Outcome
+from runner.jobs.job import Job, Membership, Outcome, is_rank
 from runner.jobs.resume_rules import decide_start
+from runner.jobs.slurm import tasks_as_ranks
 from runner.jobs.start import run_job
-from runner.machine import available_cores, exit_with_parent
-from runner.signals import STOP_SIGNALS, handling
+from runner.machine import available_cores
 from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory
+from runner.sweeping import cluster
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
+from runner.sweeping.stop_mark import become_worker, obeying_stop_mark, stop_signal, stopping_gently
 from runner.terminal import figure, logging_to_terminal
 
 log = logging.getLogger(__name__)
-
-STOP_MARK = ".stop"  # tells the jobs in other processes that the sweep was interrupted
 
 
 @dataclass(frozen=True)
@@ -61,6 +58,7 @@ class Dispatcher:
         self._numbers: dict[str, int] = {}
         self._launched = 0
         self._pooled = False
+        self._tasks = cluster.tasks_of(plan.config.hydra.launcher)
         self.context = HydraContext(plan.composer.hydra.config_loader, JobCallbacks(plan.config))
 
     def run(
@@ -69,7 +67,10 @@ class Dispatcher:
         """The earlier deciding jobs for which `superseding` holds no longer count, unless they are among these."""
         jobs = [self._job(trial) for trial in trials]
         # Every refusal comes before any compute, and before the manifest changes.
-        starts = [decide_start(job.config, RunDirectory(job.directory), job.config.trainer.processes) for job in jobs]
+        starts = [
+            decide_start(job.config, RunDirectory(job.directory), max(self._tasks, job.config.trainer.processes))
+            for job in jobs
+        ]
         self.manifest.supersede(superseding)
         self.manifest.save()
 
@@ -156,7 +157,11 @@ class Dispatcher:
             for name, (_, point) in waiting.items()
         ]
         try:
-            with _stopping_gently(self._plan.directory, self._pooled) as received:
+            with ExitStack() as stack:
+                received = stack.enter_context(stopping_gently(self._plan.directory, self._pooled))
+                if function.requeues:
+                    folders = [job.directory for job in jobs.values()]
+                    stack.enter_context(cluster.cancelling(config.hydra.launcher, self._plan.directory, folders))
                 results = launcher.launch(overrides, initial_job_idx=self._launched)
             self._launched += len(overrides)
         except Exception as error:
@@ -199,24 +204,25 @@ class _JobFunction:
         job = self.jobs[hydra.sweep.subdir]
         assert job.sweep is not None
         elsewhere = os.getpid() != self.coordinator
-        with logging_to_terminal(), ExitStack() as stack:
-            if elsewhere and not self.requeues:
-                _become_worker()
-                stack.enter_context(_obeying_stop_mark(job.sweep.directory))
-                if number := _stop_signal(job.sweep.directory):
+        with ExitStack() as stack:
+            if self.requeues:
+                stack.enter_context(tasks_as_ranks(lambda: job.directory))
+            elif elsewhere:
+                become_worker()
+            stack.enter_context(logging_to_terminal())
+            if elsewhere:
+                stack.enter_context(obeying_stop_mark(job.sweep.directory))
+                if number := stop_signal(job.sweep.directory):
                     return Outcome(job.directory, {"status": Status.INTERRUPTED}, number, trained=False)
-            if job.sweep.parallel > 1:
+            if job.sweep.parallel > 1 and not is_rank():
                 job = replace(job, sweep=replace(job.sweep, slot=stack.enter_context(_slot(job.sweep))))
             log.info(f"{self.counts[job.directory.name]} {job.directory.name}")
             outcome = _attempt(job)
             log.info(f"{self.counts[job.directory.name]} {_account(job, outcome)}")
-        if (
-            outcome.signal
-            and self.requeues
-            and outcome.signal == signal.SIGUSR2
-            and outcome.status == Status.INTERRUPTED
-        ):
-            signal.raise_signal(signal.SIGUSR2)  # saved now, so submitit's own handler may requeue the job
+        if self.requeues and outcome.status == Status.INTERRUPTED:
+            cluster.await_requeue(outcome.signal, job.directory.parent)
+        elif self.requeues:  # the signal came too late to matter to this job, and was not meant for the sweep
+            outcome = replace(outcome, signal=0)
         if outcome.signal and not elsewhere:
             raise Interrupted(outcome.signal)
         return outcome
@@ -257,60 +263,3 @@ def _slot(sweep: Membership) -> Iterator[int]:
                 lock.release()
             return
     yield 0
-
-
-@contextmanager
-def _stopping_gently(directory: Path, workers: bool) -> Iterator[list[int]]:
-    """joblib answers an interrupt by killing its workers. They are asked to save and stop instead."""
-    received: list[int] = []
-
-    def ask(number: int) -> None:
-        if number == signal.SIGINT and number in received:
-            os._exit(128 + number)  # the workers end with their parent
-        received.append(number)
-        (directory / STOP_MARK).write_text(str(number))
-
-    try:
-        with handling(ask, STOP_SIGNALS if workers else ()):
-            yield received
-    except Exception:
-        if received:  # a worker that was still starting died of the terminal's Ctrl-C
-            raise Interrupted(received[0]) from None
-        raise
-
-
-def _stop_signal(directory: Path) -> int:
-    try:
-        return int((directory / STOP_MARK).read_text())
-    except (OSError, ValueError):
-        return 0
-
-
-_is_worker = False
-
-
-def _become_worker() -> None:
-    global _is_worker
-    if not _is_worker:
-        _is_worker = True
-        exit_with_parent()
-        for number in (signal.SIGINT, signal.SIGTERM):  # outside training, the stop mark speaks for them
-            signal.signal(number, lambda *_: None)
-
-
-@contextmanager
-def _obeying_stop_mark(directory: Path) -> Iterator[None]:
-    over = threading.Event()
-
-    def watch() -> None:
-        while not over.wait(0.25):
-            if _stop_signal(directory):
-                signal.raise_signal(signal.SIGTERM)
-
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
-    try:
-        yield
-    finally:
-        over.set()
-        watcher.join()

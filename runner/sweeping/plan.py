@@ -19,8 +19,10 @@ from runner.config.overrides import key_of, prepare
 from runner.config.released import NEW_DEFAULTS, validate_as_made
 from runner.config.schema import Config
 from runner.config.tree import under
+from runner.config.validate import check_combinations
 from runner.errors import UserError, some
 from runner.storage.directory import read_sweep
+from runner.sweeping.cluster import tasks_of
 
 MAX_JOBS = 10_000
 _SECTIONS = ("tune", "decide")  # the strategies' own settings, which no job has
@@ -64,6 +66,7 @@ class Plan:
             raw = {key: value for key, value in raw.items() if key not in _SECTIONS}
             raw = self.composer.without_helpers(config, raw)
             checked, warnings = validate_as_made(raw, last, self.new_defaults)
+            _check_tasks(checked, tasks_of(self.config.hydra.launcher))
         except UserError as error:
             place = " ".join(f"{key}={value}" for key, value in varied.items())
             raise UserError(f"In the job {place}: {error}" if place else str(error)) from error
@@ -74,6 +77,13 @@ class Plan:
         """The arm with these values. The `named` keys go into its folder's name."""
         point = self.point([*arm.overrides, *(f"++{key}={value}" for key, value in values.items())], named)
         return replace(point, arm=arm.arm)
+
+
+def _check_tasks(config: Config, tasks: int) -> None:
+    if tasks > 1 and config.trainer.processes not in (1, tasks):
+        raise UserError(f"The launcher's {tasks} tasks are the ranks of a job, so leave trainer.processes unset.")
+    if tasks > 1:
+        check_combinations(config.with_values({"trainer.processes": tasks}).settings)
 
 
 def plan_sweep(composer: Composer, config: DictConfig) -> Plan:

@@ -16,15 +16,17 @@ from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer
 from runner.config.overrides import key_of, quoted
 from runner.errors import Interrupted, UserError, some
+from runner.jobs import slurm
 from runner.jobs.job import is_rank
 from runner.jobs.saved_job import refuse_links
 from runner.loggers.wandb_logger import UNREACHABLE_MARK
 from runner.status import ENDED, SCORED
 from runner.storage.directory import RunDirectory, claimed
-from runner.sweeping.launching import STOP_MARK, Dispatcher, Trial
+from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, plan_sweep
 from runner.sweeping.saved_command import command_of, compose_saved, foreign_parts, overrides_of
+from runner.sweeping.stop_mark import STOP_MARK
 from runner.sweeping.strategies import choose_strategy
 from runner.sweeping.strategies.grid import Grid
 from runner.terminal import command, say, shell_path
@@ -40,11 +42,14 @@ class SweepResult:
 
 
 def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str], resuming: bool = False) -> SweepResult:
-    if is_rank():
-        raise UserError(
-            "Under torchrun every rank would run every job. Start the sweep without it, and set trainer.processes=N."
-        )
+    with slurm.tasks_as_ranks(lambda: arguments):
+        if is_rank():
+            raise UserError(
+                "Under torchrun, or as several tasks of srun, every rank would run every job. Start the sweep as one "
+                "process, and set trainer.processes=N or hydra.launcher.tasks_per_node=N."
+            )
     saved, plan = command_of(composer, config), plan_sweep(composer, config)
+    saved |= {"slurm": token} if (token := slurm.command_token(arguments)) else {}
     strategy, directory, restart = choose_strategy(plan), plan.directory, plan.samples[0].config.restart
     if RunDirectory(directory).holds_run() and not restart:
         raise UserError(f"{directory} holds a single run, not a sweep. Choose another name.")

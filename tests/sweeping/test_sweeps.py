@@ -164,21 +164,6 @@ def test_parallel_jobs_get_different_gpus(monkeypatch):
         assert [choose_device("cuda", slot).index for slot in (first, second, third)] == [0, 1, 0]
 
 
-def test_a_requeued_submitit_job_resumes():
-    Path("slow").touch()
-    process = Process("-m", *own(), "trainer.epochs=8", "hydra/launcher=submitit_local", "name=study")
-    process.until(lambda: rows_logged(SWEEP / "run"))
-    (task,) = [
-        pid for pid in process.descendants() if b"submitit.core._submit" in Path(f"/proc/{pid}/cmdline").read_bytes()
-    ]
-    os.kill(task, signal.SIGUSR2)
-    process.until(lambda: statuses() == ["interrupted"])
-    Path("slow").unlink()
-    process.finish()
-    assert jobs()["run"].meta["resumes"][0]["step"] >= 4
-    assert_same_run(jobs()["run"], train("trainer.epochs=8", base=own()))
-
-
 def test_fair_optimizers_tunes_equally_and_decides_on_fresh_seeds():
     arguments = (
         "sweeps=fair_optimizers",

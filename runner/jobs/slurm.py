@@ -1,0 +1,142 @@
+"""Under Slurm: a step's tasks become the ranks of one run, and a requeued job finds its run again."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import platform
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from runner.config.secrets import redact_argument
+from runner.errors import RunError
+from runner.seeds import derive
+from runner.storage.directory import SWEEP_FILE
+from runner.storage.files import Damaged, read_json
+
+log = logging.getLogger(__name__)
+
+_MEETING_MINUTES = 10
+_meetings = itertools.count()
+
+
+@dataclass(frozen=True)
+class _Task:
+    rank: int
+    count: int
+    host: str  # of task 0
+    port: int
+
+
+@contextmanager
+def tasks_as_ranks(work: Callable[[], object]) -> Iterator[None]:
+    """Sets torchrun's variables for the block, if this is one of several tasks that were all given the same `work`.
+
+    Tasks with work of their own, such as a seed each, stay separate runs.
+    """
+    task = _this_task()
+    if task is None:
+        yield
+        return
+    works, nodes = zip(*_meet(task, [_hashed(work()), platform.node()]), strict=True)
+    variables = {
+        "WORLD_SIZE": task.count,
+        "RANK": task.rank,
+        "LOCAL_WORLD_SIZE": nodes.count(platform.node()),
+        "LOCAL_RANK": nodes[: task.rank].count(platform.node()),
+        "MASTER_ADDR": task.host,
+        "MASTER_PORT": task.port,
+    }
+    before = {name: os.environ.get(name) for name in variables}
+    if len(set(works)) == 1:
+        os.environ.update({name: str(value) for name, value in variables.items()})
+    elif task.rank == 0:
+        log.info(f"The {task.count} tasks have different settings, so each trains a run of its own.")
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+def _this_task() -> _Task | None:
+    env = os.environ
+    if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env:  # torchrun has spoken; with --pty only task 0 runs
+        return None
+    if "SUBMITIT_LOCAL_JOB_ID" in env:  # submitit's stand-in for Slurm
+        rank, count = env["SUBMITIT_LOCAL_GLOBALID"], env["SUBMITIT_LOCAL_NTASKS"]
+        step, host = env["SUBMITIT_LOCAL_JOB_ID"], "127.0.0.1"
+    elif "SLURM_STEP_NUM_TASKS" in env:  # a batch script has SLURM_NTASKS too, but is one process
+        rank, count = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"]
+        step = f"{env['SLURM_JOB_ID']}.{env.get('SLURM_STEP_ID')}.{env.get('SLURM_RESTART_COUNT')}"
+        host = "127.0.0.1" if env.get("SLURM_STEP_NUM_NODES") == "1" else first_node(env["SLURM_STEP_NODELIST"])
+    else:
+        return None
+    port = int(env.get("MASTER_PORT") or 15000 + derive(step) % 15000)  # below those that Linux hands out itself
+    return _Task(int(rank), int(count), env.get("MASTER_ADDR") or host, port) if int(count) > 1 else None
+
+
+def first_node(nodes: str) -> str:
+    """Of a list such as gpu[07-09,12],big3."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _meet(task: _Task, mine: list[str]) -> list[list[str]]:
+    """What every task brings, in order."""
+    import torch.distributed as dist
+
+    meeting = f"meeting {next(_meetings)}"
+    try:
+        store = _store(task)
+        store.set(f"{meeting}/{task.rank}", json.dumps(mine))
+        brought = [json.loads(store.get(f"{meeting}/{rank}")) for rank in range(task.count)]
+        if task.rank:
+            store.set(f"{meeting}/{task.rank}/heard", "")
+        else:  # the store ends with this process, which may be soon
+            store.wait([f"{meeting}/{rank}/heard" for rank in range(1, task.count)])
+    except dist.DistError as error:
+        raise RunError(
+            f"Task {task.rank} of {task.count} could not meet the others at {task.host}:{task.port} "
+            f"({str(error).splitlines()[0]}). MASTER_ADDR and MASTER_PORT choose another place, and WORLD_SIZE=1 makes "
+            "each task train alone."
+        ) from error
+    return brought
+
+
+@cache
+def _store(task: _Task) -> Any:
+    """The ranks' own rendezvous then shares its port."""
+    from torch.distributed import TCPStore
+
+    return TCPStore(
+        task.host, task.port, task.count, task.rank == 0, timedelta(minutes=_MEETING_MINUTES), multi_tenant=True
+    )
+
+
+def command_token(arguments: Sequence[str]) -> str | None:
+    """Names this command within this Slurm job. A run or sweep records it."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return job and f"{job}/{_hashed([redact_argument(argument) for argument in arguments])}"
+
+
+def is_requeued() -> bool:
+    return os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+
+
+def started_by(arguments: Sequence[str], folder: Path) -> bool:
+    """Whether this command of this job made the run or sweep in the folder, before the job was requeued."""
+    with suppress(Damaged, OSError):
+        records = read_json(folder / "meta.json") or read_json(folder / SWEEP_FILE).get("command", {})
+        return records.get("slurm", "") == command_token(arguments)
+    return False
+
+
+def _hashed(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()[:12]

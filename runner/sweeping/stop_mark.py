@@ -1,0 +1,71 @@
+"""A file that tells the jobs in other processes that the sweep was interrupted."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runner.errors import Interrupted
+from runner.machine import exit_with_parent
+from runner.signals import STOP_SIGNALS, handling
+
+STOP_MARK = ".stop"
+
+
+@contextmanager
+def stopping_gently(directory: Path, workers: bool) -> Iterator[list[int]]:
+    """joblib answers an interrupt by killing its workers. They are asked to save and stop instead."""
+    received: list[int] = []
+
+    def ask(number: int) -> None:
+        if number == signal.SIGINT and number in received:
+            os._exit(128 + number)  # the workers end with their parent
+        received.append(number)
+        (directory / STOP_MARK).write_text(str(number))
+
+    try:
+        with handling(ask, STOP_SIGNALS if workers else ()):
+            yield received
+    except Exception:
+        if received:  # a worker that was still starting died of the terminal's Ctrl-C
+            raise Interrupted(received[0]) from None
+        raise
+
+
+def stop_signal(directory: Path) -> int:
+    try:
+        return int((directory / STOP_MARK).read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+_is_worker = False
+
+
+def become_worker() -> None:
+    global _is_worker
+    if not _is_worker:
+        _is_worker = True
+        exit_with_parent()
+        for number in (signal.SIGINT, signal.SIGTERM):  # outside training, the stop mark speaks for them
+            signal.signal(number, lambda *_: None)
+
+
+@contextmanager
+def obeying_stop_mark(directory: Path) -> Iterator[None]:
+    over = threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.25):
+            if stop_signal(directory):
+                signal.raise_signal(signal.SIGTERM)
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        over.set()
+        watcher.join()
