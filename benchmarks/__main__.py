@@ -2,10 +2,11 @@
 
 import argparse
 import os
+import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import overheads, scaling, throughput
+from benchmarks import gpu, overheads, scaling, throughput
 from benchmarks.measuring import Setup, hardware
 
 CASES = {
@@ -30,14 +31,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description="Needs the benchmarks extra and an idle machine."
     )
-    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}")
+    parser.add_argument("cases", nargs="*", help=f"default: all of {', '.join(CASES)}. Or gpu, by itself")
     parser.add_argument("--photos", type=Path, help="an image folder, for resnet; default: generated photographs")
     parser.add_argument("--coco", type=Path, help="a COCO-format set, for detector; without it that case is left out")
     parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("gpu.json"), help="where gpu writes its results")
     args = parser.parse_args()
+    os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+    if args.cases == ["gpu"]:
+        with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as scratch:
+            sys.exit(0 if gpu.prove(Path(scratch), args.out) else 1)
     if unknown := set(args.cases) - set(CASES):
         parser.error(f"no such case: {', '.join(sorted(unknown))}")
-    os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
     print(f"{hardware()}\n\n| Case | Measure | Median | Range |\n|---|---|---|---|", flush=True)
     for name in args.cases or CASES:
         with tempfile.TemporaryDirectory(prefix="runner-benchmark-") as scratch:

@@ -32,10 +32,11 @@ class Work:
     warm_steps: int
     steps: int  # that are timed
     overrides: tuple[str, ...]
+    saves: bool = True  # off where the generated epoch is far shorter than a real one
 
     def network(self) -> nn.Module:
-        if self.model == "resnet18":
-            return models.resnet18(num_classes=self.classes)
+        if self.model.startswith("resnet"):
+            return models.get_model(self.model, num_classes=self.classes)
         options = {key: value for key, value in shipped.option("model", self.model).items() if key != "_target_"}
         given = {"input_shape": self.shape} if self.model == "mlp" else {"in_channels": self.shape[0]}
         return getattr(components, self.model)(num_classes=self.classes, **given, **options)
@@ -81,7 +82,9 @@ def the_runner(work: Work, scratch: Path, *more: str) -> float:
         "+logger.stopwatch._target_=benchmarks.contenders.Stopwatch",
     )
     summary = run.summary
-    saving = summary["perf"]["phases"]["saving"] * summary["metrics"]["epoch"] / summary["step"] * work.steps
+    saving = (
+        summary["perf"]["phases"]["saving"] * summary["metrics"]["epoch"] / summary["step"] * work.steps * work.saves
+    )
     return work.steps * work.batch / (_logged_at[last] - _logged_at[work.warm_steps] + saving)
 
 
@@ -93,25 +96,31 @@ def timed_loop(work: Work, batches: Iterable[Any], step: Callable[[Any], None]) 
     return work.steps * work.batch / (now() - start)
 
 
-def classifier_loop(work: Work, batches: Iterable[Any], tuned: bool = False) -> float:
+def classifier_loop(work: Work, batches: Iterable[Any], tuned: bool = False, amp: str = "fp32") -> float:
     model = work.network().to(device(), memory_format=torch.channels_last if tuned else torch.contiguous_format)  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(model.parameters(), 2e-4, fused=tuned or None)
+    scaler = torch.amp.GradScaler(device().type, init_scale=128, enabled=amp == "fp16")
+    half = torch.float16 if amp == "fp16" else torch.bfloat16
 
     def step(batch: Any) -> None:
         optimizer.zero_grad()
         images, labels = (part.to(device(), non_blocking=True) for part in batch)
-        F.cross_entropy(model(images), labels).backward()
-        optimizer.step()
+        with torch.autocast(device().type, half, enabled=amp != "fp32"):
+            loss = F.cross_entropy(model(images), labels)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
 
     return timed_loop(work, batches, step)
 
 
-def floor(work: Work) -> float:
+def floor(work: Work, amp: str = "fp32") -> float:
+    torch.backends.cudnn.benchmark = True
     images = torch.randn(work.batch, *work.shape, device=device()).contiguous(memory_format=torch.channels_last)
     # Labels that change, or the model would learn the batch and its gradients would sink into slow denormals.
     labels = torch.randint(work.classes, (work.warm_steps + work.steps, work.batch), device=device())
     with reusing_memory():  # as the runner does, or it would beat its own floor
-        return classifier_loop(work, ((images, own) for own in labels), tuned=True)
+        return classifier_loop(work, ((images, own) for own in labels), tuned=True, amp=amp)
 
 
 class Fashion(torch.utils.data.Dataset[Any]):

@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from runner.machine import available_cores
 
 Row = tuple[str, str, str]
@@ -40,14 +42,19 @@ def hardware() -> str:
     )
 
 
-def isolated(work: Callable[[], Any]) -> Any:
+def isolated(work: Callable[[], Any], timeout: float | None = None) -> Any:
     """So that one contender's allocator, caches and threads cannot touch the next one's."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         ["benchmarks.contenders", "runner.components", "runner.jobs.session", "runner.api", "wandb"]
     )
     with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(_quietly, work).result()
+        worker = pool.submit(os.getpid).result()
+        try:
+            return pool.submit(_quietly, work).result(timeout)
+        except TimeoutError:
+            psutil.Process(worker).kill()
+            raise
 
 
 def _quietly(work: Callable[[], Any]) -> Any:

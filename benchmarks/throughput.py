@@ -50,7 +50,7 @@ def mlp(setup: Setup) -> Rows:
     return _on_fashion(MLP, setup)
 
 
-def _photographs(folder: Path, count: int = 480) -> Path:
+def photographs(folder: Path, count: int = 480) -> Path:
     """640x480 JPEGs cut from the two photographs that scikit-learn ships."""
     from sklearn.datasets import load_sample_images
 
@@ -65,7 +65,7 @@ def _photographs(folder: Path, count: int = 480) -> Path:
 
 
 def resnet(setup: Setup) -> Rows:
-    folder = setup.photos or _photographs(setup.scratch / "photos")
+    folder = setup.photos or photographs(setup.scratch / "photos")
     images = len(components.image_folder(str(folder)).splits["train"])
     cached = replace(RESNET, warm_steps=ceil_div(images, RESNET.batch * RESNET.steps) * RESNET.steps)
     entrants: dict[str, Any] = {
@@ -98,7 +98,7 @@ def _without_test_split(setup: Setup) -> float:
 
 
 def precision(setup: Setup) -> Rows:
-    photos = f"data.root={_photographs(setup.scratch / 'photos', 160)}"
+    photos = f"data.root={photographs(setup.scratch / 'photos', 160)}"
     for name, work, more in [
         ("CNN", replace(CNN, warm_steps=5, steps=20), ()),
         ("ResNet-18", replace(RESNET, steps=4), (photos,)),
@@ -145,7 +145,7 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
 
 def loading(setup: Setup) -> Rows:
     """With no model to feed, each loader gets the worker count that suits it best."""
-    folder = _photographs(setup.scratch / "photos", 960)
+    folder = photographs(setup.scratch / "photos", 960)
     entrants = at_best_workers("runner", partial(_runner_loading, folder)) | at_best_workers(
         "timm's loader", partial(_timm_loading, folder)
     )
