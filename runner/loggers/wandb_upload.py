@@ -96,7 +96,7 @@ class Upload:
                 )
                 self._model = contents["model"]
             except Exception as error:  # the history matters more, and the receipt says that the model is owed
-                why = str(error).partition("\n")[0] or "it took too long"
+                why = " ".join(str(error).split())[:200] or "it took too long"
         self._record(sent | {"status": None, "model": self._model})
         self._patience.wait(lambda: wandb_client.finish(self._run, status, summary), self._patience.left * 0.8)
         if not self._is_whole:

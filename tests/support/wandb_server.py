@@ -89,6 +89,8 @@ class WandbServer(ThreadingHTTPServer):
     def answer(self, query, variables):
         if re.match(r"\s*mutation \w*Artifact", query):
             return self.answer_about_artifacts(query, variables)
+        if "query ArtifactType" in query:
+            return {"project": {"artifact": None}}
         if "ArtifactByID" in query:
             owner = {"id": "p", "internalId": "p", "name": "vision-runner", "entity": {"name": "team"}}
             artifact = dict.fromkeys(["description", "metadata", "historyStep", "commitHash", "updatedAt"])
