@@ -131,13 +131,14 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
     from runner.jobs.single import make_job
+    from runner.training.hardware import Placement
 
     overrides = prepare(
         [*RESNET.overrides, f"data.root={folder}", "data.batch_size=32", "trainer.epochs=2", f"data.workers={workers}"],
         sweeping=False,
     )
     config = make_job(composer := Composer(), composer.compose(overrides), []).config
-    built = build.build_experiment(config, build.load_data(config), build.Placement(contenders.device()))
+    built = build.build_experiment(config, build.load_data(config), Placement(contenders.device()))
     with reusing_memory(), closing(built.workers):  # as in a run
         batches = (step[0] for step in built.train_batches.from_step(0))
         return _two_epochs(batches, int(built.state.clock.steps_per_epoch))

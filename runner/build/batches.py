@@ -1,0 +1,95 @@
+"""Splits become batches on the training device."""
+
+import torch
+
+from runner.build.data import data_options
+from runner.clock import Clock
+from runner.config import targets
+from runner.config.catalog import entry_of
+from runner.config.schema import Config
+from runner.data.loading import EvalBatches, Loader
+from runner.data.order import Order
+from runner.data.preprocessing import Preprocessing, View
+from runner.data.splits import Split
+from runner.data.workers import Workers
+from runner.errors import UserError
+from runner.tasks.task import Task
+from runner.training import hardware, mps
+from runner.training.hardware import Placement
+
+
+def build_workers(config: Config, place: Placement, images: int) -> Workers:
+    count = config.data.workers
+    count = hardware.choose_workers(place, images) if count is None else count
+    return Workers(count, pin_memory=place.device.type == "cuda")
+
+
+def build_eval_batches(
+    config: Config,
+    split: Split,
+    preprocessing: Preprocessing,
+    task: Task,
+    place: Placement,
+    workers: Workers,
+    cache_mb: float = 0,
+) -> EvalBatches:
+    # Not divided by the ranks: a batch's rounding, and so the score, must not depend on them.
+    size = config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
+    return EvalBatches(build_loader(config, split, preprocessing, task, place, workers, False, cache_mb), size)
+
+
+def build_loader(
+    config: Config,
+    split: Split,
+    preprocessing: Preprocessing,
+    task: Task,
+    place: Placement,
+    workers: Workers,
+    training: bool,
+    cache_mb: float,
+) -> Loader:
+    view = data_options(
+        View,
+        config,
+        preprocessing=preprocessing,
+        device=place.device,
+        channels_last=channels_last(config, place.device),
+        training=training,
+        augment=config.data.augment if training else "none",
+        cache_mb=cache_mb,
+    )
+    collate = None if type(task).collate is Task.collate else task.collate
+    return Loader(split.dataset(view), collate, place.device, workers)
+
+
+def channels_last(config: Config, device: torch.device) -> bool:
+    if mps.breaks_channels_last(device):
+        if config.trainer.channels_last:
+            raise UserError("Before torch 2.14, trainer.channels_last gives wrong gradients on MPS. Leave it null.")
+        return False
+    if config.trainer.channels_last is not None:
+        return config.trainer.channels_last
+    # A user's model may call .view() on a convolution's output, which this layout breaks.
+    entry = entry_of("model", config.node("model"))
+    return bool(entry and entry.channels_last)
+
+
+def build_clock(config: Config, pass_length: int) -> Clock:
+    trainer = config.trainer
+    return Clock.plan(
+        pass_length,
+        config.data.batch_size,
+        epochs=trainer.epochs,
+        max_steps=trainer.max_steps,
+        steps_per_epoch=trainer.steps_per_epoch,
+    )
+
+
+def build_order(config: Config, train: Split) -> Order:
+    node = {key: value for key, value in config.node("sampler").items() if key != "group_by_aspect"}
+    offered = {"size": len(train), "batch_size": config.data.batch_size, "seed": config.seed}
+    sampler = targets.build(node, "sampler", labels=targets.Lazy(train.labels), **offered)
+    if not hasattr(sampler, "order") or not hasattr(sampler, "__len__") or not len(sampler):
+        raise UserError(f"{node['_target_']} is not a sampler: it needs order(epoch) and a len() above 0.")
+    shapes = train.aspect_ratios() if config.sampler.group_by_aspect else None
+    return Order(sampler, build_clock(config, len(sampler)), len(train), shapes)

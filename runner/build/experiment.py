@@ -1,0 +1,120 @@
+"""All the parts of a run, put together."""
+
+import logging
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.build.batches import build_eval_batches, build_loader, build_order, build_workers
+from runner.build.model import initial_model, place_model, prepare_batchnorm
+from runner.build.state import build_state, build_task
+from runner.config import targets
+from runner.config.catalog import entry_of
+from runner.config.schema import Config
+from runner.config.secrets import redact
+from runner.data.assembly import Data
+from runner.data.loading import EvalBatches, TrainBatches
+from runner.data.preprocessing import Preprocessing
+from runner.data.workers import Workers
+from runner.errors import UserError
+from runner.loggers.interface import Loggers
+from runner.metrics import natural_mode
+from runner.models.earlier import EarlierRun
+from runner.status import Status
+from runner.storage.checkpoints import Checkpoint
+from runner.training import hardware
+from runner.training.hardware import Placement
+from runner.training.loop import Cadence
+from runner.training.monitor import Monitor
+from runner.training.precision import Precision
+from runner.training.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Experiment:
+    config: Config  # with every open value resolved
+    data: Data
+    preprocessing: Preprocessing
+    state: TrainState
+    train_batches: TrainBatches
+    eval_batches: dict[str, EvalBatches]
+    eval_precision: Precision
+    monitor: Monitor
+    cadence: Cadence
+    workers: Workers  # for the owner to close
+
+    def checkpoint_header(self) -> dict[str, Any]:
+        """All that evaluation and prediction need, so that a checkpoint stands alone."""
+        return {
+            "config": redact(self.config.settings),
+            "classes": self.data.classes,
+            "class_details": self.data.splits["train"].details(),
+            "preprocessing": asdict(self.preprocessing),
+            "data": self.data.description(),
+        }
+
+
+def build_experiment(
+    config: Config, data: Data, place: Placement, earlier: EarlierRun | None = None, resumed: Checkpoint | None = None
+) -> Experiment:
+    """With `resumed`, no weights are fetched and the recorded normalisation is kept."""
+    train, task = data.splits["train"], build_task(config, data.classes)
+    if task.label_kind and train.label_kind not in (None, task.label_kind):
+        raise UserError(f"The task takes labels of the kind {task.label_kind}, but the data's are {train.label_kind}.")
+    model, preprocessing, weights = initial_model(config, data, task, earlier, resumed)
+    prepare_batchnorm(config, model, place)
+    place_model(config, model, place.device)
+
+    order = build_order(config, train)
+    workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
+    cache_mb = config.node("data").get("cache_mb")
+    cache_mb = hardware.choose_cache_mb(place) if cache_mb is None else cache_mb
+    share = cache_mb / sum(len(data.splits[name]) for name in ("train", "val"))  # for each image
+    loader = build_loader(config, train, preprocessing, task, place, workers, True, share * len(train))
+    train_batches = TrainBatches(
+        loader, order, config.seed, config.trainer.accumulate, place.world.rank, place.world.size, train.name
+    )
+    eval_batches = {
+        name: build_eval_batches(
+            config, split, preprocessing, task, place, workers, share * len(split) * (name == "val")
+        )
+        for name, split in data.splits.items()
+        if name != "train"
+    }
+
+    metric = config.monitor.metric or (task.monitor if task.monitor.startswith("val") else f"val/{task.monitor}")
+    monitor = Monitor(metric, config.monitor.mode or natural_mode(metric), config.monitor.patience)
+    resolved = {"monitor.metric": monitor.metric, "monitor.mode": monitor.mode}
+    trainer = config.trainer
+    return Experiment(
+        config.with_values(resolved | ({"model.pretrained": weights.id} if weights else {})),
+        data,
+        preprocessing,
+        build_state(config, model, task, train_batches, place),
+        train_batches,
+        eval_batches,
+        Precision(trainer.eval_amp, place.device),
+        monitor,
+        Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.checkpoint_every_steps),
+        workers,
+    )
+
+
+def build_loggers(
+    config: Config, run_dir: Path, labels: dict[str, Any], sweep_dir: Path | None, start_step: int
+) -> Loggers:
+    offered = {"run_dir": run_dir, "run_name": config.name, "config": redact(config.settings) | labels}
+    loggers = {}
+    for name, node in config.node("logger").items():
+        try:
+            is_ours = targets.shipped_parent(node, f"logger.{name}")
+            ours = {"sweep_dir": sweep_dir, "start_step": start_step} if is_ours else {}
+            loggers[name] = targets.build(node, f"logger.{name}", **offered, **ours)
+        except Exception as error:
+            if not entry_of("logger", node) or isinstance(error, UserError):
+                Loggers(loggers).close(Status.FAILED)
+                raise
+            log.warning(f"The {name} logger could not start and is off; metrics.jsonl has every row. ({error!r})")
+    return Loggers(loggers)
