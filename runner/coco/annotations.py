@@ -44,6 +44,23 @@ class Annotations:
         assert self.masks is not None
         return marshal.loads(self.masks[index])
 
+    def joined(self, other: Self) -> Self:
+        """With the images of the other, which has the same classes. If they share an id, all are numbered anew."""
+
+        def both(name: str) -> list[Any]:
+            return [own[index] for own in (getattr(self, name), getattr(other, name)) for index in range(len(own))]
+
+        ids = both("image_ids")
+        arrays = ("sizes", "labels", "boxes", "areas", "crowd", *["keypoints"] * (self.keypoints is not None))
+        return replace(
+            self,
+            files=Names(both("files")),
+            image_ids=Packed(ids if len(set(ids)) == len(ids) else map(marshal.dumps, range(len(ids)))),
+            starts=np.concatenate([self.starts, self.starts[-1] + other.starts[1:]]),
+            masks=None if self.masks is None else Packed(both("masks")),
+            **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in arrays},  # type: ignore[arg-type]
+        )
+
     def take(self, images: np.ndarray) -> Self:
         counts = np.diff(self.starts)[images]
         starts = np.concatenate([[0], np.cumsum(counts)])

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 
 from runner.data.stores import ImageFile
 from runner.errors import UserError
@@ -39,11 +40,13 @@ class UnreadableImage(UserError):
     pass
 
 
-def read_image(file: ImageFile, channels: int = 3, at_least: int | None = None) -> torch.Tensor:
+def read_image(
+    file: ImageFile, channels: int = 3, at_least: int | None = None, white: int | None = None
+) -> torch.Tensor:
     """uint8 of shape (channels, height, width).
 
     With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
-    that many pixels.
+    that many pixels. `white` is the value of a 16-bit image that becomes 255, as do all above it.
     """
     mode = "L" if channels == 1 else "RGB"
     with _opened(file) as image:
@@ -51,11 +54,34 @@ def read_image(file: ImageFile, channels: int = 3, at_least: int | None = None) 
             scale = at_least / min(image.size)
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
         turn = _TURNS.get(_orientation(image))
-        image.load()
-        picture = _eight_bit_opaque(image)
+        if white and (values := _sixteen_bits(image, file)) is not None:
+            picture = _eight_bit_opaque(
+                Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
+            )
+        else:
+            image.load()
+            picture = _eight_bit_opaque(image)
         picture = picture if picture.mode == mode else picture.convert(mode)
         pixels = np.array(picture if turn is None else picture.transpose(turn))
     return torch.from_numpy(pixels.reshape(*pixels.shape[:2], channels)).permute(2, 0, 1)
+
+
+def brightest_of_sixteen_bits(file: ImageFile) -> int | None:
+    """None for an image of another depth."""
+    with _opened(file) as image:
+        values = _sixteen_bits(image, file)
+    return None if values is None else int(values.max())
+
+
+def _sixteen_bits(image: Image.Image, file: ImageFile) -> np.ndarray | None:
+    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+        return np.asarray(image)
+    if isinstance(image, PngImageFile) and image.tile and image.tile[0].args == "RGB;16B":  # Pillow drops low bytes
+        from torchvision.io import decode_image
+
+        with file.open("rb") as stream:
+            return decode_image(torch.frombuffer(bytearray(stream.read()), dtype=torch.uint8)).permute(1, 2, 0).numpy()
+    return None
 
 
 def upright_size(file: ImageFile) -> tuple[int, int]:

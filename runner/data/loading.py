@@ -13,8 +13,8 @@ from torch.utils.data import default_collate
 
 from runner.clock import ceil_div
 from runner.data.order import Order
-from runner.data.preprocessing import Prepared
-from runner.data.tensors import DRAWS_PER_SAMPLE, TensorImages
+from runner.data.preprocessing import InMemory, Prepared
+from runner.data.tensors import DRAWS_PER_SAMPLE
 from runner.data.workers import Workers
 from runner.errors import UserError
 from runner.seeds import derive, seed_globals
@@ -41,7 +41,7 @@ class Loader:
         self.dataset, self._device, self._workers = dataset, device, workers
         self._prepared = dataset if isinstance(dataset, Prepared) else None
         self._maker = _BatchMaker(dataset, collate or (default_collate if self._prepared is None else dataset.collate))
-        self._number = None if isinstance(dataset, TensorImages) or not workers.count else workers.add(self._maker)
+        self._number = None if isinstance(dataset, InMemory) or not workers.count else workers.add(self._maker)
 
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Generator[Any, None, None]:
         here = in_process or self._number is None
@@ -70,7 +70,7 @@ class TrainBatches:
     def from_step(self, start: int, in_process: bool = False) -> Generator[list[Any], None, None]:
         """This rank's micro-batches, one list for each step."""
         steps = range(start, max(self.order.clock.total_steps, start + 1))
-        if isinstance(self.loader.dataset, TensorImages):
+        if isinstance(self.loader.dataset, InMemory):
             yield from map(self._from_memory, steps)
             return
         with closing(self.loader.load(self._requests(steps), in_process)) as batches:
@@ -115,7 +115,7 @@ class EvalBatches:
         """Ranks take whole batches in turn. Nothing is padded, and a batch is the same however many they are."""
         starts = range(rank * self.batch_size, len(self.dataset), ranks * self.batch_size)
         parts = (np.arange(start, min(start + self.batch_size, len(self.dataset))) for start in starts)
-        if isinstance(self.dataset, TensorImages):
+        if isinstance(self.dataset, InMemory):
             yield from map(self.dataset.batch, parts)
         elif starts:
             yield from self.loader.load(

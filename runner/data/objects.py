@@ -13,11 +13,12 @@ from torchvision.transforms.v2 import functional as TF
 
 from runner.coco import masks
 from runner.coco.annotations import Annotations
+from runner.data.augmentation import transformed_objects
 from runner.data.cache import ImageCache
 from runner.data.images import read_image, size_mismatch, upright_size
 from runner.data.preprocessing import Prepared, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest
-from runner.data.stores import DiskStore, Store
+from runner.data.stores import DiskStore, Store, joined_stores
 from runner.errors import UserError
 from runner.packed import Names
 
@@ -74,11 +75,18 @@ class ObjectSplit(Split):
         file = self.store.file(index)
         if mismatch := size_mismatch(file, upright_size(file), self.stated_size(index)):
             raise UserError(mismatch)
-        return read_image(file, 3, at_least)
+        return read_image(file, 3, at_least, self.store.white)
 
     def take(self, indices: np.ndarray) -> Self:
         store = None if self.store is None else self.store.take(indices)
         return replace(self, annotations=self.annotations.take(indices), store=store)
+
+    def joined(self, other: Self) -> Self:
+        if self.store is None or other.store is None:
+            return super().joined(other)
+        return replace(
+            self, annotations=self.annotations.joined(other.annotations), store=joined_stores(self.store, other.store)
+        )
 
     def with_classes(self, classes: list[str], name: str) -> Self:
         truth = self.annotations
@@ -170,6 +178,9 @@ class Objects(Prepared):
         if self._flip and draw_flip < 0.5:
             image = TF.horizontal_flip(image)
             _mirror(target, width, self._twins)
+        if self._view.transforms:
+            image, target = transformed_objects(self._view, image, _inside(target, width, height))
+            height, width = image.shape[1:]
         return image, _inside(target, width, height)
 
     def finish(self, batch: Any) -> Any:

@@ -10,11 +10,12 @@ from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as TF
 
+from runner.data.augmentation import policy_steps, transformed
 from runner.data.cache import ImageCache, interleaved
 from runner.data.images import read_image
 from runner.data.preprocessing import Normaliser, Prepared, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest
-from runner.data.stores import Store
+from runner.data.stores import Store, joined_stores
 
 _CACHED_ASPECT = 1.8  # a cache slot has room for a shrunk image of up to this shape
 
@@ -26,6 +27,7 @@ class PhotoSplit(Split):
     store: Store = field()
     targets: np.ndarray
     classes: list[str]
+    groups: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -34,7 +36,13 @@ class PhotoSplit(Split):
         return self.targets
 
     def take(self, indices: np.ndarray) -> Self:
-        return replace(self, store=self.store.take(indices), targets=self.targets[indices])
+        groups = None if self.groups is None else self.groups[indices]
+        return replace(self, store=self.store.take(indices), targets=self.targets[indices], groups=groups)
+
+    def joined(self, other: Self) -> Self:
+        groups = None if self.groups is None else np.concatenate([self.groups, other.groups])  # type: ignore[list-item]
+        targets = np.concatenate([self.targets, other.targets])
+        return replace(self, store=joined_stores(self.store, other.store), targets=targets, groups=groups)
 
     def with_classes(self, classes: list[str], name: str) -> Self:
         return replace(
@@ -54,7 +62,8 @@ class PhotoSplit(Split):
             sizes.channels,
             side,
             eval_size=crop,
-            eval_resize=round(crop / sizes.eval_crop),
+            eval_resize=round(crop / sizes.eval_crop) if sizes.resize == "crop" else crop,
+            resize=sizes.resize,
         )
         return plain.normalised_like(plain)
 
@@ -74,25 +83,29 @@ class Photos(Prepared):
         self._crop = prep.size if view.training else prep.eval_size
         self._resize = round(self._crop * prep.eval_resize / prep.eval_size)
         self._shrink_to = round(view.shrink * prep.size) if view.shrink else None
-        self._augmenting = view.training and view.augment != "none"
+        self._augmenting = view.training and (view.augment != "none" or bool(view.transforms))
+        self._view, self._fill = view, [round(255 * mean) for mean in prep.mean]
 
         self._cropper = v2.RandomResizedCrop(prep.size, (view.min_crop_area, 1.0))
         self._flip = view.flip
-        self._steps: list[Any] = [self._crop_and_flip] if self._augmenting else []
+        self._steps: list[Any] = [self._crop_and_flip, *policy_steps(view)] if view.augment != "none" else []
         if self._augmenting and view.augment == "strong":
             self._steps.append(v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR))
-            self._steps.append(v2.RandomErasing(p=0.1, value=[round(255 * mean) for mean in prep.mean]))
+            self._steps.append(v2.RandomErasing(p=0.1, value=self._fill))
+        if view.transforms:
+            self._steps.append(self._own_transforms)
         area = (self._shrink_to or 512) ** 2 * _CACHED_ASPECT if self._augmenting else self._crop**2
         self._cache = ImageCache(np.full(len(split), math.ceil(area * prep.channels)), view.cache_mb)
 
     def __len__(self) -> int:
         return len(self._split)
 
-    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
         image = self._cache.get(index, self._shrunk if self._augmenting else self._centred)
         for step in self._steps:
             image = step(image)
-        return image, int(self._split.targets[index])
+        label = self._split.targets[index]
+        return image, torch.tensor(label) if label.ndim else int(label)
 
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
         """As default_collate, but the channels stay last in memory."""
@@ -108,14 +121,39 @@ class Photos(Prepared):
         image = TF.resize(crop, [self._crop, self._crop], self._interpolation)
         return image.flip(2) if self._flip and torch.rand(()).item() < 0.5 else image
 
+    def _own_transforms(self, image: torch.Tensor) -> torch.Tensor:
+        """With data.augment=none they get the whole image, so that they can crop it themselves."""
+        image = transformed(self._view, image)
+        return image if image.shape[1:] == (self._crop, self._crop) else self._fitted(image)
+
     def _shrunk(self, index: int) -> torch.Tensor:
-        image = read_image(self._split.store.file(index), self._channels, self._shrink_to)
+        image = self._read(index, self._shrink_to)
+        if self._view.preprocessing.resize != "crop":
+            longest = max(image.shape[1:])
+            return self._squared(image, min(longest, self._shrink_to or longest))
         if self._shrink_to and min(image.shape[1:]) > self._shrink_to:
             return TF.resize(image, [self._shrink_to], self._interpolation)
         return image
 
     def _centred(self, index: int) -> torch.Tensor:
-        image = read_image(self._split.store.file(index), self._channels, 2 * self._resize)
+        return self._fitted(self._read(index, 2 * self._resize))
+
+    def _read(self, index: int, at_least: int | None) -> torch.Tensor:
+        store = self._split.store
+        return read_image(store.file(index), self._channels, at_least, store.white)
+
+    def _fitted(self, image: torch.Tensor) -> torch.Tensor:
+        if self._view.preprocessing.resize != "crop":
+            return self._squared(image, self._crop)
         if max(image.shape[1:]) > 20 * min(image.shape[1:]):  # enlarging all of a thin strip could take gigabytes
             image = TF.center_crop(image, [min(side, 20 * min(image.shape[1:])) for side in image.shape[1:]])
         return TF.center_crop(TF.resize(image, [self._resize], self._interpolation), [self._crop, self._crop])
+
+    def _squared(self, image: torch.Tensor, side: int) -> torch.Tensor:
+        """The whole image: squashed, or in the middle of the colour that is normalised to zero."""
+        if self._view.preprocessing.resize == "squash":
+            return TF.resize(image, [side, side], self._interpolation)
+        height, width = (max(1, round(length * side / max(image.shape[1:]))) for length in image.shape[1:])
+        left, top = (side - width) // 2, (side - height) // 2
+        image = TF.resize(image, [height, width], self._interpolation)
+        return TF.pad(image, [left, top, side - width - left, side - height - top], self._fill)

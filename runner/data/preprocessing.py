@@ -1,8 +1,11 @@
 """How pixels become a model's input. A checkpoint carries this, so evaluation repeats it exactly."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -22,6 +25,7 @@ class Preprocessing:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
+    resize: str = "crop"  # how an image becomes square: crop, squash or pad
 
     def normalised_like(self, other: Any) -> "Preprocessing":
         """With the mean, std and interpolation of `other`, averaged over colours for grey images."""
@@ -43,6 +47,7 @@ class Sizes:
     eval_crop: float = 1.0
     max_size: int | None = None
     channels: int = 3
+    resize: str = "crop"
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class View:
     min_crop_area: float = 1.0
     shrink: float | None = None
     scale_range: tuple[float, float] = (1.0, 1.0)
+    transforms: Sequence[Callable[..., Any]] = ()
     cache_mb: float = 0
 
 
@@ -71,6 +77,14 @@ class Prepared:
 
     def finish(self, batch: Any) -> Any:
         return batch
+
+
+class InMemory(ABC):
+    """A dataset that lies on the training device, and makes whole batches there."""
+
+    @abstractmethod
+    def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> Any:
+        """`draws` holds uniform numbers for augmentation, a row for each sample."""
 
 
 class Normaliser:

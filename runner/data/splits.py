@@ -31,15 +31,16 @@ def split_named_in(name: str) -> str | None:
 
 class Split(ABC):
     classes: list[str]
-    label_kind: ClassVar[str | None] = None  # class or objects; None if only the user's task knows
+    label_kind: ClassVar[str | None] = None  # class, tags or objects; None if only the user's task knows
     store: Store | None = None  # None if its images are not encoded files
+    groups: np.ndarray | None = None  # equal for samples that must stay together, such as a patient's
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def labels(self) -> Any:
-        """Each sample's class index, or for detection the list of its objects' class indices."""
+        """Each sample's class index, or for tags and objects the list of its class indices."""
 
     @abstractmethod
     def take(self, indices: np.ndarray) -> Self: ...
@@ -65,6 +66,14 @@ class Split(ABC):
     def content_keys(self) -> np.ndarray | None:
         """A number for each image that its copies share, or None if the images are not at hand."""
         return None if self.store is None else self.store.content_keys()
+
+    def content_hashes(self) -> list[bytes] | None:
+        """Of all of each image's bytes, where `content_keys` reads only pieces."""
+        return None if self.store is None else self.store.content_hashes()
+
+    def joined(self, other: Self) -> Self:
+        """This split's samples and then the other's, which has the same classes."""
+        raise UserError("This data's training and validation splits cannot be dealt into folds. Unset data.folds.")
 
     def stated_size(self, index: int) -> tuple[int, int] | None:
         """The width and height that the labels were drawn on."""

@@ -50,6 +50,7 @@ class Blob:
 
 class Store(ABC):
     names: Names
+    white: int | None = None  # the value of its 16-bit images that is white, if not the highest
     _keys: np.ndarray | None = None
 
     def __len__(self) -> int:
@@ -68,6 +69,7 @@ class Store(ABC):
     def take(self, indices: Iterable[int]) -> "Store":
         chosen = list(indices)
         part = self._part(chosen)
+        part.white = self.white
         part._keys = None if self._keys is None else self._keys[chosen]
         return part
 
@@ -78,6 +80,16 @@ class Store(ABC):
                 log.info(f"Reading a piece of each of {len(self):,} images, to find identical ones.")
             self._keys = np.fromiter(in_threads(self._content_key, range(len(self))), np.uint64, len(self))
         return self._keys
+
+    def content_hashes(self) -> list[bytes]:
+        def hashed(index: int) -> bytes:
+            try:
+                with self.file(index).open("rb") as stream:
+                    return hashlib.sha256(stream.read()).digest()
+            except OSError:  # decoding it reports that
+                return b""
+
+        return list(in_threads(hashed, range(len(self))))
 
     def _content_key(self, index: int) -> int:
         try:
@@ -135,3 +147,30 @@ class MemoryStore(Store):
 
     def _part(self, indices: list[int]) -> "MemoryStore":
         return MemoryStore(Names(self.names[i] for i in indices), Packed(self.contents[i] for i in indices))
+
+
+@dataclass
+class _JoinedStore(Store):
+    names: Names
+    stores: tuple[Store, Store]
+    places: np.ndarray  # each image's, counting through both
+
+    def file(self, index: int) -> ImageFile:
+        store, place = self._where(index)
+        return store.file(place)
+
+    def byte_size(self, index: int) -> int:
+        store, place = self._where(index)
+        return store.byte_size(place)
+
+    def _where(self, index: int) -> tuple[Store, int]:
+        place, (first, second) = int(self.places[index]), self.stores
+        return (first, place) if place < len(first) else (second, place - len(first))
+
+    def _part(self, indices: list[int]) -> "_JoinedStore":
+        return _JoinedStore(Names(self.names[index] for index in indices), self.stores, self.places[indices])
+
+
+def joined_stores(first: Store, second: Store) -> Store:
+    names = Names(store.names[index] for store in (first, second) for index in range(len(store)))
+    return _JoinedStore(names, (first, second), np.arange(len(names)))

@@ -1,13 +1,16 @@
 """Small image sets that live in memory and are augmented a batch at a time."""
 
+import hashlib
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.nn import functional as F
+from torchvision.transforms.v2 import functional as TF
 
-from runner.data.preprocessing import Normaliser, Preprocessing, Sizes, View
+from runner.data.augmentation import POLICIES, policy_steps, transformed
+from runner.data.preprocessing import InMemory, Normaliser, Prepared, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest
 from runner.data.stores import content_key
 
@@ -52,6 +55,9 @@ class TensorSplit(Split):
     def content_keys(self) -> np.ndarray:
         return np.array([content_key(image.tobytes()) for image in self.images.numpy()], dtype=np.uint64)
 
+    def content_hashes(self) -> list[bytes]:
+        return [hashlib.sha256(repr(image.shape).encode() + image.tobytes()).digest() for image in self.images.numpy()]
+
     def fingerprint(self) -> str:
         return digest(self.images.numpy(), self.targets, self.classes)
 
@@ -72,11 +78,12 @@ class TensorSplit(Split):
             std=tuple(std.round(4).tolist()),
         )
 
-    def dataset(self, view: View) -> "TensorImages":
-        return TensorImages(self, view)
+    def dataset(self, view: View) -> "TensorImages | TensorSamples":
+        by_sample = view.augment in POLICIES or view.transforms
+        return TensorSamples(self, view) if by_sample else TensorImages(self, view)
 
 
-class TensorImages:
+class TensorImages(InMemory):
     def __init__(self, split: TensorSplit, view: View) -> None:
         self.classes = split.classes
         self._view = view
@@ -88,21 +95,50 @@ class TensorImages:
         return len(self._labels)
 
     def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        """`draws` holds uniform numbers, DRAWS_PER_SAMPLE for each sample."""
         view = self._view
-        rows = _sent(indices, view.device)
+        rows = sent(indices, view.device)
         images = self._images.index_select(0, rows)
-        if draws is not None and view.augment != "none":
-            images = _shift_and_flip(images, draws.numpy(), view.crop_padding, view.flip)
-            if view.augment == "strong":
-                images = _jitter_and_erase(images, _sent(draws.numpy(), view.device))
-        if images.shape[1] != view.preprocessing.channels:  # a checkpoint that was trained on other data
-            images = images.float().mean(1, keepdim=True).expand(-1, view.preprocessing.channels or 1, -1, -1)
-        side = view.preprocessing.size if view.training else view.preprocessing.eval_size
-        if side != images.shape[-1]:
-            images = F.interpolate(images.float(), size=side, mode=view.preprocessing.interpolation, antialias=True)
-            images = images.round_().clamp_(0, 255)
-        return self._normalise(images), self._labels.index_select(0, rows)
+        images = images if draws is None else _augmented(images, draws, view)
+        return self._normalise(_sized(images, view)), self._labels.index_select(0, rows)
+
+
+class TensorSamples(Prepared):
+    """For torchvision's transforms, which draw once for all that they are given and so take one image at a time."""
+
+    def __init__(self, split: TensorSplit, view: View) -> None:
+        self.classes = split.classes
+        self._split, self._view, self._steps = split, view, policy_steps(view)
+        self._normalise = Normaliser(view)
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        original = self._split.images[index]
+        (image,) = _augmented(original[None].clone(), torch.rand(1, DRAWS_PER_SAMPLE), self._view).to(torch.uint8)
+        for step in self._steps:
+            image = step(image)
+        image = transformed(self._view, image)
+        return TF.resize(image, list(original.shape[1:])), int(self._split.targets[index])
+
+    def finish(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._normalise(_sized(batch[0], self._view)), batch[1]
+
+
+def _augmented(images: torch.Tensor, draws: torch.Tensor, view: View) -> torch.Tensor:
+    if view.augment != "none":
+        images = _shift_and_flip(images, draws.numpy(), view.crop_padding, view.flip)
+    return _jitter_and_erase(images, sent(draws.numpy(), images.device)) if view.augment == "strong" else images
+
+
+def _sized(images: torch.Tensor, view: View) -> torch.Tensor:
+    if images.shape[1] != view.preprocessing.channels:  # a checkpoint that was trained on other data
+        images = images.float().mean(1, keepdim=True).expand(-1, view.preprocessing.channels or 1, -1, -1)
+    side = view.preprocessing.size if view.training else view.preprocessing.eval_size
+    if side != images.shape[-1]:
+        images = F.interpolate(images.float(), size=side, mode=view.preprocessing.interpolation, antialias=True)
+        images = images.round_().clamp_(0, 255)
+    return images
 
 
 def _shift_and_flip(images: torch.Tensor, draws: np.ndarray, padding: int, flip: bool) -> torch.Tensor:
@@ -118,10 +154,10 @@ def _shift_and_flip(images: torch.Tensor, draws: np.ndarray, padding: int, flip:
     if flip:
         starts = np.where(draws[:, _FLIP, None, None] < 0.5, 2 * len(pixels) - width - starts, starts)
         pixels = torch.cat([pixels, pixels.flip(0)])
-    return pixels.unfold(0, width, 1).index_select(0, _sent(starts.reshape(-1), images.device)).view(images.shape)
+    return pixels.unfold(0, width, 1).index_select(0, sent(starts.reshape(-1), images.device)).view(images.shape)
 
 
-def _sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
+def sent(values: np.ndarray, device: torch.device) -> torch.Tensor:
     return torch.from_numpy(values).to(device, non_blocking=device.type == "cuda")
 
 
