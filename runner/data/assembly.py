@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.checks import damaged_images, identical_images, thin_classes
+from runner.data.checks import damaged_images, identical_images, shared_groups, thin_classes
+from runner.data.folds import with_fold_held_out
 from runner.data.splits import Source, Split
 from runner.data.subsets import fixed_subset, hold_out
 from runner.errors import Problem, UserError
@@ -25,6 +26,9 @@ class Splitting:
     eval_subset: float | None
     skip_unreadable: bool = False
     split_by: str | None = None
+    folds: int | None = None
+    fold: int | None = None
+    pixel_max: int | None = None
 
 
 @dataclass
@@ -85,8 +89,15 @@ def assemble(
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
-    if "val" not in splits and "train" in splits and only in (None, "val"):
-        splits["train"], splits["val"] = hold_out(splits["train"], options.val_fraction, options.split_by != "path")
+    if options.folds and "train" in splits and only in (None, "val"):
+        pool = splits["train"]
+        if "val" in splits:
+            pool = pool.joined(splits["val"].with_classes(pool.classes, "val"))
+        splits["train"], splits["val"] = with_fold_held_out(pool, options.folds, options.fold or 0)
+        share = f"{len(splits['val']):,} of the {len(pool):,} images"
+        problems.append(Problem("info", f"Fold {options.fold or 0} of {options.folds} validates, with {share}."))
+    elif "val" not in splits and "train" in splits and only in (None, "val"):
+        splits["train"], splits["val"] = _with_validation(splits["train"], options)
         problems.append(
             Problem(
                 "info",
@@ -101,6 +112,8 @@ def assemble(
 
     skipped, skip_unreadable = 0, options.skip_unreadable
     for name, split in splits.items():
+        if split.store:
+            split.store.white = options.pixel_max
         # Skipping decodes everything first, so that the data's length never changes in mid-run.
         damaged = damaged_images(split.store, thorough or skip_unreadable, split.stated_size) if split.store else {}
         if skip_unreadable and damaged:
@@ -111,8 +124,15 @@ def assemble(
         problems += [
             Problem("warning" if skip_unreadable else "error", f"{reason}{hint}") for reason in damaged.values()
         ]
-    problems += thin_classes(splits) + identical_images(splits)
+    problems += thin_classes(splits) + identical_images(splits) + shared_groups(splits)
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
     return Data(classes, splits, problems, skipped, unsplit)
+
+
+def _with_validation(train: Split, options: Splitting) -> tuple[Split, Split]:
+    if train.groups is None:
+        return hold_out(train, options.val_fraction, options.split_by != "path")
+    folds = max(2, min(round(1 / options.val_fraction), len(np.unique(train.groups))))
+    return with_fold_held_out(train, folds, 0)

@@ -48,6 +48,21 @@ def identical_images(splits: dict[str, Split]) -> list[Problem]:
     return problems
 
 
+def shared_groups(splits: dict[str, Split]) -> list[Problem]:
+    problems = []
+    for (first, one), (second, other) in itertools.combinations(splits.items(), 2):
+        if (
+            one.groups is not None
+            and other.groups is not None
+            and len(shared := np.intersect1d(one.groups, other.groups))
+        ):
+            message = (
+                f"{len(shared)} group(s) have images in both {first} and {second}, which inflates the {second} score"
+            )
+            problems.append(Problem("warning", f"{message}: {some(shared.tolist())}."))
+    return problems
+
+
 def thin_classes(splits: dict[str, Split]) -> list[Problem]:
     problems = [
         Problem("error", f"The {name} split has no samples.") for name, split in splits.items() if not len(split)

@@ -19,11 +19,15 @@ def leaving_out_groups(images: int) -> np.ndarray:
     return numpy_stream("jackknife").permutation(images) % groups != np.arange(groups)[:, None]
 
 
-def jackknife(task: Task, predictions: Sequence[Any], dataset: Any, scores: Metrics) -> dict[str, list[float]]:
+def jackknife(
+    task: Task, predictions: Sequence[Any], dataset: Any, scores: Metrics, groups: np.ndarray | None = None
+) -> dict[str, list[float]]:
     """For the metrics whose `scores` the task also gives on all images: a subclass may have redefined one."""
-    if len(dataset) < 3:
+    # The images of one patient, say, are lucky together, so they are left out together.
+    units = np.arange(len(dataset)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    if units.max() < 2:
         return {}
-    subsets = np.vstack([np.ones(len(dataset), dtype=bool), leaving_out_groups(len(dataset))])
+    subsets = np.vstack([np.ones(len(dataset), dtype=bool), leaving_out_groups(units.max() + 1)[:, units]])
     return {
         name: [float(value) for value in values[1:]]
         for name, values in task.subset_scores(predictions, dataset, subsets).items()

@@ -1,0 +1,60 @@
+"""Deals a split into stratified folds. Identical images, and the samples of one group, stay in one fold."""
+
+from typing import Any
+
+import numpy as np
+
+from runner.data.splits import Split
+from runner.data.subsets import strata
+from runner.errors import UserError
+
+
+def with_fold_held_out(split: Split, folds: int, fold: int) -> tuple[Split, Split]:
+    held = fold_numbers(split, folds) == fold
+    return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+
+
+def fold_numbers(split: Split, folds: int) -> np.ndarray:
+    """They follow from the images' content, not from their order or names. Saved runs rely on that never changing."""
+    keys, classes = split.content_keys(), np.unique(strata(split.labels()), return_inverse=True)[1]
+    keys = np.arange(len(split), dtype=np.uint64) if keys is None else keys
+    _, first, units = np.unique(keys, return_index=True, return_inverse=True)  # numbered in the order of their hashes
+    if split.groups is not None:
+        units = _connected(units, np.unique(split.groups, return_inverse=True)[1])
+    if units.max() + 1 < folds:
+        what = "distinct image(s)" if split.groups is None else "group(s)"
+        raise UserError(f"The data has {units.max() + 1} {what}, too few for {folds} folds.")
+    if split.groups is None:
+        dealt = np.empty(len(first), dtype=np.int64)
+        dealt[np.argsort(classes[first], kind="stable")] = np.arange(len(first)) % folds
+        return dealt[units]
+    from scipy import sparse  # slow to import
+
+    return _by_groups(sparse.coo_array((np.ones(len(split)), (units, classes))).tocsr(), folds)[units]
+
+
+def _connected(copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Two groups that share an image count as one."""
+    from scipy import sparse
+    from scipy.sparse.csgraph import connected_components
+
+    size = copies.max() + 1 + groups.max() + 1
+    links = sparse.coo_array((np.ones(len(copies)), (copies, copies.max() + 1 + groups)), shape=(size, size))
+    parts = connected_components(links, directed=False)[1][copies]
+    lowest = np.full(parts.max() + 1, size)
+    np.minimum.at(lowest, parts, copies)
+    return np.unique(lowest[parts], return_inverse=True)[1]
+
+
+def _by_groups(counts: Any, folds: int) -> np.ndarray:
+    """From each group's count of each class. The largest go first, each to the fold that has least of its classes."""
+    sizes, totals = counts.sum(axis=1), counts.sum(axis=0)
+    held, filled = np.zeros((folds, counts.shape[1])), np.zeros(folds)
+    dealt = np.empty(len(sizes), dtype=np.int64)
+    for group in np.argsort(-sizes, kind="stable"):
+        row = slice(*counts.indptr[group : group + 2])
+        own, shares = counts.indices[row], counts.data[row] / totals[counts.indices[row]]
+        fold = dealt[group] = np.lexsort((filled, (held[:, own] * shares).sum(axis=1).round(12)))[0]
+        held[fold, own] += shares
+        filled[fold] += sizes[group]
+    return dealt
