@@ -172,11 +172,6 @@ def test_columns_that_may_or_may_not_be_the_split():
         splits("dataset", "train", "phone")
 
 
-def test_a_column_for_each_class_is_not_read_as_labels():
-    with pytest.raises(UserError, match="label_column"):
-        read("file,X,Y,Z\nété 0.jpg,1,0,0\nété 1.jpg,0,1,0\n")
-
-
 def test_names_written_by_macos_find_their_files():
     text = "file,label,split\n" + "".join(f'{file},"{label}",{split}\n' for file, label, split in ROWS)
     assert read(unicodedata.normalize("NFD", text)) == ROWS

@@ -13,6 +13,7 @@ from runner.data.objects import ObjectSplit
 from runner.data.photos import PhotoSplit
 from runner.data.splits import Source, sorted_classes
 from runner.data.stores import DiskStore, MemoryStore, Store
+from runner.data.tags import TagSplit
 from runner.errors import UserError
 from runner.packed import Names, Packed
 from runner.text import class_name
@@ -36,7 +37,7 @@ def as_source(found: Any, root: Path, iou_type: str, sigmas: Sequence[float] | N
             source.counts[name] = read.counts
         else:
             source.splits[name] = split = _from_pairs(name, content, root)
-            source.counts[name] = {"images": len(split), "annotations": len(split)}
+            source.counts[name] = {"images": len(split), "annotations": split.annotation_count()}
     if len({split.label_kind for split in source.splits.values()}) > 1:
         raise UserError("data._target_ returned pairs for one split and a COCO document for another.")
     return source
@@ -54,9 +55,16 @@ def _from_pairs(split: str, pairs: Any, root: Path) -> PhotoSplit:
         store = DiskStore(root, Names(map(os.fspath, images)))
     else:
         raise UserError(f"The images of the reader's {split} split are neither all paths nor all bytes. {_WANTED}")
-    for index, label in enumerate(labels):
-        if not isinstance(label, str | int | np.integer) or not str(label).strip():
-            raise UserError(f"The reader gives {store.names[index]} the label {label!r}. Use a name or a whole number.")
+    are_tags = all(isinstance(label, list | tuple | set) for label in labels)
+    for index, own in enumerate(labels):
+        for label in own if are_tags else [own]:
+            if not isinstance(label, str | int | np.integer) or not str(label).strip():
+                raise UserError(
+                    f"The reader gives {store.names[index]} the label {label!r}. Use a name or a whole number."
+                )
+    if are_tags:
+        tags = [[class_name(str(label)) for label in own] for own in labels]
+        return TagSplit.of(store, tags, sorted_classes(name for own in tags for name in own))
     names = [class_name(str(label)) for label in labels]
     places = {name: place for place, name in enumerate(sorted_classes(names))}
     return PhotoSplit(store, np.array([places[name] for name in names], dtype=np.int64), list(places))
