@@ -16,3 +16,8 @@ def natural_mode(metric: str) -> str:
 
 def is_finite(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and math.isfinite(value)
+
+
+def of_split(metrics: Metrics, split: str) -> Metrics:
+    """The split's metrics, without its prefix."""
+    return {name.removeprefix(f"{split}/"): value for name, value in metrics.items() if name.startswith(f"{split}/")}

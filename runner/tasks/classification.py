@@ -11,10 +11,9 @@ from PIL.Image import Image
 from torch import nn
 from torch.nn import functional as F
 
-from runner.errors import UserError
 from runner.tasks.confusion import confusion_picture
 from runner.tasks.drawing import draw_label
-from runner.tasks.task import Task
+from runner.tasks.labelling import Labelling
 
 log = logging.getLogger(__name__)
 
@@ -31,42 +30,23 @@ class Answers:
     in_top5: np.ndarray
 
 
-class Classification(Task):
+class Classification(Labelling):
     monitor = "val/top1"
     label_kind = "class"
-
-    def __init__(
-        self,
-        num_classes: int,
-        label_smoothing: float,
-        mixup_alpha: float,
-        cutmix_alpha: float,
-        mixup_off_epoch: float | None,
-    ) -> None:
-        self._num_classes = num_classes
-        self._smoothing = label_smoothing
-        self._off_epoch = mixup_off_epoch
-        self._mixers: list[nn.Module] = []
-        if mixup_alpha or cutmix_alpha:
-            from torchvision.transforms import v2
-
-            kinds = [(v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha)]
-            self._mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
-
-    def augment(self, batch: Any, epoch: float) -> Any:
-        if not self._mixers or (self._off_epoch is not None and epoch >= self._off_epoch):
-            return batch
-        images, labels = batch
-        return self._mixers[int(torch.randint(len(self._mixers), ()))](images, labels.long())
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         images, labels = batch
         labels = labels if labels.ndim > 1 else labels.long()  # mixing makes them shares of each class
-        return {"cross_entropy": F.cross_entropy(self._logits(model, images), labels, label_smoothing=self._smoothing)}
+        logits = self.logits_of(model, images)
+        if (weights := self.weights_on(logits.device)) is None:
+            return {"cross_entropy": F.cross_entropy(logits, labels, label_smoothing=self._smoothing)}
+        # torch's own weighting divides by the batch's weights, so it would change with accumulation and ranks.
+        each = F.cross_entropy(logits, labels, label_smoothing=self._smoothing, reduction="none")
+        return {"cross_entropy": (each * ((labels * weights).sum(1) if labels.ndim > 1 else weights[labels])).mean()}
 
     def predict(self, model: nn.Module, batch: Any) -> Answers:
         images, labels = batch
-        logits, labels = self._logits(model, images).cpu(), labels.cpu().long()
+        logits, labels = self.logits_of(model, images).cpu(), labels.cpu().long()
         finite = logits.isfinite().all(dim=1)  # argmax would take a NaN for an answer, sometimes the right one
         top5 = logits.topk(min(5, logits.shape[1])).indices
         confidence, predicted = logits.softmax(dim=1).max(dim=1)
@@ -85,7 +65,7 @@ class Classification(Task):
             "loss": sum(batch.loss_sum for batch in predictions) / count,
             "top1": sum(int((batch.predicted == batch.labels).sum()) for batch in predictions) / count,
             "top5": sum(int(batch.in_top5.sum()) for batch in predictions) / count,
-        }
+        } | (_by_class(*joined) if (joined := _joined(predictions)) else {})
 
     def subset_scores(
         self, predictions: Sequence[Answers], dataset: Any, subsets: np.ndarray
@@ -97,7 +77,9 @@ class Classification(Task):
             "top1": joined[0] == joined[1],
             "top5": np.concatenate([batch.in_top5 for batch in predictions]),
         }
-        return {name: [float(values[kept].mean()) for kept in subsets] for name, values in by_image.items()}
+        means = {name: [float(values[kept].mean()) for kept in subsets] for name, values in by_image.items()}
+        by_class = [_by_class(joined[0][kept], joined[1][kept]) for kept in subsets]
+        return means | {name: [scores[name] for scores in by_class] for name in by_class[0]}
 
     def class_rows(
         self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]
@@ -140,15 +122,17 @@ class Classification(Task):
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
         return draw_label(image, record["label"], record["score"])
 
-    def _logits(self, model: nn.Module, images: Any) -> torch.Tensor:
-        logits = model(images)
-        if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] != self._num_classes:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
-            raise UserError(
-                f"The model must return one score for each of the {self._num_classes} classes, but returned {found}. "
-                "Give its constructor a num_classes argument."
-            )
-        return logits.float()
+
+def _by_class(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    """Means over the classes that occur: for F1 in the labels or the answers, and for recall in the labels."""
+    size = max(labels.max(), predicted.max()) + 1
+    right, true, said = (
+        np.bincount(part, minlength=size) for part in (labels[labels == predicted], labels, predicted[predicted >= 0])
+    )
+    return {
+        "macro_f1": float(np.mean(2 * right[true + said > 0] / (true + said)[true + said > 0])),
+        "balanced_accuracy": float(np.mean(right[true > 0] / true[true > 0])),
+    }
 
 
 def _joined(predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:

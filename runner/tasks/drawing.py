@@ -1,7 +1,7 @@
 """Draws predictions on images."""
 
 import colorsys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +23,14 @@ Colour = tuple[int, int, int]
 def draw_label(image: torch.Tensor, label: str, score: float) -> Image.Image:
     picture, _ = _canvas(image)
     _caption(picture, (0, 0), f"{label} {score:.2f}", _colour(label))
+    return picture
+
+
+def draw_labels(image: torch.Tensor, scores: Mapping[str, float]) -> Image.Image:
+    picture, _ = _canvas(image)
+    line = 1.4 * max(12, max(picture.size) // 50)
+    for place, (label, score) in enumerate(scores.items(), 1):
+        _caption(picture, (0, place * line), f"{label} {score:.2f}", _colour(label))
     return picture
 
 

@@ -27,7 +27,7 @@ class Task(ABC):
     """The metric that chooses the best checkpoint, unless `monitor.metric` is set."""
 
     label_kind: str | None = None
-    """`class` or `objects`, to refuse the runner's data of the other kind."""
+    """`class`, `tags` or `objects`, to refuse the runner's data of another kind."""
 
     def collate(self, samples: list[Any]) -> Any:
         """Makes a batch from dataset items. May run in a loader process."""
@@ -57,6 +57,13 @@ class Task(ABC):
         A verdict then counts the luck of the images. It is called when a run ends.
         """
         return {}
+
+    def calibrated(self, scores: Mapping[str, float | None]) -> "Task":
+        """The task for the test split and for predicting, given the validation scores of the weights in use.
+
+        A task that chooses thresholds returns them among its scores, and here gives a copy that holds them fixed.
+        """
+        return self
 
     def pictures(self, predictions: Sequence[Any], dataset: Any) -> Mapping[str, Image]:
         """Drawn validation images by name, for the loggers and the run's directory."""
