@@ -1,12 +1,13 @@
 """Sorts a model's parameters into a few named groups of equal settings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from torch import nn
 
 from runner.errors import UserError, nearest, some
+from runner.models.blocks import depths_of
 
 # _NormBase is every BatchNorm, SyncBatchNorm and InstanceNorm.
 _NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -26,6 +27,21 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"{start}{pattern.removeprefix('^').strip('.')}.*")
 
 
+def _matched(pattern: str, names: list[str], model: nn.Module, head: Callable[[], Collection[str]]) -> set[str]:
+    """Three words stand for parts that each model names in its own way."""
+    found = {name for name in names if matches(name, pattern)}
+    if found:
+        return found
+    if pattern == "model_no_decay":
+        modules = [(f"{place}.".lstrip("."), part) for place, part in model.named_modules()]
+        listed = [place + own for place, part in modules for own in getattr(part, "no_weight_decay", tuple)()]
+        return {name for name in names if any(matches(name, f"^{own}") for own in listed)}
+    if pattern in ("task_head", "all_but_head"):
+        own = set(names).intersection(head())
+        return own if pattern == "task_head" or not own else set(names) - own
+    return set()
+
+
 def group_parameters(
     model: nn.Module,
     weight_decay: float | None,
@@ -36,15 +52,23 @@ def group_parameters(
     no_decay: Sequence[str],
     lr_factors: Mapping[str, float],
     freeze: Sequence[str],
+    layer_decay: float | None = None,
+    head: Callable[[], Collection[str]] = tuple,
 ) -> list[Group]:
-    """Freezes what `freeze` matches and groups the rest. `weight_decay` is the optimizer's own."""
+    """Freezes what `freeze` matches and groups the rest.
+
+    `weight_decay` is the optimizer's own, and `head` gives the names whose shapes depend on the classes.
+    """
     aliases: dict[nn.Parameter, list[str]] = {}  # a shared parameter counts once, and matches by any name
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
     every_name = [name for names in aliases.values() for name in names]
+    matched = {pattern: _matched(pattern, every_name, model, head) for pattern in (*no_decay, *lr_factors, *freeze)}
+    depths = depths_of(model) if layer_decay else {}
+    top = max(depths.values(), default=0)
     for key, patterns in [("no_decay", no_decay), ("lr_factors", lr_factors), ("freeze", freeze)]:
         for pattern in patterns:
-            if not any(matches(name, pattern) for name in every_name):
+            if not matched[pattern] and pattern != "model_no_decay":
                 parts = {part for name in every_name for part in name.split(".")}
                 raise UserError(
                     f"param_groups.{key}: {pattern!r} matches no parameter.{nearest(pattern, parts)} "
@@ -54,7 +78,7 @@ def group_parameters(
     in_norm = {p for module in model.modules() if _is_norm(module) for p in module.parameters(recurse=False)}
     groups: dict[tuple[float, float | None], Group] = {}
     for parameter, names in aliases.items():
-        hits = {p for p in (*no_decay, *lr_factors, *freeze) if any(matches(name, p) for name in names)}
+        hits = {pattern for pattern, found in matched.items() if found.intersection(names)}
         if hits.intersection(freeze):
             parameter.requires_grad_(False)
         if not parameter.requires_grad:
@@ -70,9 +94,14 @@ def group_parameters(
             kind, decay = "no_decay", 0.0
         pattern = max(sorted(hits.intersection(lr_factors)), key=len, default="")  # the most specific
         factor *= lr_factors.get(pattern, 1.0)
+        layer = ""
+        if layer_decay and (depth := depths.get(names[0], top)) < top:
+            factor, layer = factor * layer_decay ** (top - depth), f"layer_{depth:02}"
 
         if (factor, decay) not in groups:
-            label = "default" if (factor, decay) == (1.0, weight_decay) else "_".join(filter(None, [pattern, kind]))
+            label = (
+                "default" if (factor, decay) == (1.0, weight_decay) else "_".join(filter(None, [layer, pattern, kind]))
+            )
             taken = any(group.name == label for group in groups.values())
             groups[factor, decay] = Group(f"{label}_{len(groups)}" if taken else label, factor, decay)
         groups[factor, decay].parameters[names[0]] = parameter

@@ -97,3 +97,38 @@ def test_schedules_equal_torchs(options, after_warmup):
         assert schedule(step) == pytest.approx(reference.get_last_lr()[0])
         optimizer.step()
         reference.step()
+
+
+def factors_by_name(model, **options):
+    groups = group_parameters(model, 0.1, **UNSET | options)
+    return {name: (group.lr_factor, group.weight_decay) for group in groups for name in group.parameters}
+
+
+@pytest.mark.parametrize("name", ["test_vit", "test_convnext"])
+def test_layer_decay_and_the_models_own_list_are_timms(name):
+    import timm.optim
+
+    model = timm.create_model(name)
+    ours = factors_by_name(model, layer_decay=0.5, no_decay=["model_no_decay"])
+    listed = getattr(model, "no_weight_decay", set)()
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    for group in timm.optim.param_groups_layer_decay(model, 0.1, listed, layer_decay=0.5):
+        for parameter in group["params"]:
+            assert ours[names[parameter]] == (group["lr_scale"], 0 if names[parameter] in listed else 0.1)
+
+
+def test_layer_decay_finds_the_blocks_of_other_models():
+    from torchvision import models
+
+    resnet = factors_by_name(models.resnet18(), layer_decay=0.5)
+    assert [resnet[f"{name}.weight"][0] for name in ("conv1", "layer1.0.bn2", "layer4.1.conv1", "fc")] == [
+        2**-9,
+        2**-8,
+        0.5,
+        1,
+    ]
+    vit = factors_by_name(models.VisionTransformer(16, 8, 2, 2, 8, 8), layer_decay=0.5)
+    assert [
+        vit[name][0]
+        for name in ("encoder.pos_embedding", "encoder.layers.encoder_layer_1.mlp.0.bias", "heads.head.bias")
+    ] == [0.125, 0.5, 1]
