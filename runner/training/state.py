@@ -69,7 +69,9 @@ class TrainState:
         """Raises Diverged unless every step so far, and the weights that they left, are finite."""
         self.readings.settle()
         statistics = [buffer for name, buffer in self.model.named_buffers() if "running_" in name]
-        largest = nn.utils.get_total_norm([*self.model.parameters(), *statistics], math.inf)
+        largest = nn.utils.get_total_norm(
+            [one for one in (*self.model.parameters(), *statistics) if one.numel()], math.inf
+        )
         if self.world.largest(int(not largest.isfinite()))[0]:
             raise Diverged(self.progress.step, "the weights or BatchNorm statistics are not finite")
 
