@@ -1,5 +1,7 @@
 """The entry point: finds the command, and turns what it raises into a message and an exit code."""
 
+import atexit
+import gc
 import logging
 import os
 import re
@@ -18,6 +20,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         remember_program(sys.argv[0])
         arguments = sys.argv[1:]
+        # Importing torch makes a million objects that live on. Searching them for cycles, also at exit, takes seconds.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal
