@@ -32,9 +32,10 @@ param_groups:
   norm_weight_decay: null  # for norm layers; null keeps optimizer.weight_decay
   bias_weight_decay: null  # for the other biases; null keeps optimizer.weight_decay
   bias_lr_factor: null     # multiplies those biases' lr
-  no_decay: []             # name patterns with no weight decay, such as [pos_embed]
-  lr_factors: {}           # name pattern to lr factor, such as {fc: 10}
-  freeze: []               # name patterns that are not trained
+  no_decay: []             # name patterns with no weight decay, such as [pos_embed] or [model_no_decay]
+  lr_factors: {}           # name pattern to lr factor, such as {fc: 10} or {task_head: 10}
+  freeze: []               # name patterns that are not trained, such as [all_but_head]
+  layer_decay: null        # such as 0.75: each block's lr is this times the next one's
 
 hydra:
   run:

@@ -86,3 +86,13 @@ def test_a_subclass_that_the_first_release_left_unsettled_continues_so():
     (run.path / "meta.json").write_text(json.dumps(meta))
     assert "Changed" not in cli("resume", run.path, "--trust", "trainer.stop_after_steps=1").text
     assert "from step 2" in train(base=base).text
+
+
+def test_a_reader_keeps_its_own_arguments_that_later_became_keys():
+    write_files({"own/data/mine.yaml": "_target_: support.extensions.read_with_own_keys\nresize: 256\n"})
+    base = (*PHOTOS, f"data.root={photo_folder('set')}")
+    run = train("data=mine", base=("--config-dir", "own", *base))
+    assert Path("given").read_text() == "7 256 none"
+    assert_same_run(run, train(base=base, name="shipped"))
+    train("data=mine", "data.fold=2", "data.transforms=heavy", base=("--config-dir", "own", *base), name="other")
+    assert Path("given").read_text() == "2 256 heavy"

@@ -1,4 +1,4 @@
 # The keys of sets that live in memory.
-defaults: [_shared, _self_]
+defaults: [_prepared, _self_]
 crop_padding: 0  # basic augmentation shifts an image by up to this many pixels
 flip: true       # basic augmentation mirrors half of the images

@@ -3,3 +3,4 @@ label_smoothing: 0.0
 mixup_alpha: 0.0       # 0 is off; with cutmix on too, each batch draws one of the two
 cutmix_alpha: 0.0      # 0 is off
 mixup_off_epoch: null  # no mixup or cutmix from this epoch on, counting from 0
+class_weights: null    # for the training loss: balanced, or weights by class name, such as {rare: 5}

@@ -17,6 +17,9 @@ ema_decay: null   # such as 0.999: also evaluate a moving average of the weights
 freeze_bn: none   # none, stats (keep the running statistics) or all (and the affine weights)
 sync_bn: false    # share BatchNorm statistics between CUDA ranks
 
+probe: false            # train only a linear head, on the frozen model's features
+feature_cache_mb: 4096  # disk space for those features, shared by all runs; 0 keeps none
+
 processes: 1                  # local ranks to start
 timeout_minutes: 30           # the longest that a rank waits for the others, such as while rank 0 scores
 find_unused_parameters: null  # DDP's search at each step; null: only where the model or exact resume needs it

@@ -1,18 +1,20 @@
 """The one place where settings become objects. Everything below takes plain arguments."""
 
 from runner.build.batches import build_clock, build_eval_batches, build_workers
-from runner.build.data import data_identity, data_options, load_data, past_training, read_source
+from runner.build.data import advice_on, data_identity, data_options, load_data, past_training, read_source
 from runner.build.experiment import Experiment, build_experiment, build_loggers
-from runner.build.model import build_model, earlier_run, place_model, settle_start
-from runner.build.state import build_schedule, build_switches, build_task
+from runner.build.features import with_features
+from runner.build.model import earlier_run, place_model, settle_start, trained_model
+from runner.build.sizes import require_eval_size
+from runner.build.state import build_schedule, build_switches, build_task, require_fit
 
 __all__ = [
     "Experiment",
+    "advice_on",
     "build_clock",
     "build_eval_batches",
     "build_experiment",
     "build_loggers",
-    "build_model",
     "build_schedule",
     "build_switches",
     "build_task",
@@ -24,5 +26,9 @@ __all__ = [
     "past_training",
     "place_model",
     "read_source",
+    "require_eval_size",
+    "require_fit",
     "settle_start",
+    "trained_model",
+    "with_features",
 ]

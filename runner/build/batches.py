@@ -2,7 +2,8 @@
 
 import torch
 
-from runner.build.data import data_options
+from runner.build.data import data_keys, data_options
+from runner.build.transforms import build_transforms
 from runner.clock import Clock
 from runner.config import targets
 from runner.config.catalog import entry_of
@@ -56,6 +57,7 @@ def build_loader(
         channels_last=channels_last(config, place.device),
         training=training,
         augment=config.data.augment if training else "none",
+        transforms=build_transforms(data_keys(config).get("transforms", [])) if training else [],
         cache_mb=cache_mb,
     )
     collate = None if type(task).collate is Task.collate else task.collate

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from runner.build.batches import build_eval_batches, build_loader, build_order, build_workers
+from runner.build.data import settle_labels
 from runner.build.model import initial_model, place_model, prepare_batchnorm
-from runner.build.state import build_state, build_task
+from runner.build.state import build_state, build_task, require_fit
 from runner.config import targets
 from runner.config.catalog import entry_of
 from runner.config.schema import Config
@@ -44,6 +45,7 @@ class Experiment:
     monitor: Monitor
     cadence: Cadence
     workers: Workers  # for the owner to close
+    definition: dict[str, Any] | None  # of a model that its config alone cannot build
 
     def checkpoint_header(self) -> dict[str, Any]:
         """All that evaluation and prediction need, so that a checkpoint stands alone."""
@@ -53,17 +55,18 @@ class Experiment:
             "class_details": self.data.splits["train"].details(),
             "preprocessing": asdict(self.preprocessing),
             "data": self.data.description(),
-        }
+        } | ({"definition": self.definition} if self.definition else {})
 
 
 def build_experiment(
     config: Config, data: Data, place: Placement, earlier: EarlierRun | None = None, resumed: Checkpoint | None = None
 ) -> Experiment:
     """With `resumed`, no weights are fetched and the recorded normalisation is kept."""
-    train, task = data.splits["train"], build_task(config, data.classes)
-    if task.label_kind and train.label_kind not in (None, task.label_kind):
-        raise UserError(f"The task takes labels of the kind {task.label_kind}, but the data's are {train.label_kind}.")
-    model, preprocessing, weights = initial_model(config, data, task, earlier, resumed)
+    config, train = settle_labels(config, data), data.splits["train"]
+    task = build_task(config, data.classes, train)
+    require_fit(task, train)
+    built = initial_model(config, data, task, earlier, resumed)
+    config, model, preprocessing = built.config, built.model, built.preprocessing
     prepare_batchnorm(config, model, place)
     place_model(config, model, place.device)
 
@@ -89,16 +92,17 @@ def build_experiment(
     resolved = {"monitor.metric": monitor.metric, "monitor.mode": monitor.mode}
     trainer = config.trainer
     return Experiment(
-        config.with_values(resolved | ({"model.pretrained": weights.id} if weights else {})),
+        config.with_values(resolved),
         data,
         preprocessing,
-        build_state(config, model, task, train_batches, place),
+        build_state(config, model, built.head, task, train_batches, place),
         train_batches,
         eval_batches,
         Precision(trainer.eval_amp, place.device),
         monitor,
         Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.checkpoint_every_steps),
         workers,
+        built.definition,
     )
 
 

@@ -1,6 +1,9 @@
 """The model, with the weights that it starts from."""
 
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ from torch import nn
 
 from runner.build.batches import build_eval_batches, channels_last
 from runner.build.data import data_options
+from runner.build.sizes import point_out_sizes, require_eval_size, sized_for
 from runner.config import targets
 from runner.config.catalog import entry_of
 from runner.config.schema import Config
@@ -22,9 +26,19 @@ from runner.models.batchnorm import freeze_batchnorm, synchronise_batchnorm
 from runner.models.earlier import EarlierRun
 from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.lazy import shape_lazy_layers, unshaped
-from runner.models.weights import Weights, head_entries, load_weights, normalise_as, own_normalisation, take_weights
+from runner.models.probe import Probe
+from runner.models.weights import (
+    Normalisation,
+    Origin,
+    fits,
+    head_entries,
+    load_weights,
+    normalise_as,
+    own_normalisation,
+    take_origin,
+)
 from runner.seeds import derive, seed_globals
-from runner.storage.checkpoints import Checkpoint
+from runner.storage.checkpoints import Checkpoint, selected_weights
 from runner.tasks.task import Task
 from runner.training import mps
 from runner.training.hardware import Placement
@@ -44,7 +58,7 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
         # Split in another way, the same images would put that run's training images into validation.
         values["data.split_by"] = get(before, "data.split_by") or "content"
     model, entry = config.node("model"), entry_of("model", config.node("model"))
-    is_same = all(get(before, f"model.{key}") == model.get(key) for key in ("_target_", "name"))
+    is_same = earlier is not None and earlier.is_of(model)
     if entry and is_same and entry.shaped_by_weights(model):
         values["model.pretrained"] = before["model"]["pretrained"]  # nothing is fetched for it
     config = config.with_values(values)
@@ -53,27 +67,75 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
     return config
 
 
-def build_model(
-    config: Config, num_classes: int, details: dict[str, Any], preprocessing: Preprocessing
-) -> tuple[nn.Module, Weights | None]:
-    node = config.node("model")
-    offered: dict[str, Any] = {"num_classes": num_classes}
-    if preprocessing.channels:
-        offered["in_channels"] = preprocessing.channels
-    if entry_of("model", node):
-        if not preprocessing.size:
+@dataclass(frozen=True)
+class Built:
+    model: nn.Module
+    preprocessing: Preprocessing
+    config: Config  # with what the model has resolved
+    head: Callable[[], set[str]]  # the entries whose shapes depend on the classes
+    definition: dict[str, Any] | None
+
+
+@dataclass
+class _Maker:
+    """Builds the config's model, with random weights."""
+
+    config: Config
+    preprocessing: Preprocessing
+    details: dict[str, Any]
+    definition: dict[str, Any] | None
+    shape: Callable[[nn.Module], None] = lambda model: None  # gives lazy layers their sizes
+
+    def make(self, classes: list[str], details: dict[str, Any] | None = None) -> tuple[nn.Module, Origin]:
+        node, preprocessing = self.config.node("model"), self.preprocessing
+        offered: dict[str, Any] = {"num_classes": len(classes)}
+        if preprocessing.channels:
+            offered["in_channels"] = preprocessing.channels
+        if entry_of("model", node):
+            if not preprocessing.size:
+                raise UserError(
+                    "The shipped models need image tensors of shape (channels, height, width), and the dataset gives "
+                    "none."
+                )
+            shape = (preprocessing.channels, preprocessing.size, preprocessing.width or preprocessing.size)
+            offered |= {"image_size": preprocessing.size, "input_shape": shape}
+            offered |= {"classes": classes, "definition": self.definition}
+        elif node.get("pretrained") is False and not targets.accepts(node, "model", "pretrained"):
+            del node["pretrained"]  # how a user turns off a recipe's setting for a model of their own
+        keypoints = (details or self.details).get("keypoints", ())
+        model = targets.build(node, "model", num_keypoints=len(keypoints), **offered)
+        if not isinstance(model, nn.Module):
             raise UserError(
-                "The shipped models need image tensors of shape (channels, height, width), and the dataset gives none."
+                f"model._target_={node['_target_']} must give a torch.nn.Module, not a {type(model).__name__}."
             )
-        shape = (preprocessing.channels, preprocessing.size, preprocessing.width or preprocessing.size)
-        offered |= {"image_size": preprocessing.size, "input_shape": shape}
-    elif node.get("pretrained") is False and not targets.accepts(node, "model", "pretrained"):
-        del node["pretrained"]  # how a user turns off a recipe's setting for a model of their own
-    model = targets.build(node, "model", num_keypoints=len(details.get("keypoints", ())), **offered)
-    if not isinstance(model, nn.Module):
-        raise UserError(f"model._target_={node['_target_']} must give a torch.nn.Module, not a {type(model).__name__}.")
-    keep_geometry_in_fp32(model)
-    return model, take_weights(model)
+        keep_geometry_in_fp32(model)
+        origin = take_origin(model)
+        if unshaped(model):
+            self.shape(model)
+        return model, origin
+
+    def head_of(self, model: nn.Module, origin: Origin, classes: list[str]) -> Callable[[], set[str]]:
+        more = {"keypoints": [*self.details["keypoints"], ""]} if self.details.get("keypoints") else None
+        return cache(origin.head or (lambda: head_entries(model, self.make([*classes, ""], more)[0])))
+
+
+def trained_model(config: Config, checkpoint: Checkpoint, file: Path) -> nn.Module:
+    preprocessing, classes = Preprocessing(**checkpoint["preprocessing"]), checkpoint["classes"]
+    maker = _Maker(config, preprocessing, checkpoint["class_details"], checkpoint.get("definition"))
+    model, origin = maker.make(classes)
+    state, scope = selected_weights(checkpoint), "backbone." if config.trainer.probe else ""
+    if config.trainer.probe:
+        model = Probe(model, maker.head_of(model, origin, classes)(), len(classes))
+    if origin.definition and origin.convert and not fits(model, state):  # transformers renames between versions
+        inner = {name.removeprefix(scope): value for name, value in state.items() if name.startswith(scope)}
+        state = {scope + name: value for name, value in origin.convert(inner).items()} | state
+        state = {name: state[name] for name in model.state_dict() if name in state}
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise UserError(f"{file} does not fit the model that its config builds today: {str(error)[:500]}") from error
+    normalise_as(model, preprocessing)
+    return model
 
 
 def place_model(config: Config, model: nn.Module, device: torch.device) -> None:
@@ -88,44 +150,57 @@ def place_model(config: Config, model: nn.Module, device: torch.device) -> None:
 
 def initial_model(
     config: Config, data: Data, task: Task, earlier: EarlierRun | None, resumed: Checkpoint | None
-) -> tuple[nn.Module, Preprocessing, Weights | None]:
+) -> Built:
     """The model with the weights that it starts from, and the input that those expect."""
-    details = data.splits["train"].details()
-    preprocessing = data.splits["train"].preprocessing(data_options(Sizes, config))
+    train, classes = data.splits["train"], data.classes
+    known = resumed or (earlier.checkpoint if earlier and earlier.is_of(config.node("model")) else {})
 
-    def fresh(classes: int, details: dict[str, Any]) -> tuple[nn.Module, Weights | None]:
-        model, weights = build_model(config, classes, details, preprocessing)
-        if unshaped(model):
-            on_cpu = Placement(torch.device("cpu"))
-            first = data.splits["val"].take(np.arange(1))
-            (batch,) = build_eval_batches(
-                config.with_values({"trainer.channels_last": False}), first, preprocessing, task, on_cpu, Workers(0)
-            ).shard()
-            seed_globals(derive(config.seed, "lazy weights"))
-            shape_lazy_layers(model, lambda: task.predict(model, batch))
-        return model, weights
+    def shape(model: nn.Module) -> None:
+        plain, first = maker.config.with_values({"trainer.channels_last": False}), data.splits["val"].take(np.arange(1))
+        on_cpu = Placement(torch.device("cpu"))
+        (batch,) = build_eval_batches(plain, first, maker.preprocessing, task, on_cpu, Workers(0)).shard()
+        seed_globals(derive(config.seed, "lazy weights"))
+        shape_lazy_layers(model, lambda: task.predict(model, batch))
 
+    def maker_for(expected: Normalisation | None) -> _Maker:
+        sized = sized_for(config, train, expected)
+        preprocessing = train.preprocessing(data_options(Sizes, sized))
+        return _Maker(sized, preprocessing, train.details(), known.get("definition"), shape)
+
+    maker = maker_for(None)
     seed_globals(derive(config.seed, "weights"))
-    model, weights = fresh(len(data.classes), details)
+    model, origin = maker.make(classes)
+    expected = origin.normalisation or (origin.weights.normalisation if origin.weights else None)
+    tried, maker = maker, replace(maker_for(expected), definition=origin.definition)
+    if maker.preprocessing.size != tried.preprocessing.size:
+        seed_globals(derive(config.seed, "weights"))
+        model, origin = maker.make(classes)
+    config = maker.config.with_values({f"model.{key}": value for key, value in origin.settings.items()})
+    head, preprocessing = maker.head_of(model, origin, classes), maker.preprocessing
 
-    def head() -> set[str]:
-        more = {"keypoints": [*details["keypoints"], ""]} if details.get("keypoints") else {}
-        return head_entries(model, fresh(len(data.classes) + 1, more)[0])
-
-    normalisation: Any = own_normalisation(model) or (weights and weights.normalisation)
+    normalisation: Any = own_normalisation(model) or expected
+    from_a_probe = earlier is not None and earlier.checkpoint["config"]["trainer"]["probe"]
+    keeps_head = earlier is not None and earlier.has_classes(classes, maker.details)
     if resumed is not None:
         normalisation = Preprocessing(**resumed["preprocessing"])
     elif earlier:
-        earlier.load_into(model, set() if earlier.has_classes(data.classes, details) else head())
+        if not from_a_probe:
+            earlier.load_into(model, set() if keeps_head else head(), origin.convert)
         normalisation = earlier.preprocessing if earlier.preprocessing.kind == preprocessing.kind else normalisation
-    elif weights:
+    elif weights := origin.weights:
         state = weights.download()
-        fits = all(name in state and state[name].shape == value.shape for name, value in model.state_dict().items())
-        load_weights(model, state, f"model.pretrained={weights.id}", set() if fits else head(), weights.scope)
+        keep = set() if fits(model, state) or fits(model, state, head()) else head()
+        load_weights(model, state, f"model.pretrained={weights.id}", keep, weights.scope, origin.convert)
+        point_out_sizes(config, preprocessing, expected)
+    if config.trainer.probe:
+        model, head = Probe(model, head(), len(classes)), lambda: {"head.weight", "head.bias"}  # type: ignore[assignment]
+    if earlier and from_a_probe:
+        earlier.load_into(model, set() if keeps_head else {*head(), "mean", "std"}, None)
     if normalisation:
         preprocessing = preprocessing.normalised_like(normalisation)
         normalise_as(model, preprocessing)
-    return model, preprocessing, weights
+    require_eval_size(config, model, preprocessing, preprocessing.size)
+    return Built(model, preprocessing, config, head, origin.definition)
 
 
 def prepare_batchnorm(config: Config, model: nn.Module, place: Placement) -> None:

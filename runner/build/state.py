@@ -1,6 +1,7 @@
 """The objects that a step uses."""
 
 import logging
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict
 from functools import partial
@@ -12,6 +13,7 @@ from runner.config import targets
 from runner.config.catalog import entry_of, reader_of
 from runner.config.schema import Config
 from runner.data.loading import TrainBatches
+from runner.data.splits import Split
 from runner.errors import UserError
 from runner.models.batchnorm import drifting_batchnorm
 from runner.tasks.task import Task
@@ -30,18 +32,43 @@ from runner.training.unused import has_unused_parameters
 log = logging.getLogger(__name__)
 
 
-def build_task(config: Config, classes: list[str]) -> Task:
+def build_task(config: Config, classes: list[str], train: Split | None = None) -> Task:
     node = config.node("task")
-    task = targets.build(node, "task", classes=classes, num_classes=len(classes))
+    weighs = train is not None and node.get("class_weights") == "balanced"
+    counts = (
+        {"class_shares": targets.Lazy(lambda: train.class_counts() / len(train))}
+        if train is not None and weighs
+        else {}
+    )
+    if weighs and config.node("sampler")["_target_"].endswith(".BalancedSampler"):
+        log.warning(
+            "task.class_weights and sampler=balanced each make up for the rare classes, so together they overdo it."
+        )
+    task = targets.build(node, "task", classes=classes, num_classes=len(classes), **counts)
     if not isinstance(task, Task):
         raise UserError(f"task._target_={node['_target_']} must be a subclass of runner.Task.")
     return task
 
 
+def require_fit(task: Task, split: Split) -> None:
+    if task.label_kind and split.label_kind not in (None, task.label_kind):
+        fitting = {"class": "classification", "tags": "multilabel", "objects": "detection"}[split.label_kind]
+        raise UserError(
+            f"The task takes labels of the kind {task.label_kind}, but the data's are {split.label_kind}. They go with "
+            f"task={fitting}."
+        )
+
+
 def build_switches(config: Config, threads: int, training: bool = True) -> Switches:
     trainer, reader = config.trainer, reader_of(config.settings)
     # cuDNN times its kernels anew for each shape, which only pays over many batches of one size.
-    pays = training and reader.labels != "objects" and not reader.as_given and not trainer.deterministic
+    pays = (
+        training
+        and not trainer.probe
+        and reader.labels != "objects"
+        and not reader.as_given
+        and not trainer.deterministic
+    )
     benchmark = pays if trainer.cudnn_benchmark is None else trainer.cudnn_benchmark
     return Switches(threads, trainer.deterministic, trainer.tf32, benchmark)
 
@@ -50,10 +77,12 @@ def build_schedule(config: Config, clock: Clock) -> Schedule:
     return make_schedule(clock, **config.node("scheduler"))
 
 
-def build_state(config: Config, model: nn.Module, task: Task, batches: TrainBatches, place: Placement) -> TrainState:
+def build_state(
+    config: Config, model: nn.Module, head: Callable[[], set[str]], task: Task, batches: TrainBatches, place: Placement
+) -> TrainState:
     clock = batches.order.clock
     trainer, node = config.trainer, config.node("optimizer")
-    groups = group_parameters(model, node.get("weight_decay"), **asdict(config.param_groups))
+    groups = group_parameters(model, node.get("weight_decay"), **asdict(config.param_groups), head=head)
     if drifting := drifting_batchnorm(model):
         log.warning(
             f"The weights of {len(drifting)} BatchNorm layer(s) are frozen, such as {drifting[0]}, but their running "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from runner.config.catalog import KEYS, keys_in, keys_with
+from runner.config.catalog.tasks import as_multilabel
 from runner.config.keys import UNSET, Role
 from runner.config.secrets import HIDDEN, redact
 from runner.config.tree import Settings, flatten, get, under
@@ -57,13 +58,18 @@ def _hashed(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def is_open(value: Any, open_value: Any) -> bool:
+    return value == open_value and type(value) is type(open_value)
+
+
 def chosen_before(requested: Settings, saved: Settings) -> Settings:
     """What a saved run chose for the keys that the request leaves open."""
     chosen = {
         key: get(saved, key)
         for key, open_value in RESOLVED.items()
-        if get(requested, key, "") is open_value and get(saved, key)
+        if is_open(get(requested, key, ""), open_value) and get(saved, key)
     }
+    chosen |= as_multilabel(requested, chosen.get("data.labels"))
     if (
         get(requested, "init_from")
         and get(saved, "model.pretrained") is not None

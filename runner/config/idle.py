@@ -24,6 +24,8 @@ def idle_keys(config: Config, entries: Sequence[Entry]) -> dict[str, str]:
         (scheduler.warmup_steps is not None, warmups, "while scheduler.warmup_steps is set"),
         (scheduler.warmup_epochs is not None, "scheduler.warmup_fraction", "while scheduler.warmup_epochs is set"),
         (config.sampler.group_by_aspect and one_size, "sampler.group_by_aspect", "on images of one size"),
+        (config.node("data").get("folds"), "data.val_fraction", "with data.folds"),
+        (not trainer.probe, "trainer.feature_cache_mb", "without trainer.probe"),
         (config.data.augment == "none", augmenting, "with data.augment=none"),
         *(case for entry in entries for case in entry.idle(config.settings)),
     ]

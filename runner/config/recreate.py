@@ -16,6 +16,7 @@ _NOT_CARRIED = (*ONE_TIME, "name", "output_root", "notes")
 _FOLLOWING = {
     "model": ("task.iou_type",),
     "data": ("task.iou_type",),
+    "model.name": ("model.revision",),
     "monitor.metric": ("monitor.mode",),
     "trainer": ("trainer.amp",),  # its options are presets, so its other values stay
     "trainer.processes": ("trainer.threads",),
@@ -60,7 +61,7 @@ def _deliberate(options: dict[str, str], composer: Composer) -> dict[str, str]:
 
 def _is_chosen(saved: Settings) -> bool:
     """Whether the monitored metric is one that no task takes by default."""
-    return not re.fullmatch(r"val/(top1|\w+_AP)", str(get(saved, "monitor.metric")))
+    return not re.fullmatch(r"val/(top1|mAP|\w+_AP)", str(get(saved, "monitor.metric")))
 
 
 def _lines(options: Mapping[str, str]) -> list[str]:

@@ -83,6 +83,16 @@ def optional(inner: Rule) -> Rule:
     return rule
 
 
+def or_auto(inner: Rule) -> Rule:
+    def rule(value: Any) -> Any:
+        try:
+            return "auto" if str(value).lower() == "auto" else inner(value)
+        except ValueError as error:
+            raise ValueError(f"{error}, or auto") from None
+
+    return rule
+
+
 def list_of(inner: Rule, least: int = 0, most: float = math.inf) -> Rule:
     def rule(value: Any) -> list[Any]:
         items = value if isinstance(value, list) else [value]
@@ -140,8 +150,29 @@ def device(value: Any) -> str:
 def pretrained(value: Any) -> bool | str:
     if value is None or str(value).lower() in ("true", "false", "yes", "no", "none"):
         return str(value).lower() in ("true", "yes")
-    is_file = text(value).endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors")) or os.path.isfile(path(value))
+    is_file = text(value).endswith((".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".npz")) or os.path.isfile(
+        path(value)
+    )
     return path(value) if is_file else text(value)
+
+
+def name_or_folder(value: Any) -> str:
+    return path(value) if os.path.isdir(path(value)) else text(value)
+
+
+def transform(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict) or not isinstance(value.get("_target_"), str):
+        raise ValueError("a mapping such as {_target_: torchvision.transforms.v2.ColorJitter, brightness: 0.4}")
+    return value
+
+
+def class_weights(value: Any) -> str | dict[str, float]:
+    if str(value).lower() == "balanced":
+        return "balanced"
+    try:
+        return factors(value)
+    except ValueError:
+        raise ValueError("balanced, or a mapping of class names to weights, such as {rare: 5}") from None
 
 
 def count_or_fraction(value: Any) -> float:

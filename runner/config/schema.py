@@ -11,6 +11,8 @@ from runner.config.keys import Key, Role, Spelling
 from runner.config.rules import boolean, list_of, number, one_of, optional, positive, whole
 from runner.config.tree import Settings, put
 
+POLICIES = ("randaugment", "trivialaugment", "augmix")
+
 
 def key(*arguments: Any, **options: Any) -> Any:
     """A field that is described by a `Key`."""
@@ -32,6 +34,7 @@ class ParamGroupsSection:
     no_decay: list[str] = key(list_of(rules.text))
     lr_factors: dict[str, float] = key(rules.factors)
     freeze: list[str] = key(list_of(rules.text))
+    layer_decay: float | None = key(optional(rules.share), released=None)
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,12 @@ class TrainerSection:
     ema_decay: float | None = key(optional(number(0, 1)))
     freeze_bn: str = key(one_of("none", "stats", "all"))
     sync_bn: bool = key(boolean)
+    probe: bool = key(boolean, Role.FIXED, released=False)
+    feature_cache_mb: int = key(whole(0), Role.HARMLESS)
     device: str = key(rules.device, Role.HARDWARE)
     processes: int = key(whole(), Role.HARDWARE)
     timeout_minutes: float = key(positive, Role.HARMLESS)
-    find_unused_parameters: bool | None = key(optional(boolean), Role.HARDWARE)
+    find_unused_parameters: bool | None = key(optional(boolean), Role.HARDWARE, released=None)
     threads: int | None = key(optional(whole()), Role.HARDWARE, open_value=None)
     channels_last: bool | None = key(optional(boolean))
     compile: bool = key(boolean)
@@ -94,8 +99,8 @@ class DataSection:
     batch_size: int = key(whole(), Role.FIXED)
     eval_batch_size: int | None = key(optional(whole()))
     workers: int | None = key(optional(whole(0)), Role.HARMLESS)
-    image_size: int | None = key(optional(whole()), Role.SCORING)
-    augment: str = key(one_of("none", "basic", "strong"))
+    image_size: int | str | None = key(rules.or_auto(optional(whole())), Role.SCORING, open_value="auto")
+    augment: str = key(one_of("none", "basic", "strong", *POLICIES))
     val_fraction: float = key(number(0, 1, "()"))
     eval_subset: float | None = key(optional(rules.count_or_fraction))
 

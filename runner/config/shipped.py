@@ -18,7 +18,7 @@ SWEEPS = CONF.parent / "sweeps"
 
 COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
 GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
-OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options")  # these take any key
+OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options", "task.class_weights")  # these take any key
 
 
 def load_yaml(text: str) -> Any:

@@ -10,6 +10,7 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from runner.config import catalog
+from runner.config.keys import UNSET
 from runner.config.tree import Settings
 from runner.errors import UserError, nearest
 
@@ -70,9 +71,7 @@ def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
     An offered callable wrapped in `Lazy` is evaluated only if it is taken.
     """
     parameters = _parameters(locate(node, key))
-    node = {
-        name: value for name, value in node.items() if name in parameters or not _is_dormant(f"{key}.{name}", value)
-    }
+    node = _without_dormant(node, key)
     taken = {name: value for name, value in offered.items() if name in parameters and name not in node}
     _check(node, key, {*taken, *list(parameters)[: len(positional)]})
     try:
@@ -83,9 +82,27 @@ def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
     return partial(*positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
 
 
-def _is_dormant(key: str, value: Any) -> bool:
-    """A key of a later version, at the value that does nothing: a user's subclass need not take it."""
-    return key in catalog.KEYS and catalog.KEYS[key].released == value
+def takes_over(node: Settings, group: str, name: str) -> bool:
+    """Whether the user's component has an argument of its own by a name that a later version gave to a key."""
+    key = catalog.KEYS.get(f"{group}.{name}")
+    if (
+        key is None
+        or key.released in (UNSET, node.get(name, key.released))
+        or catalog.entry_of(group, node)
+        or name == "split_by"
+    ):
+        return False  # split_by has an open value, which a reader that names it shares with the runner
+    parameters = _parameters(locate(node, group)).values()
+    return any(name == one.name or one.kind is one.VAR_KEYWORD for one in parameters)
+
+
+def _without_dormant(node: Settings, key: str) -> Settings:
+    """A later version's key, at the value that does nothing, came from the defaults and not from the user."""
+    if catalog.entry_of(key.partition(".")[0], node) or not (key == "data" or shipped_parent(node, key)):
+        return node
+    later = {name: found.released for name in node if (found := catalog.KEYS.get(f"{key}.{name}"))}
+    required = required_arguments(node, key)
+    return {name: value for name, value in node.items() if later.get(name, UNSET) != value or name in required}
 
 
 class Lazy:

@@ -56,3 +56,13 @@ def without(tree: Settings, keys: Collection[str], prefix: str = "") -> Settings
 def under(key: str, *prefixes: str) -> bool:
     """Whether the key is one of the prefixes or lies inside one."""
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
+
+
+def call_text(value: Any) -> str:
+    """Nested `_target_`s as a short label with no spaces, such as ColorJitter(brightness=0.4)+RandomGrayscale."""
+    if isinstance(value, dict) and "_target_" in value:
+        arguments = ",".join(f"{name}={call_text(inner)}" for name, inner in value.items() if name != "_target_")
+        return str(value["_target_"]).rpartition(".")[2] + f"({arguments})" * bool(arguments)
+    if isinstance(value, list) and all(isinstance(inner, dict) for inner in value):
+        return "+".join(map(call_text, value)) or "none"
+    return str(value).replace(" ", "")

@@ -27,6 +27,8 @@ def validate(raw: Settings, typed: Collection[str] = (), settle_subclass: bool =
     entries = catalog.entries_in(settings) + _stand_ins(settings, settle_subclass)
     _check_values(settings, SHARED_KEYS | {n: key for entry in entries for n, key in catalog.keys_of(entry).items()})
     check_combinations(settings)
+    if any("folds" in entry.keys and "fold" in entry.keys for entry in entries):
+        _check_folds(settings["data"])
     if catalog.entry_of("task", settings["task"]):  # a subclass may take more, and is asked once it is built
         _check_fit({entry.group: entry for entry in entries})
     for entry in entries:
@@ -42,12 +44,21 @@ def validate(raw: Settings, typed: Collection[str] = (), settle_subclass: bool =
 
 def _stand_ins(settings: Settings, settle_subclass: bool) -> list[Entry]:
     """Entries for the user's own reader, and for a subclass of a shipped task, which behaves as its parent."""
-    found = [] if catalog.entry_of("data", settings["data"]) else [catalog.reader_of(settings)]
+    found, data = [], settings["data"]
+    if not catalog.entry_of("data", data):
+        reader = catalog.reader_of(settings)
+        ours = {name: key for name, key in reader.keys.items() if not targets.takes_over(data, "data", name)}
+        found.append(replace(reader, keys=ours))
     task = settings["task"]
     if settle_subclass and not catalog.entry_of("task", task) and (parent := targets.shipped_parent(task, "task")):
         required = targets.required_arguments(task, "task")
         task |= {key: value for key, value in shipped.defaults_of(parent).items() if key in required} | task
-        found.append(replace(parent, keys={name: key for name, key in parent.keys.items() if name in required}))
+        found.append(
+            replace(
+                parent,
+                keys={name: key for name, key in parent.keys.items() if name in required and key.released is UNSET},
+            )
+        )
     return found
 
 
@@ -83,6 +94,17 @@ def check_combinations(settings: Settings) -> None:
         )
     if str(config.monitor.metric).startswith("val_ema/") and not trainer.ema_decay:
         raise UserError(f"monitor.metric={config.monitor.metric} needs trainer.ema_decay, such as 0.999.")
+
+
+def _check_folds(data: Settings) -> None:
+    if data["fold"] is not None and data["folds"] is None:
+        raise UserError(f"data.fold={data['fold']} needs data.folds, the number of folds, such as 5.")
+    if data["folds"] and (data["fold"] or 0) >= data["folds"]:
+        raise UserError(
+            f"data.fold counts from 0, so with data.folds={data['folds']} it is at most {data['folds'] - 1}."
+        )
+    if data["folds"]:
+        data["fold"] = data["fold"] or 0
 
 
 def _check_fit(entries: dict[str, Entry]) -> None:

@@ -45,8 +45,11 @@ class Evaluation:
 def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
     data = _load(trained, split_name)
     split = data.splits[split_name]
+    build.require_fit(trained.task, split)
     predictions = []
-    with trained.running(split, _preprocessing(trained, split)) as batches, progress_bar(len(batches)) as bar:
+    preprocessing = _preprocessing(trained, split)
+    build.require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
+    with trained.running(split, preprocessing) as batches, progress_bar(len(batches)) as bar:
         for predicted in predictions_of(trained.model, trained.task, batches, trained.precision, trained.place.world):
             predictions.append(predicted)
             bar.advance(bar.task_ids[0])
@@ -76,7 +79,10 @@ def _load(trained: Trained, split_name: str) -> Data:
         whole = source.splits["train"]
         if whole.fingerprint() != trained.checkpoint["data"]["unsplit"]:
             log.info(f"The data has no splits, so all of its {len(whole)} images are scored.")
-            source, options = replace(source, splits={split_name: whole}), replace(options, eval_subset=None)
+            source, options = (
+                replace(source, splits={split_name: whole}),
+                replace(options, eval_subset=None, folds=None),
+            )
     data = assemble(source, options, classes=trained.classes, only=split_name)
     data.raise_errors()
     data.log_problems()

@@ -12,6 +12,7 @@ from torch import nn
 
 from runner import build
 from runner.config import shipped
+from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of, prepare
 from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
@@ -23,8 +24,8 @@ from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.machine import available_cores
-from runner.models.weights import normalise_as
-from runner.storage.checkpoints import Checkpoint, find_checkpoint, read_checkpoint, selected_weights
+from runner.metrics import of_split
+from runner.storage.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from runner.storage.directory import RunDirectory
 from runner.tasks.task import Task
 from runner.training import hardware
@@ -33,7 +34,7 @@ from runner.training.precision import Precision
 
 log = logging.getLogger(__name__)
 
-_SIZE_KEYS = ("data.image_size", "data.eval_size", "data.eval_crop", "data.max_size")
+_SIZE_KEYS = ("data.image_size", "data.eval_size", "data.eval_crop", "data.max_size", "data.resize")
 _USED_KEYS = (
     "data",
     "task",
@@ -116,20 +117,16 @@ def open_trained(
     warnings += [f"{key} has no effect on a trained model." for key in typed if not under(key, *_USED_KEYS)]
     for warning in warnings:
         log.warning(warning)
+    if any(get(config.settings, key) == "auto" for key in _SIZE_KEYS):
+        raise UserError("auto follows the pretrained weights when a run starts. For a trained run, give the value.")
     if any(under(key, "model") and not under(key, "model.options") for key in typed):
         raise UserError("A checkpoint fits only the model that it was trained with, so model cannot be overridden.")
     require_secrets(config.settings, "model", "task")
 
     device = hardware.choose_device(config.trainer.device)
-    preprocessing = Preprocessing(**checkpoint["preprocessing"])
-    model, _ = build.build_model(config, len(checkpoint["classes"]), checkpoint["class_details"], preprocessing)
-    try:
-        model.load_state_dict(selected_weights(checkpoint))
-    except RuntimeError as error:
-        raise UserError(f"{file} does not fit the model that its config builds today: {str(error)[:500]}") from error
-    normalise_as(model, preprocessing)
+    model = build.trained_model(config, checkpoint, file)
     build.place_model(config, model, device)
-    task = build.build_task(config, checkpoint["classes"])
+    task = build.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
     resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
     resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
     return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized)
@@ -138,4 +135,13 @@ def open_trained(
 def _for_inference(saved: Settings) -> Settings:
     """Without the components that only training uses, so that they need neither trust nor their libraries."""
     unused = {"optimizer": shipped.option("optimizer", "sgd"), "sampler": shipped.option("sampler", "epoch")}
-    return copy.deepcopy(saved | unused | {"logger": {}})
+    settings: Settings = copy.deepcopy(saved | unused | {"logger": {}})
+    if get(settings, "data.transforms") and entry_of("data", settings["data"]):
+        settings["data"]["transforms"] = []
+    return settings
+
+
+def _validation_scores(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The latest of the checkpoint's weights. Only last.pt has the progress."""
+    metrics = checkpoint["progress"]["latest"] if "progress" in checkpoint else get(checkpoint, "best.metrics") or {}
+    return of_split(metrics, "val_ema" if checkpoint["selected"] == "ema" else "val")

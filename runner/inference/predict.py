@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from runner import build
+from runner.data.assembly import Splitting
 from runner.data.checks import damaged_images
 from runner.data.images import read_image
 from runner.data.listing import DRAWN, is_image_name, walk_files
@@ -57,6 +59,7 @@ def predict_files(
             "runner.load(RUN, trust=True).model is the trained module."
         )
     store = _readable(DiskStore(Path(), Names(files)), skip_unreadable)
+    store.white = build.data_options(Splitting, trained.config).pixel_max
     split = unlabelled_split(store, trained.preprocessing, trained.classes)
     context = trained.context(min_score=min_score)
     predictions: list[Prediction] = []
@@ -99,8 +102,9 @@ def draw_predictions(trained: Trained, predictions: list[Prediction], folder: Pa
     folder.mkdir(parents=True, exist_ok=True)
     context = trained.context(min_score=min_score)
     used: dict[str, int] = {}
+    white = build.data_options(Splitting, trained.config).pixel_max
     for prediction in predictions:
-        picture = trained.task.draw_prediction(read_image(Path(prediction["file"])), prediction, context)
+        picture = trained.task.draw_prediction(read_image(Path(prediction["file"]), white=white), prediction, context)
         stem = file_stem(Path(prediction["file"]).stem)
         count = used[stem.casefold()] = used.get(stem.casefold(), 0) + 1
         picture.convert("RGB").save(folder / f"{stem}{f'~{count}' if count > 1 else ''}{DRAWN}", quality=90)

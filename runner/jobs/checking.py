@@ -10,6 +10,7 @@ from typing import Any
 from runner import build
 from runner.config import targets
 from runner.config.schema import Config
+from runner.data.advice import unequal_classes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
 from runner.machine import available_cores
@@ -63,6 +64,8 @@ class Checker:
             if data := self._data[key]:
                 if earlier:
                     build.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
+                for problem in [*build.advice_on(config, data), *unequal_classes(data, config.settings)]:
+                    self.note(problem.level, problem.message)
                 self._try_step(config, data, earlier)
 
     def _check_data(self, config: Config) -> Data | None:

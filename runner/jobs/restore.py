@@ -78,6 +78,8 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
     data = _read_data(job, config)
     data.raise_errors()
     data.log_problems()
+    for problem in build.advice_on(config, data) if world.leads and not checkpoint else ():
+        log.warning(problem.message)
     if start.resuming and (changed := world.lead(lambda: _data_change(run, data))):
         changes += changed
         if not config.allow_changes:
@@ -109,6 +111,7 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
         past.warn_of_overlap(data)
     if start.resuming:
         _restore(experiment, run, files, checkpoint, changes)
+    experiment = build.with_features(experiment, place)  # of the restored weights
     if world.leads:
         run.write_trained_images(trained_images(data, past))
     return experiment, changes

@@ -5,9 +5,10 @@ from typing import Any
 from torch import nn
 
 from runner.build import Experiment
-from runner.metrics import Metrics, is_finite
+from runner.metrics import Metrics, is_finite, of_split
 from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
 from runner.storage.directory import RunDirectory
+from runner.tasks.task import Task
 from runner.training.evaluation import evaluate
 from runner.training.jackknife import jackknife
 from runner.training.recorder import Recorder
@@ -22,6 +23,7 @@ class Scorer:
     def __init__(self, experiment: Experiment, run: RunDirectory, recorder: Recorder, stopper: Stopper) -> None:
         self._experiment, self._run, self._recorder, self._stopper = experiment, run, recorder, stopper
         self._state = experiment.state
+        self._tasks: dict[str, Task] = {}  # by prefix, where validation has set the task's thresholds
         self._kept: dict[tuple[int, str], _Evaluation] = {}  # of the best and the latest step, by step and prefix
 
     def validate(self) -> Metrics:
@@ -54,6 +56,7 @@ class Scorer:
         if has_test or (best["step"], chosen) not in self._kept:
             file = Checkpoints(self._run.path).best
             state.model.load_state_dict(state.world.lead(lambda: selected_weights(read_checkpoint(file))))
+        self._tasks["test"] = state.task.calibrated(of_split(best["metrics"], chosen))
         at_best = {p: self._evaluate(state.model, best["step"], p) for p in (chosen, *["test"] * has_test)}
         if has_test:
             self._recorder.log_test({f"test/{name}": value for name, value in at_best["test"][0].items()})
@@ -67,14 +70,20 @@ class Scorer:
         return {
             f"{prefix}/{name}": values
             for prefix, (scores, predictions) in evaluations.items()
-            for name, values in jackknife(self._state.task, predictions, self._dataset(prefix), scores).items()
+            for name, values in self._left_out(prefix, predictions, scores).items()
         }
+
+    def _left_out(self, prefix: str, predictions: list[Any], scores: Metrics) -> dict[str, list[float]]:
+        split = self._experiment.data.splits[prefix.removesuffix("_ema")]
+        return jackknife(
+            self._tasks.get(prefix, self._state.task), predictions, self._dataset(prefix), scores, split.groups
+        )
 
     def _evaluate(self, model: nn.Module, step: int, prefix: str) -> _Evaluation:
         if (step, prefix) not in self._kept:
             e, batches = self._experiment, self._experiment.eval_batches[prefix.removesuffix("_ema")]
             self._kept[step, prefix] = evaluate(
-                model, e.state.task, batches, e.eval_precision, e.state.world, self._stopper
+                model, self._tasks.get(prefix, e.state.task), batches, e.eval_precision, e.state.world, self._stopper
             )
         return self._kept[step, prefix]
 

@@ -1,6 +1,9 @@
 """A classifier's feature maps at chosen strides, with a feature pyramid on top."""
 
 from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +14,8 @@ from torchvision.ops import FeaturePyramidNetwork
 from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP6P7
 
 from runner.errors import UserError
-from runner.models.classifiers import require_timm, timm_weights, torchvision_weights
-from runner.models.weights import Weights
+from runner.models.classifiers import as_timm_loads, require_timm, timm_weights, torchvision_weights
+from runner.models.weights import State, Weights, file_weights, fits
 
 # Transformers accept other image sizes only when asked, each family in its own words.
 _FREE_SIZE_OPTIONS: list[dict[str, bool]] = [
@@ -89,6 +92,18 @@ def make_body(name: str, pretrained: bool | str, strides: list[int]) -> tuple[Bo
         except (TypeError, RuntimeError, AssertionError) as error:
             failure = error
             continue
+        if options and any(getattr(part, "strict_img_size", False) for part in net.modules()):
+            continue  # it took the option and ignored it
         weights = timm_weights(name, pretrained, features_only=True, **options)
+        if weights and file_weights(pretrained):
+            weights = replace(weights, fetch=partial(_as_features, net, name, options, weights.fetch))
         return Body(net, net.feature_info.reduction(), net.feature_info.channels(), strides), weights
     raise UserError(f"timm cannot give the feature maps of {name}: {failure}")
+
+
+def _as_features(net: nn.Module, name: str, options: dict[str, bool], fetch: Callable[[], State]) -> State:
+    """A classifier's file under the names of its feature extractor. The file of a whole detector stays as it is."""
+    state = fetch()
+    if fits(net, state) or any(key.startswith("backbone.body.") for key in state):
+        return state
+    return state | as_timm_loads(name, {"features_only": True, **options}, state)

@@ -1,14 +1,21 @@
 """Any torchvision or timm classifier, by name."""
 
+import math
+import re
+from collections import OrderedDict
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
+import torch
 from torch import nn
 from torchvision import models
+from torchvision.models.vision_transformer import interpolate_embeddings
 
 from runner import extras
 from runner.errors import UserError, nearest
+from runner.models.hub import asking_the_hub, asking_torchvision
 from runner.models.weights import Normalisation, State, Weights, file_weights, with_weights
 
 # What pretrained=true means for these two. timm's ResNets have torchvision's names and layout.
@@ -49,7 +56,19 @@ def torchvision_classifier(
     if stem.in_channels != in_channels:
         stem.in_channels = in_channels
         stem.weight = nn.Parameter(stem.weight.detach()[:, :1].repeat(1, in_channels, 1, 1))
-    return with_weights(model, weights)
+    return with_weights(model, weights, convert=partial(_as_torchvision_loads, model))
+
+
+def _as_torchvision_loads(model: Any, state: State) -> State:
+    if isinstance(model, models.VisionTransformer):
+        return interpolate_embeddings(model.image_size, model.patch_size, OrderedDict(state))
+    # The published DenseNets say norm.1 for norm1.
+    return {re.sub(r"(denselayer\d+\.[a-z]+)\.(\d\.)", r"\1\2", name): value for name, value in state.items()}
+
+
+def torchvision_state(name: str, **arguments: Any) -> State:
+    with asking_torchvision():
+        return models.get_model(name, **arguments).state_dict()
 
 
 def torchvision_weights(name: str, pretrained: bool | str) -> Weights | None:
@@ -60,14 +79,23 @@ def torchvision_weights(name: str, pretrained: bool | str) -> Weights | None:
     wanted = _HUB_DEFAULTS.get(name, "DEFAULT") if pretrained is True else str(pretrained)
     if wanted == _HUB_DEFAULTS.get(name):  # described without timm, so that a trained run opens without it
         return Weights(
-            wanted, lambda: _timm_state(wanted.removeprefix("timm/")), Normalisation(interpolation="bicubic")
+            wanted,
+            lambda: _timm_state(wanted.removeprefix("timm/")),
+            Normalisation(interpolation="bicubic", image_size=224, eval_crop=0.95),
         )
     if wanted.startswith("timm/"):
         return timm_weights(wanted.removeprefix("timm/").partition(".")[0], wanted)
     found = weights_member(models.get_model_weights(name), wanted, name)
     transforms = found.transforms()
-    normalisation = Normalisation(tuple(transforms.mean), tuple(transforms.std), transforms.interpolation.value)
-    return Weights(str(found), lambda: models.get_model(name, weights=found).state_dict(), normalisation)
+    side = transforms.crop_size[0]
+    normalisation = Normalisation(
+        tuple(transforms.mean),
+        tuple(transforms.std),
+        transforms.interpolation.value,
+        side,
+        side / transforms.resize_size[0],
+    )
+    return Weights(str(found), partial(torchvision_state, name, weights=found), normalisation)
 
 
 def weights_member(kind: Any, wanted: str, model: str) -> Any:
@@ -99,7 +127,9 @@ def timm_classifier(
     if ":" in name and (pretrained in (True, name) or file_weights(pretrained)):  # a hub repository describes itself
         weights = file_weights(pretrained) or Weights(name, partial(_timm_state, name, **arguments), None)
         return with_weights(model, replace(weights, normalisation=_normalisation(model.pretrained_cfg)))
-    return with_weights(model, timm_weights(name, pretrained, **arguments))
+    return with_weights(
+        model, timm_weights(name, pretrained, **arguments), convert=partial(as_timm_loads, name, arguments)
+    )
 
 
 def require_timm(name: str) -> Any:
@@ -115,6 +145,9 @@ def timm_weights(name: str, pretrained: bool | str, **arguments: Any) -> Weights
     timm = require_timm(name)
     if from_file := file_weights(pretrained):  # a file does not say what input it expects, but the architecture does
         config = timm.get_pretrained_cfg(name) if ":" not in name else None
+        if from_file.id.endswith(".npz"):  # Google's ViT and BiT files
+            overlay = {"file": from_file.id, "custom_load": True}
+            from_file = replace(from_file, fetch=partial(_timm_created, name, overlay, arguments))
         return replace(from_file, normalisation=_normalisation(config.to_dict())) if config else from_file
     architecture = name.partition(".")[0]
     tagged = (
@@ -135,9 +168,40 @@ def timm_weights(name: str, pretrained: bool | str, **arguments: Any) -> Weights
 
 
 def _timm_state(name: str, **arguments: Any) -> State:
-    return require_timm(name).create_model(name, pretrained=True, **arguments).state_dict()
+    require_timm(name)
+    with asking_the_hub():
+        return _timm_created(name, None, arguments)
+
+
+def _timm_created(name: str, overlay: dict[str, Any] | None, arguments: dict[str, Any]) -> State:
+    return (
+        require_timm(name).create_model(name, pretrained=True, pretrained_cfg_overlay=overlay, **arguments).state_dict()
+    )
+
+
+def as_timm_loads(name: str, arguments: dict[str, Any], state: State) -> State:
+    """timm renames other libraries' entries and resizes position embeddings. What stays unfilled is left out."""
+    load = nn.Module.load_state_dict
+
+    def marking_the_rest(model: nn.Module, given: State, **options: Any) -> Any:
+        own = model.state_dict()
+        given = {key: value for key, value in given.items() if key in own and own[key].shape == value.shape}
+        for key in own.keys() - given.keys():
+            own[key].fill_(math.nan if own[key].is_floating_point() else 0)
+        return load(model, given, strict=False)
+
+    with patch.object(nn.Module, "load_state_dict", marking_the_rest), torch.random.fork_rng([]):
+        loaded = _timm_created(name, {"state_dict": dict(state), "custom_load": False}, arguments)
+    return {key: value for key, value in loaded.items() if not value.isnan().any()}
 
 
 def _normalisation(config: dict[str, Any]) -> Normalisation:
     interpolation = config["interpolation"] if config["interpolation"] == "bilinear" else "bicubic"
-    return Normalisation(tuple(config["mean"]), tuple(config["std"]), interpolation)
+    return Normalisation(
+        tuple(config["mean"]),
+        tuple(config["std"]),
+        interpolation,
+        config["input_size"][-1],
+        min(1.0, config["crop_pct"]),
+        "squash" if config.get("crop_mode") == "squash" else None,
+    )

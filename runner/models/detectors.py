@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -17,7 +18,7 @@ from torchvision.ops.poolers import LevelMapper
 
 from runner.errors import UserError, nearest
 from runner.models.backbones import Pyramid, make_body
-from runner.models.classifiers import weights_member
+from runner.models.classifiers import torchvision_state, weights_member
 from runner.models.weights import Normalisation, State, Weights, file_weights, with_weights
 
 # These builders set FrozenBatchNorm's eps to 0 for their first COCO weights, which were trained so.
@@ -55,7 +56,7 @@ def torchvision_detector(
         backbone = weights_member(backbones, str(pretrained), f"The backbone of {name}")
         weights = Weights(
             str(backbone),
-            lambda: models.get_model(name, weights_backbone=backbone, **arguments).state_dict(),
+            partial(torchvision_state, name, weights_backbone=backbone, **arguments),
             None,
             "backbone.",
         )
@@ -63,7 +64,7 @@ def torchvision_detector(
         whole = weights_member(
             models.get_model_weights(name), "DEFAULT" if weights or pretrained is True else str(pretrained), name
         )
-        weights = weights or Weights(str(whole), lambda: models.get_model(name, weights=whole).state_dict(), None)
+        weights = weights or Weights(str(whole), partial(torchvision_state, name, weights=whole), None)
         # SSDLite's COCO weights are for the shorter tail that it builds when given no backbone weights.
         backbone = None if name.startswith("ssdlite") else backbones.DEFAULT
 

@@ -1,6 +1,7 @@
 """The run that `init_from` names."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 from runner.config.changes import differences
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError, some
-from runner.models.weights import load_weights
+from runner.models.weights import State, load_weights
 from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint, selected_weights
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,9 @@ class EarlierRun:
         self.folder = home_of(self.file)
         self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
 
+    def is_of(self, model: dict[str, Any]) -> bool:
+        return all(self.checkpoint["config"]["model"].get(key) == model.get(key) for key in ("_target_", "name"))
+
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
         keypoints = self.checkpoint["class_details"].get("keypoints")
         return self.checkpoint["classes"] == classes and keypoints == details.get("keypoints")
@@ -30,10 +34,12 @@ class EarlierRun:
     def warn_of_other_settings(self, model: dict[str, Any]) -> None:
         """An option can change what the weights compute, and still leave them fitting."""
         changes = differences({"model": self.checkpoint["config"]["model"]}, {"model": model})
-        if changes := [change for change in changes if change.key not in ("model.pretrained", "model.dropout")]:
+        if changes := [
+            change for change in changes if change.key not in ("model.pretrained", "model.dropout", "model.revision")
+        ]:
             log.warning(f"{self.path} was trained with other model settings: {some(changes)}.")
 
-    def load_into(self, model: nn.Module, new_head: set[str]) -> None:
+    def load_into(self, model: nn.Module, new_head: set[str], convert: Callable[[State], State] | None) -> None:
         if new_head:
             log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
         weights, own = selected_weights(self.checkpoint), model.state_dict()
@@ -42,4 +48,4 @@ class EarlierRun:
                 f"init_from={self.path} has weights that this model lacks, such as {unused[0]}. It was trained with "
                 f"model: {self.checkpoint['config']['model']}"
             )
-        load_weights(model, weights, f"init_from={self.path}", new_head)
+        load_weights(model, weights, f"init_from={self.path}", new_head, convert=convert)

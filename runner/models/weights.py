@@ -1,8 +1,12 @@
 """Pretrained weights: what they are called, what input they expect, and loading them into another head."""
 
+import argparse
+import logging
 import os
+import re
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +18,8 @@ from runner.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from runner.errors import UserError, explained, some
 from runner.storage.checkpoints import read_file
 
+log = logging.getLogger(__name__)
+
 State = dict[str, torch.Tensor]
 
 
@@ -22,6 +28,10 @@ class Normalisation:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
+    # How the weights were evaluated, where that is published.
+    image_size: int | None = None
+    eval_crop: float | None = None
+    resize: str | None = None
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,7 @@ class Weights:
     scope: str = ""  # the prefix of the model's entries that they must fill
 
     def download(self) -> State:
+        log.info(f"Loading the weights {self.id}.")
         try:
             return self.fetch()
         except UserError:
@@ -45,14 +56,27 @@ class Weights:
             ) from error
 
 
-def with_weights(model: nn.Module, weights: Weights | None) -> nn.Module:
-    """Builders hand the weights' description to the experiment on the model itself."""
-    model.__dict__["_runner_weights"] = weights
+@dataclass(frozen=True)
+class Origin:
+    """What a shipped builder knows about the model that it has built."""
+
+    weights: Weights | None = None
+    convert: Callable[[State], State] | None = None  # its library's way with older names and other image sizes
+    normalisation: Normalisation | None = None  # what it expects even without weights
+    definition: dict[str, Any] | None = None  # for the checkpoint, if the config alone cannot build it again
+    settings: dict[str, Any] = field(default_factory=dict)  # the model keys that it has resolved
+    head: Callable[[], set[str]] | None = None  # quicker than building another model
+
+
+def with_weights(model: nn.Module, weights: Weights | None, **more: Any) -> nn.Module:
+    """Builders hand the `Origin` to the experiment on the model itself."""
+    more.setdefault("settings", {"pretrained": weights.id} if weights else {})
+    model.__dict__["_runner_origin"] = Origin(weights, **more)
     return model
 
 
-def take_weights(model: nn.Module) -> Weights | None:
-    return model.__dict__.pop("_runner_weights", None)
+def take_origin(model: nn.Module) -> Origin:
+    return model.__dict__.pop("_runner_origin", Origin())
 
 
 def own_normalisation(model: nn.Module) -> Normalisation | None:
@@ -83,13 +107,14 @@ def _read_state(path: Path) -> State:
 
         state = load_file(path)
     else:
-        state = read_file(path)
-    for key in ("state_dict", "model"):
+        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
+            state = read_file(path)
+    for key in ("state_dict", "model", "state_dict_ema", "model_ema"):
         if isinstance(state, dict) and isinstance(state.get(key), dict):
             state = state[key]
     if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         raise UserError(f"{path} holds no state dict.")
-    return {name.removeprefix("_orig_mod.").removeprefix("module."): value for name, value in state.items()}
+    return {re.sub(r"^(_orig_mod\.|module\.)+", "", name): value for name, value in state.items()}
 
 
 def head_entries(model: nn.Module, with_other_classes: nn.Module) -> set[str]:
@@ -98,30 +123,52 @@ def head_entries(model: nn.Module, with_other_classes: nn.Module) -> set[str]:
     return {name for name, value in model.state_dict().items() if name not in other or other[name].shape != value.shape}
 
 
-def load_weights(model: nn.Module, state: State, origin: str, keep: Collection[str] = (), scope: str = "") -> None:
-    """Loads every entry in `scope` except those to `keep`, or refuses. Colour filters are summed for grey input."""
+def fits(model: nn.Module, state: State, names: Collection[str] | None = None) -> bool:
+    """Whether the state has these entries of the model, or all, in their shapes."""
     own = model.state_dict()
-    fitted, problems = {}, []
-    for name, target in own.items():
-        value = state.get(name)
-        if name in keep or not name.startswith(scope) or (value is None and name.endswith("num_batches_tracked")):
-            continue
-        if (
-            value is not None
-            and value.ndim == 4
-            and value.shape[1] != target.shape[1]
-            and {value.shape[1], target.shape[1]} == {1, 3}
-        ):
-            value = value.sum(1, keepdim=True).expand(-1, target.shape[1], -1, -1) / target.shape[1]
-        if value is None:
-            problems.append(f"{name} is missing")
-        elif value.shape != target.shape:
-            problems.append(f"{name} has shape {tuple(value.shape)}, not {tuple(target.shape)}")
-        else:
-            fitted[name] = value
+    return all(name in state and state[name].shape == own[name].shape for name in (own if names is None else names))
+
+
+def load_weights(
+    model: nn.Module,
+    state: State,
+    origin: str,
+    keep: Collection[str] = (),
+    scope: str = "",
+    convert: Callable[[State], State] | None = None,
+) -> None:
+    """Loads every entry in `scope` except those to `keep`, or refuses."""
+    own = model.state_dict()  # edited in place: it carries the version of each module's format
+    wanted = {name: value for name, value in own.items() if name not in keep and name.startswith(scope)}
+    fitted, problems = _fitted(wanted, state)
+    if problems and convert:
+        with suppress(RuntimeError, ValueError, KeyError, AssertionError, IndexError):  # then the first problems stand
+            fitted, problems = _fitted(wanted, state | convert(state))
+    own.update(fitted)
+    model.load_state_dict(own)
+    if problems:  # with no versions, the modules' own hooks take their older names, as an FPN's and an RPN's do
+        with suppress(RuntimeError, ValueError):
+            unknown = {name: value for name, value in state.items() if name not in own}
+            missing = set(model.load_state_dict(unknown, strict=False).missing_keys)
+            problems = {name: problem for name, problem in problems.items() if name in missing}
     if problems:
         raise UserError(
-            f"{origin} does not fit this model: {some(problems, 3)}. Use the model settings and image size that it "
-            "was made with."
+            f"{origin} does not fit this model: {some(list(problems.values()), 3)}. Use the model settings and image "
+            "size that it was made with."
         )
-    model.load_state_dict(own | fitted)
+
+
+def _fitted(wanted: State, state: State) -> tuple[State, dict[str, str]]:
+    """The entries that fit, and what is wrong with the others. Colour filters are summed for grey input."""
+    fitted, problems = {}, {}
+    for name, target in wanted.items():
+        value = state.get(name)
+        if value is not None and value.ndim == target.ndim == 4 and {value.shape[1], target.shape[1]} == {1, 3}:
+            value = value.sum(1, keepdim=True).expand(-1, target.shape[1], -1, -1) / target.shape[1]
+        if value is not None and value.shape == target.shape:
+            fitted[name] = value
+        elif value is not None:
+            problems[name] = f"{name} has shape {tuple(value.shape)}, not {tuple(target.shape)}"
+        elif not name.endswith("num_batches_tracked"):
+            problems[name] = f"{name} is missing"
+    return fitted, problems

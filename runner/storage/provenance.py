@@ -23,6 +23,7 @@ def versions() -> dict[str, str]:
         "torch",
         "torchvision",
         "timm",
+        "transformers",
         "numpy",
         "pillow",
         "hydra-core",

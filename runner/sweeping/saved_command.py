@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from runner.config import shipped
@@ -68,6 +70,14 @@ def is_plain_option(value: str) -> bool:
     return bool(re.fullmatch(r"[\w,+\[\]()* -]*", value))
 
 
+def _values_of(line: str) -> list[Any]:
+    try:
+        (override,) = OverridesParser.create().parse_overrides([line])
+    except HydraException as error:
+        raise UserError(f"The saved override {line!r} cannot be read.") from error
+    return list(override.sweep_iterator()) if override.is_choice_sweep() else [override.value()]
+
+
 def foreign_parts(saved: dict[str, Any]) -> list[str]:
     """What in a saved command could run code from outside the runner."""
     found = [f"--config-dir {folder}" for folder in saved["config_dirs"]]
@@ -78,11 +88,14 @@ def foreign_parts(saved: dict[str, Any]) -> list[str]:
             plain = bool(_PLAIN_HYDRA.fullmatch(line))
         elif key in (*shipped.GROUPS, "experiment", "sweeps"):
             plain = is_plain_option(value)
+        elif key == "data.transforms":
+            plain = not any(foreign_code(_values_of(line), key))
         else:
             known = key in shipped.known_keys() or key.startswith(
-                ("tune.", "decide.", "param_groups.", "model.options.")
+                ("tune.", "decide.", "param_groups.", "model.options.", "task.class_weights.")
             )
             plain = known and not re.search(r"\{|_target_|_args_", line) and not any(foreign_code(value, key))
+            plain = plain or (key == "task.class_weights" and not re.search(r"\$|_target_|_args_", line))
             plain = plain or (key == "notes" and "${" not in re.sub(r"\\.", "", value))
         found += [] if plain else [line]
     return found

@@ -128,6 +128,18 @@ def assert_same_run(first, second):
             assert_same_weights(one.get(key, {}), other.get(key, {}))
 
 
+def assert_resumes_and_scores_again(base, *trust):
+    """Returns the run."""
+    train("trainer.stop_after_steps=1", base=base)
+    run = train(base=base)
+    assert run.meta["resumes"] and not run.meta["changes"]
+    assert_same_run(run, train(base=base, name="whole"))
+    assert cli("eval", run.path, "--json", *trust).json["metrics"] == {
+        name: value for name, value in run.summary["best"]["metrics"].items() if name.startswith("val/")
+    }
+    return run
+
+
 class Process:
     """The command line in a process and session of its own, forked from one that has torch imported."""
 

@@ -2,8 +2,10 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 from runner import components
+from support.parts import Net
 
 
 class MyClassification(components.Classification):
@@ -57,3 +59,23 @@ def read_this(content):
 class OlderWandb(components.WandbLogger):
     def __init__(self, run_dir, run_name, config, project, entity, group, tags, mode):
         super().__init__(run_dir, run_name, config, project, entity, group, tags, mode)
+
+
+class Weighted(components.Classification):
+    """As one was written before the runner had class weights."""
+
+    def __init__(
+        self, num_classes, label_smoothing, mixup_alpha, cutmix_alpha, mixup_off_epoch, class_weights=(1, 1, 1)
+    ):
+        super().__init__(num_classes, label_smoothing, mixup_alpha, cutmix_alpha, mixup_off_epoch)
+        assert len(class_weights) == num_classes
+
+
+class Boxed(Net):
+    def forward(self, images):
+        return SimpleNamespace(logits=super().forward(images))
+
+
+def read_with_own_keys(root, fold=7, resize=0, transforms="none"):
+    Path("given").write_text(f"{fold} {resize} {transforms}")
+    return components.image_folder(root)

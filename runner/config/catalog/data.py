@@ -5,33 +5,50 @@ from functools import partial
 from runner.config import rules
 from runner.config.catalog.entry import Entry, IdleCases
 from runner.config.keys import Key, Role, Spelling
-from runner.config.rules import boolean, list_of, number, one_of, optional, positive, share, whole
+from runner.config.rules import boolean, list_of, number, one_of, optional, or_auto, positive, share, whole
+from runner.config.schema import POLICIES
 from runner.config.tree import Settings, get
 from runner.errors import UserError
 
 _PLACE = Key(optional(rules.path), Role.PLACE, Spelling.INPUT_PATH)
 _COLUMN = Key(optional(rules.text), spelling=Spelling.TEXT)
-_FLIP = {"flip": Key(boolean)}
-_CACHE = {"cache_mb": Key(optional(whole(0)), Role.HARMLESS)}
+_PREPARED = {
+    "flip": Key(boolean),
+    "transforms": Key(list_of(rules.transform), released=[]),
+    "folds": Key(optional(whole(2)), Role.FIXED, released=None),
+    "fold": Key(optional(whole(0)), Role.FIXED, released=None),
+}
+_DECODED = {
+    "cache_mb": Key(optional(whole(0)), Role.HARMLESS),
+    "pixel_max": Key(optional(whole()), Role.SCORING, released=None),
+}
 _FILES = {
     "skip_unreadable": Key(boolean),
     "split_by": Key(optional(one_of("content", "path")), open_value=None, released="path"),
 }
 
-_TENSORS = _FLIP | {"crop_padding": Key(whole(0))}
+_TENSORS = _PREPARED | {"crop_padding": Key(whole(0))}
 _PHOTOS = {
-    **_FLIP,
-    **_CACHE,
+    **_PREPARED,
+    **_DECODED,
     **_FILES,
     "channels": Key(one_of(1, 3), Role.FIXED),
     "min_crop_area": Key(share),
     "eval_size": Key(optional(whole()), Role.SCORING),
-    "eval_crop": Key(share, Role.SCORING),
+    "eval_crop": Key(or_auto(share), Role.SCORING, open_value="auto"),
+    "resize": Key(one_of("crop", "squash", "pad", "auto"), Role.SCORING, open_value="auto", released="crop"),
     "shrink": Key(optional(number(1))),
 }
+_TABLE = {
+    **_PHOTOS,
+    "images": _PLACE,
+    **dict.fromkeys(["file_column", "label_column", "split_column"], _COLUMN),
+    "group_column": Key(optional(rules.text), spelling=Spelling.TEXT, released=None),
+    "labels": Key(optional(one_of("single", "multi")), Role.FIXED, open_value=None, released="single"),
+}
 _OBJECTS = {
-    **_FLIP,
-    **_CACHE,
+    **_PREPARED,
+    **_DECODED,
     "max_size": Key(optional(whole()), Role.SCORING),
     "scale_range": Key(list_of(positive, 2, 2)),
     "eval_batch_size": Key(optional(whole()), Role.SCORING),  # a batch's images are padded to one size
@@ -57,7 +74,14 @@ def _needs_datasets(settings: Settings) -> None:
 
 
 def _in_memory(settings: Settings) -> IdleCases:
-    return [(settings["data"]["workers"] != 0, "data.workers", "on data that lives in memory")]
+    data = settings["data"]
+    by_sample = data["augment"] in POLICIES or data["transforms"]
+    return [(data["workers"] != 0 and not by_sample, "data.workers", "on data that lives in memory")]
+
+
+def _uncropped(settings: Settings) -> IdleCases:
+    resize = settings["data"]["resize"]
+    return [(resize in ("squash", "pad"), "data.eval_crop", f"with data.resize={resize}, which keeps the whole image")]
 
 
 def _without_files(name: str) -> IdleCases:
@@ -76,13 +100,14 @@ ENTRIES = [
     _tensors("runner.data.readers.fashion_mnist.fashion_mnist", "fashion_mnist"),
     _tensors("runner.data.readers.cifar.cifar10", "cifar10"),
     _tensors("runner.data.readers.cifar.cifar100", "cifar100"),
-    _reader("runner.data.readers.folders.image_folder", "image_folder", _PHOTOS, "class", _needs_root),
+    _reader("runner.data.readers.folders.image_folder", "image_folder", _PHOTOS, "class", _needs_root, _uncropped),
     _reader(
         "runner.data.readers.table.label_table",
         "csv",
-        _PHOTOS | {"images": _PLACE} | dict.fromkeys(["file_column", "label_column", "split_column"], _COLUMN),
+        _TABLE,
         "class",
         _needs_root,
+        _uncropped,
     ),
     _reader("runner.data.readers.coco.coco", "coco", _COCO, "objects"),
     _reader(

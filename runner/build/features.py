@@ -1,0 +1,109 @@
+"""Gives a probe its images' features in place of the images, computing only those that no run has cached."""
+
+import hashlib
+import logging
+from contextlib import closing
+from dataclasses import asdict, replace
+
+import numpy as np
+import torch
+
+from runner.build.batches import build_eval_batches, channels_last
+from runner.build.data import data_keys
+from runner.build.experiment import Experiment
+from runner.data.features import FeatureCache, Features
+from runner.data.loading import EvalBatches, Loader
+from runner.data.readers.downloads import download_folder
+from runner.data.splits import Split
+from runner.data.workers import Workers
+from runner.errors import UserError
+from runner.models.probe import Probe
+from runner.storage.provenance import code_fingerprint, versions
+from runner.training import switches
+from runner.training.display import progress_bar
+from runner.training.hardware import Placement, device_name
+
+log = logging.getLogger(__name__)
+
+
+def with_features(experiment: Experiment, place: Placement) -> Experiment:
+    """Every rank must call this. Images that are augmented still pass through the backbone at each step."""
+    config, probe, splits = experiment.config, experiment.state.model, experiment.data.splits
+    if not isinstance(probe, Probe):
+        return experiment
+    file = download_folder() / "features.sqlite"
+    with closing(FeatureCache(file, _identity(experiment, probe, place), config.trainer.feature_cache_mb)) as cache:
+        features = {name: _features_of(name, split, probe, cache, experiment, place) for name, split in splits.items()}
+    probe.standardise_for(features["train"])
+    for copy in (experiment.state.ema, experiment.state.offered):
+        if copy:
+            copy.model.standardise_for(features["train"])  # type: ignore[operator]
+
+    def loader(name: str) -> Loader:
+        return Loader(Features(splits[name], features[name], place.device), None, place.device, Workers(0))
+
+    if splits["train"].label_kind is None:  # a dataset of the user's own may augment, and has its own batches
+        return experiment
+    task = config.node("task")
+    mixes = task.get("mixup_alpha") or task.get("cutmix_alpha")
+    if config.data.augment == "none" and not data_keys(config).get("transforms") and not mixes:
+        experiment.train_batches.loader = loader("train")
+    scored = {name: EvalBatches(loader(name), batches.batch_size) for name, batches in experiment.eval_batches.items()}
+    return replace(experiment, eval_batches=scored)
+
+
+def _identity(experiment: Experiment, probe: Probe, place: Placement) -> bytes:
+    """Of all that decides a feature, besides its image."""
+    config = experiment.config
+    model = {key: value for key, value in config.node("model").items() if key not in ("pretrained", "revision")}
+    facts = [
+        model,
+        experiment.definition and experiment.definition["config"],
+        asdict(experiment.preprocessing),
+        data_keys(config).get("pixel_max"),
+        channels_last(config, place.device),
+        device_name(place.device).rpartition("(")[2],
+        switches.in_effect(place.device)["tf32"],
+        torch.backends.cpu.get_cpu_capability(),
+        versions(),
+        code_fingerprint([model["_target_"]]),
+    ]
+    hashed = hashlib.sha256(repr(facts).encode())
+    for name, value in probe.backbone.state_dict().items():
+        hashed.update(name.encode())
+        hashed.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy())
+    return hashed.digest()
+
+
+def _features_of(
+    name: str, split: Split, probe: Probe, cache: FeatureCache, experiment: Experiment, place: Placement
+) -> torch.Tensor:
+    world, keys = place.world, split.content_hashes()
+    features = np.empty((len(split), len(probe.mean)), dtype=np.float32)
+    found = cache.read(keys, features) if keys and world.leads else np.zeros(len(split), dtype=bool)
+    features, missing = world.share(features), np.flatnonzero(~world.share(found))
+    if not len(missing):
+        return torch.from_numpy(features)
+    log.info(f"Computing the features of {len(missing):,} {name} image(s).")
+    mine, done = missing[world.rank :: world.size], 0
+    if len(mine):
+        batches = build_eval_batches(
+            experiment.config,
+            split.take(mine),
+            experiment.preprocessing,
+            experiment.state.task,
+            place,
+            experiment.workers,
+        )
+        with progress_bar(len(mine), wanted=world.leads) as bar, closing(batches.shard()) as shard:
+            for images, _ in shard:
+                rows, done = mine[done : done + len(images)], done + len(images)
+                features[rows] = probe.features(images).cpu().numpy()
+                if len(bad := rows[~np.isfinite(features[rows]).all(axis=1)]):
+                    raise UserError(f"The model's features are not finite for {split.name(bad[0])}. Check its weights.")
+                if keys:
+                    cache.write([keys[row] for row in rows], features[rows])
+                bar.update(bar.task_ids[0], completed=done)
+    for rank, part in enumerate(world.gather(features[mine])):
+        features[missing[rank :: world.size]] = part
+    return torch.from_numpy(features)

@@ -1,0 +1,106 @@
+"""A frozen model's features: as a dataset, and in a bounded cache on disk that all runs share."""
+
+import hashlib
+import logging
+import sqlite3
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from runner.data.preprocessing import InMemory
+from runner.data.splits import Split
+from runner.data.tensors import sent
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = """
+PRAGMA auto_vacuum = FULL;
+PRAGMA synchronous = OFF;
+CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, used REAL, checksum INTEGER, value BLOB);
+CREATE INDEX IF NOT EXISTS by_use ON features (used);
+"""
+
+
+class Features(InMemory):
+    def __init__(self, split: Split, features: torch.Tensor, device: torch.device) -> None:
+        self.classes = split.classes
+        self._features, self._labels = features.to(device), torch.from_numpy(split.targets).to(device)  # type: ignore[attr-defined]
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = sent(indices, self._labels.device)
+        return self._features.index_select(0, rows), self._labels.index_select(0, rows)
+
+
+class FeatureCache:
+    """The least recently used features go first. Whatever is wrong with the file costs only time."""
+
+    def __init__(self, file: Path, model: bytes, megabytes: float) -> None:
+        """`model` stands for all that decides a feature, besides its image."""
+        self._file, self._model, self._limit = file, model, megabytes * 2**20
+        self._database: sqlite3.Connection | None = None
+        if megabytes:
+            with self._harmlessly():
+                file.parent.mkdir(parents=True, exist_ok=True)
+                self._database = sqlite3.connect(file, timeout=60)
+                self._database.executescript(_SCHEMA)
+
+    def read(self, images: Sequence[bytes], features: np.ndarray) -> np.ndarray:
+        """Fills the rows that it has, and marks them."""
+        found = np.zeros(len(images), dtype=bool)
+        if self._database:
+            with self._harmlessly(), self._database as database:
+                keys, now = [self._key(image) for image in images], time.time()
+                for row, key in enumerate(keys):
+                    saved = database.execute("SELECT checksum, value FROM features WHERE key = ?", [key]).fetchone()
+                    if saved and saved[0] == zlib.crc32(saved[1]):
+                        features[row], found[row] = np.frombuffer(saved[1], np.float32), True
+                database.executemany("UPDATE features SET used = ? WHERE key = ?", ((now, key) for key in keys))
+        return found
+
+    def write(self, images: Sequence[bytes], features: np.ndarray) -> None:
+        if self._database:
+            with self._harmlessly(), self._database as database:
+                rows = zip(map(self._key, images), map(np.ndarray.tobytes, features), strict=True)
+                database.executemany(
+                    "REPLACE INTO features VALUES (?, ?, ?, ?)",
+                    ((key, time.time(), zlib.crc32(value), value) for key, value in rows),
+                )
+                while (
+                    self._size(database) > self._limit
+                    and database.execute(
+                        "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY used LIMIT ?)",
+                        [len(images)],
+                    ).rowcount
+                ):
+                    pass
+
+    def close(self) -> None:
+        if self._database:
+            self._database.close()
+        self._database = None
+
+    def _key(self, image: bytes) -> bytes:
+        return hashlib.sha256(self._model + image).digest()[:16]
+
+    @staticmethod
+    def _size(database: sqlite3.Connection) -> int:
+        pages, free, size = (
+            database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
+        )
+        return (pages - free) * size
+
+    @contextmanager
+    def _harmlessly(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            log.warning(f"The feature cache {self._file} cannot be used ({error}). If it is damaged, delete it.")
+            self.close()
