@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from runner.analysis.runs import Record
-from runner.config.changes import DATA_PATHS, RESOLVED
-from runner.config.tree import get, under
+from runner.config.changes import DATA_PATHS, RESOLVED, is_open
+from runner.config.tree import call_text, get, under
 from runner.errors import UserError
 from runner.status import Status
 
@@ -24,12 +24,13 @@ def label_of(parts: Parts) -> str:
 
 
 def arms_of(records: Sequence[Record], by: Sequence[str] = (), ignore: Sequence[str] = ()) -> list[Parts]:
-    """Each record's arm. Two share one exactly when they differ in nothing but the seed and what tuning chose.
+    """Each record's arm. Two share one exactly when they differ only in the seed, the fold and what tuning chose.
 
     With `by`, only those keys and groups count.
     """
     records = _comparable(records)
-    keys = [key for key in varying_keys(records) if not under(key, "seed", *_DERIVED, *ignore)]
+    repeats = ["seed", *["data.fold"] * all(record.fold is not None for record in records)]
+    keys = [key for key in varying_keys(records) if not under(key, *repeats, *_DERIVED, *ignore)]
     if by:
         known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}
         if unknown := [key for key in by if key not in known]:
@@ -48,7 +49,8 @@ def arms_of(records: Sequence[Record], by: Sequence[str] = (), ignore: Sequence[
         keys = [key for key in keys if not under(key, "scheduler")]
         del columns["scheduler"]
     for key in () if by else keys:
-        values, group = [_text(record.settings.get(key)) for record in records], columns.get(key.partition(".")[0])
+        shown = call_text if key == "data.transforms" else _text
+        values, group = [shown(record.settings.get(key)) for record in records], columns.get(key.partition(".")[0])
         if group is None or not _follows(values, group):
             columns[key] = values
     return [{name: values[index] for name, values in columns.items()} for index in range(len(records))]
@@ -70,7 +72,9 @@ def _comparable(records: Sequence[Record]) -> list[Record]:
     for record in records:
         settings = record.settings | record.sweep.get("untuned", {}) | ({"lr_scale": 1.0} if only_tuned else {})
         if model and "data" not in record.meta and record.status == Status.FAILED:  # it never resolved these
-            settings |= {k: model.settings.get(k) for k, value in RESOLVED.items() if settings.get(k, "") is value}
+            settings |= {
+                k: model.settings.get(k) for k, value in RESOLVED.items() if is_open(settings.get(k, ""), value)
+            }
         if fingerprint := get(record.meta, "data.fingerprint"):  # the same splits, however they were reached
             twin = first_with.setdefault(str(fingerprint), record)
             settings |= {key: twin.settings.get(key) for key in (*DATA_PATHS, "data.split_by") if key in settings}

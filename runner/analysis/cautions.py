@@ -27,8 +27,12 @@ def _of_arms(c: Comparison) -> Iterator[str]:
         for record in arm.finished:
             if c.measure.of(record) is None:
                 yield f"{record.path.name} has no {c.measure.metric}, and is left out."
-        if max(Counter(record.seed for record in arm.finished).values(), default=1) > 1:
+        if max(Counter((record.seed, record.fold) for record in arm.finished).values(), default=1) > 1:
             yield f"{arm.label} has several runs with one seed. They are averaged and count as one."
+        if "data.fold" not in c.by and (
+            short := {r.seed for r in arm.finished if r.fold is not None} - set(arm.sample.scores)
+        ):
+            yield f"{arm.label} lacks some folds of the seed(s) {some(sorted(short))}, which are left out."
         if diverged := arm.count(Status.DIVERGED):
             yield f"{arm.label} diverged in {diverged} run(s), each scored as {c.worst:.4g}."
         if arm.trials and all(trial.status == Status.DIVERGED for trial in arm.trials):
@@ -48,7 +52,9 @@ def _conditions(c: Comparison, records: list[Record]) -> Iterator[str]:
     for record in records:
         by_targets.setdefault(str([v for k, v in record.settings.items() if k.endswith("_target_")]), []).append(record)
     facts = {
-        "data": differs("data.fingerprint"),
+        "data": any(
+            differs("data.fingerprint", [r for r in records if r.fold == fold]) for fold in {r.fold for r in records}
+        ),
         "code": differs("runner_code") or any(differs("code", among) for among in by_targets.values()),
         "torch version": differs("versions.torch"),
     }

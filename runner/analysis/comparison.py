@@ -154,7 +154,7 @@ def compare_runs(records: Sequence[Record], question: Question = Question()) -> 
         arm = by_label.setdefault(label_of(parts), Arm(parts))
         (arm.trials if record.role == "trial" else arm.records).append(record)
     arms, share, worst = list(by_label.values()), is_share(measure, deciding), diverged_score(measure, deciding)
-    _take_samples(arms, measure, worst)
+    _take_samples(arms, measure, worst, "data.fold" not in question.keys)
 
     rounds = _shared_rounds(deciding)
     is_own = measure.metric == next((record.settings.get("monitor.metric") for record in deciding), None)
@@ -177,6 +177,14 @@ def compare_runs(records: Sequence[Record], question: Question = Question()) -> 
     elif rounds.get("baseline"):
         comparison.baseline = next((arm for arm in arms if rounds["baseline"] in names_of(arm)), None)
     return comparison
+
+
+def folds_of(arm: Arm, arms: Sequence[Arm]) -> set[int | None]:
+    """Those that any arm of its cross-validation has, so that all are scored on the same images."""
+    counts = {record.settings.get("data.folds") for record in arm.records} - {None}
+    return (
+        {r.fold for other in arms for r in other.records if r.settings.get("data.folds") in counts} if counts else set()
+    )
 
 
 def names_of(arm: Arm) -> list[str]:
@@ -206,12 +214,13 @@ def _with_arms(deciding: list[Record], trials: list[Record], by: Sequence[str]) 
     return list(zip(records, arms_of(records, by), strict=True))
 
 
-def _take_samples(arms: list[Arm], measure: Measure, worst: float) -> None:
+def _take_samples(arms: list[Arm], measure: Measure, worst: float, pooling: bool) -> None:
     tested = replace(measure, metric=f"test/{measure.metric.partition('/')[2]}")
     for arm in arms:
-        arm.sample = sample_of(arm.records, measure, worst)
+        folds = folds_of(arm, arms) if pooling else ()
+        arm.sample = sample_of(arm.records, measure, worst, folds)
         if measure.split == "val" and any(tested.of(record) is not None for record in arm.records):
-            arm.test = sample_of(arm.records, tested, worst)
+            arm.test = sample_of(arm.records, tested, worst, folds)
     # Counting the images for some pairs only would make one table mean two things.
     if not all(arm.sample.groups for arm in arms if set(arm.sample.scores) - arm.sample.diverged):
         for arm in arms:

@@ -12,10 +12,13 @@ def method_of(c: Comparison) -> str:
     steps = " or ".join(sorted({c.measure.step_of(record) for record in records}, reverse=True))
     images, counts = image_count(records, c.measure), sorted({len(arm.sample.scores) for arm in c.scored})
     seeds = f"{counts[0]}" if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
+    folds = {record.fold for record in records} if "data.fold" not in c.by else ()
     sentences = [
         _tuning(c),
         f"Each arm was trained with {seeds} seed(s), and scored by {c.measure.metric} at the {steps} step"
         f"{f' on {images:,} images' if images else ''}.",
+        f"A seed's score is the mean over {len(folds)} cross-validation folds, weighted by their images."
+        * (len(folds) > 1),
         "Differences are paired by seed where the arms share seeds.",
         "Their intervals combine a t interval over the seeds with the sampling error of the images, estimated by a "
         "jackknife over fixed groups of images."

@@ -27,7 +27,7 @@ _PAGES = Environment(
 
 def write_report(comparison: Comparison, path: Path, title: str) -> None:
     arms = [arm for arm in comparison.arms if arm.records]
-    keys = [key for key in varying_keys([arm.records[0] for arm in arms]) if key != "seed"]
+    keys = [key for key in varying_keys([arm.records[0] for arm in arms]) if key not in ("seed", "data.fold")]
     settings = [[(arm.label, arm.label), *(_cell(arm.records[0].settings.get(key)) for key in keys)] for arm in arms]
     page = _PAGES.get_template("report.html").render(
         title=title,

@@ -13,11 +13,6 @@ from runner.metrics import is_finite
 from runner.status import SCORED, Status
 from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
 
-# Groups first, because a group's option accounts for the keys that it sets.
-_GROUPS = ("optimizer", "model", "data", "task", "sampler", "scheduler", "trainer")
-# The other settings follow from these.
-_DERIVED = ("monitor.mode", "task.iou_type")
-
 
 @dataclass(frozen=True)
 class Record:
@@ -32,6 +27,10 @@ class Record:
     @property
     def seed(self) -> int:
         return self.settings.get("seed", 0)
+
+    @property
+    def fold(self) -> int | None:
+        return self.settings.get("data.fold") if self.settings.get("data.folds") else None
 
     @property
     def sweep(self) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """Which number stands for a run, and an arm's runs as a sample."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from runner.analysis.runs import Record
-from runner.analysis.statistics import Sample, group_effects
+from runner.analysis.statistics import Sample, group_effects, pooled_effects
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
 from runner.metrics import is_finite, natural_mode
@@ -92,32 +93,66 @@ def diverged_score(measure: Measure, records: Sequence[Record]) -> float:
     return min(seen) - gap if measure.mode == "max" else max(seen) + gap
 
 
-def sample_of(records: Sequence[Record], measure: Measure, worst: float) -> Sample:
-    """Runs with one seed are averaged. The sample has groups only if every finished run saved them."""
+def sample_of(records: Sequence[Record], measure: Measure, worst: float, folds: Collection[int | None] = ()) -> Sample:
+    """A seed's folds are pooled, and it counts only if it has all of `folds`. Repeats of one run are averaged.
+
+    The sample has groups only if every finished run saved them.
+    """
     averaged = measure.prefers_average(records)
-    scores: dict[int, list[float]] = {}
-    left_out: dict[int, list[list[float]]] = {}
-    scored = [record for record in records if measure.of(record, averaged) is not None]
+    by_seed: dict[int, dict[int | None, list[Record]]] = {}
     for record in records:
-        score = worst if record.status == Status.DIVERGED else measure.of(record, averaged)
-        if score is not None:
-            scores.setdefault(record.seed, []).append(score)
-    saved = [
-        record.jackknife.get(measure.step_of(record), {}).get(measure.name_in(record, averaged)) for record in scored
+        if record.status == Status.DIVERGED or measure.of(record, averaged) is not None:
+            by_seed.setdefault(record.seed, {}).setdefault(record.fold, []).append(record)
+    by_seed = {
+        seed: dict(sorted(own.items(), key=lambda item: item[0] or 0))
+        for seed, own in sorted(by_seed.items())
+        if own.keys() >= set(folds)
+    }
+    scored = [
+        record
+        for own in by_seed.values()
+        for runs in own.values()
+        for record in runs
+        if record.status != Status.DIVERGED
     ]
-    images = {str(get(record.meta, f"data.fingerprint.{measure.split}")) for record in scored}
-    if all(saved) and len(images) == 1:
-        for record, values in zip(scored, saved, strict=True):
-            left_out.setdefault(record.seed, []).append(values)
+    images = {(record.fold or 0, _images_of(record, measure)) for record in scored}
+
+    def left_out(record: Record) -> list[float] | None:
+        return record.jackknife.get(measure.step_of(record), {}).get(measure.name_in(record, averaged))
+
+    has_groups = all(map(left_out, scored)) and len(images) == len(dict(images))
+    scores, groups = {}, {}
+    for seed, own in by_seed.items():
+        sizes = [image_count(runs, measure) or 1 for runs in own.values()]
+        values: list[Any] = [
+            np.mean([worst if run.status == Status.DIVERGED else measure.of(run, averaged) for run in runs])
+            for runs in own.values()
+        ]
+        scores[seed] = float(np.average(values, weights=sizes) if len(own) > 1 else values[0])
+        saved = [[left_out(run) for run in runs if run.status != Status.DIVERGED] for runs in own.values()]
+        if has_groups and all(saved):
+            effects = [group_effects(np.mean(one, axis=0)) for one in saved]  # type: ignore[arg-type]
+            groups[seed] = (
+                pooled_effects(effects, sizes) if len({key for _, key in images}) > 1 else np.mean(effects, axis=0)
+            )
     count = image_count(records, measure)
     return Sample(
-        {seed: float(np.mean(values)) for seed, values in sorted(scores.items())},
-        {seed: group_effects(np.mean(values, axis=0)) for seed, values in left_out.items()},
-        min(images, default=""),
+        scores,
+        groups,
+        "".join(sorted({key for _, key in images})),
         1 / count if count and measure.metric.endswith(("top1", "top5")) else 0.0,  # an accuracy moves by one image
-        frozenset(record.seed for record in records if record.status == Status.DIVERGED),
+        frozenset(r.seed for r in records if r.status == Status.DIVERGED and r.seed in by_seed),
     )
 
 
 def image_count(records: Sequence[Record], measure: Measure) -> int | None:
-    return min((n for record in records if (n := get(record.meta, f"data.images.{measure.split}"))), default=None)
+    """Of all folds together, where each has its own."""
+    by_fold: dict[int | None, list[int]] = {}
+    for record in records:
+        if count := get(record.meta, f"data.images.{measure.split}"):
+            by_fold.setdefault(record.fold if measure.split == "val" else None, []).append(count)
+    return sum(map(min, by_fold.values())) or None
+
+
+def _images_of(record: Record, measure: Measure) -> str:
+    return str(get(record.meta, f"data.fingerprint.{measure.split}"))

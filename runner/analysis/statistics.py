@@ -72,6 +72,14 @@ def group_effects(left_out: Sequence[float] | np.ndarray) -> np.ndarray:
     return (len(values) - 1) * (values.mean() - values)
 
 
+def pooled_effects(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
+    """The groups of several sets of images as those of their union, whose score is the sets' mean by size."""
+    groups = sum(map(len, parts))
+    return np.concatenate(
+        [part * size / sum(sizes) * groups / len(part) for part, size in zip(parts, sizes, strict=True)]
+    )
+
+
 def level(sample: Sample) -> Estimate:
     count = len(sample.scores)
     seed_variance = math.inf

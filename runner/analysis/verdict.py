@@ -12,6 +12,7 @@ from runner.analysis.scores import image_count
 from runner.analysis.statistics import Estimate, difference
 from runner.analysis.timing import emulator, in_tf32, speed_ratio, typical_seconds
 from runner.analysis.tuning import is_at_edge
+from runner.config.tree import get
 from runner.errors import some
 
 _POWER = 1.43  # a gap of this many half-widths is found four times in five
@@ -153,10 +154,19 @@ def _outlook(c: Comparison) -> str:
         needed = float(f"{factor * images:.2g}")
         return (
             f"More seeds would not tell: it would take about {needed:,.0f} validation images in place of {images:,}, "
-            "or a wider margin."
+            f"or a wider margin.{_folds(c, images)}"
         )
     hint = "" if c.rule.margin else " With a margin, they could be found equivalent."
     return f"Even {_MOST_SEEDS:,} seeds would probably not tell them apart.{hint}"
+
+
+def _folds(c: Comparison, images: int) -> str:
+    """Cross-validation scores the training images too."""
+    plain = [record for record in c.records if record.settings.get("data.folds", 0) is None]
+    spare = min((get(record.meta, "data.images.train") or 0 for record in plain), default=0)
+    if not spare or c.measure.split != "val":
+        return ""
+    return f" A new sweep with data.folds=5 would rest on all {images + spare:,} images, for five times the runs."
 
 
 def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:

@@ -18,7 +18,7 @@ from runner.config.compose import Composer, chosen_options, name_output, overrid
 from runner.config.overrides import key_of, prepare
 from runner.config.released import NEW_DEFAULTS, validate_as_made
 from runner.config.schema import Config
-from runner.config.tree import under
+from runner.config.tree import call_text, under
 from runner.config.validate import check_combinations
 from runner.errors import UserError, some
 from runner.storage.directory import read_sweep
@@ -37,7 +37,7 @@ class Point:
     config: Config
     choices: dict[str, str]
     warnings: list[str]
-    arm: str  # what varies, without the seed and what is tuned
+    arm: str  # what varies, without the seed, the fold and what is tuned
 
 
 @dataclass
@@ -70,7 +70,10 @@ class Plan:
         except UserError as error:
             place = " ".join(f"{key}={value}" for key, value in varied.items())
             raise UserError(f"In the job {place}: {error}" if place else str(error)) from error
-        arm = " ".join(f"{key}={value}" for key, value in varied.items() if key != "seed") or "all runs"
+        if "data.transforms" in varied:
+            varied["data.transforms"] = call_text(checked.node("data").get("transforms", []))
+        repeats = ["seed", *["data.fold"] * bool(checked.node("data").get("folds"))]
+        arm = " ".join(f"{key}={value}" for key, value in varied.items() if key not in repeats) or "all runs"
         return Point(tuple(last.values()), varied, checked, chosen_options(config), warnings, arm)
 
     def variant(self, arm: Point, values: Mapping[str, Any], named: Sequence[str]) -> Point:
@@ -138,7 +141,11 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
         grid = list(itertools.islice(itertools.product(*axes), MAX_JOBS + 1))
     if len(grid) > MAX_JOBS:
         raise UserError(f"This sweep has more than {MAX_JOBS:,} jobs. Split it, or search with sweeps=search.")
+    if searching and "data.fold" in varied:
+        raise UserError("A search would choose the easiest fold. Search on one, and then compare with sweeps=decide.")
     points = [plan.point(overrides) for overrides in grid]
+    if not searching and config.data.get("fold") is None and "data.fold" not in map(key_of, lines):
+        points = _in_every_fold(plan, points)
     plan.samples = _distinct(points, plan.warnings)
     plan.warnings += list(
         dict.fromkeys(w for point in points for w in point.warnings if all(w in p.warnings for p in points))
@@ -147,6 +154,20 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
     if OmegaConf.to_container(config.hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload, index]
         plan.warnings.append("hydra.sweep.subdir has no effect: a job's folder is named for what varies.")
     return plan
+
+
+def _in_every_fold(plan: Plan, points: list[Point]) -> list[Point]:
+    counts = [point.config.node("data").get("fold") == 0 and point.config.node("data").get("folds") for point in points]
+    if not any(counts):
+        return points
+    if sum(count or 1 for count in counts) > MAX_JOBS:
+        raise UserError(f"With its folds this sweep has more than {MAX_JOBS:,} jobs. Split it.")
+    plan.varied.add("data.fold")
+    return [
+        plan.point([*point.overrides, f"++data.fold={fold}"]) if count else point
+        for point, count in zip(points, counts, strict=True)
+        for fold in range(count or 1)
+    ]
 
 
 def _new_defaults(config: DictConfig, directory: Path) -> list[str]:

@@ -11,7 +11,7 @@ from runner.errors import UserError, nearest, some
 from runner.jobs.job import Outcome
 from runner.status import Status
 from runner.sweeping.launching import Dispatcher
-from runner.sweeping.plan import Plan
+from runner.sweeping.plan import Plan, Point
 
 
 class Strategy(ABC):
@@ -24,6 +24,10 @@ class Strategy(ABC):
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.folds: dict[str, list[Point]] = {}  # each arm's jobs for one seed
+        for point in plan.samples:
+            self.folds.setdefault(point.arm, []).append(point)
+        self.arms = [points[0] for points in self.folds.values()]  # tuning is done on the first fold
 
     @staticmethod
     @abstractmethod

@@ -12,7 +12,7 @@ from runner.config.tree import Settings, get
 from runner.errors import UserError, some
 from runner.status import SCORED
 from runner.sweeping.launching import Dispatcher, Trial
-from runner.sweeping.plan import Plan
+from runner.sweeping.plan import Plan, Point
 from runner.sweeping.strategies.base import Strategy
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Decide(Strategy):
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
         self.refuse_axes({"seed"}, "decide.seeds")
-        arms, self._rounds = plan.samples, self.options("decide", _RULES)
+        arms, self._rounds = self.arms, self.options("decide", _RULES)
         if len(arms) < 2 and type(self) is Decide:
             raise UserError("There is nothing to decide between. Add an axis, as in optimizer=sgd,adamw.")
         if len({(arm.config.monitor.metric, arm.config.monitor.mode) for arm in arms}) > 1:
@@ -53,7 +53,7 @@ class Decide(Strategy):
 
     def run(self, dispatcher: Dispatcher) -> None:
         self.fix_the_rounds(dispatcher)
-        self.run_rounds(dispatcher, [{} for _ in self.plan.samples])
+        self.run_rounds(dispatcher, [{} for _ in self.arms])
 
     def fix_the_rounds(self, dispatcher: Dispatcher) -> None:
         """Looks or a margin that are chosen after seeing the scores would void the error rates."""
@@ -72,19 +72,20 @@ class Decide(Strategy):
 
     def run_rounds(self, dispatcher: Dispatcher, tuned: Sequence[Mapping[str, Any]]) -> None:
         """`tuned` holds the values that each arm runs with."""
-        arms, first, done = self.plan.samples, self._rounds["first_seed"], 0
+        arms, first, done = self.arms, self._rounds["first_seed"], 0
         alive = list(range(len(arms)))
         arm_of: dict[Path, int] = {}
         wanted = {arm.arm: dict(values) for arm, values in zip(arms, tuned, strict=True)}
         for look in self._rounds["seeds"]:
             # Seed by seed, so that a machine whose speed drifts is fair to every arm.
-            places = [(index, seed) for seed in range(first + done, first + look) for index in alive]
-            trials = [self._trial(index, tuned[index], seed) for index, seed in places]
+            seeds = range(first + done, first + look)
+            places = [(index, job, seed) for seed in seeds for index in alive for job in self.folds[arms[index].arm]]
+            trials = [self._trial(job, tuned[index], seed) for index, job, seed in places]
             outcomes = dispatcher.run(trials, lambda job: job.get("tuned") != wanted.get(job["arm"]))
             if any(outcome.status not in SCORED for outcome in outcomes):
                 log.warning("Not every run of this round has ended, so the next round waits.")
                 return
-            arm_of |= {outcome.directory: index for outcome, (index, _) in zip(outcomes, places, strict=True)}
+            arm_of |= {outcome.directory: index for outcome, (index, *_) in zip(outcomes, places, strict=True)}
             comparison = compare_runs(load_records(list(arm_of)))
             if not comparison.decision.is_open:
                 return
@@ -96,7 +97,6 @@ class Decide(Strategy):
             )
             alive, done = sorted(left), look
 
-    def _trial(self, index: int, tuned: Mapping[str, Any], seed: int) -> Trial:
-        arm = self.plan.samples[index]
+    def _trial(self, arm: Point, tuned: Mapping[str, Any], seed: int) -> Trial:
         untuned: Settings = {key: get(arm.config.settings, key) for key in tuned}
         return Trial(self.plan.variant(arm, {**tuned, "seed": seed}, ["seed"]), self._role, untuned, self._rounds)

@@ -26,10 +26,10 @@ class FairTuning(Strategy):
 
     @property
     def most_runs(self) -> int:
-        return len(self.plan.samples) * (len(self._factors) + self._seeds)
+        return len(self.arms) * len(self._factors) + len(self.plan.samples) * self._seeds
 
     def run(self, dispatcher: Dispatcher) -> None:
-        arms = self.plan.samples
+        arms = self.arms
         outcomes = dispatcher.run([self._trial(arm, factor, 0) for arm in arms for factor in self._factors])
         if any(outcome.status not in SCORED for outcome in outcomes):
             log.warning("Not every lr trial has ended, so the deciding runs wait: the arms would not be tuned equally.")
@@ -39,7 +39,11 @@ class FairTuning(Strategy):
             own = {factor: score for factor in self._factors if (score := next(scores)) is not None}
             # Of equals it takes the middle one, the furthest from trouble.
             top = [factor for factor, score in own.items() if score == max(own.values())] or self._factors[:1]
-            finals += [self._trial(arm, top[(len(top) - 1) // 2], offset) for offset in range(1, self._seeds + 1)]
+            finals += [
+                self._trial(job, top[(len(top) - 1) // 2], offset)
+                for offset in range(1, self._seeds + 1)
+                for job in self.folds[arm.arm]
+            ]
         dispatcher.run(finals, superseding=lambda job: True)
 
     def _trial(self, arm: Point, factor: float, offset: int) -> Trial:

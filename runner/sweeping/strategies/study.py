@@ -75,7 +75,7 @@ class Study(Decide):
         for key in self._space:
             if key not in shipped.known_keys() and all(get(arm.config.settings, key) is None for arm in plan.samples):
                 raise UserError(f"tune.space names {key}, which no arm has.{nearest(key, shipped.known_keys())}")
-        self._spans = [self._spans_of(arm) for arm in plan.samples]
+        self._spans = [self._spans_of(arm) for arm in self.arms]
 
     @staticmethod
     def applies(plan: Plan) -> bool:
@@ -83,11 +83,11 @@ class Study(Decide):
 
     @property
     def most_runs(self) -> int:
-        return len(self.plan.samples) * sum(self._batches) + super().most_runs
+        return len(self.arms) * sum(self._batches) + super().most_runs
 
     def run(self, dispatcher: Dispatcher) -> None:
         self.fix_the_rounds(dispatcher)
-        tunings = [_Tuning(arm, spans, spans) for arm, spans in zip(self.plan.samples, self._spans, strict=True)]
+        tunings = [_Tuning(arm, spans, spans) for arm, spans in zip(self.arms, self._spans, strict=True)]
         points = self._points(dispatcher.manifest.notes)
         for number, count in enumerate(self._batches):
             # Every arm gets the extra trials, whichever of them lay at an edge.

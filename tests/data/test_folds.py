@@ -1,0 +1,135 @@
+import shutil
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import runner
+from runner import components
+from runner.analysis.comparison import Question, compare_runs
+from runner.analysis.verdict import verdict_of
+from runner.data.assembly import Splitting, assemble
+from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused
+from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
+from support.records import with_images
+
+
+def dealt(source, folds):
+    return [assemble(source, Splitting(0.1, None, folds=folds, fold=fold)).splits for fold in range(folds)]
+
+
+def contents(split):
+    return [split.store.file(index).read_bytes() for index in range(len(split))]
+
+
+def test_every_image_validates_once_and_copies_stay_together():
+    photo_folder("set", [("train", 7), ("val", 3), ("test", 1)])
+    shutil.copy("set/train/red/0.jpg", "set/val/red/copy.jpg")
+    folds = dealt(components.image_folder("set"), 4)
+    assert Counter(c for fold in folds for c in contents(fold["val"])) == Counter(
+        f.read_bytes() for f in Path("set").glob("[tv][ra]*/*/*")
+    )
+    for fold in folds:
+        assert not set(contents(fold["train"])) & set(contents(fold["val"])) and len(fold["test"]) == 3
+        assert len(fold["train"]) + len(fold["val"]) == 31 and set(fold["val"].class_counts()[:2]) <= {2, 3}
+        assert all(fold["val"].classes[label] in fold["val"].name(i) for i, label in enumerate(fold["val"].labels()))
+    before = [set(contents(fold["val"])) for fold in folds]
+    Path("set/train/red/1.jpg").rename("set/val/red/renamed.jpg")
+    assert [set(contents(fold["val"])) for fold in dealt(components.image_folder("set"), 4)] == before
+
+
+def patients(seed):
+    random, lines = np.random.RandomState(seed), ["file,label,patient"]
+    for patient in range(24):
+        name = list(COLOURS)[patient % 3]
+        for visit in range(random.randint(1, 4)):
+            picture(f"set/{patient}_{visit}.png", COLOURS[name], (8, 8), len(lines))
+            lines.append(f"{patient}_{visit}.png,{name},p{patient}")
+    Path("set/labels.csv").write_text("\n".join(lines))
+    return components.label_table("set", None, None, None, None, False, "patient")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_group_is_never_split_and_the_classes_stay_even(seed):
+    def owners(split):
+        return {split.name(index).partition("_")[0] for index in range(len(split))}
+
+    source = patients(seed)
+    folds = dealt(source, 4)
+    assert all(
+        not owners(s["train"]) & owners(s["val"]) for s in [*folds, assemble(source, Splitting(0.2, None)).splits]
+    )
+    assert sum(len(fold["val"]) for fold in folds) == len(source.splits["train"])
+    assert np.ptp([fold["val"].class_counts() for fold in folds], axis=0).max() <= 2
+
+
+def test_runs_by_group_and_of_boxes_resume_and_score_again():
+    patients(0)
+    base = (*PHOTOS, "data=csv", "data.root=set", "data.group_column=patient", "trainer.epochs=1")
+    run = assert_resumes_and_scores_again((*base, "data.folds=3", "data.fold=2"))
+    assert len(run.read("jackknife.json")["last"]["val/top1"]) < run.meta["data"]["images"]["val"]  # by patient
+    assert "24 group(s), too few" in refused(*base, "data.folds=25")
+    assert "data.group_column=person is not there" in refused(*base, "data.group_column=person")
+    shutil.rmtree("outputs")
+    for seed, split in enumerate(["train", "val"]):
+        write_coco(f"boxes/{split}/_annotations.coco.json", images=f"boxes/{split}", seed=9 * seed)
+    boxes = (
+        *TINY_DETECTOR[:2],
+        *TINY_DETECTOR[5:],
+        "data=coco",
+        "data.root=boxes",
+        "data.folds=3",
+        "model.detector=maskrcnn",
+    )
+    assert assert_resumes_and_scores_again(boxes).meta["data"]["images"] == {"train": 4, "val": 2}
+
+
+def test_bad_folds_are_refused():
+    assert "needs data.folds" in refused(*TINY, "data.fold=1")
+    assert "at most 2" in refused(*TINY, "data.folds=3", "data.fold=3")
+    assert "easiest fold" in refused(*TINY, "sweeps=search", "data.folds=3", "data.fold=0,1")
+
+
+@pytest.mark.parametrize("how", [("data.fold=0,1", "seed=0,1"), ("sweeps=decide", "decide.seeds=[2]")])
+def test_a_sweep_pools_each_seeds_folds(how):
+    verdict = runner.sweep(
+        *TINY, "trainer.epochs=1", "data.folds=2", "optimizer=sgd,adamw", *how, "name=study"
+    ).document
+    assert sorted(arm["label"] for arm in verdict["arms"]) == ["optimizer=adamw", "optimizer=sgd"]
+    assert verdict["counts_images"] and not verdict["warnings"]
+    for arm in verdict["arms"]:
+        right = Counter()
+        for run in (SavedRun(Path(path)) for path in arm["runs"]):
+            right[str(run.checkpoint()["config"]["seed"])] += (
+                run.column("val/top1")[-1] * run.meta["data"]["images"]["val"]
+            )
+        assert len(arm["runs"]) == 4 and arm["scores"] == pytest.approx({seed: n / 1797 for seed, n in right.items()})
+    shutil.rmtree(arm["runs"][0])
+    assert "lacks some folds" in cli("compare", "outputs/study").text
+
+
+def test_pooled_folds_give_the_interval_of_all_their_images():
+    random, runs = np.random.RandomState(0), []
+    right = {arm: np.tile(random.rand(5000) < share, (3, 1)) for arm, share in [("a", 0.8), ("b", 0.7)]}
+    for arm in right:
+        for fold, part in enumerate(np.split(right[arm], [1000, 3500], axis=1)):
+            for run in with_images(arm, part, **{"data.folds": 3, "data.fold": fold}):
+                run.meta["data"]["fingerprint"]["val"] = fold
+                runs.append(run)
+    comparison = compare_runs(runs)
+    gap, by_image = comparison.gap(*comparison.arms), right["a"][0].astype(int) - right["b"][0]
+    assert gap.value == pytest.approx(by_image.mean()) and gap.image_variance == pytest.approx(
+        by_image.var() / 5000, rel=0.25
+    )
+    assert len(compare_runs(runs, Question(by="data.fold")).scored) == 3
+
+
+def test_a_verdict_that_needs_more_images_offers_folds():
+    random = np.random.RandomState(0)
+    runs = [
+        run for arm in "ab" for run in with_images(arm, np.tile(random.rand(100) < 0.8, (5, 1)), **{"data.folds": None})
+    ]
+    for run in runs:
+        run.meta["data"]["images"]["train"] = 900
+    assert "data.folds=5 would rest on all 1,000 images" in verdict_of(compare_runs(runs))
