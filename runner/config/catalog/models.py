@@ -13,6 +13,11 @@ _PRETRAINED = {"pretrained": Key(rules.pretrained, spelling=Spelling.TEXT, open_
 _SMALL = _PRETRAINED | {"widths": Key(list_of(whole(), 1)), "dropout": Key(number(0, 1))}
 _OPTIONS = _PRETRAINED | {"options": Key(rules.mapping)}
 _NAMED = _OPTIONS | {"name": Key(rules.text)}
+_ON_THE_HUB = _OPTIONS | {
+    "name": Key(rules.name_or_folder),
+    "revision": Key(rules.optional(rules.text), spelling=Spelling.TEXT, open_value=None),
+}
+_TRANSFORMERS = ("transformers", "huggingface")
 _PYRAMID = _OPTIONS | {
     "detector": Key(one_of("fasterrcnn", "retinanet", "fcos", "maskrcnn", "keypointrcnn")),
     "backbone": Key(rules.text),
@@ -49,6 +54,23 @@ ENTRIES = [
         shaped_by_weights=lambda node: node["name"] in ("googlenet", "inception_v3"),  # they transform their input
     ),
     _model("runner.models.classifiers.timm_classifier", "timm", _NAMED, "class"),
+    _model(
+        "runner.models.huggingface.huggingface_classifier",
+        "huggingface",
+        _ON_THE_HUB,
+        "class",
+        extra=_TRANSFORMERS,
+        fixed_graph=False,  # some drop whole layers at random
+    ),
+    _model(
+        "runner.models.detr.huggingface_detector",
+        "huggingface_detector",
+        _ON_THE_HUB,
+        "objects",
+        extra=_TRANSFORMERS,
+        predicts=lambda node: "bbox",
+        fixed_graph=False,
+    ),
     _model(
         "runner.models.detectors.torchvision_detector",
         "torchvision_detector",

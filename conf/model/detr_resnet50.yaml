@@ -1,0 +1,2 @@
+defaults: [huggingface_detector, _self_]
+name: facebook/detr-resnet-50

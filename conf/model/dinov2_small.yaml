@@ -1,0 +1,2 @@
+defaults: [huggingface, _self_]
+name: facebook/dinov2-small

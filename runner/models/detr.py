@@ -1,0 +1,144 @@
+"""Hugging Face's transformer detectors, with the inputs and outputs of torchvision's."""
+
+import inspect
+import logging
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils._pytree import tree_map_only
+from torchvision.ops import box_convert
+
+from runner.errors import UserError
+from runner.models.huggingface import Wrapped, built, described, in_wrapper
+from runner.models.repository import Repository, library, open_repository
+from runner.models.weights import State, head_entries
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Autocast:
+    dtype: torch.dtype | None = None  # what the caller asked for
+
+
+class Detector(Wrapped):
+    """Only the backbone runs in 16 bits. The transformer makes anchors and refines boxes, which bf16 would move."""
+
+    def __init__(self, net: Any, repository: Repository, side: int) -> None:
+        super().__init__(net, repository)
+        expected = repository.normalisation
+        self._square = side if expected.resize == "squash" else None
+        self._takes_mask = "pixel_mask" in inspect.signature(net.forward).parameters
+        self.register_buffer("mean", torch.tensor(expected.mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(expected.std).view(-1, 1, 1), persistent=False)
+        self._autocast = _Autocast()
+        backbone = getattr(net.base_model, "backbone", net.base_model)
+        backbone.forward = partial(_under_autocast, backbone, self._autocast)
+        net.loss_function = partial(_finite_or_nan, net.loss_function)
+
+    def forward(self, images: list[torch.Tensor], targets: list[dict[str, Any]] | None = None) -> Any:
+        kind = images[0].device.type
+        self._autocast.dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        with torch.autocast(kind, enabled=False):
+            if targets is None:
+                output = self.net(**self._batch(images))
+                return [self._found(*parts) for parts in zip(output.logits, output.pred_boxes, images, strict=True)]
+            labels = [
+                {
+                    "class_labels": own["labels"] - 1,
+                    "boxes": box_convert(own["boxes"] / _sides(image), "xyxy", "cxcywh"),
+                }
+                for image, own in zip(images, targets, strict=True)
+            ]
+            return {"total": self.net(**self._batch(images), labels=labels).loss}
+
+    def _batch(self, images: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Boxes are shares of the image without its padding."""
+        if self._square:
+            images = [F.interpolate(one[None], self._square, mode="bilinear", antialias=True)[0] for one in images]
+        height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
+        pixels = images[0].new_zeros(len(images), 3, height, width)
+        mask = pixels.new_zeros(len(images), height, width, dtype=torch.long)
+        for index, image in enumerate(images):
+            pixels[index, :, : image.shape[1], : image.shape[2]] = (image - self.mean) / self.std  # type: ignore[operator]
+            mask[index, : image.shape[1], : image.shape[2]] = 1
+        if self._takes_mask:
+            return {"pixel_values": self.coloured(pixels), "pixel_mask": mask}
+        # With no mask, padding would count as image. Stretching keeps the shares true.
+        stretched = [F.interpolate(one[None], (height, width), mode="bilinear")[0] for one in images]
+        return {"pixel_values": self.coloured((torch.stack(stretched) - self.mean) / self.std)}  # type: ignore[operator]
+
+    def _found(self, logits: torch.Tensor, boxes: torch.Tensor, image: torch.Tensor) -> dict[str, torch.Tensor]:
+        classes = self.net.config.num_labels
+        if logits.shape[1] > classes:  # the last stands for no object
+            scores, labels = logits.softmax(1)[:, :-1].max(1)
+        else:
+            scores, places = logits.sigmoid().flatten().topk(len(logits))
+            boxes, labels = boxes[places // classes], places % classes
+        return {"boxes": box_convert(boxes, "cxcywh", "xyxy") * _sides(image), "scores": scores, "labels": labels + 1}
+
+
+def _sides(image: torch.Tensor) -> torch.Tensor:
+    return image.new_tensor([image.shape[2], image.shape[1]] * 2)
+
+
+def _under_autocast(backbone: nn.Module, asked: _Autocast, pixels: torch.Tensor, *more: Any, **options: Any) -> Any:
+    with torch.autocast(pixels.device.type, asked.dtype, enabled=asked.dtype is not None):
+        output = type(backbone).forward(backbone, pixels, *more, **options)
+    return tree_map_only(torch.Tensor, lambda part: part.float() if part.is_floating_point() else part, output)
+
+
+def _finite_or_nan(
+    loss: Any, logits: torch.Tensor, labels: Any, device: Any, boxes: torch.Tensor, *more: Any, **options: Any
+) -> Any:
+    """The matcher raises on a NaN, where the loop should report a divergence."""
+    if logits.isfinite().all() and boxes.isfinite().all():
+        return loss(logits, labels, device, boxes, *more, **options)
+    return logits.sum() + boxes.sum(), {}, None
+
+
+def huggingface_detector(
+    name: str,
+    revision: str | None,
+    pretrained: bool | str,
+    options: dict[str, Any],
+    classes: list[str],
+    image_size: int,
+    definition: dict[str, Any] | None = None,
+) -> nn.Module:
+    repository, transformers = open_repository(name, revision, definition), library()
+
+    def build(count: int) -> Detector:
+        config = repository.configured(options, count)
+        if type(config) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+            raise UserError(f"{name} is no detector. For a classifier or a backbone, use model=huggingface.")
+        return Detector(built(transformers.AutoModelForObjectDetection, config, name), repository, image_size)
+
+    model = build(len(classes))
+
+    def convert(state: State | None = None) -> State:
+        if state:
+            return in_wrapper(model, repository, model.net.config, state)
+        published = in_wrapper(model, repository, repository.configured(options, len(repository.labels)), None)
+        with torch.random.fork_rng([]), torch.device("meta"):
+            head = head_entries(model, build(len(classes) + 1))
+        return published | _head_by_name(published, repository.labels, model.state_dict(), classes, head)
+
+    return described(model, repository, revision, pretrained, convert, lambda: build(len(classes) + 1))
+
+
+def _head_by_name(published: State, labels: list[str], own: State, classes: list[str], head: set[str]) -> State:
+    """A class that the weights know by name keeps its row. The other rows start anew."""
+    known = {label.casefold(): row for row, label in enumerate(labels)}
+    rows = {row: known[name.casefold()] for row, name in enumerate(classes) if name.casefold() in known}
+    if rows:
+        log.info(f"The weights know {len(rows)} of the {len(classes)} classes by name, and those keep their head.")
+    result = {name: own[name].clone() for name in head}
+    for name, value in result.items() if rows else ():
+        last = {len(classes): len(labels)} if len(value) > len(classes) else {}  # no object, or padding
+        value[list(rows | last)] = published[name][list((rows | last).values())]
+    return result
