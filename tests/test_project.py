@@ -12,7 +12,6 @@ from pathlib import Path
 
 import loopback_only
 import pytest
-import timm
 import yaml
 
 import runner
@@ -21,7 +20,8 @@ from runner.cli.commands import parsers
 from runner.config import shipped
 from runner.training import loop
 from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
-from support.data import COLOURS, cache_on_hub, photo_folder, picture
+from support.data import COLOURS, photo_folder, picture
+from support.repositories import publish, repository
 
 
 def lint_imports(folder):
@@ -100,7 +100,7 @@ def blocks(page, language):
 
 
 def test_the_photographs_page_and_the_python_example():
-    cache_on_hub("timm/resnet18.a1_in1k", timm.create_model("resnet18").state_dict())
+    publish(repository("dinov2"), "facebook/dinov2-small", "0" * 40)
     photo_folder("photos", [("", 3)], dict(list(COLOURS.items())[:2]))
     picture("new_photos/a.jpg")
     (commands,) = blocks("docs/photographs.md", "bash")
@@ -108,7 +108,7 @@ def test_the_photographs_page_and_the_python_example():
     for line in commands.splitlines():
         program, *arguments = shlex.split(line)
         assert program == "runner"
-        cli(*arguments, *(["data.image_size=32"] if "data.root=photos" in arguments else []))
+        cli(*arguments)
     assert "new_photos/a.jpg" in Path("labels.csv").read_text() and Path("drawn/a.predicted.jpg").exists()
     exec(blocks("docs/commands.md", "python")[0], {})
     assert SavedRun(Path("outputs/notebook")).summary["status"] == "finished"

@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 import runner
-from support import TINY, TINY_DETECTOR, assert_same_run, cli, train
+from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, assert_same_run, cli, train
 from support.data import PHOTOS, photo_folder
 from support.parts import own
 
@@ -72,7 +72,7 @@ def waits_in(work):
 @pytest.mark.parametrize(
     "more",
     [
-        "trainer.amp=fp32 trainer.clip.mode=norm",
+        "trainer.amp=fp32 trainer.clip.mode=norm task.class_weights=balanced",
         "trainer.amp=bf16 optimizer=adamw task.mixup_alpha=1 task.cutmix_alpha=1 data.augment=strong",
         "trainer.amp=fp16 trainer.accumulate=2",
         "trainer.amp=fp16 optimizer=adamw photos",
@@ -183,3 +183,16 @@ def test_pooling_on_the_cpu_as_older_mps_needs_changes_nothing(monkeypatch):
     assert pooled == {"cpu"} and run.column("train/grad_norm") == pytest.approx(
         plain.column("train/grad_norm"), rel=1e-2
     )
+
+
+def test_a_probe_and_its_cache():
+    base = (
+        *PHOTOS,
+        *CUDA,
+        f"data.root={photo_folder('set')}",
+        "trainer.probe=true",
+        "data.augment=none",
+        "trainer.amp=fp16",
+    )
+    run = assert_resumes_and_scores_again((*base, "task.class_weights=balanced"))
+    assert_same_run(run, train("task.class_weights=balanced", "trainer.feature_cache_mb=0", base=base, name="uncached"))
