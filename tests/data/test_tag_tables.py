@@ -50,10 +50,32 @@ def test_spaces_could_be_either_unless_the_table_or_the_user_says():
         ["hot dog", "dog", "cat", "not hot dog", "fish", "tree", "car"],
         ["tench, Tinca tinca", "goldfish, Carassius auratus"],
         ["class 1", "class 2", "class 3"],
+        ["Apple, red", "Apple, green", "Pepper, red", "Pepper, green"],
+        ["good", "very good", "bad", "very bad"],
+        ["['cat']", "['dog']"],
     ],
 )
 def test_names_with_spaces_and_commas_stay_one_class(names):
-    assert listed(names) == names
+    assert listed(names) == listed(names, labels="single") == names
+
+
+def test_a_doubtful_column_is_read_as_before_with_both_readings_named():
+    assert listed(["golden retriever", "tabby cat", "pug"], "tags") == ["golden retriever", "tabby cat", "pug"]
+    listed(["good", "very good", "bad", "very bad"])
+    (problem,) = components.label_table("labels.csv", None, None, None, None, False, None, None).problems
+    assert "data.labels=multi" in problem.message and "read as one class" in problem.message
+
+
+def test_a_table_is_read_alike_once_its_kind_is_recorded():
+    lines = ("file,label", '0.jpg,"cat,dog"', "1.jpg,cat", "2.jpg,dog", "2.jpg,cat")
+    assert read(*lines) == read(*lines, labels="multi") == [["cat", "dog"], ["cat"], ["cat", "dog"]]
+
+
+def test_no_class_column_is_lost_for_its_name_or_its_gaps():
+    header = "file,covid,orchid,scaffold,patientId,kfold"
+    assert read(header, "0.jpg,1,0,0,0,1", "1.jpg,0,1,0,1,0", "2.jpg,0,0,1,1,0") == ["covid", "orchid", "scaffold"]
+    with pytest.raises(UserError, match="line 3: c is na"):
+        read("file,a,b,c", "0.jpg,1,0,0", "1.jpg,0,1,NA", "2.jpg,0,0,1")
 
 
 def test_an_image_may_have_no_tag_or_a_row_for_each():

@@ -25,6 +25,7 @@ _HEADERS = {
 }
 _TAG_HEADERS = ("tags", "tag", "attributes", "findings", "findinglabels")  # these count if there is no label column
 _MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
+_COUNTER = re.compile(r"(?i:(^|[\W_])k?(id|index|fold))$|[a-z](I[Dd]|Index|Fold)$")  # patient_id, but not covid
 _IS_VALID = {"true": "val", "1": "val", "false": "train", "0": "train"}  # fastai's split column
 NOT_A_LABEL = re.compile(r"|nan|null|n/a|#(n/a|ref!|value!|name\?|div/0!)", re.IGNORECASE)
 
@@ -146,8 +147,9 @@ def _one_hot(lines: Lines, index: int, columns: dict[str, int], listed: str | No
         chosen = []
         for column in free:
             marks = [mark for _, cells in body if (mark := _mark_in(cells, column))]
-            numbers_rows = len(set(marks)) == len(marks) > 2 or _plain(header[column]).endswith(("id", "index", "fold"))
-            if not numbers_rows and sum(mark in _MARKS or mark == "-1" for mark in marks) > 0.9 * len(marks):
+            known = [mark for mark in marks if not NOT_A_LABEL.fullmatch(mark) and mark not in ("na", "?")]
+            numbers_rows = len(set(known)) == len(known) > 2 or _COUNTER.search(header[column])
+            if not numbers_rows and sum(mark in _MARKS or mark == "-1" for mark in known) > 0.9 * len(known):
                 chosen.append(column)
     classes = {class_name(header[column]): column for column in chosen}
     if len(classes) < len(chosen):

@@ -7,7 +7,7 @@ import numpy as np
 from runner.data.listing import Finder, entries
 from runner.data.photos import PhotoSplit
 from runner.data.readers.sheet import NOT_A_LABEL, NoColumns, Row, Sheet, read_sheet
-from runner.data.readers.tag_lists import separator_of, tags_in
+from runner.data.readers.tag_lists import are_lists, separator_of, tags_in
 from runner.data.splits import SPLIT_NAMES, Source, Split, sorted_classes, split_named_in
 from runner.data.stores import DiskStore, Store
 from runner.data.tags import TagSplit
@@ -92,16 +92,18 @@ def _labelled(sheets: list[Sheet], labels: str | None, problems: list[Problem]) 
     """The rows that count with their labels, and whether an image may have any number of them."""
     rows = [row for sheet in sheets for row in sheet.rows]
     cells = {row.label for row in rows if not NOT_A_LABEL.fullmatch(row.label)}
-    says_so = labels == "multi" or (labels is None and any(sheet.has_tags for sheet in sheets))
-    row_for_each = len({(row.split, row.file) for row in rows}) < len(
-        {(row.split, row.file, row.label) for row in rows}
-    )
-    separator = None
-    if labels != "single":
-        separator = separator_of(cells, says_so) if not (says_so and row_for_each) else "|"
+    files = {(row.split, row.file) for row in rows}
+    row_for_each = len(files) < len({(row.split, row.file, row.label) for row in rows})
+    is_multi, called_tags = labels == "multi", any(sheet.has_tags for sheet in sheets)
+    if labels is None:  # only this is decided here, so that a run which has recorded it reads the table alike
+        marked = any(
+            len(row.marked) > 1 or (not row.marked and row.split != "test") for row in rows if row.marked is not None
+        )
+        is_multi = marked or (called_tags and row_for_each) or are_lists(cells, called_tags, problems)
+        if is_multi:
+            problems.append(Problem("info", "Images have any number of labels, so the task is multi-label."))
+    separator = separator_of(cells, row_for_each) if is_multi else None
     found = [(row, tuple(tags_in(row.label, separator)) if row.marked is None else row.marked) for row in rows]
-    unmarked = any(row.marked == () and row.split != "test" for row in rows)
-    is_multi = labels == "multi" or (labels is None and (unmarked or any(len(own) > 1 for _, own in found)))
     if classes := next((sheet.classes for sheet in sheets if sheet.classes), None):
         problems.append(Problem("info", f"The classes are the table's columns of 0 and 1: {some(classes, 20)}."))
 

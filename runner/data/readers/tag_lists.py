@@ -5,34 +5,51 @@ from collections import Counter
 from collections.abc import Collection
 
 from runner.data.readers.sheet import NOT_A_LABEL, whole_number
-from runner.errors import UserError, some
+from runner.errors import Problem, UserError, some
 
 _BRACKETS = re.compile(r"\[.*\]")
 _ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*,?""")
 
 
-def separator_of(cells: Collection[str], must_split: bool) -> str | None:
-    """What parts the labels within the distinct `cells`, or None if each is one label. Refuses if it could be either.
+def are_lists(cells: Collection[str], called_tags: bool, problems: list[Problem]) -> bool:
+    """Whether the distinct `cells` hold several labels each, where the user has not said.
 
     Names have commas and spaces in them too, as `tench, Tinca tinca` and `golden retriever` do.
     """
-    if any("|" in cell for cell in cells):
-        return "|"
-    if all(_BRACKETS.fullmatch(cell) for cell in cells) and cells:
-        return ","
-    for separator in ";, ":
-        if not any(separator in cell for cell in cells):
-            continue
-        combined = _are_combined([frozenset(tags_in(cell, separator)) for cell in cells])
-        if must_split or (combined and separator != " "):
-            return separator
-        if combined:
-            example = max(sorted(cells), key=lambda cell: cell.count(" "))
-            raise UserError(
-                f"The label {example!r} could be one class, or the labels {some(example.split())}. Set "
+    if separator := _sure_separator(cells):
+        return any(len(tags_in(cell, separator)) > 1 for cell in cells)
+    for separator in (one for one in ";, " if any(one in cell for cell in cells)):
+        sets = {frozenset(tags_in(cell, separator)) for cell in cells}
+        surely, perhaps = _surely_combined(sets), _perhaps_combined(sets)
+        if (called_tags and (surely or perhaps or separator != " ")) or (surely and separator != " "):
+            return True
+        if surely or perhaps:
+            example = max(sorted(cells), key=lambda cell: cell.count(separator))
+            readings = (
+                f"The label {example!r} could be one class, or the labels {some(tags_in(example, separator))}. Set "
                 "data.labels=single for a class of each combination, or data.labels=multi for several labels."
             )
+            if surely:
+                raise UserError(readings)
+            problems.append(Problem("warning", f"{readings} It is read as one class."))
+            break
+    return False
+
+
+def separator_of(cells: Collection[str], row_for_each: bool) -> str | None:
+    """What parts the labels in cells that may hold several. A table with a row for each label rarely has one."""
+    if separator := _sure_separator(cells):
+        return separator
+    for separator in (one for one in ";, " if any(one in cell for cell in cells)):
+        if not row_for_each or _surely_combined({frozenset(tags_in(cell, separator)) for cell in cells}):
+            return separator
     return None
+
+
+def _sure_separator(cells: Collection[str]) -> str | None:
+    if any("|" in cell for cell in cells):
+        return "|"
+    return "," if cells and all(_BRACKETS.fullmatch(cell) for cell in cells) else None
 
 
 def tags_in(cell: str, separator: str | None) -> list[str]:
@@ -44,14 +61,14 @@ def tags_in(cell: str, separator: str | None) -> list[str]:
     return list(dict.fromkeys(whole_number(part.strip()) for part in parts if not NOT_A_LABEL.fullmatch(part.strip())))
 
 
-def _are_combined(sets: list[frozenset[str]]) -> bool:
-    """Whether the words recur as labels do: alone and together, in nested sets, or each with several others."""
-    distinct, uses = set(sets), Counter(word for words in set(sets) for word in words)
-    alone = {word for words in distinct if len(words) == 1 for word in words}
-    nested = sum(any(words - {word} in distinct for word in words) for words in distinct if len(words) > 1)
-    return (
-        any(len(words) > 1 and words <= alone for words in distinct)
-        or nested >= max(2, len(distinct) / 3)
-        or len(distinct) > len(uses)
-        or (len(distinct) > 2 and min(uses.values()) > 1)
-    )
+def _surely_combined(sets: set[frozenset[str]]) -> bool:
+    """Whether words occur both alone and together, as labels do."""
+    alone = {word for words in sets if len(words) == 1 for word in words}
+    return any(len(words) > 1 and words <= alone for words in sets)
+
+
+def _perhaps_combined(sets: set[frozenset[str]]) -> bool:
+    """Whether the words recur in nested sets, or each with several others. So do `good` and `very good`."""
+    uses = Counter(word for words in sets for word in words)
+    nested = sum(any(words - {word} in sets for word in words) for words in sets if len(words) > 1)
+    return nested >= max(2, len(sets) / 3) or len(sets) > len(uses) or (len(sets) > 2 and min(uses.values()) > 1)
