@@ -21,6 +21,8 @@ from runner.config.tree import Settings, flatten, get, put
 from runner.config.validate import validate
 from runner.errors import UserError, some
 
+_KEPT_WITH_OTHER_DATA = ("batch_size", "eval_batch_size", "image_size", "max_size", "resize", "pixel_max", "split_by")
+
 
 def foreign_code(value: Any, key: str = "") -> Iterator[str]:
     """Each place in a saved config that would run or fetch something other than the shipped components."""
@@ -77,7 +79,7 @@ def reopen(
                     if value != plain.get(key) or key == "amp":
                         put(settings[group], key, value)
                 continue
-            kept = ("batch_size", "eval_batch_size", "image_size", "max_size", "split_by") if group == "data" else ()
+            kept = _KEPT_WITH_OTHER_DATA if group == "data" else ()
             settings[group] = fresh[group] | {
                 k: v for k, v in settings[group].items() if k in kept and k in fresh[group]
             }

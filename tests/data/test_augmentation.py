@@ -156,3 +156,7 @@ def test_twelve_bits_in_sixteen_are_warned_of_and_can_be_scaled(shape):
     run = train("data.pixel_max=4095", "trainer.epochs=30", base=base, name="scaled")
     assert "nearly black" not in run.text
     assert [one["label"] for one in cli("predict", run.path, "deep/val", "--json").json] == ["a", "b"]
+    again = cli(
+        "eval", run.path, "data=image_folder", *(line for line in base if line.startswith("data.root")), "--json"
+    )
+    assert again.json["metrics"]["val/loss"] == run.summary["best"]["metrics"]["val/loss"]
