@@ -29,7 +29,8 @@ def arms_of(records: Sequence[Record], by: Sequence[str] = (), ignore: Sequence[
     With `by`, only those keys and groups count.
     """
     records = _comparable(records)
-    repeats = ["seed", *["data.fold"] * all(record.fold is not None for record in records)]
+    own_folds = any(record.fold is None and record.settings.get("data.fold") is not None for record in records)
+    repeats = ["seed", *["data.fold"] * (not own_folds)]  # a reader of the user's own may have a key of that name
     keys = [key for key in varying_keys(records) if not under(key, *repeats, *_DERIVED, *ignore)]
     if by:
         known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}

@@ -91,6 +91,9 @@ def _of_the_method(c: Comparison, records: list[Record]) -> Iterator[str]:
         yield f"Settings were changed in mid-run in {some(changed)}."
     if any(get(record.sweep, "rounds.changed") for record in records):
         yield "The looks or the margin changed after the sweep began, so the verdict's error rates may not hold."
+    is_multilabel = any("val/mAP" in record.summary.get("metrics", {}) for record in records)
+    if is_multilabel and c.measure.split == "val" and c.measure.metric.endswith("_f1"):
+        yield "Validation F1 is too high, since its thresholds are chosen on the same images. val/mAP needs none."
     if c.measure.split == "test":
         yield "Choosing between arms by a test metric uses up the test split."
     if c.decision.finding is Finding.EQUIVALENT and c.is_share and c.rule.margin:

@@ -30,7 +30,9 @@ class Record:
 
     @property
     def fold(self) -> int | None:
-        return self.settings.get("data.fold") if self.settings.get("data.folds") else None
+        """Of the folds that the runner dealt."""
+        folds = self.meta["data"].get("folds") if "data" in self.meta else self.settings.get("data.folds")
+        return self.settings.get("data.fold") if folds else None
 
     @property
     def sweep(self) -> dict[str, Any]:

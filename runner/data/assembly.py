@@ -38,6 +38,7 @@ class Data:
     problems: list[Problem]
     skipped: int  # unreadable images that were left out
     unsplit: str | None  # the fingerprint of data that came with no splits, from before any was held out
+    folds: int | None = None
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -55,7 +56,7 @@ class Data:
             "images": images,
             "classes": len(self.classes),
             "skipped_images": self.skipped,
-        }
+        } | ({"folds": self.folds} if self.folds else {})
 
     def log_problems(self) -> None:
         for problem in self.problems:
@@ -128,7 +129,7 @@ def assemble(
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
-    return Data(classes, splits, problems, skipped, unsplit)
+    return Data(classes, splits, problems, skipped, unsplit, options.folds)
 
 
 def _with_validation(train: Split, options: Splitting) -> tuple[Split, Split]:

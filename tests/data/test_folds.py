@@ -12,7 +12,7 @@ from runner.analysis.verdict import verdict_of
 from runner.data.assembly import Splitting, assemble
 from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
-from support.records import with_images
+from support.records import record, with_images
 
 
 def dealt(source, folds):
@@ -115,7 +115,7 @@ def test_pooled_folds_give_the_interval_of_all_their_images():
     for arm in right:
         for fold, part in enumerate(np.split(right[arm], [1000, 3500], axis=1)):
             for run in with_images(arm, part, **{"data.folds": 3, "data.fold": fold}):
-                run.meta["data"]["fingerprint"]["val"] = fold
+                run.meta["data"]["fingerprint"]["val"], run.meta["data"]["folds"] = fold, 3
                 runs.append(run)
     comparison = compare_runs(runs)
     gap, by_image = comparison.gap(*comparison.arms), right["a"][0].astype(int) - right["b"][0]
@@ -133,3 +133,10 @@ def test_a_verdict_that_needs_more_images_offers_folds():
     for run in runs:
         run.meta["data"]["images"]["train"] = 900
     assert "data.folds=5 would rest on all 1,000 images" in verdict_of(compare_runs(runs))
+
+
+def test_folds_are_pooled_beside_a_plain_run_but_a_readers_own_folds_are_arms():
+    verdict = runner.sweep(*TINY, "trainer.epochs=1", "data.folds=null,2", "name=study").document
+    assert sorted((len(arm["runs"]), len(arm["scores"])) for arm in verdict["arms"]) == [(1, 1), (2, 1)]
+    own = [record("a", 0, 0.9, **{"data.folds": 2, "data.fold": fold}) for fold in (0, 1)]
+    assert len(compare_runs(own).scored) == 2

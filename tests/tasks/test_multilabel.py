@@ -104,3 +104,9 @@ def test_an_own_reader_gives_lists_of_labels():
     base = (*PHOTOS, "data._target_=support.extensions.read_this", f"+data.content={content}", "data.root=set")
     assert "task=multilabel" in refused(*base)
     assert train("task=multilabel", base=base).checkpoint()["classes"] == ["a", "b"]
+
+
+def test_a_verdict_on_validation_f1_says_that_it_is_flattered():
+    run = train(base=(*tagged(), "trainer.epochs=1"))
+    assert "Validation F1 is too high" in cli("compare", run.path, "--metric", "val/macro_f1").text
+    assert "too high" not in cli("compare", run.path).text
