@@ -11,6 +11,7 @@ import torch
 from runner.build.batches import build_eval_batches, channels_last
 from runner.build.data import data_keys
 from runner.build.experiment import Experiment
+from runner.config.catalog import entry_of
 from runner.data.features import FeatureCache, Features
 from runner.data.loading import EvalBatches, Loader
 from runner.data.readers.downloads import download_folder
@@ -58,7 +59,7 @@ def _identity(experiment: Experiment, probe: Probe, place: Placement) -> bytes:
     model = {key: value for key, value in config.node("model").items() if key not in ("pretrained", "revision")}
     facts = [
         model,
-        experiment.definition and experiment.definition["config"],
+        experiment.definition,
         asdict(experiment.preprocessing),
         data_keys(config).get("pixel_max"),
         channels_last(config, place.device),
@@ -66,9 +67,14 @@ def _identity(experiment: Experiment, probe: Probe, place: Placement) -> bytes:
         switches.in_effect(place.device)["tf32"],
         torch.backends.cpu.get_cpu_capability(),
         versions(),
-        code_fingerprint([model["_target_"]]),
+        code_fingerprint([model["_target_"], config.node("task")["_target_"]]),
     ]
     hashed = hashlib.sha256(repr(facts).encode())
+    if entry_of("model", model) is None:  # its code may lie in any module, so only its output shows a change
+        first = experiment.data.splits["train"].take(np.arange(1))
+        ((images, _),) = _batches(first, experiment, Placement(place.device), Workers(0)).shard()
+        noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+        hashed.update(probe.features(noise.to(images.device)).cpu().numpy().tobytes())
     for name, value in probe.backbone.state_dict().items():
         hashed.update(name.encode())
         hashed.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy())
@@ -87,14 +93,7 @@ def _features_of(
     log.info(f"Computing the features of {len(missing):,} {name} image(s).")
     mine, done = missing[world.rank :: world.size], 0
     if len(mine):
-        batches = build_eval_batches(
-            experiment.config,
-            split.take(mine),
-            experiment.preprocessing,
-            experiment.state.task,
-            place,
-            experiment.workers,
-        )
+        batches = _batches(split.take(mine), experiment, place, experiment.workers)
         with progress_bar(len(mine), wanted=world.leads) as bar, closing(batches.shard()) as shard:
             for images, _ in shard:
                 rows, done = mine[done : done + len(images)], done + len(images)
@@ -107,3 +106,7 @@ def _features_of(
     for rank, part in enumerate(world.gather(features[mine])):
         features[missing[rank :: world.size]] = part
     return torch.from_numpy(features)
+
+
+def _batches(split: Split, experiment: Experiment, place: Placement, workers: Workers) -> EvalBatches:
+    return build_eval_batches(experiment.config, split, experiment.preprocessing, experiment.state.task, place, workers)

@@ -132,3 +132,15 @@ def test_it_starts_from_a_trained_run_or_another_probe():
     assert train("trainer.probe=true", base=own(), name="own").summary["status"] == "finished"
     assert "for classification" in refused(*TINY_DETECTOR, "trainer.probe=true")
     assert "feature_cache_mb has no effect" in cli("check", *TINY, "trainer.feature_cache_mb=1").text
+
+
+def test_a_change_in_any_module_of_an_own_model_is_a_miss(monkeypatch):
+    Path("probed.py").write_text(
+        "from torch import nn\n"
+        "def make(num_classes):\n"
+        "    return nn.Sequential(nn.Conv2d(3, 4, 16), nn.Tanh(), nn.Flatten(), nn.Linear(4, num_classes))\n"
+    )
+    base = settings("~model", "+model._target_=probed.make", "~model.pretrained", "data.image_size=16")
+    assert [computed(train(base=base, name=name)) for name in "ab"] == [18, 0]
+    monkeypatch.setattr(torch.nn.Tanh, "forward", lambda _, values: values.cos())
+    assert computed(train(base=base)) == 18
