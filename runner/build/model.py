@@ -23,7 +23,7 @@ from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.workers import Workers
 from runner.errors import UserError
 from runner.models.batchnorm import freeze_batchnorm, synchronise_batchnorm
-from runner.models.earlier import EarlierRun
+from runner.models.earlier import EarlierRun, is_of
 from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.lazy import shape_lazy_layers, unshaped
 from runner.models.probe import Probe
@@ -58,7 +58,7 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
         # Split in another way, the same images would put that run's training images into validation.
         values["data.split_by"] = get(before, "data.split_by") or "content"
     model, entry = config.node("model"), entry_of("model", config.node("model"))
-    is_same = earlier is not None and earlier.is_of(model)
+    is_same = earlier is not None and is_of(earlier.checkpoint, model)
     if entry and is_same and entry.shaped_by_weights(model):
         values["model.pretrained"] = before["model"]["pretrained"]  # nothing is fetched for it
     config = config.with_values(values)
@@ -153,7 +153,8 @@ def initial_model(
 ) -> Built:
     """The model with the weights that it starts from, and the input that those expect."""
     train, classes = data.splits["train"], data.classes
-    known = resumed or (earlier.checkpoint if earlier and earlier.is_of(config.node("model")) else {})
+    known = resumed or (earlier.checkpoint if earlier else {})
+    known = known if known and is_of(known, config.node("model")) else {}
 
     def shape(model: nn.Module) -> None:
         plain, first = maker.config.with_values({"trainer.channels_last": False}), data.splits["val"].take(np.arange(1))

@@ -11,9 +11,13 @@ from runner.config.changes import differences
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError, some
 from runner.models.weights import State, load_weights
-from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint, selected_weights
+from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint, selected_weights
 
 log = logging.getLogger(__name__)
+
+
+def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
+    return all(checkpoint["config"]["model"].get(key) == model.get(key) for key in ("_target_", "name"))
 
 
 class EarlierRun:
@@ -23,9 +27,6 @@ class EarlierRun:
         self.checkpoint = read_checkpoint(self.file)
         self.folder = home_of(self.file)
         self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
-
-    def is_of(self, model: dict[str, Any]) -> bool:
-        return all(self.checkpoint["config"]["model"].get(key) == model.get(key) for key in ("_target_", "name"))
 
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
         keypoints = self.checkpoint["class_details"].get("keypoints")

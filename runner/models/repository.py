@@ -125,7 +125,7 @@ def _expected_input(folder: Path) -> tuple[Normalisation, bool]:
     if pixels.ndim != 4:
         raise UserError(f"The processor of {folder} does not give images of shape (channels, height, width).")
     side = pixels.shape[-1]
-    black, white, red = pixels[:, :, side // 2, side // 2].double()
+    black, white, red = pixels[:, :, pixels.shape[-2] // 2, side // 2].double()
     reverses = bool(len(red) == 3 and red[2] > black[2])
     mean, std = (
         (values.flip(0) if reverses else values).round(decimals=6)
