@@ -89,9 +89,14 @@ def reachable() -> bool:
     return True
 
 
+def forbidding_variable() -> str | None:
+    mode = os.environ.get("WANDB_MODE")
+    return f"WANDB_MODE={mode}" if mode in ("offline", "dryrun", "disabled") else None
+
+
 def require_server() -> None:
-    if os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
-        raise UserError(f"WANDB_MODE={os.environ['WANDB_MODE']} forbids uploads. Unset it for this command.")
+    if forbidding := forbidding_variable():
+        raise UserError(f"{forbidding} forbids uploads. Unset it for this command.")
     if not reachable():
         raise RunError(f"W&B does not answer at {client_settings().base_url}. Nothing was changed; try again later.")
     if not logged_in():

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from runner.terminal import command
 log = logging.getLogger(__name__)
 
 UNREACHABLE_MARK = ".wandb-unreachable"  # in a sweep's folder, so that only one of its jobs waits
+_SILENT = "the server does not answer"
 _SECONDS_IN_ALL = 25
 _SECONDS_TO_START = 12
 
@@ -63,15 +64,18 @@ class WandbLogger:
 
     def _go_online(self, config: Mapping[str, Any], may_be_there: bool) -> str:
         """Returns the reason if it could not."""
+        if forbidding := wandb_client.forbidding_variable():
+            return f"{forbidding} forbids uploads"
         if not wandb_client.logged_in():
             return "not logged in: run `wandb login`"
         seconds = float(os.environ.get("WANDB_INIT_TIMEOUT") or _SECONDS_TO_START)
         patience = wandb_client.Patience(_SECONDS_IN_ALL - _SECONDS_TO_START + seconds)
+        if self._mark and self._mark.exists():
+            return self._mark.read_text(encoding="utf-8") or _SILENT
         with patience.spending():
-            answers = not (self._mark and self._mark.exists()) and wandb_client.reachable()
+            answers = wandb_client.reachable()
         if not answers:
-            self._give_up()
-            return "the server does not answer"
+            return self._give_up(_SILENT)
         try:
             rows = self._directory.history.rows()
             lines = lines_of(self._identity, patience, seconds) if may_be_there else None
@@ -82,27 +86,26 @@ class WandbLogger:
             self._tried = True
             self._upload = Upload(self._directory, self._identity, config, lines, unsent, patience, seconds)
         except Exception as error:
-            self._give_up()
-            return str(error).partition("\n")[0] or "the server does not answer"
+            return self._give_up(str(error).partition("\n")[0] or _SILENT)
         log.info(f"W&B: {self._upload.url}")
         return ""
 
-    def _give_up(self) -> None:
+    def _give_up(self, why: str) -> str:
         if self._mark:
-            self._mark.touch()
+            self._mark.write_text(why, encoding="utf-8")
+        return why
 
     def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        self._send({"step": step, **metrics})
+        self._send(lambda: {"step": step, **metrics})
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
-        if self._upload or self._offline:
-            self._send({"step": step, "val/predictions": images_of(files)})
+        self._send(lambda: {"step": step, "val/predictions": images_of(files)})
 
-    def _send(self, row: dict[str, Any]) -> None:
+    def _send(self, make_row: Callable[[], dict[str, Any]]) -> None:
         if self._upload:
-            self._upload.send(row)
+            self._upload.send(make_row)
         elif self._offline:
-            self._offline.log(row)
+            self._offline.log(make_row())
 
     def close(self, status: str) -> None:
         if self._offline:
@@ -112,7 +115,7 @@ class WandbLogger:
         try:
             lack = self._upload.finish(status, self._log_model)
         except TimeoutError:
-            self._give_up()
+            self._give_up(_SILENT)
             lack = "was not finished in time"
         if lack:
             log.warning(f"W&B's copy {lack}. For a whole one: {command('sync', self._directory.path)}")

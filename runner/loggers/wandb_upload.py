@@ -10,7 +10,7 @@ import hashlib
 import io
 import json
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -73,11 +73,11 @@ class Upload:
         self._identity = identity | {"entity": self._run.entity}
         self._record({"clean": False})
         for row in unsent or []:
-            self.send(row)
+            self.send(row.copy)
 
-    def send(self, row: Metrics) -> None:
+    def send(self, make_row: Callable[[], Metrics]) -> None:
         is_whole, self._is_whole = self._is_whole, False  # if this raises, no more rows will come
-        self._run.log(row)
+        self._run.log(make_row())
         self._is_whole, self._lines = is_whole, self._lines + 1
 
     def show(self, pictures: Sequence[Path]) -> None:
@@ -98,7 +98,12 @@ class Upload:
             except Exception as error:  # the history matters more, and the receipt says that the model is owed
                 why = " ".join(str(error).split())[:200] or "it took too long"
         self._record(sent | {"status": None, "model": self._model})
-        self._patience.wait(lambda: wandb_client.finish(self._run, status, summary), self._patience.left * 0.8)
+        try:
+            self._patience.wait(lambda: wandb_client.finish(self._run, status, summary), self._patience.left * 0.8)
+        except TimeoutError:
+            if not why:
+                raise
+            return f"lacks the model ({why})"  # whose upload holds the client up, though the server answers
         if not self._is_whole:
             return "may have gaps or repeated steps"
         lines = self._lines_taken()

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import ROOT, TINY, Process, SavedRun, refused, train
+from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, refused, train
 
 RUN = Path("outputs/run")
 ONLINE = (*TINY, "logger=wandb", "name=run", "trainer.log_every_steps=1")
@@ -178,3 +178,30 @@ def test_each_job_has_its_own_run_where_the_client_would_choose_the_id(server, m
 def test_a_subclass_that_predates_the_new_options_still_starts():
     run = train("logger=wandb", "logger.wandb._target_=support.extensions.OlderWandb")
     assert list(run.path.glob("wandb/offline-run-*"))
+
+
+def fill_the_disk_for_pictures():
+    import wandb
+
+    def fail(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    wandb.Image = fail
+
+
+def test_a_history_that_a_picture_cut_short_is_not_called_delivered(server):
+    options = ("logger=wandb", "name=run", "trainer.epochs=2", "trainer.log_every_steps=1")
+    Process(*TINY_DETECTOR, *options, before=fill_the_disk_for_pictures).finish()
+    assert not state()["uploaded"]["clean"] and "digest" not in state()["uploaded"]
+
+
+def test_each_job_gives_the_true_reason_for_being_offline(server, monkeypatch):
+    assert Process("-m", *ONLINE, "seed=0,1", "logger.wandb.entity=laab").finish().count("laab not found") == 2
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    assert "WANDB_MODE=offline forbids" in Process(*ONLINE, "name=other", "logger.wandb.mode=online").finish()
+
+
+def test_a_slow_model_does_not_take_the_sweep_offline(server):
+    server.hangs_on = "/upload/best.pt"
+    assert "lacks the model" in Process("-m", *ONLINE, "logger.wandb.log_model=true").finish()
+    assert not (RUN / ".wandb-unreachable").exists()
