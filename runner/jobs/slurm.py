@@ -16,14 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.secrets import redact_argument
-from runner.errors import RunError
 from runner.seeds import derive
 from runner.storage.directory import SWEEP_FILE
 from runner.storage.files import Damaged, read_json
 
 log = logging.getLogger(__name__)
 
-_MEETING_MINUTES = 10
+_MEETING_SECONDS = 120
+_APART = "RUNNER_TASK_APART"  # set once a task trains alone; the processes that it starts inherit it
 _meetings = itertools.count()
 
 
@@ -39,13 +39,15 @@ class _Task:
 def tasks_as_ranks(work: Callable[[], object]) -> Iterator[None]:
     """Sets torchrun's variables for the block, if this is one of several tasks that were all given the same `work`.
 
-    Tasks with work of their own, such as a seed each, stay separate runs.
+    Tasks with work of their own, such as a seed each, stay separate runs, and never wait for each other again.
     """
     task = _this_task()
-    if task is None:
+    nodes = task and _nodes_if_together(task, work())
+    if not (task and nodes):
+        if "SLURM_STEP_NUM_TASKS" in os.environ and (task or os.environ.get("WORLD_SIZE") == "1"):
+            os.environ[_APART] = os.environ.get("SLURM_PROCID", "0")
         yield
         return
-    works, nodes = zip(*_meet(task, [_hashed(work()), platform.node()]), strict=True)
     variables = {
         "WORLD_SIZE": task.count,
         "RANK": task.rank,
@@ -55,10 +57,7 @@ def tasks_as_ranks(work: Callable[[], object]) -> Iterator[None]:
         "MASTER_PORT": task.port,
     }
     before = {name: os.environ.get(name) for name in variables}
-    if len(set(works)) == 1:
-        os.environ.update({name: str(value) for name, value in variables.items()})
-    elif task.rank == 0:
-        log.info(f"The {task.count} tasks have different settings, so each trains a run of its own.")
+    os.environ.update({name: str(value) for name, value in variables.items()})
     try:
         yield
     finally:
@@ -68,7 +67,7 @@ def tasks_as_ranks(work: Callable[[], object]) -> Iterator[None]:
 
 def _this_task() -> _Task | None:
     env = os.environ
-    if "WORLD_SIZE" in env or "SLURM_PTY_PORT" in env:  # torchrun has spoken; with --pty only task 0 runs
+    if env.keys() & {"WORLD_SIZE", _APART, "SLURM_PTY_PORT"}:  # torchrun has spoken; with --pty only task 0 runs
         return None
     if "SUBMITIT_LOCAL_JOB_ID" in env:  # submitit's stand-in for Slurm
         rank, count = env["SUBMITIT_LOCAL_GLOBALID"], env["SUBMITIT_LOCAL_NTASKS"]
@@ -88,26 +87,33 @@ def first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def _meet(task: _Task, mine: list[str]) -> list[list[str]]:
-    """What every task brings, in order."""
+def _nodes_if_together(task: _Task, work: object) -> list[str]:
+    """Each task's node, in order, if all come with the same work."""
     import torch.distributed as dist
 
     meeting = f"meeting {next(_meetings)}"
+    if task.rank == 0:
+        log.info(f"Waiting for the other {task.count - 1} task(s) of this step.")
     try:
         store = _store(task)
-        store.set(f"{meeting}/{task.rank}", json.dumps(mine))
+        store.set(f"{meeting}/{task.rank}", json.dumps([_hashed(work), platform.node()]))
         brought = [json.loads(store.get(f"{meeting}/{rank}")) for rank in range(task.count)]
         if task.rank:
             store.set(f"{meeting}/{task.rank}/heard", "")
         else:  # the store ends with this process, which may be soon
             store.wait([f"{meeting}/{rank}/heard" for rank in range(1, task.count)])
     except dist.DistError as error:
-        raise RunError(
-            f"Task {task.rank} of {task.count} could not meet the others at {task.host}:{task.port} "
-            f"({str(error).splitlines()[0]}). MASTER_ADDR and MASTER_PORT choose another place, and WORLD_SIZE=1 makes "
-            "each task train alone."
-        ) from error
-    return brought
+        log.warning(
+            f"Task {task.rank} of {task.count} did not meet the others at {task.host}:{task.port} "
+            f"({str(error).splitlines()[0]}), so it trains alone. MASTER_ADDR and MASTER_PORT choose another place, "
+            "and WORLD_SIZE=1 spares the wait."
+        )
+        return []
+    if len({theirs for theirs, _ in brought}) == 1:
+        return [node for _, node in brought]
+    if task.rank == 0:
+        log.info(f"The {task.count} tasks have different settings, so each trains a run of its own.")
+    return []
 
 
 @cache
@@ -116,14 +122,18 @@ def _store(task: _Task) -> Any:
     from torch.distributed import TCPStore
 
     return TCPStore(
-        task.host, task.port, task.count, task.rank == 0, timedelta(minutes=_MEETING_MINUTES), multi_tenant=True
+        task.host, task.port, task.count, task.rank == 0, timedelta(seconds=_MEETING_SECONDS), multi_tenant=True
     )
 
 
 def command_token(arguments: Sequence[str]) -> str | None:
-    """Names this command within this Slurm job. A run or sweep records it."""
+    """Names this command within this Slurm job, and its task if that trains alone. A run or sweep records it."""
+    return _token(arguments, os.environ.get(_APART))
+
+
+def _token(arguments: Sequence[str], task: str | None) -> str | None:
     job = os.environ.get("SLURM_JOB_ID")
-    return job and f"{job}/{_hashed([redact_argument(argument) for argument in arguments])}"
+    return job and "/".join(filter(None, [job, _hashed([redact_argument(argument) for argument in arguments]), task]))
 
 
 def is_requeued() -> bool:
@@ -134,7 +144,7 @@ def started_by(arguments: Sequence[str], folder: Path) -> bool:
     """Whether this command of this job made the run or sweep in the folder, before the job was requeued."""
     with suppress(Damaged, OSError):
         records = read_json(folder / "meta.json") or read_json(folder / SWEEP_FILE).get("command", {})
-        return records.get("slurm", "") == command_token(arguments)
+        return records.get("slurm", "") in {_token(arguments, task) for task in (None, os.environ.get("SLURM_PROCID"))}
     return False
 
 

@@ -31,19 +31,21 @@ def tasks_of(launcher: DictConfig) -> int:
 def cancelling(launcher: DictConfig, directory: Path, jobs: Iterable[Path]) -> Iterator[None]:
     """If the block is interrupted, running jobs save and stop, and waiting ones never start."""
     folder = Path(launcher.submitit_folder.partition("%")[0])
-    earlier = _submitted(folder)
+    # A folder outside the sweep's may hold other sweeps' jobs. There the stop mark alone ends ours.
+    can_cancel = launcher._target_.endswith("SlurmLauncher") and folder.resolve().is_relative_to(directory.resolve())
+    earlier = _submitted(folder) if can_cancel else set()
     try:
         yield
     except (KeyboardInterrupt, Interrupted) as error:
         (directory / STOP_MARK).write_text(str(getattr(error, "signal", signal.SIGINT.value)))
         log.info("Cancelling the jobs, which save first. Ctrl-C again does not wait for them.")
-        if launcher._target_.endswith("SlurmLauncher") and (ids := sorted(_submitted(folder) - earlier)):
+        if ids := sorted(_submitted(folder) - earlier) if can_cancel else []:
             # The waiting ones first, or they would start where the running ones end.
             _cancel(["--state=PENDING", *ids])
         deadline = time.monotonic() + _SECONDS_TO_SAVE
         for job in jobs:
             wait_for_lock(job, deadline - time.monotonic())
-        if launcher._target_.endswith("SlurmLauncher") and ids:
+        if ids:
             _cancel(ids)
         raise
 

@@ -57,6 +57,30 @@ def test_a_requeued_job_goes_on_where_it_was(monkeypatch, more):
     assert sorted(steps()) == [3] * jobs + [6] * jobs
 
 
+def as_task(monkeypatch, rank, **more):
+    variables = {"JOB_ID": 7, "STEP_NUM_TASKS": 2, "STEP_NUM_NODES": 1, "PROCID": rank} | more
+    for name, value in variables.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    monkeypatch.setenv("RUNNER_TASK_APART", "")  # so that it is put back
+    monkeypatch.delenv("RUNNER_TASK_APART")
+
+
+def test_a_task_that_no_other_joins_trains_alone_and_waits_once(monkeypatch):
+    monkeypatch.setattr("runner.jobs.slurm._MEETING_SECONDS", 1)
+    as_task(monkeypatch, 0)
+    first, second = train(name="first"), train(name="second")
+    assert "so it trains alone" in first.text and "Waiting" not in second.text
+    assert first.meta["ranks"] == second.meta["ranks"] == 1
+
+
+def test_requeued_tasks_that_train_apart_each_find_their_own_run(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    for restarts, rank in [(0, 0), (1, 1), (1, 0), (2, 1)]:
+        as_task(monkeypatch, rank, RESTART_COUNT=restarts)
+        cli(*TINY, "seed=${oc.env:SLURM_PROCID}", "trainer.stop_after_steps=3")
+    assert [SavedRun(path).summary["step"] for path in Path("outputs").iterdir()] == [6, 6]
+
+
 def test_a_batch_that_the_tasks_cannot_share_is_refused_before_any_job():
     assert "3 rank(s)" in refused(*TINY, *SUBMITIT, "hydra.launcher.nodes=3")
 
