@@ -61,10 +61,12 @@ def prove(scratch: Path, out: Path) -> bool:
         def measure(entrants: dict[str, Callable[[], float]] = entrants) -> Part:
             return {"result": "passed", "speeds": {who: isolated(one, left()) for who, one in entrants.items()}}
 
-        part = _attempt(measure)
+        part = _attempt(measure) if left() > 0 else {}
+        if left() <= 0 and part.get("result") != "passed":
+            part = {"result": "skipped", "detail": "no time was left"}
         for who, speed in part.pop("speeds", {}).items():
             speeds.setdefault(f"{name}, {amp}", {}).setdefault(who, []).append(speed)
-        if part["result"] == "failed":
+        if part["result"] != "passed":
             checks[f"throughput of {name}, {amp}"] = part
         save()
     print(_table(record, checks, speeds), f"\nWrote {out}", sep="\n")
