@@ -132,13 +132,13 @@ def huggingface_detector(
 
 
 def _head_by_name(published: State, labels: list[str], own: State, classes: list[str], head: set[str]) -> State:
-    """A class that the weights know by name keeps its row. The other rows start anew."""
+    """A class that the weights know by name keeps its row. The others start from the mean, which knows objects."""
     known = {label.casefold(): row for row, label in enumerate(labels)}
     rows = {row: known[name.casefold()] for row, name in enumerate(classes) if name.casefold() in known}
     if rows:
         log.info(f"The weights know {len(rows)} of the {len(classes)} classes by name, and those keep their head.")
-    result = {name: own[name].clone() for name in head}
-    for name, value in result.items() if rows else ():
+    result = {name: published[name][: len(labels)].mean(dim=0).expand_as(own[name]).clone() for name in head}
+    for name, value in result.items():
         last = {len(classes): len(labels)} if len(value) > len(classes) else {}  # no object, or padding
         value[list(rows | last)] = published[name][list((rows | last).values())]
     return result

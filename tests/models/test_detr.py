@@ -58,7 +58,7 @@ def test_its_loss_is_its_own_librarys_also_with_padding_and_no_objects():
 def test_classes_keep_their_head_by_name():
     before, after = (pretrained("detr", names).net.class_labels_classifier for names in (CLASSES, ["CIRCLE", "new"]))
     assert torch.equal(after.weight[[0, 2]], before.weight[[2, 3]])
-    assert not (after.weight[1] == before.weight).all(dim=1).any()
+    torch.testing.assert_close(after.weight[1], before.weight[:3].mean(dim=0))
 
 
 @pytest.mark.parametrize("kind", KINDS)
