@@ -39,9 +39,9 @@ class Classification(Labelling):
         labels = labels if labels.ndim > 1 else labels.long()  # mixing makes them shares of each class
         logits = self.logits_of(model, images)
         if (weights := self.weights_on(logits.device)) is None:
-            return {"cross_entropy": F.cross_entropy(logits, labels, label_smoothing=self._smoothing)}
+            return {"cross_entropy": F.cross_entropy(logits, labels, label_smoothing=self.smoothing)}
         # torch's own weighting divides by the batch's weights, so it would change with accumulation and ranks.
-        each = F.cross_entropy(logits, labels, label_smoothing=self._smoothing, reduction="none")
+        each = F.cross_entropy(logits, labels, label_smoothing=self.smoothing, reduction="none")
         return {"cross_entropy": (each * ((labels * weights).sum(1) if labels.ndim > 1 else weights[labels])).mean()}
 
     def predict(self, model: nn.Module, batch: Any) -> Answers:

@@ -24,9 +24,9 @@ class Labelling(Task):
         class_shares: np.ndarray | None = None,
     ) -> None:
         """`class_shares` is the share of the training images that each class has, for balanced weights."""
-        self._num_classes, self._names = num_classes, list(classes) or list(map(str, range(num_classes)))
+        self._num_classes, self.class_names = num_classes, list(classes) or list(map(str, range(num_classes)))
         self._class_weights = self._weights_for(class_weights, class_shares)
-        self._smoothing = label_smoothing
+        self.smoothing = label_smoothing
         self._off_epoch = mixup_off_epoch
         self._mixers: list[nn.Module] = []
         if mixup_alpha or cutmix_alpha:
@@ -65,13 +65,14 @@ class Labelling(Task):
 
     def _weights_for(self, wanted: Any, shares: np.ndarray | None) -> torch.Tensor | None:
         if isinstance(wanted, Mapping):
-            if unknown := [str(name) for name in wanted if str(name) not in self._names]:
+            if unknown := [str(name) for name in wanted if str(name) not in self.class_names]:
+                hint = nearest(unknown[0], self.class_names)
                 raise UserError(
-                    f"task.class_weights names {unknown[0]!r}, which is no class.{nearest(unknown[0], self._names)} "
-                    f"The classes are {some(self._names, 10)}."
+                    f"task.class_weights names {unknown[0]!r}, which is no class.{hint} "
+                    f"The classes are {some(self.class_names, 10)}."
                 )
             by_name = {str(name): weight for name, weight in wanted.items()}
-            return torch.tensor([float(by_name.get(name, 1)) for name in self._names])
+            return torch.tensor([float(by_name.get(name, 1)) for name in self.class_names])
         if wanted != "balanced" or shares is None:  # a trained run is opened without them
             return None
         with np.errstate(divide="ignore"):

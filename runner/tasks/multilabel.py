@@ -42,7 +42,7 @@ class Multilabel(Labelling):
             raise UserError(
                 f"task=multilabel needs a 0 or 1 for each of the {logits.shape[1]} classes as an image's label."
             )
-        targets = labels.float() * (1 - self._smoothing) + self._smoothing / 2
+        targets = labels.float() * (1 - self.smoothing) + self.smoothing / 2
         return {
             "binary_cross_entropy": F.binary_cross_entropy_with_logits(
                 logits, targets, pos_weight=self.weights_on(logits.device)
@@ -61,7 +61,10 @@ class Multilabel(Labelling):
         everything = np.ones((1, sum(len(batch.truth) for batch in predictions)), dtype=bool)
         scores = {name: values[0] for name, values in self.subset_scores(predictions, dataset, everything).items()}
         thresholds = self._thresholds_for(*_joined(predictions)).tolist()
-        return {**scores, **{f"threshold/{name}": value for name, value in zip(self._names, thresholds, strict=True)}}
+        return {
+            **scores,
+            **{f"threshold/{name}": value for name, value in zip(self.class_names, thresholds, strict=True)},
+        }
 
     def subset_scores(
         self, predictions: Sequence[Guesses], dataset: Any, subsets: np.ndarray
@@ -83,7 +86,7 @@ class Multilabel(Labelling):
 
     def calibrated(self, scores: Mapping[str, float | None]) -> Task:
         task = copy.copy(self)
-        task._thresholds = np.array([scores.get(f"threshold/{name}") or 0.5 for name in self._names])
+        task._thresholds = np.array([scores.get(f"threshold/{name}") or 0.5 for name in self.class_names])
         return task
 
     def class_rows(
@@ -92,7 +95,7 @@ class Multilabel(Labelling):
         truth, probabilities = _joined(predictions)
         rows = []
         for name, true, values, threshold in zip(
-            self._names, truth.T, probabilities.T, self._thresholds_for(truth, probabilities), strict=True
+            self.class_names, truth.T, probabilities.T, self._thresholds_for(truth, probabilities), strict=True
         ):
             images, said, right = (
                 int(part.sum()) for part in (true, values >= threshold, true & (values >= threshold))
@@ -115,8 +118,8 @@ class Multilabel(Labelling):
         thresholds = least if least is not None else 0.5 if self._thresholds is None else self._thresholds
         return [
             {
-                "labels": [self._names[c] for c in np.argsort(-row, kind="stable") if said[c]],
-                "scores": dict(zip(self._names, row.tolist(), strict=True)),
+                "labels": [self.class_names[c] for c in np.argsort(-row, kind="stable") if said[c]],
+                "scores": dict(zip(self.class_names, row.tolist(), strict=True)),
             }
             if np.isfinite(row).all()
             else None

@@ -12,6 +12,7 @@ from runner.config.secrets import redact, redact_argument
 from runner.config.tree import flatten
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train
 from support.data import PHOTOS, photo_folder, write_coco, write_files
+from support.repositories import repository
 
 SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
 
@@ -27,6 +28,12 @@ def test_every_model_takes_a_step(name):
     base = TINY[:2]
     if "detector" in shipped.option("model", name)["_target_"]:
         base = (*TINY_DETECTOR[:7], "data.val_images=1", *(options if "rcnn" in name or "detector" in name else []))
+    if "huggingface" in (target := shipped.option("model", name)["_target_"]):  # even their definitions download
+        base = (
+            *(line for line in base if "options" not in line),
+            f"model.name={repository('detr' if 'detector' in target else 'dinov2')}",
+            "data.image_size=64",
+        )
     assert cli("check", *base, f"model={name}", "--json").json["step"]["loss"] > 0
 
 

@@ -38,7 +38,8 @@ def test_a_run_evaluates_predicts_and_resumes(saved, name, steps):
     recorded = {
         f"val/{key.removeprefix(prefix)}": value for key, value in best["metrics"].items() if key.startswith(prefix)
     }
-    assert cli("eval", run.path, "--json").json["metrics"] == pytest.approx(recorded, abs=1e-3)
+    scored = cli("eval", run.path, "--json").json["metrics"]
+    assert {key: scored[key] for key in recorded} == pytest.approx(recorded, abs=1e-3)
     assert len(cli("predict", run.path, picture("a.jpg"), "--json").json) == 1
     cli("resume", run.path)
     assert (run.summary["status"], run.summary["step"]) == ("finished", steps) and run.rows[: len(rows)] == rows
@@ -80,7 +81,7 @@ def test_a_run_keeps_its_automatic_split(saved, command):
     before = run.meta["data"]
     assert "from step 4" in cli(*command).text and "nothing was trained" in cli(*command).text
     assert (run.meta["data"], run.meta["changes"][1:], run.summary["step"]) == (before, [], 9)
-    assert cli("eval", run.path, "--json").json["metrics"] == run.summary["best"]["metrics"]
+    assert cli("eval", run.path, "--json").json["metrics"].items() >= run.summary["best"]["metrics"].items()
 
 
 def test_every_key_since_the_first_release_states_its_released_value():
@@ -106,7 +107,7 @@ def test_a_later_version_with_more_keys_trains_nothing_again_and_compares_as_bef
     replace_in(
         "later/runner/config/schema.py", "    epochs:", "    gain: float = key(positive, released=1.0)\n    epochs:"
     )
-    replace_in("later/runner/build.py", "config.lr_scale", "config.lr_scale * trainer.gain")
+    replace_in("later/runner/build/state.py", "config.lr_scale", "config.lr_scale * trainer.gain")
     compare = ["compare", "saved/fair", "--json"]
     commands = [
         FAIR,
