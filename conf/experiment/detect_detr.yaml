@@ -8,6 +8,7 @@ defaults:
 lr_scale: 0.025
 model:
   pretrained: true
+  options: {auxiliary_loss: true}  # a loss at every decoder layer, as DETR was trained
 data:
   batch_size: 2
   image_size: 384
@@ -17,5 +18,5 @@ param_groups:
 scheduler:
   warmup_fraction: 0.05
 trainer:
-  epochs: 5
+  epochs: 6
   clip: {threshold: 0.1}
