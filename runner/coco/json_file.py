@@ -94,6 +94,8 @@ class Records:
         return len(self.items)
 
     def label(self, index: int) -> str:
+        if place := self.items[index].get("_place"):  # in a file of another format
+            return str(place)
         own = self.items[index].get("id")
         return (
             f"{self._kind} number {index + 1}" if own is None else f"{self._kind} {str(own)[:40]} (number {index + 1})"

@@ -46,6 +46,7 @@ class ObjectSplit(Split):
     annotations: Annotations
     store: Store | None = None  # None for a subclass that makes its own pixels
     sigmas: Sequence[float] | None = None
+    twins: list[int] | None = None  # each keypoint's in a mirror, if the labels state them
 
     def __post_init__(self) -> None:
         self.classes = self.annotations.classes
@@ -137,7 +138,7 @@ class Objects(Prepared):
         self.split = split
         self.classes = split.classes
         self._view = view
-        self._twins = mirrored_keypoints(split.annotations.keypoint_names)
+        self._twins = split.twins or mirrored_keypoints(split.annotations.keypoint_names)
         self._flip = (
             view.augment != "none" and view.flip and (self._twins is not None or split.annotations.keypoints is None)
         )

@@ -112,6 +112,7 @@ class Source:
     splits: dict[str, Split]
     problems: list[Problem] = field(default_factory=list)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)  # of the files, before any repair
+    format: str | None = None  # the option of `data` that read it
 
     def __post_init__(self) -> None:
         for name, split in self.splits.items():
@@ -140,3 +141,16 @@ def digest(*parts: Any) -> str:
     for part in parts:
         hashed.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
     return hashed.hexdigest()[:16]
+
+
+def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:
+    """For labels that people typed one by one, each with its place."""
+    first: dict[str, tuple[str, str]] = {}
+    for label, place in labels:
+        twin, earlier = first.setdefault(" ".join(label.casefold().split()), (label, place))
+        # Single letters in both cases are how character sets are labelled.
+        if twin != label and len(label) > 1:
+            raise UserError(
+                f"{place}: the label {label!r} differs only in case or spacing from {twin!r} ({earlier}). "
+                "Spell it one way, or give different classes different names."
+            )

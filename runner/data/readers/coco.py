@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from runner.coco.reading import read_coco
-from runner.coco.scoring import check_sigmas
-from runner.data.images import UnreadableImage, upright_size
 from runner.data.listing import Finder, entries
-from runner.data.objects import ObjectSplit, mirrored_keypoints
+from runner.data.objects import ObjectSplit
+from runner.data.readers.boxes import keypoint_notes, measured
+from runner.data.readers.survey import Survey, split_of
 from runner.data.splits import SPLIT_NAMES, Source, split_named_in
 from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, some
@@ -54,7 +54,7 @@ def coco(
         source.splits[split] = ObjectSplit(read.annotations, DiskStore(folder, names), keypoint_sigmas)
         source.counts[split] = read.counts
         if split == "train" or len(files) == 1:
-            source.problems += _keypoint_notes(read.annotations.keypoint_names, keypoint_sigmas)
+            source.problems += keypoint_notes(read.annotations.keypoint_names, keypoint_sigmas)
     skeletons = {tuple(split.details().get("keypoints", ())) for split in source.splits.values()}
     if len(skeletons) > 1:
         raise UserError(
@@ -78,13 +78,6 @@ def _repeated_images(file: Path, written: Names, found: Names) -> list[Problem]:
         "image of its own, on which the other's objects are background. Give a file one id."
     )
     return [Problem("warning", message)] if repeated else []
-
-
-def _keypoint_notes(names: list[str], sigmas: Sequence[float] | None) -> list[Problem]:
-    notes = [check_sigmas(sigmas, len(names), "data.keypoint_sigmas")] if names else []
-    if names and mirrored_keypoints(names) is None:
-        notes.append("The keypoints' names do not pair up as left and right, so images are never flipped.")
-    return [Problem("warning", note) for note in notes if note]
 
 
 def _discover(root: Path, given: dict[str, Path], iou_type: str, problems: list[Problem]) -> dict[str, Path]:
@@ -147,8 +140,11 @@ def _looks_like_coco(file: Path) -> bool:
 
 
 def _split_of(relative: Path) -> str | None:
-    """From the file's name, or else from its nearest folder that names one split."""
-    return next(filter(None, map(split_named_in, [relative.stem, *relative.parts[-2::-1]])), None)
+    return split_named_in(relative.stem) or split_of(relative)
+
+
+def recognises(survey: Survey) -> bool:
+    return any(map(_looks_like_coco, survey.files(".json")))
 
 
 class _Locator:
@@ -187,8 +183,5 @@ class _Locator:
     def measure(self, name: str) -> tuple[int, int]:
         plain = next((folder / name for folder in self._folders if (folder / name).is_file()), None)
         searched = (finder.root / found for finder in self._finders if (found := finder.find(name)))
-        try:
-            path = plain or next(searched, None)
-            return upright_size(path) if path else (0, 0)
-        except UnreadableImage:
-            return 0, 0  # the checks report it
+        path = plain or next(searched, None)
+        return measured(path) if path else (0, 0)
