@@ -1,0 +1,185 @@
+"""Where a YOLO or Darknet set keeps its images and class names, whatever machine its paths were written on."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from runner.config.source import MAX_CONFIG_BYTES
+from runner.data.listing import Finder, is_image_name, walk_files
+from runner.data.readers.boxes import Labelled
+from runner.data.readers.survey import Survey, split_of, start_of
+from runner.data.splits import SPLIT_NAMES
+from runner.errors import UserError, some
+from runner.text import class_name, read_text
+
+NAME_FILES = ("classes.txt", "obj.names", "classes.names", "_darknet.labels", ".names")
+_MAX_LIST_BYTES = 2**30
+
+
+@dataclass
+class Layout:
+    root: Path
+    images: dict[str, list[str]] = field(default_factory=dict)  # by split: relative to the root, or absolute
+    classes: list[str] | None = None
+    keypoints: list[str] = field(default_factory=list)
+    values_a_point: int = 3
+    twins: list[int] | None = None
+
+
+def descriptions_in(survey: Survey) -> list[Path]:
+    """Ultralytics' YAML files, or else Darknet's .data files."""
+    wanted = {(".yaml", ".yml"): rb"\b(names|nc)\W*:", (".data",): rb"\b(names|classes)\s*="}
+    for suffixes, mark in wanted.items():
+        starts = {file: start_of(file, 2**16) for file in survey.files(*suffixes)}
+        if found := [
+            f
+            for f, text in starts.items()
+            if re.search(mark, text) and re.search(rb"\b(train|val|valid)\W*[:=]", text, re.I)
+        ]:
+            return [file for file in found if len(file.parts) == len(found[0].parts)]
+    return []
+
+
+def layout_of(root: Path, found: Labelled) -> Layout:
+    survey = Survey(root)
+    described = descriptions_in(survey)
+    if len({file.read_bytes() for file in described}) > 1:
+        raise UserError(f"{root} has several YOLO descriptions: {some(described)}. Give one as data.root.")
+    if not described and not root.is_dir():
+        raise UserError(f"{root} is neither a folder nor a YOLO description with train and names.")
+    layout = Layout(root if root.is_dir() else root.parent)
+    if described:
+        _follow(described[0], layout, found)
+    else:
+        for name in filter(is_image_name, walk_files(root)):
+            layout.images.setdefault(split_of(name) or "", []).append(name)
+    if layout.classes is None and (lists := survey.files(*NAME_FILES)):
+        options = {tuple(_names_in(file)) for file in lists}
+        if len(options) > 1:
+            raise UserError(f"These lists of classes disagree: {some(lists)}. Keep one.")
+        layout.classes = _checked(list(options.pop()), lists[0])
+    return layout
+
+
+def _follow(file: Path, layout: Layout, found: Labelled) -> None:
+    """Only paths and names are taken from it: a `download` is never run."""
+    settings = _settings(file)
+    names = settings.get("names")
+    if isinstance(names, str) and (listed := _located(names, [file.parent, layout.root])) and listed.is_file():
+        names = _names_in(listed)
+    if isinstance(names, dict):
+        if sorted(names, key=lambda key: (len(key), key)) != list(map(str, range(len(names)))):
+            raise UserError(f"{file}: names must be numbered from 0 with no gap, but has {some(list(names), 10)}.")
+        names = [names[str(index)] for index in range(len(names))]
+    count = str(settings.get("nc") or settings.get("classes") or "")
+    if isinstance(names, list):
+        layout.classes = _checked(names, file)
+        if count.isdecimal() and int(count) != len(names):
+            raise UserError(f"{file} says that there are {count} classes, but names {len(names)}. Mend one of the two.")
+    _poses(settings, file, layout)
+
+    home = settings.get("path") if isinstance(settings.get("path"), str) else ""
+    elsewhere = [file.parent / os.path.expanduser(str(home).replace("\\", "/")), file.parent]
+    leads_to: dict[Path, str] = {}
+    for key, places in settings.items():
+        for written in (places if isinstance(places, list) else [places]) if key in SPLIT_NAMES else ():
+            if not isinstance(written, str) or written in ("", "null", "~"):
+                continue
+            # In the folder first: Roboflow's ../train/images may well exist, in the set that lies beside this one.
+            own = [base for base in elsewhere if Path(os.path.normpath(base)).is_relative_to(layout.root)]
+            place = _located(written, [*own, layout.root], elsewhere)
+            if place is None and SPLIT_NAMES[key] == "train":
+                raise UserError(f"{file}: {key} is {written!r}, but there is no such folder or list in {layout.root}.")
+            if place is None:
+                found.note("split(s) are named but not there", f"{file.name}: {key}: {written}")
+            elif _parts(leads_to.setdefault(place, written)) != _parts(written):
+                raise UserError(f"{file}: {leads_to[place]!r} and {written!r} both lead to {place}. Mend the paths.")
+            else:
+                layout.images.setdefault(SPLIT_NAMES[key], []).extend(_images_at(place, layout.root, elsewhere, found))
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    text = read_text(file, MAX_CONFIG_BYTES)
+    if file.suffix.lower() == ".data":
+        pairs = (line.partition("=") for line in text.splitlines() if not line.lstrip().startswith("#"))
+        return {key.strip().lower(): value.strip() for key, _, value in pairs}
+    try:
+        settings = yaml.load(text, yaml.BaseLoader)  # all as text, so that the classes `no` and `1` keep their names
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:300]}") from error
+    if not isinstance(settings, dict):
+        raise UserError(f"{file} must hold `key: value` lines.")
+    return {key.lower(): value for key, value in settings.items()}
+
+
+def _poses(settings: dict[str, Any], file: Path, layout: Layout) -> None:
+    def whole_numbers(key: str) -> list[int]:
+        values = settings.get(key) or []
+        if not isinstance(values, list) or not all(isinstance(v, str) and v.isdecimal() and len(v) < 5 for v in values):
+            raise UserError(f"{file}: {key} must be a list of whole numbers.")
+        return list(map(int, values))
+
+    if not (shape := whole_numbers("kpt_shape")):
+        return
+    if len(shape) != 2 or shape[1] not in (2, 3):
+        raise UserError(f"{file}: kpt_shape must be the number of keypoints, and then 2 or 3.")
+    layout.keypoints, layout.values_a_point = list(map(str, range(shape[0]))), shape[1]
+    named = settings.get("kpt_names")
+    named = next(iter(named.values()), None) if isinstance(named, dict) else named
+    if isinstance(named, list) and len(named) == shape[0] and all(isinstance(name, str) for name in named):
+        layout.keypoints = named
+    if twins := whole_numbers("flip_idx"):
+        if sorted(twins) != list(range(shape[0])) or any(twins[twin] != point for point, twin in enumerate(twins)):
+            raise UserError(f"{file}: flip_idx must pair up the {shape[0]} keypoints, counting from 0.")
+        layout.twins = twins
+
+
+def _parts(written: str) -> list[str]:
+    return [part for part in written.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+
+
+def _located(written: str, near: list[Path], far: list[Path] | None = None) -> Path | None:
+    """The longest end of the path that exists in a `near` folder. Before any folder is dropped, the path as written."""
+    parts = _parts(written)
+    whole = [base / os.path.expanduser(written.replace("\\", "/")) for base in far or ()]
+    ends = [[base.joinpath(*parts[start:]) for base in near] for start in range(max(1, len(parts)))]
+    options = [*ends[0], *whole, *(place for shorter in ends[1:] for place in shorter)]
+    return next((Path(os.path.normpath(place)) for place in options if os.path.exists(place)), None)
+
+
+def _images_at(place: Path, root: Path, far: list[Path], found: Labelled) -> list[str]:
+    def named(file: Path) -> str:
+        return str(file.relative_to(root) if file.is_relative_to(root) else file)
+
+    if place.is_dir():
+        prefix = "" if place == root else f"{named(place)}/"
+        return [prefix + name for name in walk_files(place) if is_image_name(name)]
+    finder, images = Finder(root), []
+    folders: dict[str, Path | None] = {}
+    for number, line in enumerate(read_text(place, _MAX_LIST_BYTES).splitlines(), 1):
+        if line := line.strip().strip('"').replace("\\", "/"):
+            folder, _, name = line.rpartition("/")
+            if folder not in folders:
+                folders[folder] = _located(folder or ".", [place.parent, root], [place.parent, *far])
+            file = home / name if (home := folders[folder]) else None
+            if image := named(file) if file and os.path.isfile(file) else finder.find(line):
+                images.append(image)
+            else:
+                found.note("listed image(s) are not there, and are left out", f"{place.name}, line {number}")
+    return list(dict.fromkeys(images))
+
+
+def _names_in(file: Path) -> list[str]:
+    return [line for line in map(str.strip, read_text(file, MAX_CONFIG_BYTES).splitlines()) if line]
+
+
+def _checked(names: list[Any], file: Path) -> list[str]:
+    if not names or not all(isinstance(name, str) and name.strip() for name in names):
+        raise UserError(f"{file} must give each class a name.")
+    names = list(map(class_name, names))
+    last = {name: place for place, name in enumerate(names)}  # as for COCO's categories
+    return [name if last[name] == place else f"{name} ({place})" for place, name in enumerate(names)]
