@@ -1,0 +1,122 @@
+"""Reads LabelMe's JSON files."""
+
+import base64
+import hashlib
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.coco import masks
+from runner.coco.json_file import load_json
+from runner.data.images import read_image
+from runner.data.readers.boxes import NO_IMAGE, ROTATED, Labelled, Record, an_object, as_source, hull, measured, number
+from runner.data.readers.downloads import download_folder
+from runner.data.readers.sidecars import Sidecars
+from runner.data.readers.survey import Survey, split_of, start_of
+from runner.data.splits import Source
+from runner.data.stores import Blob
+from runner.errors import UserError
+from runner.storage.files import write_atomically
+from runner.text import class_name
+
+_SHAPES = "polygon rectangle circle mask rotation oriented_rectangle point points line linestrip".split()  # noqa: SIM905
+_CIRCLE_POINTS = 32  # a multiple of four, so that its hull is exact
+
+
+def recognises(survey: Survey) -> bool:
+    return any(re.search(rb'"(shapes"\s*:\s*\[|imageData"\s*:)', start_of(file)) for file in survey.files(".json"))
+
+
+def labelme(root: str, iou_type: str) -> Source:
+    files = Sidecars(Path(root), ".json")
+
+    def read(found: Labelled) -> None:
+        for label in files.labels:
+            document = load_json(files.root / label)
+            if not isinstance(document, dict) or not isinstance(document.get("shapes"), list):
+                found.note("JSON file(s) are not LabelMe's, and are left out", label)
+            elif image := files.image_of(label, str(document.get("imagePath") or "")) or _embedded(document, label):
+                size = [number(document.get(key) or 0, f"{root}/{label}", key) for key in ("imageWidth", "imageHeight")]
+                size = size if all(size) else list(measured(files.root / image))
+                found.add(split_of(label), image, size, _objects(document["shapes"], label, root, size, found))
+            else:
+                found.note(NO_IMAGE, label)
+
+    return as_source(files.read("labelme", read), files.root, iou_type)
+
+
+def _decoded(text: Any, place: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{place}: its embedded picture is not base64 ({error}).") from error
+
+
+def _embedded(document: dict[str, Any], label: str) -> str | None:
+    """The copy of the image that the file holds, put into the cache. Its name keeps the files' order."""
+    if not document.get("imageData"):
+        return None
+    content = _decoded(document["imageData"], label)
+    file = (
+        download_folder()
+        / "indexes/embedded"
+        / f"{os.path.splitext(label)[0]}-{hashlib.sha256(content).hexdigest()[:16]}"
+    )
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, content)
+    return str(file)
+
+
+def _objects(shapes: list[Any], file: str, root: str, size: list[float], found: Labelled) -> list[Record]:
+    """The shapes of one label and group are one object."""
+    objects: dict[object, Record] = {}
+    for index, shape in enumerate(shapes, 1):
+        place = f"{file}, shape {index}"
+        where = f"{root}/{place}"
+        points = shape.get("points") if isinstance(shape, dict) else None
+        if not isinstance(points, list) or not all(isinstance(point, list) and len(point) == 2 for point in points):
+            raise UserError(f"{where} has no list of points, each an x and a y.")
+        if shape.get("label") is None or not (label := class_name(str(shape["label"]))):
+            raise UserError(f"{where} has no label.")
+        kind, flat = shape.get("shape_type") or "polygon", [number(v, where, "a point") for p in points for v in p]
+        if kind not in _SHAPES:
+            raise UserError(f"{where} has the shape_type {str(kind)[:40]!r}, which is none of {', '.join(_SHAPES)}.")
+        if not (outline := _outline(kind, flat)):
+            found.note("shape(s) have no area, such as points and lines, and are left out", place)
+            continue
+        if kind in ("rotation", "oriented_rectangle"):
+            found.note(ROTATED, place)
+        one = an_object(place, label, hull(outline), segmentation=[outline], iscrowd=shape.get("difficult") is True)
+        if kind == "mask" and shape.get("mask") and all(size):
+            one["segmentation"] = _painted(_decoded(shape["mask"], where), where, one["bbox"], size)
+        is_part = shape.get("group_id") is not None and kind != "mask"
+        whole = objects.setdefault((label, str(shape["group_id"])) if is_part else index, one)
+        if whole is not one:
+            whole["segmentation"].append(outline)
+            whole["bbox"] = hull([value for part in whole["segmentation"] for value in part])
+    return list(objects.values())
+
+
+def _outline(kind: str, points: list[float]) -> list[float]:
+    if kind in ("rectangle", "mask") and len(points) in (4, 8):
+        x, y, width, height = hull(points)
+        return [x, y, x + width, y, x + width, y + height, x, y + height]
+    if kind == "circle" and len(points) == 4:  # its centre, and a point on it
+        radius, angles = math.dist(points[:2], points[2:]), np.linspace(0, 2 * np.pi, _CIRCLE_POINTS, endpoint=False)
+        return (points[:2] + radius * np.column_stack([np.cos(angles), np.sin(angles)])).ravel().tolist()
+    return points if kind in ("polygon", "rotation", "oriented_rectangle") and len(points) >= 6 else []
+
+
+def _painted(picture: bytes, place: str, box: list[float], size: list[float]) -> Record:
+    """A mask shape holds a picture of its box."""
+    patch, (width, height) = read_image(Blob(place, picture), 1)[0].numpy() > 0, map(int, size)
+    rows, columns = np.nonzero(patch)
+    rows, columns = rows + int(box[1]), columns + int(box[0])
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    whole = np.zeros((height, width), dtype=bool)
+    whole[rows[inside], columns[inside]] = True
+    return masks.encode(whole)

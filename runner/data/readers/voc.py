@@ -1,0 +1,107 @@
+"""Reads Pascal VOC's XML files. Corners are taken as written, with no shift by one pixel."""
+
+import math
+import os
+import re
+from pathlib import Path
+from xml.etree import ElementTree
+
+from runner.data.readers.boxes import (
+    NO_IMAGE,
+    ROTATED,
+    Labelled,
+    Record,
+    an_object,
+    as_source,
+    hull,
+    number,
+    turned_corners,
+)
+from runner.data.readers.sidecars import MAX_SIDECAR_BYTES, Sidecars
+from runner.data.readers.survey import Survey, split_of, start_of
+from runner.data.splits import SPLIT_NAMES, Source
+from runner.errors import UserError
+from runner.text import class_name, read_text
+
+_LIST = re.compile(r"(?i)(.*?)imagesets/(?:main/)?(train|val|valid|validation|test|trainval)\.txt")
+
+
+def recognises(survey: Survey) -> bool:
+    return any(re.search(rb"<annotation[\s>]", start_of(file)) for file in survey.files(".xml"))
+
+
+def voc(root: str, iou_type: str) -> Source:
+    files = Sidecars(Path(root), ".xml")
+    lists = [match for name in files.files if (match := _LIST.fullmatch(name))]
+
+    def read(found: Labelled) -> None:
+        listed = _listed(files.root, lists)
+        for label in files.labels:
+            annotation = _parsed(files.root / label)
+            if annotation.tag != "annotation":
+                found.note("XML file(s) are not VOC's, and are left out", label)
+            elif image := files.image_of(label, annotation.findtext("filename") or ""):
+                where = f"{root}/{label}"
+                size = [number(annotation.findtext(f"size/{side}") or 0, where, side) for side in ("width", "height")]
+                objects = [
+                    _object(one, f"{label}, object {index}", root, found)
+                    for index, one in enumerate(annotation.findall("object"), 1)
+                ]
+                home = max((home for home in listed if label.startswith(home)), key=len, default=None)
+                stem = os.path.splitext(os.path.basename(label))[0]
+                for split in [split_of(label)] if home is None else listed[home].pop(stem, [""]):
+                    found.add(split, image, size, objects)
+            else:
+                found.note(NO_IMAGE, label)
+        found.note(
+            "listed image(s) have no labels or no file, and are left out", *(n for own in listed.values() for n in own)
+        )
+
+    return as_source(files.read("voc", read, (match.string for match in lists)), files.root, iou_type)
+
+
+def _listed(root: Path, lists: list[re.Match[str]]) -> dict[str, dict[str, list[str]]]:
+    """For the folder of each ImageSets, every name's splits. trainval counts for the names that train and val lack."""
+    listed: dict[str, dict[str, list[str]]] = {}
+    for match in sorted(lists, key=lambda match: match.group(2).lower() == "trainval"):
+        own, split = listed.setdefault(match.group(1), {}), SPLIT_NAMES.get(match.group(2).lower())
+        for line in filter(None, map(str.strip, read_text(root / match.string, MAX_SIDECAR_BYTES).splitlines())):
+            name = re.sub(r"(?i)\.(jpe?g|png|bmp|xml)$|\s+-?[01]$", "", line.replace("\\", "/").rpartition("/")[2])
+            splits = own.setdefault(name, [])
+            if (split or "train") not in splits and (split or "val" not in splits):
+                splits.append(split or "train")
+    return {home: own for home, own in listed.items() if own}
+
+
+def _parsed(file: Path) -> ElementTree.Element:
+    text = read_text(file, MAX_SIDECAR_BYTES)
+    if "<!ENTITY" in text:
+        raise UserError(f"{file} defines XML entities, which are never expanded. Write their values out.")
+    try:
+        return ElementTree.fromstring(re.sub(r"^\s*<\?xml[^>]*>", "", text))
+    except ElementTree.ParseError as error:
+        raise UserError(f"{file} is not valid XML: {error}.") from error
+
+
+def _object(element: ElementTree.Element, place: str, root: str, found: Labelled) -> Record:
+    def values(box: str, names: str) -> list[float]:
+        return [
+            number((element.findtext(f"{box}/{n}") or "").strip(), f"{root}/{place}", f"<{n}>") for n in names.split()
+        ]
+
+    if not (label := class_name(element.findtext("name") or "")):
+        raise UserError(f"{root}/{place} has no <name>.")
+    more: Record = {"iscrowd": (element.findtext("difficult") or "").strip().lower() in ("1", "1.0", "true")}
+    if (polygon := element.find("polygon")) is not None and polygon.find("x1") is not None:  # Roboflow's
+        more["segmentation"] = [values("polygon", " ".join(f"x{n} y{n}" for n in range(1, len(polygon) // 2 + 1)))]
+    if element.find("robndbox") is not None:  # roLabelImg's
+        found.note(ROTATED, place)
+        return an_object(place, label, hull(turned_corners(*values("robndbox", "cx cy w h angle"))), **more)
+    corners = values("bndbox", "xmin ymin xmax ymax")
+    if corners[0] > corners[2] or corners[1] > corners[3]:
+        found.note("box(es) have their corners swapped, which is undone", place)
+    x, y, width, height = box = hull(corners)
+    if degrees := number(element.findtext("attributes/attribute[name='rotation']/value") or 0, place, "rotation") % 360:
+        found.note(ROTATED, place)  # CVAT's
+        box = hull(turned_corners(x + width / 2, y + height / 2, width, height, math.radians(degrees)))
+    return an_object(place, label, box, **more)
