@@ -48,6 +48,20 @@ class Blob:
         return self.name
 
 
+def key_of(file: ImageFile) -> int:
+    with file.open("rb") as stream:
+        start, size = stream.read(_PIECE), stream.seek(0, os.SEEK_END)
+        # In a compressed file a change moves all that follows. Raw pixels can differ anywhere alone.
+        if size <= 4 * _PIECE or not start.startswith(_COMPRESSED):
+            stream.seek(0)
+            return content_key(stream.read())
+        pieces = [start, size.to_bytes(8, "big")]
+        for place in (size // 2, size - _PIECE):
+            stream.seek(place)
+            pieces.append(stream.read(_PIECE))
+        return content_key(b"".join(pieces))
+
+
 class Store(ABC):
     names: Names
     white: int | None = None  # the value of its 16-bit images that is white, if not the highest
@@ -91,19 +105,12 @@ class Store(ABC):
 
         return list(in_threads(hashed, range(len(self))))
 
+    def remember_keys(self, keys: np.ndarray) -> None:
+        self._keys = keys
+
     def _content_key(self, index: int) -> int:
         try:
-            with self.file(index).open("rb") as stream:
-                start, size = stream.read(_PIECE), stream.seek(0, os.SEEK_END)
-                # In a compressed file a change moves all that follows. Raw pixels can differ anywhere alone.
-                if size <= 4 * _PIECE or not start.startswith(_COMPRESSED):
-                    stream.seek(0)
-                    return content_key(stream.read())
-                pieces = [start, size.to_bytes(8, "big")]
-                for place in (size // 2, size - _PIECE):
-                    stream.seek(place)
-                    pieces.append(stream.read(_PIECE))
-                return content_key(b"".join(pieces))
+            return key_of(self.file(index))
         except OSError:  # the checks report it
             return content_key(os.fsencode(self.names[index]))
 

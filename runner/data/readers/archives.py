@@ -1,0 +1,164 @@
+"""Unpacks a zip or a tar into the cache, once."""
+
+import bz2
+import gzip
+import hashlib
+import logging
+import lzma
+import os
+import re
+import shutil
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from filelock import FileLock
+
+from runner.data.listing import entries, is_litter
+from runner.data.readers.downloads import download_folder
+from runner.errors import UserError, explained
+
+log = logging.getLogger(__name__)
+
+MAX_EXPANSION, FREE_BYTES = 100, 2**28  # an archive may unpack to that many times its size, or to this much
+MAX_MEMBERS = 20_000_000
+_COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
+TARS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+
+
+def lone_archive(root: Path) -> Path | None:
+    """The archive that `root` is, or that is all the data in it."""
+    inside = (
+        [Path(e.path) for e in entries(root) if not e.name.lower().endswith((".txt", ".md"))]
+        if root.is_dir()
+        else [root]
+    )
+    is_one = len(inside) == 1 and inside[0].is_file()
+    if is_one and inside[0].name.lower().endswith((".7z", ".rar")):
+        raise UserError(f"{inside[0]} is not a zip or tar file. Unpack it first.")
+    return inside[0] if is_one and inside[0].name.lower().endswith((".zip", *TARS)) else None
+
+
+def unpacked(archive: Path) -> Path:
+    def unpack(folder: Path) -> None:
+        budget = _Budget(archive)
+        folder.mkdir()
+        for name, size, opener in (_zip_members if archive.suffix.lower() == ".zip" else _tar_members)(archive):
+            budget.take(size)
+            parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+            if ".." in parts or any(re.match(r"[A-Za-z]:", part) for part in parts):
+                raise UserError(f"{archive} has the member {name!r}, which would land outside its folder.")
+            if parts and not any(map(is_litter, parts)):
+                file = folder.joinpath(*parts)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with opener() as source, file.open("wb") as target:
+                    shutil.copyfileobj(source, target)
+
+    return _once(archive, "", unpack)
+
+
+def plain_tar(archive: Path) -> Path:
+    """The tar itself, or its copy without compression."""
+    with archive.open("rb") as stream:
+        opener: Any = _COMPRESSED.get(stream.read(2))
+        if stream.read(260)[-5:] == b"ustar":  # the first member's name only looks like a mark
+            opener = None
+
+    def unpack(file: Path) -> None:
+        budget = _Budget(archive)
+        with opener(archive) as source, file.open("wb") as target:
+            while piece := source.read(2**22):
+                budget.take(len(piece))
+                target.write(piece)
+
+    return _once(archive, ".tar", unpack) if opener else archive
+
+
+def stamp_of(file: Path) -> str:
+    """Changes when the file is replaced or edited."""
+    status = file.stat()
+    facts = ascii((os.path.realpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+
+@contextmanager
+def reading(archive: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        zipfile.BadZipFile,
+        tarfile.TarError,
+        zlib.error,
+        lzma.LZMAError,
+        EOFError,
+        OSError,
+        RuntimeError,
+        KeyError,
+    ) as error:
+        if explained(error) is not error:
+            raise
+        why = "It has a password" if "password" in str(error) else f"It is damaged or cut short ({error})"
+        raise UserError(f"Cannot unpack {archive}. {why}.") from error
+
+
+def _once(archive: Path, suffix: str, unpack: Callable[[Path], None]) -> Path:
+    result = download_folder() / "unpacked" / f"{stamp_of(archive)}{suffix}"
+    result.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{result}.lock"):  # ranks and parallel jobs arrive together
+        if not result.exists():
+            log.info(f"Unpacking {archive} to {result}, once.")
+            draft = Path(f"{result}.part")
+            shutil.rmtree(draft, ignore_errors=True)
+            try:
+                draft.mkdir()
+                with reading(archive):
+                    unpack(draft / "content")
+                os.rename(draft / "content", result)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return result
+
+
+class _Budget:
+    def __init__(self, archive: Path) -> None:
+        self._archive, self._members = archive, 0
+        self._left = max(FREE_BYTES, MAX_EXPANSION * archive.stat().st_size)
+
+    def take(self, size: int) -> None:
+        self._left, self._members = self._left - size, self._members + 1
+        if self._left < 0 or self._members > MAX_MEMBERS:
+            raise UserError(
+                f"{self._archive} unpacks to over {MAX_EXPANSION} times its size, or has over {MAX_MEMBERS:,} files, "
+                "which is the limit. If you trust it, unpack it yourself."
+            )
+
+
+_Member = tuple[str, int, Callable[[], IO[bytes]]]
+
+
+def _zip_members(archive: Path) -> Iterator[_Member]:
+    try:
+        opened = zipfile.ZipFile(archive, metadata_encoding="utf-8")  # macOS and Linux write it without saying so
+    except UnicodeDecodeError:
+        opened = zipfile.ZipFile(archive)
+    with opened:
+        _Budget(archive).take(sum(member.file_size for member in opened.infolist()))  # none gives more than it states
+        for member in opened.infolist():
+            if not member.filename.endswith(("/", "\\")):
+                yield member.filename, member.file_size, lambda member=member: opened.open(member)  # type: ignore[misc]
+
+
+def _tar_members(archive: Path) -> Iterator[_Member]:
+    with tarfile.open(archive) as opened:
+        links = 0
+        for member in opened:
+            links += member.issym()
+            if member.isfile() or member.islnk():
+                size = opened.getmember(member.linkname).size if member.islnk() else member.size
+                yield member.name, size, lambda member=member: opened.extractfile(member)  # type: ignore[misc]
+    if links:
+        log.warning(f"{links} symbolic link(s) in {archive} are left out.")

@@ -1,0 +1,160 @@
+"""Reads Parquet files with embedded images, as the Hugging Face Hub stores sets, in place."""
+
+import json
+import mmap
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runner import extras
+from runner.data.readers.memo import remembered
+from runner.data.readers.shard_sets import labelled_source, shards_by_split
+from runner.data.readers.survey import Survey
+from runner.data.shards import ShardIndex, ShardStore
+from runner.data.splits import Source
+from runner.data.stores import Blob
+from runner.errors import Problem, UserError, nearest, some
+from runner.text import class_name
+
+OBJECT_LABELS = ("category", "categories", "label", "labels", "category_id", "class")
+_LABELS = ("label", "labels", "class", "fine_label", "category", "target", "cls")
+_KEPT_MB = 256
+
+
+def recognises(survey: Survey) -> bool:
+    return any(not has_objects(file) for file in survey.files(".parquet")[:1])
+
+
+def has_objects(file: Path) -> bool:
+    with _opened(file) as shard:
+        return "objects" in shard.schema_arrow.names
+
+
+def parquet(root: str, label_column: str | None) -> Source:
+    return labelled_source(*read_splits(Path(root), label_column))
+
+
+def read_splits(
+    root: Path, column: str | None
+) -> tuple[dict[str, tuple[ShardStore, list[Any]]], list[str] | None, list[Problem]]:
+    """Each split's images with their values of the column, and the names of its classes if the files have them."""
+    problems: list[Problem] = []
+    parts, names, packed = {}, set(), 0
+    for split, files in shards_by_split(root, (".parquet",), problems).items():
+        if len({file.parent for file in files}) > 1 and len({file.name for file in files}) < len(files):
+            folders = sorted({str(file.parent) for file in files})
+            raise UserError(f"{root} holds several sets: {some(folders)}. Give one of them as data.root.")
+        indexes = {f: remembered(("parquet", str(f)), [f], partial(_index, f, column), repr(column)) for f in files}
+        store = ShardStore.of(indexes, _RowGroups())
+        parts[split] = store, [label for index in indexes.values() for label in index["labels"]]
+        names |= {tuple(index["classes"] or ()) for index in indexes.values()}
+        packed += int(store.places["size"][store.places["part"] >= 0].sum())
+    if len(names) > 1:
+        raise UserError(f"The Parquet files of {root} have different lists of classes.")
+    if packed > _KEPT_MB * 2**20:
+        message = (
+            f"The images in {root} are compressed in row groups, so reading one unpacks all of its group, which is "
+            "slow. Rewrite the files with compression='none' to load as fast as from a folder."
+        )
+        problems.append(Problem("warning", message))
+    return parts, list(names.pop()) or None, problems
+
+
+@contextmanager
+def _opened(file: Path) -> Iterator[Any]:
+    arrow = extras.require("pyarrow", "parquet", "Reading Parquet files")
+    try:
+        with extras.require("pyarrow.parquet", "parquet", "").ParquetFile(file) as shard:
+            yield shard
+    except (arrow.ArrowException, OSError) as error:
+        raise UserError(f"{file} is not a whole Parquet file: {str(error).splitlines()[0]}") from error
+
+
+def _image_column(shard: Any, file: Path) -> str:
+    """The path of the one leaf that holds the images' bytes."""
+    leaves = [
+        leaf.path for leaf in shard.schema if leaf.physical_type == "BYTE_ARRAY" and leaf.converted_type == "NONE"
+    ]
+    leaves = [path for path in leaves if path.partition(".")[0] in ("image", "img")] or leaves
+    if len(leaves) != 1 or leaves[0].count(".") > 1:
+        raise UserError(
+            f"{file} must have one column of embedded images, but has {some(shard.schema_arrow.names, 10)}."
+        )
+    return leaves[0]
+
+
+def _images_of(shard: Any, column: str, group: int) -> Any:
+    return shard.read_row_group(group, [column], use_threads=False).flatten().column(0)
+
+
+def _index(file: Path, wanted: str | None) -> dict[str, Any]:
+    with (
+        _opened(file) as shard,
+        file.open("rb") as stream,
+        mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as raw,
+    ):
+        names, column, index = shard.schema_arrow.names, _image_column(shard, file), ShardIndex()
+        label = wanted or next((name for name in _LABELS if name in names), None)
+        if label not in names:
+            hint = nearest(wanted or "", names)
+            raise UserError(f"{file} has no label column among {some(names, 10)}.{hint} Set data.label_column.")
+        leaf, count = [leaf.path for leaf in shard.schema].index(column), 0
+        for group in range(shard.num_row_groups):
+            chunk = shard.metadata.row_group(group).column(leaf)
+            at = start = chunk.dictionary_page_offset or chunk.data_page_offset
+            for row, value in enumerate(_images_of(shard, column, group)):
+                count, content = count + 1, value.as_py()
+                if not content:
+                    raise UserError(f"{file}, row {count} has no embedded image. Paths to images are not followed.")
+                # Where the bytes lie whole in the file, they are read straight from there.
+                found = raw.find(content, at, at + len(content) + 2**14) if chunk.compression == "UNCOMPRESSED" else -1
+                at = found + len(content) if found >= start else at
+                name = f"{file.name}, row {count}"
+                index.add(name, Blob(name, content), len(content), *((found,) if found >= 0 else (row, group)))
+        labels = shard.read([label]).column(0).to_pylist()
+        return index.plain() | {"labels": labels, "classes": _class_names(shard.schema_arrow.metadata, str(label))}
+
+
+def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str] | None:
+    """Those of the column's ClassLabel, which may lie inside a list or among an object's fields."""
+    try:
+        waiting = [json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]]
+    except (KeyError, TypeError, ValueError):
+        return None
+    for feature in waiting:
+        if isinstance(feature, dict) and isinstance(feature.get("names"), list):
+            names = [class_name(str(name)) for name in feature["names"]]
+            return (
+                [name if names.count(name) == 1 else f"{name} ({place})" for place, name in enumerate(names)]
+                if len(set(names)) < len(names)
+                else names
+            )
+        inner = [feature.get(key) for key in ("feature", *OBJECT_LABELS)] if isinstance(feature, dict) else feature
+        waiting += inner if isinstance(inner, list) else []
+    return None
+
+
+class _RowGroups:
+    """Keeps the row groups that this process read last."""
+
+    def __init__(self) -> None:
+        self._kept: OrderedDict[tuple[Path, int], Any] = OrderedDict()
+        self._bytes, self._lock = 0, threading.Lock()
+
+    def __call__(self, file: Path, group: int, row: int) -> bytes:
+        with self._lock:
+            if (file, group) not in self._kept:
+                with _opened(file) as shard:
+                    self._kept[file, group] = _images_of(shard, _image_column(shard, file), group)
+                self._bytes += self._kept[file, group].nbytes
+            self._kept.move_to_end((file, group))
+            while len(self._kept) > 1 and self._bytes > _KEPT_MB * 2**20:
+                self._bytes -= self._kept.popitem(last=False)[1].nbytes
+            return self._kept[file, group][row].as_py()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _RowGroups, ()

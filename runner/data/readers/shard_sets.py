@@ -1,0 +1,72 @@
+"""What WebDataset and Parquet share: finding a set's shards, and making splits from their labels."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.data.listing import walk_files
+from runner.data.photos import PhotoSplit
+from runner.data.readers.boxes import placed
+from runner.data.readers.sheet import whole_number
+from runner.data.readers.survey import split_of
+from runner.data.splits import Source, sorted_classes, split_named_in
+from runner.data.stores import Store
+from runner.data.tags import TagSplit
+from runner.errors import Problem, UserError
+from runner.text import class_name
+
+
+def shards_by_split(root: Path, suffixes: tuple[str, ...], problems: list[Problem]) -> dict[str, list[Path]]:
+    """A shard's split is in its name, or else in its folder's."""
+    top, names = (root, walk_files(root)) if root.is_dir() else (root.parent, [root.name] * root.exists())
+    found: dict[str, list[Path]] = {}
+    for name in (name for name in names if name.lower().endswith(suffixes)):
+        found.setdefault(split_named_in(Path(name).name) or split_of(name) or "", []).append(top / name)
+    if not found:
+        raise UserError(f"There is no {suffixes[0]} file in {root}.")
+    return placed(found, root, problems, lambda files: (file.name for file in files))
+
+
+def labelled_source(
+    parts: Mapping[str, tuple[Store, Sequence[Any]]], names: list[str] | None, problems: list[Problem]
+) -> Source:
+    """A label is a name, a number, or a list of those. With `names`, a number is a place among them."""
+    are_tags = any(isinstance(label, list) for _, labels in parts.values() for label in labels)
+    known: dict[Any, str | None] = {}
+
+    def name_of(label: Any, store: Store, index: int) -> str | None:
+        if isinstance(label, dict | list | bytes):
+            raise UserError(f"{store.names[index]} has the label {str(label)[:60]}, which is no name or number.")
+        if label not in known:
+            text = "" if label is None else whole_number(class_name(str(label)))
+            if names and text.isdecimal() and text not in names and int(text) >= len(names):
+                raise UserError(
+                    f"{store.names[index]} has the class {text}, but the names go from 0 to {len(names) - 1}."
+                )
+            is_place = names and text.isdecimal() and int(text) < len(names)
+            known[label] = None if text in ("", "-1", "nan") else names[int(text)] if names and is_place else text
+        return known[label]
+
+    source = Source({}, problems)
+    for split, (store, labels) in parts.items():
+        lists = (label if isinstance(label, list) else [label] for label in labels) if are_tags else ()
+        tags = [[name for one in own if (name := name_of(one, store, i))] for i, own in enumerate(lists)]
+        single = [] if are_tags else [name_of(label, store, index) for index, label in enumerate(labels)]
+        if split == "test" and not any(tags or single):
+            problems.append(Problem("warning", "The test images have no labels, so they are not scored."))
+            continue
+        if None in single:
+            raise UserError(f"{store.names[single.index(None)]} of the {split} split has no label.")
+        used = (
+            sorted_classes(name for own in tags for name in own) if are_tags else sorted_classes(filter(None, single))
+        )
+        classes = list(dict.fromkeys([*(names or ()), *used]))
+        places = {name: place for place, name in enumerate(classes)}
+        targets = np.fromiter((places[name] for name in single if name), np.int64, len(single))
+        made = source.splits[split] = (
+            TagSplit.of(store, tags, classes) if are_tags else PhotoSplit(store, targets, classes)
+        )
+        source.counts[split] = {"images": len(made), "annotations": made.annotation_count()}
+    return source
