@@ -74,6 +74,8 @@ def test_a_table_is_read_alike_once_its_kind_is_recorded():
 def test_no_class_column_is_lost_for_its_name_or_its_gaps():
     header = "file,covid,orchid,scaffold,patientId,kfold"
     assert read(header, "0.jpg,1,0,0,0,1", "1.jpg,0,1,0,1,0", "2.jpg,0,0,1,1,0") == ["covid", "orchid", "scaffold"]
+    with pytest.raises(UserError, match="line 3: c is maybe"):
+        read("file,a,b,c", "0.jpg,1,0,0", "1.jpg,0,1,maybe", "2.jpg,0,0,1", "3.jpg,1,0,0")
     with pytest.raises(UserError, match="line 3: c is na"):
         read("file,a,b,c", "0.jpg,1,0,0", "1.jpg,0,1,NA", "2.jpg,0,0,1")
 

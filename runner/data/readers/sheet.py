@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _HEADERS = {
     "split": ("split subset partition", "set dataset phase isvalid"),
     "group": ("", ""),  # only if it is named
 }
+FILE_HEADERS = " ".join(_HEADERS["file"]).split()
 _TAG_HEADERS = ("tags", "tag", "attributes", "findings", "findinglabels")  # these count if there is no label column
 _MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
 _COUNTER = re.compile(r"(?i:(^|[\W_])k?(id|index|fold))$|[a-z](I[Dd]|Index|Fold)$")  # patient_id, but not covid
@@ -61,7 +63,7 @@ def read_sheet(table: Path, default_split: str, wanted: dict[str, str | None]) -
     splits = SPLIT_NAMES
     if header and "split" in columns:
         values = [cells[columns["split"]].lower() for _, cells in lines[start:] if len(cells) > columns["split"]]
-        name = _plain(header[columns["split"]])
+        name = plain(header[columns["split"]])
         if name == "isvalid":
             splits = _IS_VALID
             if sum(splits.get(value) == "val" for value in values) > len(values) / 2:
@@ -94,9 +96,7 @@ def read_sheet(table: Path, default_split: str, wanted: dict[str, str | None]) -
         rows.append(Row(place, file, whole_number(class_name(label)), split, whole_number(class_name(group)), marked))
     if not rows:
         raise UserError(f"{table} has a header but no rows.")
-    return Sheet(
-        rows, list(one_hot), bool(header and "label" in columns and _plain(header[columns["label"]]) == "tags")
-    )
+    return Sheet(rows, list(one_hot), bool(header and "label" in columns and plain(header[columns["label"]]) == "tags"))
 
 
 def whole_number(cell: str) -> str:
@@ -139,8 +139,8 @@ def _one_hot(lines: Lines, index: int, columns: dict[str, int], listed: str | No
     header, body = lines[index][1], _body(lines, index + 1)
     free = [column for column, name in enumerate(header) if name and column not in columns.values()]
     if listed:
-        names = [_plain(name) for name in listed.split(",")]
-        chosen = [column for column in free if _plain(header[column]) in names]
+        names = [plain(name) for name in listed.split(",")]
+        chosen = [column for column in free if plain(header[column]) in names]
         if len(chosen) < len(names):
             return {}
     else:
@@ -149,7 +149,7 @@ def _one_hot(lines: Lines, index: int, columns: dict[str, int], listed: str | No
             marks = [mark for _, cells in body if (mark := _mark_in(cells, column))]
             known = [mark for mark in marks if not NOT_A_LABEL.fullmatch(mark) and mark not in ("na", "?")]
             numbers_rows = len(set(known)) == len(known) > 2 or _COUNTER.search(header[column])
-            if not numbers_rows and sum(mark in _MARKS or mark == "-1" for mark in known) > 0.9 * len(known):
+            if not numbers_rows and sum(mark in _MARKS or mark == "-1" for mark in known) >= 0.6 * len(known) > 0:
                 chosen.append(column)
     classes = {class_name(header[column]): column for column in chosen}
     if len(classes) < len(chosen):
@@ -157,11 +157,34 @@ def _one_hot(lines: Lines, index: int, columns: dict[str, int], listed: str | No
     return classes if len(classes) > 1 else {}
 
 
-def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[Lines, int, dict[str, int], dict[str, int]]:
-    """The rows, the index of the first with data, each role's column, and in a one-hot table each class's."""
+def rows_under(table: Path, is_header: Callable[[list[str]], bool]) -> tuple[list[str], Lines]:
+    """The first row that is a header, with whichever separator, and the rows below it."""
+    text, readings = _readings(table)
+    for separator, lines in readings.items():
+        for index, (_, cells) in enumerate(lines[:_HEADER_ROWS]):
+            if is_header(cells):
+                return cells, _body(_cells(text, separator, table), index + 1)
+    raise NoColumns(f"{table} has no header that names its columns.")
+
+
+def has_labels(table: Path) -> bool:
+    try:
+        _parse(table, dict.fromkeys(_HEADERS))
+    except UserError as error:
+        return not isinstance(error, NoColumns)
+    return True
+
+
+def _readings(table: Path) -> tuple[str, dict[str, Lines]]:
+    """The text, and its first rows under each separator."""
     text = read_text(table, MAX_TABLE_BYTES)
     top = "".join(io.StringIO(text[: 2**18], newline="").readlines()[: 4 * _HEADER_ROWS])
-    readings = {separator: _cells(top, separator, table, strict=False) for separator in ",;\t|"}
+    return text, {separator: _cells(top, separator, table, strict=False) for separator in ",;\t|"}
+
+
+def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[Lines, int, dict[str, int], dict[str, int]]:
+    """The rows, the index of the first with data, each role's column, and in a one-hot table each class's."""
+    text, readings = _readings(table)
     for separator, lines in readings.items():
         for index, (number, cells) in enumerate(lines[:_HEADER_ROWS]):
             if "label" in (columns := _columns(cells, wanted, f"{table}, line {number}")):
@@ -170,7 +193,7 @@ def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[Lines, int, dict
         for index, (number, cells) in enumerate(lines[:_HEADER_ROWS]):
             if len(cells) > 1 and (columns := _columns(cells, wanted, f"{table}, line {number}", needs_label=False)):
                 every = _cells(text, separator, table)
-                tags = [column for column, name in enumerate(cells) if _plain(name) in _TAG_HEADERS]
+                tags = [column for column, name in enumerate(cells) if plain(name) in _TAG_HEADERS]
                 if len(tags) == 1 and not wanted["label"]:
                     return every, index + 1, columns | {"label": tags[0]}, {}
                 if one_hot := _one_hot(every, index, columns, wanted["label"], f"{table}, line {number}"):
@@ -181,12 +204,12 @@ def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[Lines, int, dict
         if shapes in ({(True, False)}, {(False, True)}):
             file = shapes.pop().index(True)
             start = 0 if any(map(is_image_name, lines[0][1])) else 1
-            if start and any(_plain(name) in _HEADERS["split"][0].split() for name in lines[0][1]):
+            if start and any(plain(name) in _HEADERS["split"][0].split() for name in lines[0][1]):
                 continue  # the other column says that it holds splits, so the labels are missing
             return _cells(text, separator, table), start, {"file": file, "label": 1 - file}, {}
     first = max((lines[0][1] for lines in readings.values() if lines), key=len, default=None)
     if first is None:
-        raise UserError(f"{table} is empty.")
+        raise NoColumns(f"{table} is empty.")
     absent = [
         f"data.{role}_column={name} is not there.{nearest(name, first)}"
         for role, name in wanted.items()
@@ -216,15 +239,15 @@ def _cells(text: str, separator: str, table: Path, strict: bool = True) -> Lines
     return lines
 
 
-def _plain(name: str) -> str:
+def plain(name: str) -> str:
     return re.sub(r"[\W_]+", "", name.casefold())
 
 
 def _columns(header: list[str], wanted: dict[str, str | None], place: str, needs_label: bool = True) -> dict[str, int]:
     matches = {}
     for role, tiers in _HEADERS.items():
-        names = [[_plain(wanted[role] or "")]] if wanted[role] else [tier.split() for tier in tiers]
-        by_tier = ([index for index, cell in enumerate(header) if cell and _plain(cell) in tier] for tier in names)
+        names = [[plain(wanted[role] or "")]] if wanted[role] else [tier.split() for tier in tiers]
+        by_tier = ([index for index, cell in enumerate(header) if cell and plain(cell) in tier] for tier in names)
         matches[role] = next(filter(None, by_tier), [])
     needed = ["file", *["label"] * needs_label, *(role for role in ("split", "group") if wanted[role])]
     if not all(matches[role] for role in needed):

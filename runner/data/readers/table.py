@@ -6,9 +6,11 @@ import numpy as np
 
 from runner.data.listing import Finder, entries
 from runner.data.photos import PhotoSplit
-from runner.data.readers.sheet import NOT_A_LABEL, NoColumns, Row, Sheet, read_sheet
+from runner.data.readers.box_table import holds_boxes
+from runner.data.readers.sheet import NOT_A_LABEL, NoColumns, Row, Sheet, has_labels, read_sheet
+from runner.data.readers.survey import Survey, split_of
 from runner.data.readers.tag_lists import are_lists, separator_of, tags_in
-from runner.data.splits import SPLIT_NAMES, Source, Split, sorted_classes, split_named_in
+from runner.data.splits import SPLIT_NAMES, Source, Split, refuse_near_twins, sorted_classes, split_named_in
 from runner.data.stores import DiskStore, Store
 from runner.data.tags import TagSplit
 from runner.errors import Problem, UserError, some
@@ -31,7 +33,14 @@ def label_table(
     tables = _tables(Path(root), problems)
     if images and not Path(images).is_dir():
         raise UserError(f"data.images={images} is not a folder.")
-    finder = Finder(Path(images) if images else next(iter(tables)).parent)
+    if labels != "single" and (boxes := next(filter(holds_boxes, tables), None)):
+        raise UserError(
+            f"{boxes} has a box in each row. To find the objects, use data=box_table or experiment=detect. To classify "
+            "whole images by it, set data.labels=single."
+        )
+    in_folders = not images and len({table.parent for table in tables}) > 1
+    shared = Finder(Path(images) if images else next(iter(tables)).parent)
+    finders = {split: Finder(table.parent) for table, split in tables.items()} if in_folders else {}
     columns = {"file": file_column, "label": label_column, "split": split_column, "group": group_column}
     sheets: list[Sheet] = []
     for table, split in tables.items():
@@ -44,21 +53,22 @@ def label_table(
     rows, is_multi = _labelled(sheets, labels, problems)
     _refuse_near_twins(rows)
 
-    by_file: dict[str, _Labelled] = {}
+    by_file: dict[tuple[Path, str], _Labelled] = {}
     repeats = 0
     for row, own in rows:
+        finder = finders.get(row.split, shared)
         found = (len(tables) > 1 and _in_split_folder(finder.root, row)) or finder.find(row.file)
         if found is None and not skip_unreadable:
             raise UserError(
                 f"{row.place}: there is no image {row.file!r} in {finder.root}. Mend the name, set data.images to the "
                 "images' folder, or set data.skip_unreadable=true."
             )
-        first, earlier = by_file.setdefault(found or row.file, (row, own))
+        first, earlier = by_file.setdefault((finder.root, found or row.file), (row, own))
         adds = is_multi and row.marked is None and set(own) != set(earlier)  # a row for each of an image's labels
         if (first.split, first.group) != (row.split, row.group) or (set(own) != set(earlier) and not adds):
             raise UserError(_contradiction(row, own, first, earlier, is_multi))
         repeats += first is not row and set(own) <= set(earlier)
-        by_file[found or row.file] = first, tuple(dict.fromkeys([*earlier, *own]))
+        by_file[finder.root, found or row.file] = first, tuple(dict.fromkeys([*earlier, *own]))
     if repeats:
         problems.append(Problem("warning", f"{repeats} row(s) repeat an earlier one, and are left out."))
 
@@ -73,7 +83,7 @@ def label_table(
         if files:
             found_labels = [by_file[file][1] for file in files]
             groups = np.array([by_file[file][0].group for file in files]) if group_column else None
-            store = DiskStore(finder.root, Names(files))
+            store = DiskStore(files[0][0], Names(name for _, name in files))
             splits[split] = (
                 TagSplit.of(store, found_labels, tags, groups) if is_multi else _single(store, found_labels, groups)
             )
@@ -142,7 +152,9 @@ def _tables(root: Path, problems: list[Problem]) -> dict[Path, str]:
         raise UserError(f"{root} is a workbook. Save its sheet as CSV.")
     if root.is_file():
         return {root: "train"}
-    found = [Path(entry.path) for entry in entries(root) if entry.name.lower().endswith((".csv", ".tsv"))]
+    found = _sheets_in(root)
+    if not found and (inside := _in_split_folders(Survey(root))):
+        return inside
     named = {table: SPLIT_NAMES[table.stem.lower()] for table in found if table.stem.lower() in SPLIT_NAMES}
     worded = {table: split for table in found if (split := split_named_in(table.stem)) and split not in named.values()}
     if len(found) > 1:  # train_labels.csv, val_labels.csv
@@ -159,21 +171,31 @@ def _tables(root: Path, problems: list[Problem]) -> dict[Path, str]:
     return {found[0]: "train"}
 
 
+def _sheets_in(folder: Path) -> list[Path]:
+    return [Path(entry.path) for entry in entries(folder) if entry.name.lower().endswith((".csv", ".tsv"))]
+
+
+def _in_split_folders(survey: Survey) -> dict[Path, str]:
+    """Roboflow's _classes.csv, or Hugging Face's metadata.csv, in each split's folder or in the one folder."""
+    tables = {t: split_of(t.relative_to(survey.root)) for t in survey.files(".csv", ".tsv") if has_labels(t)}
+    if len(set(tables.values())) < len(tables) or (len(tables) > 1 and None in tables.values()):
+        raise UserError(
+            f"{survey.root} has the tables {some(list(tables))}. Point data.root at one, or keep one a split."
+        )
+    return {table: split if split and len(tables) > 1 else "train" for table, split in tables.items()}
+
+
+def recognises(survey: Survey) -> bool:
+    return any(not holds_boxes(table) and has_labels(table) for table in survey.files(".csv", ".tsv"))
+
+
 def _in_split_folder(root: Path, row: Row) -> str | None:
     names = (f"{folder}/{row.file}" for folder, split in SPLIT_NAMES.items() if split == row.split)
     return next((name for name in names if (root / name).is_file()), None)
 
 
 def _refuse_near_twins(rows: list[_Labelled]) -> None:
-    first: dict[str, tuple[str, str]] = {}
-    for row, own in rows:
+    for row, _ in rows:
         if "\n" in row.label or "\r" in row.label:
             raise UserError(f"{row.place}: the label runs over several lines. Is a quote left open?")
-        for label in own:
-            twin, place = first.setdefault(" ".join(label.casefold().split()), (label, row.place))
-            # Single letters in both cases are how character sets are labelled.
-            if twin != label and len(label) > 1:
-                raise UserError(
-                    f"{row.place}: the label {label!r} differs only in case or spacing from {twin!r} ({place}). "
-                    "Spell it one way, or give different classes different names."
-                )
+    refuse_near_twins((label, row.place) for row, own in rows for label in own)

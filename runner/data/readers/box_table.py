@@ -1,0 +1,245 @@
+"""Reads tables with a row for each box, and Hugging Face's rows with a list of objects for each image."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from runner.data.listing import Finder, entries, is_image_name
+from runner.data.readers import parquet
+from runner.data.readers.boxes import Labelled, Record, an_object, as_source, measured, number
+from runner.data.readers.sheet import FILE_HEADERS, MAX_TABLE_BYTES, NOT_A_LABEL, plain, rows_under, whole_number
+from runner.data.readers.survey import Survey, split_of, start_of
+from runner.data.splits import SPLIT_NAMES, Source, split_named_in
+from runner.errors import UserError, some
+from runner.text import class_name, read_text
+
+# The names of a box's columns, in order of preference, and what they hold.
+_BOXES = {
+    "xmin ymin xmax ymax": "xyxy",
+    "x1 y1 x2 y2": "xyxy",
+    "x0 y0 x1 y1": "xyxy",
+    "left top right bottom": "xyxy",
+    "bboxx1 bboxy1 bboxx2 bboxy2": "xyxy",
+    "bboxx bboxy bboxwidth bboxheight": "xywh",
+    "bboxx bboxy bboxw bboxh": "xywh",
+    **{f"{xy} {wh}": "xywh" for wh in ("w h", "width height") for xy in ("x y", "xmin ymin", "left top")},
+    **{
+        f"{xy} {wh}": "centre"
+        for wh in ("w h", "width height")
+        for xy in ("xcenter ycenter", "cx cy", "centerx centery")
+    },
+    "bbox": "list",
+}
+_LABELS = [
+    "label",
+    "class",
+    "classname",
+    "labelname",
+    "category",
+    "categoryname",
+    "labels",
+    "name",
+    "classid",
+    "categoryid",
+]
+
+
+def recognises(survey: Survey) -> bool:
+    return any(map(holds_boxes, survey.files(".csv", ".tsv", ".jsonl", ".parquet")))
+
+
+def holds_boxes(file: Path) -> bool:
+    if file.suffix.lower() == ".parquet":
+        return parquet.has_objects(file)
+    if file.suffix.lower() == ".jsonl":
+        return b'"bbox' in start_of(file)
+    lines = start_of(file).decode(errors="ignore").splitlines()[:30]
+    return any(_box_columns(re.split(r"[,;\t|]", line)) for line in lines)
+
+
+def box_table(
+    root: str, images: str | None, file_column: str | None, label_column: str | None, box_format: str, iou_type: str
+) -> Source:
+    top = Path(root) if os.path.isdir(root) else Path(root).parent
+    tables = list(filter(holds_boxes, Survey(Path(root)).files(".csv", ".tsv", ".jsonl", ".parquet")))
+    if not tables:
+        raise UserError(f"{root} has no table whose header names a box's columns, such as xmin, ymin, xmax and ymax.")
+    if tables[0].suffix.lower() == ".parquet":
+        return _from_parquet(Path(root), box_format, iou_type)
+    splits = {
+        table: split_of(table.relative_to(top)) or (len(tables) > 1 and split_named_in(table.stem)) or ""
+        for table in tables
+    }
+    if len(set(splits.values())) < len(tables):
+        raise UserError(
+            f"{root} has several tables of boxes: {some(tables)}. Give one as data.root, or name them by split."
+        )
+    found = Labelled()
+    for table, split in splits.items():
+        in_its_folder = not images and bool(split_of(table.relative_to(top)))
+        finder = Finder(Path(images) if images else table.parent if in_its_folder else top)
+        is_lines = table.suffix.lower() == ".jsonl"
+        rows = _from_lines(table, box_format) if is_lines else _from_table(table, file_column, label_column, box_format)
+        _add(found, table, rows, split, finder, top, in_its_folder)
+    return as_source(found, top, iou_type)
+
+
+_Row = tuple[str, str, tuple[float, float], list[Record]]  # the file as written, its split, its size and objects
+
+
+def _add(
+    found: Labelled, table: Path, rows: Iterator[_Row], split: str, finder: Finder, top: Path, owns_folder: bool
+) -> None:
+    by_image: dict[str, _Row] = {}
+    located: dict[str, str | None] = {}
+    for row in rows:
+        if row[0] not in located:
+            own = [f"{folder}/{row[0]}" for folder, name in SPLIT_NAMES.items() if name == (row[1] or split)]
+            located[row[0]] = next((name for name in own if (finder.root / name).is_file()), None) or finder.find(
+                row[0]
+            )
+        if (image := located[row[0]]) is None:
+            continue
+        first = by_image.setdefault(image, row)
+        if first[1:3] != row[1:3]:
+            raise UserError(f"{table}: the rows of {row[0]} disagree on its split or its size.")
+        first[3].extend(row[3] if first is not row else ())
+    found.note(
+        "image(s) of the table are not there, and are left out", *(name for name, at in located.items() if not at)
+    )
+    folders = {finder.root / os.path.dirname(image) for image in by_image}
+    unlisted = [
+        os.path.relpath(e.path, finder.root) for f in sorted(folders) for e in entries(f) if is_image_name(e.name)
+    ]
+    if unlisted := [name for name in unlisted if name not in by_image]:
+        if owns_folder:  # as Roboflow exports an image with nothing on it
+            by_image |= {name: (name, "", (0, 0), []) for name in unlisted}
+            found.note("image(s) have no row, and count as having no objects", *unlisted)
+        elif not split:
+            found.note("image(s) have no row, and are left out", *unlisted)
+    every = [one for *_, objects in by_image.values() for one in objects]
+    in_shares = (
+        bool(every) and max(max(one["bbox"]) for one in every) <= 1.01 and any(v % 1 for o in every for v in o["bbox"])
+    )
+    for image, (_, own_split, size, objects) in by_image.items():
+        file = finder.root / image
+        for one in objects if in_shares else ():
+            size = size if all(size) else measured(file)
+            one["bbox"] = [value * size[index % 2] for index, value in enumerate(one["bbox"])]
+        found.add(own_split or split, str(file.relative_to(top) if file.is_relative_to(top) else file), size, objects)
+
+
+def _box_columns(header: list[str]) -> tuple[list[int], str] | None:
+    names = [plain(cell) for cell in header]
+    found = next((wanted for wanted in _BOXES if set(wanted.split()) <= set(names)), None)
+    return ([names.index(name) for name in found.split()], _BOXES[found]) if found and len(names) > 1 else None
+
+
+def _from_table(table: Path, file_column: str | None, label_column: str | None, box_format: str) -> Iterator[_Row]:
+    header, lines = rows_under(table, lambda cells: bool(_box_columns(cells)))
+    box, form = _box_columns(header) or ([], "")
+    names = [plain(cell) if index not in box else "" for index, cell in enumerate(header)]
+
+    def column(options: list[str], *taken: int | None) -> int | None:
+        return next((names.index(name) for name in options if name in names and names.index(name) not in taken), None)
+
+    file = column([plain(file_column)] if file_column else FILE_HEADERS)
+    label = column([plain(label_column)] if label_column else _LABELS, file)
+    split = column(["split", "subset", "partition"])
+    sides = [column([f"{start}{side}" for start in ("image", "img", "")]) for side in ("width", "height")]
+    if label is None and not label_column:  # the one column that is left, if it holds words
+        left = [i for i, name in enumerate(names) if name and i not in (file, split, *sides) and name != "source"]
+        words = [i for i in left if any(re.search(r"[^\W\d]{2}", "".join(cells[i : i + 1])) for _, cells in lines)]
+        if len(words) > 1:
+            raise UserError(
+                f"{table}: {some([header[i] for i in words])} could each be the label. Set data.label_column."
+            )
+        label = next(iter(words), None)
+    for role, place, wanted in [("file", file, True), ("label", label, label_column)]:
+        if place is None and wanted:
+            raise UserError(f"{table} has no {role} column among {some(header, 12)}. Set data.{role}_column.")
+    for line, cells in lines:
+        where = f"{table}, line {line}"
+        if any(cells[len(header) :]):
+            raise UserError(
+                f"{where} has more cells than the header. Put quotes around a cell that holds the separator."
+            )
+        cell = dict(enumerate(cells))
+        if not cell.get(file or 0):
+            raise UserError(f"{where} has no file name.")
+        if split is not None and cell.get(split, "").lower() not in SPLIT_NAMES:
+            raise UserError(f"{where}: the split is {cell.get(split)!r}, but must be train, val or test.")
+        written = [cell.get(index, "") for index in box]
+        objects = []
+        if not all(NOT_A_LABEL.fullmatch(value.strip("[]")) for value in written):  # or it is an image with no object
+            name = "object" if label is None else cell.get(label, "")
+            values = re.split(r"[,\s]+", written[0].strip("[]() ")) if form == "list" else written
+            objects.append(
+                _object(f"{table.name}, line {line}", where, name, values, box_format if form == "list" else form)
+            )
+        width, height = (0 if side is None else number(cell.get(side) or 0, where, header[side]) for side in sides)
+        yield cell[file or 0], "" if split is None else SPLIT_NAMES[cell[split].lower()], (width, height), objects
+
+
+def _object(place: str, where: str, label: object, values: Any, form: str) -> Record:
+    if label is None or NOT_A_LABEL.fullmatch(name := whole_number(class_name(str(label)))):
+        raise UserError(f"{where}: a box has no label.")
+    if not isinstance(values, list) or len(values) != 4:
+        raise UserError(f"{where}: a box must be four numbers, not {str(values)[:60]}.")
+    x, y, third, fourth = box = [number(value, where, "a coordinate") for value in values]
+    if form == "xyxy":
+        box = [x, y, third - x, fourth - y]
+    return an_object(place, name, [x - third / 2, y - fourth / 2, third, fourth] if form == "centre" else box)
+
+
+def _listed(objects: Any, place: str, where: str, box_format: str, names: list[str] | None = None) -> list[Record]:
+    """From a dict of lists, or a list of dicts."""
+    if isinstance(objects, dict):
+        columns = {key: value for key, value in objects.items() if isinstance(value, list)}
+        if len(set(map(len, columns.values()))) > 1:
+            raise UserError(f"{where}: the lists of its objects differ in length.")
+        objects = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    if not isinstance(objects, list) or not all(isinstance(one, dict) for one in objects):
+        raise UserError(f"{where} has no `objects`, with a bbox and a category for each.")
+    found = []
+    for one in objects:
+        label = next((one[key] for key in parquet.OBJECT_LABELS if key in one), "object")
+        label = names[label] if names and isinstance(label, int) and 0 <= label < len(names) else label
+        found.append(
+            _object(place, where, label, one.get("bbox", one.get("bboxes")), box_format)
+            | {"iscrowd": one.get("iscrowd", 0)}
+        )
+    return found
+
+
+def _from_lines(table: Path, box_format: str) -> Iterator[_Row]:
+    for line, text in enumerate(re.split(r"\r\n?|\n", read_text(table, MAX_TABLE_BYTES)), 1):
+        where = f"{table}, line {line}"
+        if not text.strip("\ufeff \t\0"):
+            continue
+        try:
+            row = json.loads(text.lstrip("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{where} is not valid JSON: {error}.") from error
+        if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
+            raise UserError(f"{where} has no file_name.")
+        yield row["file_name"], "", (0, 0), _listed(row.get("objects"), f"{table.name}, line {line}", where, box_format)
+
+
+def _from_parquet(root: Path, box_format: str, iou_type: str) -> Source:
+    found, (parts, names, problems) = Labelled(), parquet.read_splits(root, "objects")
+    for split, (store, rows) in parts.items():
+        for index, objects in enumerate(rows):
+            place = store.names[index]
+            found.add(
+                split, place, measured(store.file(index)), _listed(objects or [], place, place, box_format, names)
+            )
+    used = {one["label"] for images in found.images.values() for image in images for one in image["objects"]}
+    source = as_source(
+        found, root, iou_type, names if names and used <= set(names) else None, stores=lambda name: parts[name][0]
+    )
+    source.problems += problems
+    return source
