@@ -90,7 +90,17 @@ def wandb_queries():
     assert "x_proxies" in wandb.Settings.model_fields
 
 
+def proposal_limits():
+    """torchvision takes them in its constructors only, and task.max_detections must reach a model that is built."""
+    from torchvision.models.detection.rpn import RegionProposalNetwork
+
+    network = RegionProposalNetwork(None, None, 0.7, 0.3, 8, 0.5, {"testing": 1}, {"testing": 1}, 0.7).eval()
+    network._pre_nms_top_n["testing"], network._post_nms_top_n["testing"] = 5, 3
+    assert (network.pre_nms_top_n(), network.post_nms_top_n()) == (5, 3)
+
+
 CHECKS = [
+    proposal_limits,
     wandb_queries,
     foreach,
     norm_bases,

@@ -26,6 +26,7 @@ from runner.models.batchnorm import freeze_batchnorm, synchronise_batchnorm
 from runner.models.earlier import EarlierRun, is_of
 from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.lazy import shape_lazy_layers, unshaped
+from runner.models.limits import allow_detections
 from runner.models.probe import Probe
 from runner.models.weights import (
     Normalisation,
@@ -140,6 +141,8 @@ def trained_model(config: Config, checkpoint: Checkpoint, file: Path) -> nn.Modu
 
 def place_model(config: Config, model: nn.Module, device: torch.device) -> None:
     model.to(device)
+    if (limit := config.node("task").get("max_detections")) and targets.shipped_parent(config.node("task"), "task"):
+        allow_detections(model, limit)
     if mps.breaks_roi_align(device):
         mps.pool_on_the_cpu(model, device)
     if channels_last(config, device):

@@ -30,6 +30,12 @@ def _path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
 
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("it must be a whole number of at least 1")
+    return int(text)
+
+
 def parsers() -> dict[str, argparse.ArgumentParser]:
     def command(name: str, description: str) -> argparse.ArgumentParser:
         made[name] = argparse.ArgumentParser(f"runner {name}", description=description, allow_abbrev=False)
@@ -71,6 +77,8 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     score.add_argument(
         "--sigmas", type=lambda text: [float(part) for part in text.split(",")], help="OKS sigmas, with commas"
     )
+
+    score.add_argument("--max-detections", metavar="N", type=_count, help="of an image (default: COCO's 100)")
 
     check = command("check", "Checks the config and data of a run or a sweep, and tries one step. Trains nothing.")
     check.add_argument("-m", "--multirun", action="store_true", help="check a sweep")

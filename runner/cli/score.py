@@ -4,6 +4,8 @@ import argparse
 import logging
 from typing import Any
 
+import numpy as np
+
 from runner.coco import scoring
 from runner.coco.reading import read_coco
 from runner.coco.results import read_results
@@ -22,8 +24,15 @@ def score(args: argparse.Namespace) -> tuple[int, Any]:
         note := scoring.check_sigmas(args.sigmas, len(truth.keypoint_names), "--sigmas")
     ):
         log.warning(note)
+    if note := scoring.crowding(int(np.diff(truth.starts).max(initial=0)), args.max_detections, "--max-detections "):
+        log.warning(note)
     scores = scoring.score(
-        truth, read_results(args.results, truth, args.iou_type), args.iou_type, evaluator, args.sigmas
+        truth,
+        read_results(args.results, truth, args.iou_type),
+        args.iou_type,
+        evaluator,
+        args.sigmas,
+        args.max_detections,
     )
     show_table(["metric", args.iou_type], scores.figures.items())
     show_table(["class", "AP"], [row for row in scores.per_class.items() if row[1] is not None])

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -48,7 +49,12 @@ def check_sigmas(sigmas: Sequence[float] | None, count: int, key: str) -> str | 
 
 @contextlib.contextmanager
 def matched(
-    truth: Annotations, found: Detections, iou_type: str, evaluator: str, sigmas: Sequence[float] | None
+    truth: Annotations,
+    found: Detections,
+    iou_type: str,
+    evaluator: str,
+    sigmas: Sequence[float] | None,
+    limit: int | None = None,
 ) -> Iterator[Any]:
     """The evaluator, once it has matched each image's detections to its objects. It is silenced during the block."""
     fast = choose_evaluator(evaluator) == "hotcoco" and len(found.scores) > 0
@@ -75,24 +81,63 @@ def matched(
         evaluation = evaluators.COCOeval(reference, results, iou_type)
         if iou_type == "keypoints" and (sigmas or len(truth.keypoint_names) != COCO_KEYPOINTS):
             evaluation.params.kpt_oks_sigmas = np.array(sigmas or [DEFAULT_SIGMA] * len(truth.keypoint_names))
+        if limit:
+            evaluation.params.maxDets = _limits(limit)
         evaluation.evaluate()
         yield evaluation
 
 
 def score(
-    truth: Annotations, found: Detections, iou_type: str, evaluator: str = "auto", sigmas: Sequence[float] | None = None
+    truth: Annotations,
+    found: Detections,
+    iou_type: str,
+    evaluator: str = "auto",
+    sigmas: Sequence[float] | None = None,
+    limit: int | None = None,
 ) -> Scores:
-    with matched(truth, found, iou_type, evaluator, sigmas) as evaluation:
+    """`limit` replaces COCO's 100 detections of a class in an image, or 20 with keypoints."""
+    with matched(truth, found, iou_type, evaluator, sigmas, limit) as evaluation:
         evaluation.accumulate()
-        evaluation.summarize()
+        if limit:
+            stats = _summary(evaluation.eval, iou_type, limit)
+        else:
+            evaluation.summarize()
+            stats = evaluation.stats
         precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all sizes, the most detections
 
     names = _KEYPOINT_FIGURES if iou_type == "keypoints" else _FIGURES
-    figures = {name: None if value < 0 else float(value) for name, value in zip(names, evaluation.stats, strict=True)}
+    figures = {name: None if value < 0 else float(value) for name, value in zip(names, stats, strict=True)}
     by_class = precision.mean(axis=(0, 1))
     return Scores(
         figures, {name: None if ap < 0 else float(ap) for name, ap in zip(truth.classes, by_class, strict=True)}
     )
+
+
+def crowding(objects: int, limit: int | None, option: str) -> str | None:
+    """A warning, if an image has more objects than could be found in it."""
+    if objects <= (limit or 100):
+        return None
+    return (
+        f"An image has {objects:,} objects, but only {limit or 100} detections of an image count, so even a perfect "
+        f"detector would score low. {option}{math.ceil(1.5 * objects / 100) * 100} lifts that limit."
+    )
+
+
+def _limits(limit: int) -> list[int]:
+    return [*(usual for usual in (1, 10, 100) if usual < limit), limit]
+
+
+def _summary(curves: Any, iou_type: str, limit: int) -> list[float]:
+    """The evaluators' own summary gives -1 under another limit. AR1, AR10 and AR100 keep their meaning."""
+    precision, recall = np.asarray(curves["precision"]), np.asarray(curves["recall"])
+    ious, sizes = (slice(None), 0, 5), range(1, recall.shape[2])
+    parts = [*(precision[iou, ..., 0, -1] for iou in ious), *(precision[..., size, -1] for size in sizes)]
+    if iou_type == "keypoints":
+        parts += [recall[iou, :, 0, -1] for iou in ious]
+    else:
+        parts += [recall[..., 0, _limits(limit).index(min(usual, limit))] for usual in (1, 10, 100)]
+    parts += [recall[..., size, -1] for size in sizes]
+    return [float(part[part > -1].mean()) if (part > -1).any() else -1 for part in parts]
 
 
 def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:

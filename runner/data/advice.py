@@ -1,14 +1,18 @@
 """Notices data that the default settings would serve badly."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
 import numpy as np
 
+from runner.coco.annotations import Annotations
+from runner.coco.scoring import crowding
 from runner.config.tree import Settings, get
 from runner.data.assembly import Data
 from runner.data.images import UnreadableImage, brightest_of_sixteen_bits, upright_size
+from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.data.stores import ImageFile
 from runner.errors import Problem
@@ -18,6 +22,7 @@ T = TypeVar("T")
 _SAMPLES = 64
 _LONG = 2.0  # from this shape on, a square crop loses over half of an image
 _UNEQUAL = 10
+_SMALL_BOX = 8  # in pixels: one cell of the light detectors' finest feature map
 
 
 def long_images(train: Split) -> list[Problem]:
@@ -67,3 +72,26 @@ def _sampled(split: Split, look: Callable[[ImageFile], T]) -> list[T]:
         with suppress(UnreadableImage):  # the checks report it
             found.append(look(split.store.file(index)))  # type: ignore[union-attr]
     return found
+
+
+def crowded_images(data: Data, limit: int | None) -> list[Problem]:
+    most = max(int(np.diff(split.annotations.starts).max(initial=0)) for split in data.splits.values())  # type: ignore[attr-defined]
+    message = crowding(most, limit, "task.max_detections=")
+    return [Problem("warning", message)] if message else []
+
+
+def small_boxes(train: Split, used: Preprocessing) -> list[Problem]:
+    truth: Annotations = train.annotations  # type: ignore[attr-defined]
+    if not len(truth.boxes) or not (used.size and used.max_size):
+        return []
+    sizes = np.maximum(truth.sizes[truth.image_of_objects()], 1)
+    scales = np.minimum(used.size / sizes.min(axis=1), used.max_size / sizes.max(axis=1))
+    side = float(np.median(np.sqrt(truth.boxes[:, 2:].prod(axis=1)) * scales))
+    if side >= _SMALL_BOX:
+        return []
+    message = (
+        f"At data.image_size={used.size} half of the boxes are under {side:.1f} px across, which a detector can hardly "
+        f"find. data.image_size={math.ceil(used.size * 2 * _SMALL_BOX / side / 32) * 32} would make them "
+        f"{2 * _SMALL_BOX} px; or cut the images into tiles."
+    )
+    return [Problem("warning", message)]

@@ -35,6 +35,7 @@ class Detector(Wrapped):
         self._takes_mask = "pixel_mask" in inspect.signature(net.forward).parameters
         self.register_buffer("mean", torch.tensor(expected.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(expected.std).view(-1, 1, 1), persistent=False)
+        self.detections_per_img: int | None = None  # None is one for each query
         self._autocast = _Autocast()
         backbone = getattr(net.base_model, "backbone", net.base_model)
         backbone.forward = partial(_under_autocast, backbone, self._autocast)
@@ -76,8 +77,13 @@ class Detector(Wrapped):
         classes = self.net.config.num_labels
         if logits.shape[1] > classes:  # the last stands for no object
             scores, labels = logits.softmax(1)[:, :-1].max(1)
+            if self.detections_per_img:
+                scores, kept = scores.topk(min(self.detections_per_img, len(scores)))
+                boxes, labels = boxes[kept], labels[kept]
         else:
-            scores, places = logits.sigmoid().flatten().topk(len(logits))
+            scores, places = (
+                logits.sigmoid().flatten().topk(min(self.detections_per_img or len(logits), logits.numel()))
+            )
             boxes, labels = boxes[places // classes], places % classes
         return {"boxes": box_convert(boxes, "cxcywh", "xyxy") * _sides(image), "scores": scores, "labels": labels + 1}
 

@@ -30,8 +30,10 @@ class _Dataset(Protocol):
 
 class Detection(Task):
     label_kind = "objects"
+    _limit: int | None = None
 
-    def __init__(self, iou_type: str, evaluator: str, pictures: int) -> None:
+    def __init__(self, iou_type: str, evaluator: str, pictures: int, max_detections: int | None = None) -> None:
+        self._limit = max_detections
         self.monitor = f"val/{iou_type}_AP"
         self._iou_type = iou_type
         self._evaluator = scoring.choose_evaluator(evaluator)
@@ -50,7 +52,9 @@ class Detection(Task):
     def score(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
         for kind, given in self._by_kind(predictions).items():
-            scores = scoring.score(dataset.split.annotations, given, kind, self._evaluator, dataset.split.sigmas)
+            scores = scoring.score(
+                dataset.split.annotations, given, kind, self._evaluator, dataset.split.sigmas, self._limit
+            )
             metrics |= {f"{kind}_{name}": value for name, value in scores.figures.items()}
             metrics |= {f"{kind}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
         return metrics
@@ -61,7 +65,9 @@ class Detection(Task):
         split = dataset.split
         metrics: dict[str, list[float]] = {}
         for kind, given in self._by_kind(predictions).items() if _are_detections(predictions) else ():
-            with scoring.matched(split.annotations, given, kind, self._evaluator, split.sigmas) as evaluation:
+            with scoring.matched(
+                split.annotations, given, kind, self._evaluator, split.sigmas, self._limit
+            ) as evaluation:
                 by_iou = average_precisions(class_matches(evaluation.evalImgs), subsets)
             figures = {"AP": by_iou.mean(axis=1), "AP50": by_iou[:, 0], "AP75": by_iou[:, 5]}
             metrics |= {f"{kind}_{name}": values.tolist() for name, values in figures.items()}

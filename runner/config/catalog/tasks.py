@@ -30,7 +30,7 @@ def as_multilabel(settings: Settings, labels: object) -> Settings:
 
 
 def _settle_classification(settings: Settings) -> None:
-    labels = settings["data"].get("labels", "single") if _reads_a_table(settings) else "single"
+    labels = settings["data"].get("labels", "single") if _has_labels_key(settings) else "single"
     if change := as_multilabel(settings, labels):
         settings["task"]["_target_"] = change["task._target_"]
         _settle_multilabel(settings)
@@ -40,12 +40,12 @@ def _settle_classification(settings: Settings) -> None:
 
 
 def _settle_multilabel(settings: Settings) -> None:
-    if _reads_a_table(settings):
+    if _has_labels_key(settings):
         settings["data"]["labels"] = "multi"
     _check_monitor(settings, "loss|mAP|macro_f1|micro_f1", "val/mAP, val/macro_f1, val/micro_f1, val/loss")
 
 
-def _reads_a_table(settings: Settings) -> bool:
+def _has_labels_key(settings: Settings) -> bool:
     return any(entry.target == settings["data"]["_target_"] and "labels" in entry.keys for entry in READERS)
 
 
@@ -105,6 +105,7 @@ ENTRIES = [
         {
             "iou_type": Key(optional(one_of("bbox", "segm", "keypoints")), Role.SCORING),
             "evaluator": Key(one_of("auto", "pycocotools", "hotcoco"), Role.HARMLESS),
+            "max_detections": Key(optional(whole()), Role.SCORING, released=None),
             "pictures": Key(whole(0), Role.HARMLESS),
         },
         "objects",
