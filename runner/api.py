@@ -15,7 +15,7 @@ from hydra.types import RunMode
 from runner.config.compose import Composer
 from runner.config.overrides import prepare
 from runner.errors import MAIN_GUARD, Interrupted, RunError, UserError, explained
-from runner.jobs.single import train_composed
+from runner.jobs.single import train_composed, with_data_chosen
 from runner.status import Status
 from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
@@ -149,7 +149,7 @@ def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
     """
     composer = _composer(config_dir)
     with logging_to_terminal():
-        config = composer.compose(prepare(overrides, sweeping=False))
+        config = with_data_chosen(composer, composer.compose(prepare(overrides, sweeping=False)), RunMode.RUN)
         if config.hydra.mode == RunMode.MULTIRUN:
             raise UserError("train() trains one run. Use runner.sweep().")
         with _raising_clearly():
@@ -186,6 +186,7 @@ def sweep(*overrides: str, config_dir: PathLike | None = None) -> Verdict:
     composer = _composer(config_dir)
     with logging_to_terminal(), _raising_clearly():
         config = composer.compose(prepare(overrides, sweeping=True), RunMode.MULTIRUN)
+        config = with_data_chosen(composer, config, RunMode.MULTIRUN)
         result = run_sweep(composer, config, ["-m", *overrides])
     if result.exit_code:
         raise RunError(f"Jobs of {result.directory} failed. runner.compare() gives the verdict of the others.")

@@ -1,5 +1,5 @@
 # @package _global_
-# COCO-format labels. data.root is enough for the usual layouts.
+# COCO-format labels. data.root is enough for the usual layouts, and other formats of boxes are recognised.
 defaults:
   - _objects@data
   - _self_

@@ -6,16 +6,19 @@ from typing import Any, TypeVar
 
 from runner.config import shipped, targets
 from runner.config.catalog import entry_of
-from runner.config.changes import data_place
+from runner.config.changes import DATA_PATHS, data_place
 from runner.config.schema import Config
-from runner.config.tree import Settings
+from runner.config.tree import Settings, get
 from runner.config.validate import validate
-from runner.data.advice import dark_images, long_images
+from runner.data.advice import crowded_images, dark_images, long_images, small_boxes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.data.overlap import PastTraining
+from runner.data.preprocessing import Sizes
+from runner.data.readers.folders import could_be_a_class
 from runner.data.readers.own import as_source
+from runner.data.readers.recognition import opened, reader_for
 from runner.data.splits import Source
-from runner.errors import Problem
+from runner.errors import Problem, UserError
 from runner.seeds import derive, seed_globals
 from runner.storage.checkpoints import Checkpoint
 from runner.storage.directory import RunDirectory
@@ -38,9 +41,39 @@ def reader_node(config: Config) -> Settings:
 
 
 def read_source(config: Config) -> Source:
+    entry, root = entry_of("data", config.node("data")), config.data.root
+    if not (entry and entry.format and root):
+        return _read(config)
+    place = opened(Path(root))
+    config = config.with_values({"data.root": str(place)})
+    if not entry.is_general or any(get(config.settings, key) for key in DATA_PATHS if key.endswith("_annotations")):
+        return _read(config)
+    # What this reader makes sense of is read by it, whatever else lies there.
+    own: Source | UserError
+    try:
+        own = _read(config)
+        classes = next(iter(own.splits.values())).classes if entry.labels == "class" and own.splits else None
+        if classes is None or sum(map(could_be_a_class, classes)) > 1:
+            return own
+    except UserError as error:
+        own = error
+    other = reader_for(place, root, entry.labels) if place.exists() else None
+    if other is None or other is entry:
+        if isinstance(own, UserError):
+            raise own
+        return own
+    keys = shipped.defaults_of(other)
+    keys |= {name: value for name, value in config.node("data").items() if name in keys and name != "_target_"}
+    source = _read(config.with_values({"data": keys}))
+    source.problems.insert(0, Problem("info", f"Read {root} as {other.format} (data={other.file})."))
+    return source
+
+
+def _read(config: Config) -> Source:
     seed_globals(derive("data"))  # a user's dataset may split itself at random; every seed must get one split
-    found = targets.build(reader_node(config), "data")
+    found, entry = targets.build(reader_node(config), "data"), entry_of("data", config.node("data"))
     if isinstance(found, Source):
+        found.format = entry.file if entry else None
         return found
     iou_type, sigmas = config.node("task").get("iou_type"), config.node("data").get("keypoint_sigmas")
     return as_source(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
@@ -78,6 +111,10 @@ def settle_labels(config: Config, data: Data) -> Config:
 
 def advice_on(config: Config, data: Data) -> list[Problem]:
     train = data.splits["train"]
+    if train.label_kind == "objects":
+        sizes = data_options(Sizes, config) if config.data.image_size != "auto" else Sizes()
+        limit = config.node("task").get("max_detections")
+        return [*dark_images(train), *crowded_images(data, limit), *small_boxes(train, train.preprocessing(sizes))]
     return [*dark_images(train), *(long_images(train) if data_keys(config).get("resize") in ("crop", "auto") else ())]
 
 

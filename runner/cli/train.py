@@ -13,7 +13,7 @@ from runner.config.hydra_internals import argument_parser
 from runner.config.overrides import key_of, prepare, quoted, without_dashes
 from runner.errors import UserError
 from runner.jobs import slurm
-from runner.jobs.single import train_composed
+from runner.jobs.single import train_composed, with_data_chosen
 from runner.version import VERSION
 
 
@@ -33,7 +33,8 @@ def compose(args: argparse.Namespace, composer: Composer) -> tuple[DictConfig, b
         key_of(o) in ("sweeps", "hydra.mode") and not o.endswith("=null") for o in args.overrides
     )
     overrides = prepare(args.overrides, sweeping)
-    config = composer.compose(overrides, RunMode.MULTIRUN if sweeping else RunMode.RUN)
+    mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
+    config = with_data_chosen(composer, composer.compose(overrides, mode), mode)
     return config, args.multirun or config.hydra.mode == RunMode.MULTIRUN
 
 

@@ -73,7 +73,7 @@ class Checker:
         first = not self.report["splits"]
         if first:
             self.report["classes"] = next((split.classes for split in source.splits.values()), [])
-            self.report["splits"] = source.counts
+            self.report |= {"splits": source.counts, "format": source.format}
         data = assemble(source, build.data_options(Splitting, config), thorough=True)
         for problem in data.problems:
             self.note(problem.level, problem.message)

@@ -7,8 +7,9 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.utils import run_job as hydra_run_job
-from hydra.types import HydraContext
+from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig
 
 from runner.config.changes import data_place, identity
@@ -26,6 +27,26 @@ from runner.status import Status
 from runner.storage.directory import RunDirectory
 from runner.terminal import command, say, shell_path
 from runner.training.display import show_result
+
+
+def with_data_chosen(composer: Composer, config: DictConfig, mode: RunMode) -> DictConfig:
+    """`data.root` with no recipe would leave the default digits in place, so what lies there chooses the data."""
+    typed = overrides_in(config)
+    roots = [line for line in typed if key_of(line) == "data.root"]
+    if not roots or chosen_options(config).get("data") != "digits" or "data" in map(key_of, typed):
+        return config
+    first = OverridesParser.create().parse_overrides(roots[-1:])[0]
+    root = Path(str(next(iter(first.sweep_iterator())) if first.is_choice_sweep() else first.value()))
+    # Version 0.1.0 trained on the digits whatever data.root said, and such a run or sweep must continue.
+    folder = name_output(copy.deepcopy(config), "run" if mode == RunMode.RUN else "sweep")
+    earlier = (RunDirectory(file.parent) for file in [*folder.glob("config.yaml"), *folder.glob("*/config.yaml")][:1])
+    if not root.exists() or any(run.settings()["data"]["_target_"] == config.data._target_ for run in earlier):
+        return config
+    from runner.data.readers.recognition import formats_at, opened
+
+    kinds = {entry.labels for entry in formats_at(opened(root)) if not entry.is_general or entry.labels == "objects"}
+    option = "coco" if "objects" in kinds else "image_folder"
+    return composer.compose([*overrides_in(config, "hydra"), f"data={option}", *typed], mode)
 
 
 def make_job(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Job:

@@ -39,12 +39,15 @@ _PHOTOS = {
     "resize": Key(one_of("crop", "squash", "pad", "auto"), Role.SCORING, open_value="auto", released="crop"),
     "shrink": Key(optional(number(1))),
 }
+_LABELLED = _PHOTOS | {
+    "labels": Key(optional(one_of("single", "multi")), Role.FIXED, open_value=None, released="single")
+}
+_SHARDS = _LABELLED | {"label_column": _COLUMN}
 _TABLE = {
-    **_PHOTOS,
+    **_LABELLED,
     "images": _PLACE,
     **dict.fromkeys(["file_column", "label_column", "split_column"], _COLUMN),
     "group_column": Key(optional(rules.text), spelling=Spelling.TEXT, released=None),
-    "labels": Key(optional(one_of("single", "multi")), Role.FIXED, open_value=None, released="single"),
 }
 _OBJECTS = {
     **_PREPARED,
@@ -53,11 +56,18 @@ _OBJECTS = {
     "scale_range": Key(list_of(positive, 2, 2)),
     "eval_batch_size": Key(optional(whole()), Role.SCORING),  # a batch's images are padded to one size
 }
+_BOXES = _OBJECTS | _FILES
+_SIGMAS = {"keypoint_sigmas": Key(optional(list_of(positive)), Role.SCORING)}
+_BOX_TABLE = {
+    **_BOXES,
+    "images": _PLACE,
+    **dict.fromkeys(["file_column", "label_column"], _COLUMN),
+    "box_format": Key(one_of("xywh", "xyxy"), Role.SCORING),
+}
 _COCO = {
-    **_OBJECTS,
-    **_FILES,
+    **_BOXES,
+    **_SIGMAS,
     **dict.fromkeys(["images", "train_annotations", "val_annotations", "test_annotations"], _PLACE),
-    "keypoint_sigmas": Key(optional(list_of(positive)), Role.SCORING),
 }
 
 
@@ -94,13 +104,24 @@ def _as_they_come(settings: Settings) -> IdleCases:
 
 _reader = partial(Entry, "data")
 _tensors = partial(_reader, keys=_TENSORS, labels="class", idle=_in_memory)
+_boxes = partial(_reader, labels="objects", settle=_needs_root)
+_shards = partial(_reader, keys=_SHARDS, labels="class", settle=_needs_root, idle=_uncropped)
 
 ENTRIES = [
     _tensors("runner.data.readers.digits.digits", "digits", idle=lambda s: _in_memory(s) + _without_files("digits")),
     _tensors("runner.data.readers.fashion_mnist.fashion_mnist", "fashion_mnist"),
     _tensors("runner.data.readers.cifar.cifar10", "cifar10"),
     _tensors("runner.data.readers.cifar.cifar100", "cifar100"),
-    _reader("runner.data.readers.folders.image_folder", "image_folder", _PHOTOS, "class", _needs_root, _uncropped),
+    _reader(
+        "runner.data.readers.folders.image_folder",
+        "image_folder",
+        _LABELLED,
+        "class",
+        _needs_root,
+        _uncropped,
+        format="class folders",
+        is_general=True,
+    ),
     _reader(
         "runner.data.readers.table.label_table",
         "csv",
@@ -108,8 +129,15 @@ ENTRIES = [
         "class",
         _needs_root,
         _uncropped,
+        format="a table of labels",
     ),
-    _reader("runner.data.readers.coco.coco", "coco", _COCO, "objects"),
+    _reader("runner.data.readers.coco.coco", "coco", _COCO, "objects", format="COCO files", is_general=True),
+    _boxes("runner.data.readers.yolo.yolo", "yolo", _BOXES | _SIGMAS, format="YOLO labels"),
+    _boxes("runner.data.readers.voc.voc", "voc", _BOXES, format="Pascal VOC files"),
+    _boxes("runner.data.readers.labelme.labelme", "labelme", _BOXES, format="LabelMe files"),
+    _boxes("runner.data.readers.box_table.box_table", "box_table", _BOX_TABLE, format="a table of boxes"),
+    _shards("runner.data.readers.webdataset.webdataset", "webdataset", format="WebDataset shards"),
+    _shards("runner.data.readers.parquet.parquet", "parquet", format="Parquet files", extra=("pyarrow", "parquet")),
     _reader(
         "runner.data.readers.shapes.shapes",
         "shapes",

@@ -29,6 +29,8 @@ class Entry:
     shaped_by_weights: Callable[[Settings], bool] = lambda node: False
     predicts: Callable[[Settings], str] | None = None  # of a detector: its iou type, given its node
     uses_bf16: bool = False  # of an optimizer: whether it multiplies matrices in bf16, whatever trainer.amp is
+    format: str | None = None  # of a reader that can recognise its data: what that is called
+    is_general: bool = False  # of a reader: whether it hands data that is not its own to the one that recognises it
     as_given: bool = False  # of a reader: whether its items are the user's own, of any shape
     shareable: bool = True  # of a reader: whether a sweep's jobs may share what it read
 

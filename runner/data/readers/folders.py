@@ -1,12 +1,14 @@
 """Reads images that are sorted into class folders."""
 
 import os
+import re
 from pathlib import Path
 
 import numpy as np
 
-from runner.data.listing import entries, is_image_name, walk_files
+from runner.data.listing import IMAGE_SUFFIXES, entries, is_image_name, walk_files
 from runner.data.photos import PhotoSplit
+from runner.data.readers.survey import Survey
 from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
 from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, some
@@ -29,6 +31,18 @@ def image_folder(root: str) -> Source:
         name: _read_split(place, problems) for name, place in _split_folders(folder, problems).items()
     }
     return Source(splits, problems)
+
+
+def recognises(survey: Survey) -> bool:
+    """Images in two or more folders whose names are not those of a layout."""
+    names = {file.parent.name for file in survey.files(*IMAGE_SUFFIXES) if file.parent != survey.root}
+    return sum(map(could_be_a_class, names)) > 1
+
+
+def could_be_a_class(name: str) -> bool:
+    return not split_named_in(name) and not re.search(
+        r"(?i)^(jpeg)?(images?|imgs?)$|^segmentation|^obj_|^labels?$|^annotations?$", name
+    )
 
 
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:
