@@ -1,0 +1,217 @@
+import base64
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from runner.errors import UserError
+from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused, train
+from support.data import PHOTOS, photo_folder, picture, write_coco, write_files
+from support.labels import WRITERS, boxes_of, expected_of, random_set, read, said, write_voc, write_yolo
+
+SET = Path("set")
+DETECTOR = tuple(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_")))
+SAVINGS = [
+    lambda text: text.encode(),
+    lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    lambda text: text.rstrip("\n").encode(),
+    lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
+]
+
+
+def made(files, *images):
+    write_files({f"set/{name}": text for name, text in files.items()})
+    for seed, name in enumerate(images or ["images/a.jpg"]):
+        picture(SET / name, size=(100, 50), seed=seed)
+    return SET
+
+
+def only(source):
+    return next(iter(boxes_of(source)["train"].values()))
+
+
+@pytest.mark.parametrize("write", WRITERS)
+@pytest.mark.parametrize("seed", range(5))
+def test_any_set_however_it_was_saved(write, seed):
+    draw = random.Random(seed)
+    write(SET, images := random_set(draw))
+    for file in SET.rglob("*"):
+        if file.suffix in (".txt", ".yaml", ".xml", ".json", ".jsonl", ".csv"):
+            file.write_bytes(SAVINGS[seed](file.read_text(encoding="utf-8")))
+    write_files({"set/.DS_Store": "x", "set/__MACOSX/._a.txt": "\0", "set/README.txt": "Exported on a Tuesday"})
+    root = shutil.make_archive("packed", "zip", ".", "set") if seed % 2 else SET
+    assert boxes_of(read(root)) == boxes_of(read(root)) == expected_of(images)
+
+
+def test_a_label_that_changes_is_read_anew():
+    root = made({"labels/a.txt": "0 0.5 0.5 0.2 0.2"})
+    assert only(read(root)) == [("0", 40, 20, 20, 10)]
+    Path("set/labels/a.txt").write_text("0 0.5 0.5 0.4 0.2")
+    assert only(read(root)) == [("0", 30, 20, 40, 10)]
+
+
+def test_the_root_alone_chooses_the_task_and_a_run_resumes():
+    write_yolo(SET, random_set(random.Random(0)))
+    run = assert_resumes_and_scores_again((*DETECTOR, "data.root=set"))
+    assert "as YOLO labels (data=yolo)" in run.text
+    assert cli("check", *DETECTOR, "data.root=set", "--json").json["format"] == "yolo"
+    assert cli("eval", run.path, "data=yolo", "data.root=set", "--json").json["metrics"]["val/bbox_AP"] is not None
+    photos = train(f"data.root={photo_folder('photos')}", "data.image_size=16", "data.batch_size=4", name="photos")
+    assert photos.meta["data"]["classes"] == 3
+
+
+def test_a_run_on_the_digits_that_ignored_its_root_continues():
+    root = f"data.root={photo_folder('photos')}"
+    train("data=digits", root, "trainer.stop_after_steps=2")
+    assert cli(*TINY, root, "name=run") and train(root).meta["data"]["classes"] == 10
+
+
+def test_doubt_names_the_candidates_and_the_other_task_its_command():
+    images = random_set(random.Random(0))
+    write_yolo(SET, images)
+    assert "experiment=detect data.root=" in refused(*PHOTOS, "data.root=set")
+    assert "experiment=probe data.root=" in refused(*DETECTOR, "data=coco", f"data.root={photo_folder('photos')}")
+    write_voc(SET / "voc", images)
+    with pytest.raises(UserError, match=r"(?s)data=yolo.*data=voc"):
+        read(SET)
+    assert boxes_of(read(SET, "data=yolo")) == expected_of(images)
+    write_coco(SET / "annotations.json", images=SET / "coco")
+    assert read(SET).format == "coco"
+
+
+def test_a_table_of_boxes_is_no_table_of_classes():
+    made({"a.csv": "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,100,50,cat,1,2,30,40\n"})
+    assert "data=box_table" in refused(*PHOTOS, "data=csv", "data.root=set")
+
+
+YAML = "train: images\nnames: [cat, no]\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"labels/a.txt": "0 .5 .5 .1 .1\n2 .5 .5 .1 .1"}, r"a.txt, line 2: it has the class 2.*0 to 1"),
+        ({"labels/a.txt": "0 50 25 10 10"}, "line 1: it has 50, but YOLO's values are shares"),
+        ({"labels/a.txt": "0 .5 .5 .1"}, "line 1: it has 3 value"),
+        ({"labels/a.txt": "0 .5 .5 .1 nan"}, "line 1: a coordinate is 'nan'"),
+        ({"labels/a.txt": "bird .5 .5 .1 .1"}, "line 1: it starts with 'bird'"),
+        ({"labels/b.txt": "0 .5 .5 .1 .1"}, "No image of .* has a label file"),
+        ({"data.yaml": YAML + "nc: 3"}, "3 classes, but names 2"),
+        ({"data.yaml": "train: gone\nnames: [a]"}, "train is 'gone'"),
+        ({"data.yaml": "train: images\nnames: {1: a}"}, "numbered from 0"),
+        ({"data.yaml": "train: images\nnames: [a"}, "not valid YAML"),
+        ({"data.yaml": YAML + "kpt_shape: [2, 3]\nflip_idx: [0, 0]"}, "flip_idx must pair"),
+    ],
+)
+def test_yolo_that_contradicts_itself(files, message):
+    with pytest.raises(UserError, match=message):
+        read(made({"data.yaml": YAML} | files))
+
+
+def test_yolo_repairs_are_said_and_a_download_is_never_run():
+    files = {"data.yaml": f"{YAML}val: images\ntest: gone\ndownload: open('ran', 'w')", "labels/c.txt": "0 .5 .5 .1 .1"}
+    source = read(made(files | {"labels/a.txt": "1 0,5 0,5 0,2 0,2 0.9"}, "images/a.jpg", "images/b.jpg"))
+    assert boxes_of(source) == {"train": {"a.jpg": [("no", 40, 20, 20, 10)], "b.jpg": []}}
+    for words in ("same as train", "named but not there", "have no image", "no label file", "sixth value"):
+        assert words in said(source)
+    assert not list(Path().rglob("ran"))
+
+
+def test_roboflows_paths_stay_inside_the_set():
+    picture("train/images/other.jpg")
+    files = {"data.yaml": "train: ../train/images\nnames: [a]", "train/labels/a.txt": "0 .5 .5 .2 .2"}
+    assert list(boxes_of(read(made(files, "train/images/a.jpg")))["train"]) == ["a.jpg"]
+
+
+def test_label_studios_export_and_polygons_and_rotated_boxes():
+    files = {"classes.txt": "cat\ndog\n", "notes.json": '{"categories": [{"id": 0, "name": "cat"}], "info": {}}'}
+    source = read(made(files | {"labels/a.txt": "1 .1 .2 .5 .2 .3 .8"}), "model=maskrcnn_resnet18")
+    assert only(source) == [("dog", 10, 10, 40, 30)] and "rotated" not in said(source)
+    assert source.splits["train"].annotations.segmentation(0) == [[10, 10, 50, 10, 30, 40]]
+    source = read(made({"labels/a.txt": "0 .3 .2 .5 .4 .3 .6 .1 .4"}))
+    assert only(source) == [("cat", 10, 10, 40, 20)] and "upright hulls" in said(source)
+
+
+@pytest.mark.parametrize(("twins", "outcomes"), [("flip_idx: [1, 0]", {(10, 40), (60, 90)}), ("", {(10, 40)})])
+def test_a_pose_is_flipped_only_by_its_flip_idx(twins, outcomes):
+    from runner.data.preprocessing import Sizes, View
+
+    files = {"data.yaml": f"{YAML}kpt_shape: [2, 3]\n{twins}", "labels/a.txt": "0 .5 .5 1 1 .1 .2 2 .4 .2 1"}
+    split = read(made(files), "model=keypointrcnn_resnet18").splits["train"]
+    dataset = split.dataset(
+        View(split.preprocessing(Sizes(50, max_size=100)), training=True, augment="basic", flip=True)
+    )
+    torch.manual_seed(0)
+    assert {tuple(dataset[0][1]["keypoints"][0, :, 0].round().tolist()) for _ in range(20)} == outcomes
+
+
+def voc(*objects, start=""):
+    return {"Annotations/a.xml": f"{start}<annotation><filename>old.jpg</filename>{''.join(objects)}</annotation>"}
+
+
+def thing(corners=(1, 2, 31, 42), more="", name="cat"):
+    box = "".join(
+        f"<{tag}>{value}</{tag}>" for tag, value in zip(("xmin", "ymin", "xmax", "ymax"), corners, strict=True)
+    )
+    return f"<object><name>{name}</name>{more}<bndbox>{box}</bndbox></object>"
+
+
+def test_voc_difficult_objects_parts_and_rotation():
+    part = "<part><name>head</name><bndbox><xmin>7</xmin></bndbox></part>"
+    turned = "<attributes><attribute><name>rotation</name><value>90</value></attribute></attributes>"
+    objects = thing(more=part), thing((31, 42, 1, 2), "<difficult>1</difficult>"), thing((40, 20, 60, 30), turned)
+    source = read(made(voc(*objects)))
+    assert only(source) == [("cat", 1, 2, 30, 40), ("cat", 1, 2, 30, 40), ("cat", 45, 15, 10, 20)]
+    assert source.splits["train"].annotations.crowd.tolist() == [False, True, False]
+    assert "swapped" in said(source) and "upright hulls" in said(source)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        (voc(thing(name="&a;"), start='<!DOCTYPE annotation [<!ENTITY a "cat">]>'), "entities, which are never"),
+        (voc(thing(name="R&D")), "a.xml is not valid XML.*line 1"),
+        (voc(thing(), thing((1, 2, "", 4))), "a.xml, object 2: <xmax> is missing"),
+        (voc(thing(), thing(name="Cat")), "object 2: the label 'Cat' differs only in case"),
+        ({"a.json": '{"shapes": [{"label": "a", "points": [], "shape_type": "cuboid"}]}'}, "shape_type 'cuboid'"),
+        (voc(thing(name=" ")), "object 1 has no <name>"),
+        ({"a.json": '{"shapes": [{"label": "a", "points": [1, 2]}]}'}, "a.json, shape 1 has no list of points"),
+        ({"a.csv": "file,label,x1,y1,x2,y2\na.jpg,cat,1,2,three,4"}, "line 2: a coordinate is 'three'"),
+        ({"a.csv": "file,label,x1,y1,x2,y2\na.jpg,,1,2,3,4"}, "line 2: a box has no label"),
+        ({"metadata.jsonl": '{"file_name": "a.jpg", "objects": {"bbox": [[1, 2, 3, 4]], "category": []}}'}, "differ"),
+    ],
+)
+def test_other_formats_are_refused_with_the_place(files, message):
+    with pytest.raises(UserError, match=message):
+        read(made(files))
+
+
+def test_labelme_shapes_groups_and_an_embedded_image():
+    shapes = [
+        {"label": "ball", "shape_type": "circle", "points": [[20, 20], [23, 24]]},
+        {"label": "cat", "group_id": 1, "points": [[1, 1], [5, 1], [3, 4]]},
+        {"label": "cat", "group_id": 1, "shape_type": "rectangle", "points": [[10, 10], [12, 14]]},
+        {"label": "nose", "shape_type": "point", "points": [[3, 3]]},
+    ]
+    content = base64.b64encode(picture("elsewhere.jpg").read_bytes()).decode()
+    write_files({"set/a.json": json.dumps({"shapes": shapes, "imagePath": "gone.jpg", "imageData": content})})
+    source = read(SET)
+    assert only(source) == [("ball", 15, 15, 10, 10), ("cat", 1, 1, 11, 13)] and "no area" in said(source)
+    assert source.splits["train"].pixels(0).shape == (3, 30, 40)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "image;label;x;y;w;h\na.jpg;cat;10,0;10;20;20",
+        "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\ncat,10,10,20,20,a.jpg,100,50",
+        'image_id,bbox,class\na,"[10, 10, 20, 20]",cat',
+        "path\tclass\tx_center\ty_center\twidth\theight\nC:\\old\\a.jpg\tcat\t0.2\t0.4\t0.2\t0.4",
+    ],
+)
+def test_tables_spell_a_box_in_many_ways(table):
+    assert only(read(made({"a.csv": table}))) == [("cat", 10, 10, 20, 20)]

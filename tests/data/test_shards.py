@@ -1,0 +1,137 @@
+import json
+import random
+import shutil
+import tarfile
+import zipfile
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from runner.errors import UserError
+from support import assert_resumes_and_scores_again, assert_same_run, refused, train
+from support.data import PHOTOS, photo_folder, picture, write_files
+from support.labels import boxes_of, folder_as_parquet, folder_as_tars, read, write_tar
+
+SET = Path("set")
+
+
+def contents(source):
+    def image(split, index):
+        with split.store.file(index).open("rb") as stream:
+            return stream.read()
+
+    return {
+        name: [(split.classes[label], image(split, index)) for index, label in enumerate(split.labels())]
+        for name, split in source.splits.items()
+    }
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_packing_gives_each_image_and_its_label(seed):
+    draw = random.Random(seed)
+    folder = photo_folder("folder", (("train", draw.randint(2, 9)), ("val", 2)))
+    shutil.copy(folder / "train/red/0.jpg", folder / "train/red/twin.jpg")
+    if seed % 3:
+        options = {"compression": draw.choice(["none", "snappy", "zstd"]), "use_dictionary": draw.random() < 0.5}
+        folder_as_parquet(folder, SET, draw.randint(1, 3), row_group_size=draw.randint(1, 20), **options)
+    else:
+        folder_as_tars(folder, SET, draw.randint(1, 3), "w:gz" if seed % 2 else "w")
+    expected = {
+        split: [(file.parent.name, file.read_bytes()) for file in sorted((folder / split).glob("*/*"), key=str)]
+        for split in ("train", "val")
+    }
+    assert contents(read(SET, detecting=False)) == contents(read(SET, detecting=False)) == expected
+
+
+@pytest.mark.parametrize("pack", [folder_as_tars, folder_as_parquet])
+def test_shards_train_as_their_folder_with_samplers_workers_ranks_and_resume(pack):
+    pack(photo_folder("folder"), SET)
+    base = (*PHOTOS, "data.root=set", "sampler=balanced")
+    folder = train("data.root=folder", base=base, name="folder")
+    assert_same_run(assert_resumes_and_scores_again((*base, "data.workers=1")), folder)
+    two = ("trainer.processes=2", "sampler=stream")
+    assert_same_run(train(*two, base=base, name="two"), train(*two, "data.root=folder", base=base, name="other"))
+
+
+def test_labels_in_json_and_lists_of_them():
+    image = picture("a.jpg").read_bytes()
+    labels = [{"labels": ["cat", "dog"], "kind": "x"}, {"labels": [], "kind": "y"}]
+    write_tar(
+        "a.tar",
+        [m for i, one in enumerate(labels) for m in [(f"{i}.jpg", image), (f"{i}.json", json.dumps(one).encode())]],
+    )
+    assert read("a.tar", detecting=False).splits["train"].labels() == [[0, 1], []]
+    assert read("a.tar", "data=webdataset", "data.label_column=kind", detecting=False).splits["train"].classes == [
+        "x",
+        "y",
+    ]
+
+
+def test_parquet_with_objects_is_for_detection():
+    objects = {"bbox": [[1.0, 2.0, 10.0, 12.0]], "category": ["cat"]}
+    table = pa.table({"image": [{"bytes": picture("a.jpg").read_bytes(), "path": None}], "objects": [objects]})
+    parquet.write_table(table, "train.parquet")
+    assert list(boxes_of(read("train.parquet"))["train"].values()) == [[("cat", 1, 2, 10, 12)]]
+
+
+@pytest.mark.parametrize("keep", [0.3, 0.6])
+def test_a_file_that_is_cut_short_is_named(keep):
+    folder = photo_folder("folder")
+    folder_as_tars(folder, Path("tars"), 1)
+    folder_as_tars(folder, Path("packed"), 1, "w:gz")
+    folder_as_parquet(folder, SET, 1)
+    shutil.make_archive("zips/train", "zip", folder)
+    for root in ("tars", "packed", "set", "zips"):
+        file = next(Path(root).rglob("train*"))
+        file.write_bytes(file.read_bytes()[: int(keep * file.stat().st_size) // 512 * 512])
+        assert file.name in refused(*PHOTOS, f"data.root={root}")
+
+
+@pytest.mark.parametrize("name", ["../out.jpg", "a/../../out.jpg", "C:/out.jpg", "..\\out.jpg"])
+def test_no_member_lands_outside(name):
+    with zipfile.ZipFile("a.zip", "w") as archive:
+        archive.writestr(name, "x")
+    write_tar("a.tar", [(name, b"x")])
+    for root in ("a.zip", "a.tar"):
+        assert "outside its folder" in refused(*PHOTOS, f"data.root={root}")
+    assert not list(Path().rglob("*out.jpg"))
+
+
+def test_links_and_absolute_names_stay_inside():
+    Path("target").mkdir()
+    with tarfile.open("a.tar", "w") as tar:
+        link = tarfile.TarInfo("a")
+        link.type, link.linkname = tarfile.SYMTYPE, str(Path("target").absolute())
+        tar.addfile(link)
+        for name in ("a/0.jpg", "/b/0.jpg"):
+            member = tar.gettarinfo(picture("p.jpg"))
+            member.name = name
+            with open("p.jpg", "rb") as content:
+                tar.addfile(member, content)
+    assert read("a.tar", detecting=False).splits["train"].classes == ["a", "b"] and not list(Path("target").iterdir())
+
+
+def test_expansion_has_a_limit(monkeypatch):
+    monkeypatch.setattr("runner.data.readers.archives.FREE_BYTES", 2**20)
+    with zipfile.ZipFile("a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a/0.jpg", bytes(2**21))
+    write_tar("a.tgz", [("0.jpg", bytes(2**21)), ("0.cls", b"0")], "w:gz")
+    for root in ("a.zip", "a.tgz"):
+        with pytest.raises(UserError, match="over 100 times its size"):
+            read(root, detecting=False)
+    assert not [file for file in Path("cache").rglob("*") if file.is_file() and file.stat().st_size]
+
+
+def test_hugging_faces_metadata_in_each_split():
+    for seed, name in enumerate(["train/a.jpg", "train/b.jpg", "validation/a.jpg"]):
+        picture(SET / name, seed=seed)
+    write_files(
+        {
+            "set/train/metadata.csv": "file_name,label\na.jpg,cat\nb.jpg,dog\n",
+            "set/validation/metadata.csv": "file_name,label\na.jpg,dog\n",
+        }
+    )
+    found = contents(read(SET, detecting=False))
+    assert found["val"] == [("dog", (SET / "validation/a.jpg").read_bytes())] and len(found["train"]) == 2
