@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import gpu, overheads, scaling, throughput
+from benchmarks import formats, gpu, overheads, scaling, throughput
 from benchmarks.measuring import Setup, hardware
 
 CASES = {
@@ -22,6 +22,9 @@ CASES = {
     "memory": overheads.memory,
     "annotations": scaling.annotations,
     "indexing": scaling.indexing,
+    "yolo": formats.yolo,
+    "shard_index": formats.shard_index,
+    "shards": formats.shards,
     "long_run": scaling.long_run,
     "compare": scaling.compare,
 }

@@ -126,7 +126,7 @@ def _timm_loading(folder: Path, workers: int) -> tuple[float, ...]:
     return _two_epochs(contenders.endless(loader), len(loader))
 
 
-def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
+def runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
     from runner import build
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
@@ -147,7 +147,7 @@ def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
 def loading(setup: Setup) -> Rows:
     """With no model to feed, each loader gets the worker count that suits it best."""
     folder = photographs(setup.scratch / "photos", 960)
-    entrants = at_best_workers("runner", partial(_runner_loading, folder)) | at_best_workers(
+    entrants = at_best_workers("runner", partial(runner_loading, folder)) | at_best_workers(
         "timm's loader", partial(_timm_loading, folder)
     )
     (ours, mine), (theirs, others) = interleaved(entrants, setup.repeats).items()

@@ -1,0 +1,102 @@
+"""Reading many label files, and images in shards."""
+
+import io
+import os
+import tarfile
+import tracemalloc
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.measuring import Rows, Setup, interleaved, isolated, ratio, row, seconds
+from benchmarks.throughput import photographs, runner_loading
+from runner import components
+
+_SAMPLES, _IN_A_SHARD = 1_300_000, 10_000
+
+
+def _tiny_image() -> bytes:
+    Image.new("L", (8, 8)).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def _read_yolo(root: Path, cache: Path) -> float:
+    os.environ["XDG_CACHE_HOME"] = str(cache)
+    return seconds(partial(components.yolo, str(root), None, "bbox"))
+
+
+def yolo(setup: Setup) -> Rows:
+    """Seven boxes an image."""
+    image, lines = _tiny_image(), "".join(f"{n} 0.{n + 2}12345 0.5 0.1 0.2\n" for n in range(7))
+    for count in (10_000, 100_000):
+        for folder, suffix, content in [("images", "png", image), ("labels", "txt", lines.encode())]:
+            (place := setup.scratch / f"{count}/{folder}").mkdir(parents=True)
+            for index in range(count):
+                (place / f"{index:07}.{suffix}").write_bytes(content)
+    small, large, again = (
+        [
+            isolated(partial(_read_yolo, setup.scratch / name, setup.scratch / f"cache{repeat}"))
+            for repeat in range(setup.repeats)
+        ]
+        for name in ("10000", "100000", "100000")
+    )
+    yield row("100,000 label files, s", large)
+    yield ratio("over 10,000", large, small)
+    yield ratio("a second start, over the first", again, large)
+
+
+def _write_tar(file: Path, samples: Iterable[tuple[str, bytes, str]]) -> None:
+    file.parent.mkdir(exist_ok=True)
+    with tarfile.open(file, "w", format=tarfile.USTAR_FORMAT) as tar:
+        for key, image, label in samples:
+            for name, content in [(f"{key}.jpg", image), (f"{key}.cls", label.encode())]:
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+
+
+def _index(root: Path, traced: bool) -> float:
+    os.environ["XDG_CACHE_HOME"] = str(root.parent / "cache")
+    if not traced:
+        return seconds(partial(components.webdataset, str(root), None))
+    components.webdataset(str(root / "train-000.tar"), None)  # so that the imports do not count
+    tracemalloc.start()
+    source = components.webdataset(str(root), None)
+    return tracemalloc.get_traced_memory()[0] / len(source.splits["train"])
+
+
+def shard_index(setup: Setup) -> Rows:
+    """One run. The names are as long as ImageNet's."""
+    root, image = setup.scratch / "shards", _tiny_image()
+    _write_tar(root / "train-000.tar", ((f"n01440764_{n:05}", image, str(n % 1000)) for n in range(_IN_A_SHARD)))
+    for shard in range(1, _SAMPLES // _IN_A_SHARD):
+        os.link(root / "train-000.tar", root / f"train-{shard:03}.tar")
+    yield row("indexing 1.3 million samples, s", [isolated(partial(_index, root, False))])
+    yield row("a second start, s", [isolated(partial(_index, root, False))])
+    yield row("bytes held for each sample", [isolated(partial(_index, root, True))])
+
+
+def _load(root: Path) -> float:
+    os.environ["XDG_CACHE_HOME"] = str(root.parent / "cache")
+    return runner_loading(root, 0)[0]
+
+
+def shards(setup: Setup) -> Rows:
+    """The first epoch, since later ones come from the cache of decoded images."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    folder = photographs(setup.scratch / "photos", 960)
+    for split in ("train", "val"):
+        samples = [(file.stem, file.read_bytes(), file.parent.name) for file in sorted(folder.glob(f"{split}/*/*"))]
+        _write_tar(setup.scratch / f"tar/{split}.tar", samples)
+        table = pa.table({"image": [{"bytes": one[1]} for one in samples], "label": [one[2] for one in samples]})
+        for packing in ("none", "snappy"):
+            (place := setup.scratch / f"parquet-{packing}").mkdir(exist_ok=True)
+            parquet.write_table(table, place / f"{split}.parquet", row_group_size=100, compression=packing)
+    names = ["photos", "tar", "parquet-none", "parquet-snappy"]
+    found = interleaved({name: partial(_load, setup.scratch / name) for name in names}, setup.repeats)
+    for name in names[1:]:
+        yield ratio(f"{name}, times a folder's speed", found[name], found["photos"])
