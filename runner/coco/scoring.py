@@ -10,7 +10,6 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
 from runner import extras
 from runner.coco import masks
@@ -187,31 +186,3 @@ def _results(found: Detections, iou_type: str) -> Any:
         elif found.keypoints is not None:
             record["keypoints"] = found.keypoints[index].reshape(-1).tolist()
     return records
-
-
-def confusion(truth: Annotations, found: Detections, min_score: float = 0.5, min_iou: float = 0.5) -> np.ndarray:
-    """Counts of true class by predicted class, from boxes. The last row and column stand for nothing there."""
-    assert found.boxes is not None
-    nothing = len(truth.classes)
-    counts = np.zeros((nothing + 1, nothing + 1), dtype=np.int64)
-    order = np.lexsort((-found.scores, found.images))
-    order = order[found.scores[order] >= min_score]
-    starts = np.searchsorted(found.images[order], np.arange(len(truth) + 1))
-    for image in range(len(truth)):
-        mine, objects = order[starts[image] : starts[image + 1]], np.array(truth.objects(image), dtype=np.int64)
-        crowd = truth.crowd[objects]
-        overlaps = np.zeros((len(mine), len(objects)))
-        if overlaps.size:
-            overlaps = np.asarray(
-                coco_mask.iou(found.boxes[mine].astype(float), truth.boxes[objects], crowd.astype(int).tolist())
-            )  # type: ignore
-        free = ~crowd
-        for index, overlap in zip(mine, overlaps, strict=True):
-            if (overlap * free).max(initial=0) >= min_iou:
-                best = (overlap * free).argmax()
-                free[best] = False
-                counts[truth.labels[objects[best]], found.labels[index]] += 1
-            elif (overlap * crowd).max(initial=0) < min_iou:  # a detection inside a crowd is neither right nor wrong
-                counts[nothing, found.labels[index]] += 1
-        np.add.at(counts[:, nothing], truth.labels[objects[free]], 1)
-    return counts

@@ -15,6 +15,7 @@ from pycocotools.cocoeval import COCOeval
 
 from runner.coco import masks, scoring
 from runner.coco.json_file import load_json
+from runner.coco.matching import confusions
 from runner.coco.reading import parse_coco, read_coco
 from runner.coco.results import parse_results, result_records
 from runner.errors import UserError
@@ -266,7 +267,7 @@ def test_confusion_counted_by_hand():
     found = parse_results(
         [cat | {"category_id": 90}, cat | {"score": 0.9}, cat | {"score": 0.1}], "results", truth, "bbox"
     )
-    assert scoring.confusion(truth, found).tolist() == [[0, 0, 1, 0], [0, 0, 0, 1], [0, 0, 0, 0], [1, 0, 0, 0]]
+    assert sorted(zip(*confusions(truth, found, 0.5), strict=True)) == [(0, 2), (1, 3), (3, 0)]
 
 
 @pytest.mark.parametrize("evaluator", EVALUATORS)
