@@ -78,6 +78,9 @@ class ObjectSplit(Split):
             raise UserError(mismatch)
         return read_image(file, 3, at_least, self.store.white)
 
+    def picture(self, index: int, at_least: int | None = None) -> torch.Tensor:
+        return self.pixels(index, at_least)
+
     def take(self, indices: np.ndarray) -> Self:
         store = None if self.store is None else self.store.take(indices)
         return replace(self, annotations=self.annotations.take(indices), store=store)

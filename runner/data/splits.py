@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from runner.coco.annotations import Annotations
+from runner.data.images import read_image
 from runner.data.preprocessing import Preprocessing, Sizes, View
 from runner.data.stores import Store
 from runner.errors import Problem, UserError, nearest, some
@@ -62,6 +63,10 @@ class Split(ABC):
 
     def name(self, index: int) -> str:
         return f"#{index}" if self.store is None else self.store.names[index]
+
+    def picture(self, index: int, at_least: int | None = None) -> torch.Tensor | None:
+        """The upright uint8 image, perhaps shrunk to no less than that shorter side. None if it is not at hand."""
+        return None if self.store is None else read_image(self.store.file(index), 3, at_least, self.store.white)
 
     def content_keys(self) -> np.ndarray | None:
         """A number for each image that its copies share, or None if the images are not at hand."""

@@ -52,6 +52,9 @@ class TensorSplit(Split):
             classes=classes,
         )
 
+    def picture(self, index: int, at_least: int | None = None) -> torch.Tensor:
+        return self.images[index].expand(3, -1, -1)
+
     def content_keys(self) -> np.ndarray:
         return np.array([content_key(image.tobytes()) for image in self.images.numpy()], dtype=np.uint64)
 

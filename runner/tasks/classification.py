@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 from runner.tasks.confusion import confusion_picture
 from runner.tasks.drawing import draw_label
-from runner.tasks.labelling import Labelling
+from runner.tasks.exported import Exported, Scores
+from runner.tasks.labelling import Labelling, top_cells
+from runner.tasks.review import Review, commonest_pairs
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,7 @@ class Answers:
     loss_sum: float
     losses: np.ndarray
     in_top5: np.ndarray
+    top: tuple[np.ndarray, np.ndarray] | None = None  # the likeliest classes and their probabilities, if asked for
 
 
 class Classification(Labelling):
@@ -50,6 +53,7 @@ class Classification(Labelling):
         finite = logits.isfinite().all(dim=1)  # argmax would take a NaN for an answer, sometimes the right one
         top5 = logits.topk(min(5, logits.shape[1])).indices
         confidence, predicted = logits.softmax(dim=1).max(dim=1)
+        scores, classes = logits.softmax(dim=1).topk(min(self.top_k, logits.shape[1])) if self.top_k else (None, None)
         return Answers(
             labels=labels.numpy(),
             predicted=torch.where(finite, predicted, -1).numpy(),
@@ -57,6 +61,7 @@ class Classification(Labelling):
             loss_sum=float(F.cross_entropy(logits.double(), labels, reduction="sum")),
             losses=F.cross_entropy(logits.double(), labels, reduction="none").numpy(),
             in_top5=(((top5 == labels[:, None]).any(dim=1) | (predicted == labels)) & finite).numpy(),
+            top=None if scores is None or classes is None else (classes.numpy(), scores.numpy()),
         )
 
     def score(self, predictions: Sequence[Answers], dataset: Any) -> dict[str, float]:
@@ -113,14 +118,57 @@ class Classification(Labelling):
             "confusion.png": confusion_picture(labels[predicted >= 0], predicted[predicted >= 0], context["classes"])
         }
 
+    def review_images(self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]) -> Review | None:
+        if not (joined := _joined(predictions)):
+            return None
+        (labels, predicted), names = joined, [*context["classes"], "(not finite)"]
+        confidence, losses = (
+            np.concatenate([getattr(b, name) for b in predictions]) for name in ("confidence", "losses")
+        )
+        return Review(
+            row=lambda i: {
+                "true": names[labels[i]],
+                "predicted": names[predicted[i]],
+                "score": float(confidence[i]),
+                "true_score": float(np.exp(-losses[i])),
+                "correct": int(labels[i] == predicted[i]),
+            },
+            wrong=labels != predicted,
+            severity=np.nan_to_num(np.log(confidence) + losses, nan=np.inf) - np.exp(-losses) * (labels == predicted),
+            caption=lambda i: [
+                f"labelled {names[labels[i]]} ({np.exp(-losses[i]):.2f})",
+                f"predicted {names[predicted[i]]} ({confidence[i]:.2f})",
+            ],
+            pairs=commonest_pairs(labels, predicted, names),
+        )
+
+    def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported:
+        output = "logits" if raw else "probabilities"
+        return Exported(
+            Scores(model, self.logits_of, None if raw else lambda logits: logits.softmax(0)),
+            {output: {}},
+            lambda record, outputs: (int(context["classes"][outputs[output].argmax()] == record["label"]), 1),
+            "labels",
+        )
+
     def prediction_records(self, prediction: Answers, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
         if not isinstance(prediction, Answers):
             return super().prediction_records(prediction, context)
-        pairs = zip(prediction.predicted.tolist(), prediction.confidence.tolist(), strict=True)
-        return [{"label": context["classes"][label], "score": score} if label >= 0 else None for label, score in pairs]
+        least, top = context.get("min_score") or 0, prediction.top
+        pairs = enumerate(zip(prediction.predicted.tolist(), prediction.confidence.tolist(), strict=True))
+        return [
+            {"label": context["classes"][label] if score >= least else None, "score": score}
+            | (self.ranked(top[0][row], top[1][row]) if top else {})
+            if label >= 0
+            else None
+            for row, (label, score) in pairs
+        ]
+
+    def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return [{key: value for key, value in record.items() if key != "top"} | top_cells(record)]
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
-        return draw_label(image, record["label"], record["score"])
+        return draw_label(image, record["label"] or "(unsure)", record["score"])
 
 
 def _by_class(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:

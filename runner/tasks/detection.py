@@ -1,8 +1,10 @@
 """Detection, instance masks and keypoints, for models that follow torchvision's conventions."""
 
+import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,17 +12,25 @@ import torch
 from PIL.Image import Image
 from torch import nn
 from torch.nn import functional as F
+from torchvision.ops import box_convert
 
 from runner.coco import masks, scoring
 from runner.coco.annotations import Detections
+from runner.coco.matching import Curve, confusions, matches
 from runner.coco.results import result_records
 from runner.coco.subsets import average_precisions, class_matches
 from runner.data.splits import LabelledObjects
 from runner.errors import UserError
+from runner.storage.files import csv_bytes
 from runner.tasks.confusion import confusion_picture
+from runner.tasks.detection_review import NOTHING, by_score, review_of
 from runner.tasks.drawing import draw_objects
+from runner.tasks.exported import Exported, Objects, same_objects
+from runner.tasks.review import Review
+from runner.tasks.shipped import ShippedTask
 from runner.tasks.task import Task
 
+_OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}
 _SIDES = ("x", "y", "width", "height")
 
 
@@ -28,9 +38,11 @@ class _Dataset(Protocol):
     split: LabelledObjects
 
 
-class Detection(Task):
+class Detection(ShippedTask):
     label_kind = "objects"
+    calibration = ("threshold",)
     _limit: int | None = None
+    _threshold: float | None = None  # from which a detection counts; None takes the best for the split at hand
 
     def __init__(self, iou_type: str, evaluator: str, pictures: int, max_detections: int | None = None) -> None:
         self._limit = max_detections
@@ -57,7 +69,14 @@ class Detection(Task):
             )
             metrics |= {f"{kind}_{name}": value for name, value in scores.figures.items()}
             metrics |= {f"{kind}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
-        return metrics
+        curve = _curve(dataset, predictions)
+        threshold = self._threshold or curve.best_threshold()
+        return metrics | {"threshold": threshold} | curve.at(threshold)
+
+    def calibrated(self, scores: Mapping[str, float | None]) -> Task:
+        task = copy.copy(self)
+        task._threshold = scores.get("threshold")
+        return task
 
     def subset_scores(
         self, predictions: Sequence[list[Detections]], dataset: _Dataset, subsets: np.ndarray
@@ -78,9 +97,10 @@ class Detection(Task):
         truth = split.annotations
         with_objects = np.flatnonzero(np.diff(truth.starts))
         chosen = with_objects[:: max(1, len(with_objects) // max(1, self._pictures))][: self._pictures]
+        threshold = self._threshold_for(dataset, predictions) if len(chosen) else None
         return {
             split.name(index): draw_objects(
-                split.pixels(index), found[index].records(truth.classes, truth.category_ids), truth.skeleton
+                split.pixels(index), found[index].records(truth.classes, truth.category_ids), truth.skeleton, threshold
             )
             for index in chosen.tolist()
         }
@@ -100,12 +120,50 @@ class Detection(Task):
         if not _are_detections(predictions):
             return {}
         truth, found = dataset.split.annotations, _joined(predictions)
-        counts = scoring.confusion(truth, found)
-        true, predicted = (np.repeat(cells, counts[counts > 0]) for cells in np.nonzero(counts))
+        cases, rows = (
+            confusions(truth, found, self._threshold_for(dataset, predictions)),
+            by_score(_curve(dataset, predictions)),
+        )
         return {
-            "confusion.png": confusion_picture(true, predicted, [*truth.classes, "(nothing)"]),
+            "confusion.png": confusion_picture(*cases, [*truth.classes, NOTHING]),
             "results.json": json.dumps(result_records(found, truth)).encode(),
+            "thresholds.csv": csv_bytes(list(rows[0]), rows),
         }
+
+    def review_images(
+        self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
+    ) -> Review | None:
+        if not _are_detections(predictions):
+            return None
+        return review_of(dataset.split.annotations, _joined(predictions), self._threshold_for(dataset, predictions))
+
+    def draw_batch(
+        self, images: Sequence[torch.Tensor], labels: Any, context: Mapping[str, Any]
+    ) -> list[tuple[Image, str]]:
+        def objects(target: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
+            boxes = box_convert(target["boxes"], "xyxy", "xywh").tolist()
+            names = [context["classes"][label - 1] for label in target["labels"].tolist()]
+            found = [{"label": n, "caption": n, "score": 1, "bbox": box} for n, box in zip(names, boxes, strict=True)]
+            for one, mask in zip(found, target.get("masks", ()), strict=False):
+                one["segmentation"] = masks.encode(mask.bool().cpu().numpy())
+            for one, points in zip(found, target.get("keypoints", ()), strict=False):
+                one["keypoints"] = points[points[:, 2] > 0].tolist()
+            return found
+
+        return [
+            (draw_objects(image, objects(target)), f"{len(target['boxes'])} object(s)")
+            for image, target in zip(images, labels, strict=True)
+        ]
+
+    def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported:
+        more = _OUTPUTS.get(self._iou_type)
+        outputs = {name: {0: "objects"} for name in ("boxes", "scores", "labels", *filter(None, [more]))}
+        outputs |= {"masks": {0: "objects", 1: "height", 2: "width"}} if more == "masks" else {}
+        agreement = partial(same_objects, context["classes"], self._threshold or 0)
+        metadata = {"threshold": self._threshold} | {
+            key: context[key] for key in ("category_ids", "keypoints") if key in context
+        }
+        return Exported(Objects(model, more), outputs, agreement, "confident boxes", metadata, takes_image=not raw)
 
     def prediction_records(
         self, prediction: list[Detections], context: Mapping[str, Any]
@@ -126,7 +184,11 @@ class Detection(Task):
         ]
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
-        return draw_objects(image, record["detections"], context.get("skeleton", ()), context["min_score"])
+        least = self._threshold if context["min_score"] is None else context["min_score"]
+        return draw_objects(image, record["detections"], context.get("skeleton", ()), least)
+
+    def _threshold_for(self, dataset: _Dataset, predictions: Sequence[list[Detections]]) -> float:
+        return self._threshold or _curve(dataset, predictions).best_threshold()
 
     def _by_kind(self, predictions: Sequence[list[Detections]]) -> dict[str, Detections]:
         found = _joined(predictions)
@@ -134,7 +196,7 @@ class Detection(Task):
         return {kind: found if kind == "bbox" else replace(found, boxes=None) for kind in ("bbox", self._iou_type)}
 
     def _in_original(self, output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any]) -> Detections:
-        needed = {"segm": "masks", "keypoints": "keypoints"}.get(self._iou_type, "boxes")
+        needed = _OUTPUTS.get(self._iou_type, "boxes")
         if needed not in output:
             raise UserError(f"task.iou_type={self._iou_type} needs a model that predicts {needed}.")
         width, height = target["size"]
@@ -167,3 +229,8 @@ def _are_detections(predictions: Sequence[Any]) -> bool:
 
 def _joined(predictions: Sequence[list[Detections]]) -> Detections:
     return Detections.joined([image for batch in predictions for image in batch])
+
+
+def _curve(dataset: _Dataset, predictions: Sequence[list[Detections]]) -> Curve:
+    truth, found = dataset.split.annotations, _joined(predictions)
+    return Curve.of(truth, found, matches(truth, found))

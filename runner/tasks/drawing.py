@@ -9,15 +9,36 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
 from runner.coco import masks
 from runner.seeds import derive
 from runner.text import printable
 
 _SIDES = (384, 1600)  # the longer side of a picture: room for a caption, and a small file
-_MIN_SCORE = 0.4
+_MIN_SCORE = 0.4  # for a run that has no threshold of its own
+_MOST_CAPTIONS = 80
+_WHITE = (255, 255, 255)
 Colour = tuple[int, int, int]
+
+
+def thumbnail(image: torch.Tensor, side: int = 256) -> Image.Image:
+    """With that longer side. The pixels of a tiny image stay sharp."""
+    picture, _ = _canvas(image, (side, side))
+    return picture
+
+
+def draw_boxes(image: torch.Tensor, boxes: Sequence[tuple[Any, str, str]], width: int) -> Image.Image:
+    """Each is x, y, width and height in an image of that `width`, with its caption and colour."""
+    picture, _ = _canvas(image, (640, 640))
+    pen, scale = ImageDraw.Draw(picture), picture.width / width
+    for box, text, colour in boxes:
+        x, y, across, down = (float(value) * scale for value in box)
+        fill = ImageColor.getrgb(colour)[:3]
+        pen.rectangle([x, y, x + max(across, 0), y + max(down, 0)], outline=fill, width=1 if fill == _WHITE else 2)
+        if text and len(boxes) <= _MOST_CAPTIONS:
+            _caption(picture, (x, y), text, fill)
+    return picture
 
 
 def draw_label(image: torch.Tensor, label: str, score: float) -> Image.Image:
@@ -58,14 +79,33 @@ def draw_objects(
             pen.line([*points[start], *points[end]], fill=colour, width=line)
         for point in points:
             pen.circle(point, 1.5 * line, fill="white", outline="black")
-        _caption(picture, (x, y), f"{found['label']} {found['score']:.2f}", colour)
+        _caption(picture, (x, y), found.get("caption") or f"{found['label']} {found['score']:.2f}", colour)
     return picture
 
 
-def _canvas(image: torch.Tensor) -> tuple[Image.Image, float]:
-    picture = Image.fromarray(image.permute(1, 2, 0).contiguous().numpy())
-    scale = min(max(max(picture.size), _SIDES[0]), _SIDES[1]) / max(picture.size)
-    return picture.resize((max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))), scale
+def contact_sheet(title: str, tiles: Sequence[tuple[Image.Image, str]], columns: int) -> Image.Image:
+    """Pictures in a grid, each above up to two lines of text."""
+    width, top, gap, font = 1600 // columns, 44, 6, _font(12)
+    height = round(min(width, max(width * picture.height / picture.width for picture, _ in tiles)))
+    sheet = Image.new("RGB", (1600 + gap, top + -(-len(tiles) // columns) * (height + 34)), "white")
+    pen = ImageDraw.Draw(sheet)
+    pen.text((gap, 10), printable(title).replace("\n", " ")[:130], fill="black", font=_font(20))
+    for place, (picture, caption) in enumerate(tiles):
+        x, y = gap + place % columns * width, top + place // columns * (height + 34)
+        sheet.paste(ImageOps.pad(picture, (width - gap, height), color="#f1f3f5"), (x, y))
+        for row, line in enumerate(printable(caption).splitlines()[:2]):
+            line = line[-200:]
+            while pen.textlength(line, font) > width - gap:
+                line = f"…{line[2:]}"
+            pen.text((x, y + height + 1 + 14 * row), line, fill="#1f2328", font=font)
+    return sheet
+
+
+def _canvas(image: torch.Tensor, sides: tuple[int, int] = _SIDES) -> tuple[Image.Image, float]:
+    picture = Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+    scale = min(max(max(picture.size), sides[0]), sides[1]) / max(picture.size)
+    size = max(1, round(picture.width * scale)), max(1, round(picture.height * scale))
+    return picture.resize(size, Image.Resampling.NEAREST if scale >= 4 else None), scale
 
 
 def _caption(picture: Image.Image, corner: tuple[float, float], text: str, colour: Colour) -> None:

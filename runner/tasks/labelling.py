@@ -1,17 +1,23 @@
 """What single-label and multi-label classification share: the model's scores, mixing and class weights."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from runner.errors import UserError, nearest, some
+from runner.tasks.drawing import thumbnail
+from runner.tasks.shipped import ShippedTask
 from runner.tasks.task import Task
 
 
-class Labelling(Task):
+class Labelling(ShippedTask):
+    top_k = 0
+
     def __init__(
         self,
         num_classes: int,
@@ -54,6 +60,26 @@ class Labelling(Task):
             )
         return logits.float()
 
+    def draw_batch(
+        self, images: Sequence[torch.Tensor], labels: Any, context: Mapping[str, Any]
+    ) -> list[tuple[Image, str]]:
+        def caption(label: torch.Tensor) -> str:
+            shares = dict(enumerate(label.float().tolist())) if label.ndim else {int(label): 1.0}
+            names = (context["classes"][c] + f" {share:.2f}" * (share < 1) for c, share in shares.items() if share)
+            return ", ".join(names) or "(no label)"
+
+        return [(thumbnail(image), caption(label)) for image, label in zip(images, labels, strict=True)]
+
+    def with_top(self, count: int) -> Task:
+        task = copy.copy(self)
+        task.top_k = count
+        return task
+
+    def ranked(self, labels: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+        """A record's `top`."""
+        pairs = zip(labels, scores, strict=True)
+        return {"top": [{"label": self.class_names[label], "score": float(score)} for label, score in pairs]}
+
     def weights_on(self, device: torch.device) -> torch.Tensor | None:
         if self._class_weights is not None and self._class_weights.device != device:
             return self._class_weights.to(device, non_blocking=device.type == "cuda")
@@ -77,3 +103,9 @@ class Labelling(Task):
             return None
         with np.errstate(divide="ignore"):
             return torch.tensor(np.nan_to_num(self.balancing(shares), posinf=1.0), dtype=torch.float32)
+
+
+def top_cells(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"top{place}_{key}": value for place, one in enumerate(record.get("top", ()), 1) for key, value in one.items()
+    }

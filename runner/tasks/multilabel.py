@@ -13,7 +13,9 @@ from torch.nn import functional as F
 
 from runner.errors import UserError
 from runner.tasks.drawing import draw_labels
-from runner.tasks.labelling import Labelling
+from runner.tasks.exported import Exported, Outputs, Scores
+from runner.tasks.labelling import Labelling, top_cells
+from runner.tasks.review import Review
 from runner.tasks.task import Task
 
 
@@ -113,21 +115,63 @@ class Multilabel(Labelling):
             )
         return rows
 
+    def review_images(self, predictions: Sequence[Guesses], dataset: Any, context: Mapping[str, Any]) -> Review | None:
+        if not isinstance(predictions[0], Guesses):
+            return None
+        truth, probabilities = _joined(predictions)
+        said, names = probabilities >= self._thresholds_for(truth, probabilities), np.array(self.class_names, object)
+
+        def caption(index: int) -> list[str]:
+            kinds = {"labelled": truth, "missed": truth & ~said, "false": said & ~truth}
+            listed = {
+                kind: ", ".join(f"{names[c]} ({probabilities[index, c]:.2f})" for c in np.flatnonzero(marks[index])[:6])
+                for kind, marks in kinds.items()
+            }
+            return [f"{kind} {text}" for kind, text in listed.items() if text]
+
+        return Review(
+            row=lambda i: {
+                "true": "|".join(names[truth[i]]),
+                "predicted": "|".join(names[said[i]]),
+                "correct": int((truth[i] == said[i]).all()),
+                **{f"score {name}": score for name, score in zip(names, probabilities[i].tolist(), strict=True)},
+            },
+            wrong=(truth != said).any(axis=1),
+            severity=np.abs(truth - probabilities).max(axis=1),
+            caption=caption,
+        )
+
+    def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported:
+        output = "logits" if raw else "probabilities"
+        thresholds = np.full(len(self.class_names), 0.5) if self._thresholds is None else self._thresholds
+
+        def agreement(record: Mapping[str, Any], outputs: Outputs) -> tuple[int, int]:
+            values = torch.tensor(outputs[output].ravel())
+            said = (values.sigmoid() if raw else values).numpy() >= thresholds
+            return int((said == [name in record["labels"] for name in self.class_names]).sum()), len(said)
+
+        scores = Scores(model, self.logits_of, None if raw else torch.sigmoid)
+        return Exported(scores, {output: {}}, agreement, "labels", {"thresholds": thresholds.tolist()})
+
     def prediction_records(self, prediction: Guesses, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
-        least = context.get("min_score")
+        least, count = context.get("min_score"), self.top_k
         thresholds = least if least is not None else 0.5 if self._thresholds is None else self._thresholds
         return [
             {
                 "labels": [self.class_names[c] for c in np.argsort(-row, kind="stable") if said[c]],
                 "scores": dict(zip(self.class_names, row.tolist(), strict=True)),
             }
+            | (self.ranked(np.argsort(-row, kind="stable")[:count], -np.sort(-row)[:count]) if count else {})
             if np.isfinite(row).all()
             else None
             for row, said in zip(prediction.probabilities, prediction.probabilities >= thresholds, strict=True)
         ]
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return [{"labels": "|".join(record["labels"]), **{f"score {name}": p for name, p in record["scores"].items()}}]
+        return [
+            {"labels": "|".join(record["labels"]), **{f"score {name}": p for name, p in record["scores"].items()}}
+            | top_cells(record)
+        ]
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
         return draw_labels(image, {name: record["scores"][name] for name in record["labels"]})
