@@ -181,3 +181,21 @@ class _JoinedStore(Store):
 def joined_stores(first: Store, second: Store) -> Store:
     names = Names(store.names[index] for store in (first, second) for index in range(len(store)))
     return _JoinedStore(names, (first, second), np.arange(len(names)))
+
+
+@dataclass
+class ListStore(Store):
+    """Files and images in memory, mixed."""
+
+    names: Names
+    blobs: dict[int, Blob]  # the others are files of those names
+
+    def file(self, index: int) -> ImageFile:
+        return self.blobs.get(index) or Path(self.names[index])
+
+    def byte_size(self, index: int) -> int:
+        return len(self.blobs[index].content) if index in self.blobs else os.stat(self.names[index]).st_size
+
+    def _part(self, indices: list[int]) -> "ListStore":
+        blobs = {place: self.blobs[index] for place, index in enumerate(indices) if index in self.blobs}
+        return ListStore(Names(self.names[index] for index in indices), blobs)

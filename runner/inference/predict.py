@@ -1,110 +1,125 @@
-"""Runs a trained model on image files."""
+"""Runs a trained model on images, and gives each one's result as soon as it is known."""
 
-import json
 import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from runner import build
 from runner.data.assembly import Splitting
 from runner.data.checks import damaged_images
-from runner.data.images import read_image
-from runner.data.listing import DRAWN, is_image_name, walk_files
-from runner.data.stores import DiskStore, Store
+from runner.data.images import UnreadableImage, read_image
+from runner.data.listing import DRAWN
+from runner.data.stores import ListStore
 from runner.data.unlabelled import unlabelled_split
-from runner.errors import RunError, UserError, some
+from runner.errors import RunError, UserError
 from runner.inference.load import Trained
-from runner.packed import Names
-from runner.storage.files import csv_bytes, write_atomically
-from runner.tasks.task import Task
+from runner.inference.writing import Prediction, file_of_results
+from runner.storage.files import require_writable
+from runner.tasks.shipped import require_shipped
 from runner.text import file_stem
 from runner.training.display import progress_bar
 from runner.training.evaluation import predictions_of
 
 log = logging.getLogger(__name__)
 
-Prediction = dict[str, Any]
+
+@dataclass(frozen=True)
+class Options:
+    """Refuses bad ones before any work is done."""
+
+    min_score: float | None = None
+    top_k: int | str | None = None
+    skip_unreadable: bool = False
+    out: Path | None = None
+    draw: Path | None = None
+
+    def __post_init__(self) -> None:
+        if self.min_score is not None and not (isinstance(self.min_score, int | float) and 0 <= self.min_score <= 1):
+            raise UserError(f"--min-score is a score from 0 to 1, not {self.min_score!r}.")
+        if self.top_k not in (None, "all") and not (str(self.top_k).isdecimal() and int(self.top_k or 0)):
+            raise UserError(f"--top-k is a whole number of at least 1, or all, not {self.top_k!r}.")
+        if self.out and self.out.suffix.lower() not in (".json", ".csv"):
+            raise UserError(f"--out must name a .json or .csv file, not {self.out.name}.")
+        if self.draw and self.draw.is_file():
+            raise UserError(f"--draw must name a folder, but {self.draw} is a file.")
+        for path, option in [(self.out, "--out"), (self.draw and self.draw / "picture", "--draw")]:
+            if path:
+                require_writable(path, option)
 
 
-def image_files(paths: Sequence[str | Path]) -> list[str]:
-    files = []
-    for path in map(os.path.expanduser, paths):
-        if os.path.isdir(path):
-            found = list(walk_files(path))
-            inside = list(filter(is_image_name, found))
-            if not inside:
-                raise UserError(f"{path} holds no images.")
-            if others := [name for name in found if not is_image_name(name)]:
-                log.warning(
-                    f"{len(others)} file(s) in {path} have no image extension, and are left out: {some(others)}. "
-                    "A file that you name is read whatever its extension."
-                )
-            files += [os.path.join(path, name) for name in inside]
-        elif os.path.exists(path):
-            files.append(path)
-        else:
-            raise UserError(f"There is no file or folder {path}.")
-    return list(dict.fromkeys(files))
-
-
-def predict_files(
-    trained: Trained, files: list[str], skip_unreadable: bool = False, min_score: float | None = None
-) -> list[Prediction]:
-    task = trained.task
+def predict(trained: Trained, store: ListStore, options: Options) -> Generator[Prediction, None, None]:
+    """One result for each image, in order. That of an image which is skipped has only its `file` and `error`."""
     if trained.preprocessing.kind == "none":
         raise UserError(
             "This run has a dataset of your own, so the runner does not know how to prepare files for it. In Python, "
             "runner.load(RUN, trust=True).model is the trained module."
         )
-    store = _readable(DiskStore(Path(), Names(files)), skip_unreadable)
+    if options.top_k:
+        count = len(trained.classes) if options.top_k == "all" else int(options.top_k)
+        trained = replace(trained, task=require_shipped(trained.task, "--top-k").with_top(count))
+    context = trained.context(min_score=options.min_score)
     store.white = build.data_options(Splitting, trained.config).pixel_max
+    damaged = _damaged(store, options.skip_unreadable)
+    readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store
+    log.info(f"Predicting on {len(readable):,} image(s).")
+    drawn: dict[str, int] = {}
+    with ExitStack() as stack:
+        write = options.out and stack.enter_context(file_of_results(options.out, trained.task))
+        records = stack.enter_context(closing(_records(trained, readable, context)))
+        bar = stack.enter_context(progress_bar(len(store)))
+        for index in range(len(store)):
+            file = {"file": None if index in store.blobs else store.names[index]}
+            if index in damaged:
+                yield file | {"error": damaged[index]}
+                continue
+            if (record := next(records)) is None:
+                raise RunError(f"The model's output is not finite for {store.names[index]}.")
+            if write:
+                write(file | record)
+            if options.draw:
+                picture = trained.task.draw_prediction(
+                    read_image(store.file(index), white=store.white), file | record, context
+                )
+                picture.convert("RGB").save(_free_name(options.draw, store.names[index], drawn), quality=90)
+            bar.advance(bar.task_ids[0])
+            yield file | record
+
+
+def _records(trained: Trained, store: Any, context: dict[str, Any]) -> Generator[dict[str, Any] | None, None, None]:
+    task, done = trained.task, 0
     split = unlabelled_split(store, trained.preprocessing, trained.classes)
-    context = trained.context(min_score=min_score)
-    predictions: list[Prediction] = []
-    log.info(f"Predicting on {len(store):,} image(s).")
-    with trained.running(split, trained.preprocessing) as batches, progress_bar(len(store)) as bar:
-        for batch in predictions_of(trained.model, task, batches, trained.precision, trained.place.world):
-            for record in task.prediction_records(batch, context):
-                file = store.names[len(predictions)]
-                if record is None:
-                    raise RunError(f"The model's output is not finite for {file}.")
-                predictions.append({"file": file} | record)
-            bar.update(bar.task_ids[0], completed=len(predictions))
-    return predictions
+    with trained.running(split, trained.preprocessing) as batches:
+        try:
+            for batch in predictions_of(trained.model, task, batches, trained.precision, trained.place.world):
+                records = task.prediction_records(batch, context)
+                done += len(records)
+                yield from records
+            return
+        except UnreadableImage as error:  # its damage did not show before it was decoded
+            failure, rest = error, np.arange(done, min(done + batches.batch_size, len(store)))
+    before = rest[: min(damaged_images(store.take(rest), thorough=True), default=0)]
+    if len(before):
+        yield from _records(trained, store.take(before), context)
+    raise UserError(f"{failure} --skip-unreadable leaves out such files.")
 
 
-def _readable(store: Store, skip_unreadable: bool) -> Store:
+def _damaged(store: ListStore, skip_unreadable: bool) -> dict[int, str]:
     damaged = damaged_images(store, thorough=skip_unreadable)
     if damaged and not skip_unreadable:
         advice = f"--skip-unreadable leaves out the {len(damaged)} unreadable file(s)."
         raise UserError("\n".join([*list(damaged.values())[:10], advice]))
     if damaged:
         log.warning("\n".join([f"{len(damaged)} unreadable file(s) are skipped:", *damaged.values()]))
-    return store.take(index for index in range(len(store)) if index not in damaged)
+    return damaged
 
 
-def as_rows(task: Task, predictions: list[Prediction]) -> tuple[list[str], list[dict[str, Any]]]:
-    rows = [{"file": one["file"]} | row for one in predictions for row in task.prediction_rows(one)]
-    return list(dict.fromkeys(["file", *(name for row in rows for name in row)])), rows
-
-
-def write_predictions(task: Task, predictions: list[Prediction], out: Path) -> None:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    is_table = out.suffix.lower() == ".csv"
-    write_atomically(
-        out, csv_bytes(*as_rows(task, predictions)) if is_table else f"{json.dumps(predictions)}\n".encode()
-    )
-
-
-def draw_predictions(trained: Trained, predictions: list[Prediction], folder: Path, min_score: float | None) -> None:
+def _free_name(folder: Path, image: str, used: dict[str, int]) -> Path:
+    stem = file_stem(Path(image).stem)
+    count = used[stem.casefold()] = used.get(stem.casefold(), 0) + 1
     folder.mkdir(parents=True, exist_ok=True)
-    context = trained.context(min_score=min_score)
-    used: dict[str, int] = {}
-    white = build.data_options(Splitting, trained.config).pixel_max
-    for prediction in predictions:
-        picture = trained.task.draw_prediction(read_image(Path(prediction["file"]), white=white), prediction, context)
-        stem = file_stem(Path(prediction["file"]).stem)
-        count = used[stem.casefold()] = used.get(stem.casefold(), 0) + 1
-        picture.convert("RGB").save(folder / f"{stem}{f'~{count}' if count > 1 else ''}{DRAWN}", quality=90)
+    return folder / f"{stem}{f'~{count}' if count > 1 else ''}{DRAWN}"

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -49,6 +50,17 @@ def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path 
             os.fsync(folder)
         finally:
             os.close(folder)
+
+
+def require_writable(file: Path, option: str) -> None:
+    """Before the work whose result would go there. It makes no folder."""
+    folder = next(parent for parent in file.absolute().parents if os.path.lexists(parent))
+    try:
+        if file.is_dir():
+            raise IsADirectoryError(0, "it is a folder")
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(f"{option} cannot be written at {file}: {error.strerror}.") from error
 
 
 def _keep(path: Path, name: Path) -> None:
