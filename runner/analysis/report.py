@@ -16,7 +16,7 @@ from runner.analysis.verdict import verdict_of
 from runner.storage.files import write_atomically
 from runner.text import printable
 
-_PAGES = Environment(
+PAGES = Environment(
     loader=PackageLoader("runner.analysis", ""),
     autoescape=True,
     undefined=StrictUndefined,
@@ -29,7 +29,7 @@ def write_report(comparison: Comparison, path: Path, title: str) -> None:
     arms = [arm for arm in comparison.arms if arm.records]
     keys = [key for key in varying_keys([arm.records[0] for arm in arms]) if key not in ("seed", "data.fold")]
     settings = [[(arm.label, arm.label), *(_cell(arm.records[0].settings.get(key)) for key in keys)] for arm in arms]
-    page = _PAGES.get_template("report.html").render(
+    page = PAGES.get_template("report.html").render(
         title=title,
         comparison=comparison,
         notes=list(dict.fromkeys(record.notes for record in comparison.records if record.notes)),
@@ -48,7 +48,7 @@ def write_report(comparison: Comparison, path: Path, title: str) -> None:
 
 def tables_as_html(comparison: Comparison) -> str:
     """For a notebook, which brings its own style."""
-    return _PAGES.get_template("notebook.html").render(
+    return PAGES.get_template("notebook.html").render(
         tables=tables_of(comparison), verdict=verdict_of(comparison), warnings=cautions_of(comparison)
     )
 

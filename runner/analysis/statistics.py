@@ -72,6 +72,17 @@ def group_effects(left_out: Sequence[float] | np.ndarray) -> np.ndarray:
     return (len(values) - 1) * (values.mean() - values)
 
 
+def interval_over_images(value: float, left_out: Sequence[float], images: int, is_share: bool) -> tuple[float, float]:
+    """At 95%, for one run. A share gets Wilson's, which keeps a width at 100%, with the jackknife's variance."""
+    effects = group_effects(left_out)
+    variance, t = float(effects.var(ddof=1)) / len(effects), _t(len(effects) - 1, 0.05)
+    if not (is_share and 0 <= value <= 1):
+        return value - t * variance**0.5, value + t * variance**0.5
+    pull = t**2 * (variance / (value * (1 - value)) if variance > 1e-20 and 0 < value < 1 else 1 / images)
+    middle, half = value + pull / 2, (pull * value * (1 - value) + pull**2 / 4) ** 0.5
+    return max(0, (middle - half) / (1 + pull)), min(1, (middle + half) / (1 + pull))
+
+
 def pooled_effects(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
     """The groups of several sets of images as those of their union, whose score is the sets' mean by size."""
     groups = sum(map(len, parts))

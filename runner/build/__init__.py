@@ -3,13 +3,14 @@
 from runner.build.batches import build_clock, build_eval_batches, build_workers
 from runner.build.data import advice_on, data_identity, data_options, load_data, past_training, read_source
 from runner.build.experiment import Experiment, build_experiment, build_loggers
-from runner.build.features import with_features
+from runner.build.features import FeatureMaker, feature_loader, with_features
 from runner.build.model import earlier_run, place_model, settle_start, trained_model
 from runner.build.sizes import require_eval_size
 from runner.build.state import build_schedule, build_switches, build_task, require_fit
 
 __all__ = [
     "Experiment",
+    "FeatureMaker",
     "advice_on",
     "build_clock",
     "build_eval_batches",
@@ -22,6 +23,7 @@ __all__ = [
     "data_identity",
     "data_options",
     "earlier_run",
+    "feature_loader",
     "load_data",
     "past_training",
     "place_model",

@@ -3,7 +3,8 @@
 import hashlib
 import logging
 from contextlib import closing
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,14 +13,17 @@ from runner.build.batches import build_eval_batches, channels_last
 from runner.build.data import data_keys
 from runner.build.experiment import Experiment
 from runner.config.catalog import entry_of
+from runner.config.schema import Config
 from runner.data.features import FeatureCache, Features
 from runner.data.loading import EvalBatches, Loader
+from runner.data.preprocessing import Preprocessing
 from runner.data.readers.downloads import download_folder
 from runner.data.splits import Split
 from runner.data.workers import Workers
 from runner.errors import UserError
 from runner.models.probe import Probe
 from runner.storage.provenance import code_fingerprint, versions
+from runner.tasks.task import Task
 from runner.training import switches
 from runner.training.display import progress_bar
 from runner.training.hardware import Placement, device_name
@@ -32,16 +36,17 @@ def with_features(experiment: Experiment, place: Placement) -> Experiment:
     config, probe, splits = experiment.config, experiment.state.model, experiment.data.splits
     if not isinstance(probe, Probe):
         return experiment
-    file = download_folder() / "features.sqlite"
-    with closing(FeatureCache(file, _identity(experiment, probe, place), config.trainer.feature_cache_mb)) as cache:
-        features = {name: _features_of(name, split, probe, cache, experiment, place) for name, split in splits.items()}
+    maker = FeatureMaker(
+        config, probe, experiment.preprocessing, experiment.definition, experiment.state.task, place, experiment.workers
+    )
+    features = maker.of(splits)
     probe.standardise_for(features["train"])
     for copy in (experiment.state.ema, experiment.state.offered):
         if copy:
             copy.model.standardise_for(features["train"])  # type: ignore[operator]
 
     def loader(name: str) -> Loader:
-        return Loader(Features(splits[name], features[name], place.device), None, place.device, Workers(0))
+        return feature_loader(splits[name], features[name], place.device)
 
     if splits["train"].label_kind is None:  # a dataset of the user's own may augment, and has its own batches
         return experiment
@@ -53,60 +58,77 @@ def with_features(experiment: Experiment, place: Placement) -> Experiment:
     return replace(experiment, eval_batches=scored)
 
 
-def _identity(experiment: Experiment, probe: Probe, place: Placement) -> bytes:
-    """Of all that decides a feature, besides its image."""
-    config = experiment.config
-    model = {key: value for key, value in config.node("model").items() if key not in ("pretrained", "revision")}
-    facts = [
-        model,
-        experiment.definition,
-        asdict(experiment.preprocessing),
-        data_keys(config).get("pixel_max"),
-        channels_last(config, place.device),
-        device_name(place.device).rpartition("(")[2],
-        switches.in_effect(place.device)["tf32"],
-        torch.backends.cpu.get_cpu_capability(),
-        versions(),
-        code_fingerprint([model["_target_"], config.node("task")["_target_"]]),
-    ]
-    hashed = hashlib.sha256(repr(facts).encode())
-    if entry_of("model", model) is None:  # its code may lie in any module, so only its output shows a change
-        first = experiment.data.splits["train"].take(np.arange(1))
-        ((images, _),) = _batches(first, experiment, Placement(place.device), Workers(0)).shard()
-        noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
-        hashed.update(probe.features(noise.to(images.device)).cpu().numpy().tobytes())
-    for name, value in probe.backbone.state_dict().items():
-        hashed.update(name.encode())
-        hashed.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy())
-    return hashed.digest()
+@dataclass(frozen=True)
+class FeatureMaker:
+    config: Config
+    probe: Probe
+    preprocessing: Preprocessing
+    definition: dict[str, Any] | None
+    task: Task
+    place: Placement
+    workers: Workers
 
+    def of(self, splits: dict[str, Split]) -> dict[str, torch.Tensor]:
+        file, identity = download_folder() / "features.sqlite", self._identity(next(iter(splits.values())))
+        with closing(FeatureCache(file, identity, self.config.trainer.feature_cache_mb)) as cache:
+            return {name: self._features_of(name, split, cache) for name, split in splits.items()}
 
-def _features_of(
-    name: str, split: Split, probe: Probe, cache: FeatureCache, experiment: Experiment, place: Placement
-) -> torch.Tensor:
-    world, keys = place.world, split.content_hashes()
-    features = np.empty((len(split), len(probe.mean)), dtype=np.float32)
-    found = cache.read(keys, features) if keys and world.leads else np.zeros(len(split), dtype=bool)
-    features, missing = world.share(features), np.flatnonzero(~world.share(found))
-    if not len(missing):
+    def _identity(self, example: Split) -> bytes:
+        """Of all that decides a feature, besides its image."""
+        config, probe, place = self.config, self.probe, self.place
+        model = {key: value for key, value in config.node("model").items() if key not in ("pretrained", "revision")}
+        facts = [
+            model,
+            self.definition,
+            asdict(self.preprocessing),
+            data_keys(config).get("pixel_max"),
+            channels_last(config, place.device),
+            device_name(place.device).rpartition("(")[2],
+            switches.in_effect(place.device)["tf32"],
+            torch.backends.cpu.get_cpu_capability(),
+            versions(),
+            code_fingerprint([model["_target_"], config.node("task")["_target_"]]),
+        ]
+        hashed = hashlib.sha256(repr(facts).encode())
+        if entry_of("model", model) is None:  # its code may lie in any module, so only its output shows a change
+            ((images, _),) = self._batches(example.take(np.arange(1)), Placement(place.device), Workers(0)).shard()
+            noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
+            hashed.update(probe.features(noise.to(images.device)).cpu().numpy().tobytes())
+        for name, value in probe.backbone.state_dict().items():
+            hashed.update(name.encode())
+            hashed.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy())
+        return hashed.digest()
+
+    def _features_of(self, name: str, split: Split, cache: FeatureCache) -> torch.Tensor:
+        probe, place = self.probe, self.place
+        world, keys = place.world, split.content_hashes()
+        features = np.empty((len(split), len(probe.mean)), dtype=np.float32)
+        found = cache.read(keys, features) if keys and world.leads else np.zeros(len(split), dtype=bool)
+        features, missing = world.share(features), np.flatnonzero(~world.share(found))
+        if not len(missing):
+            return torch.from_numpy(features)
+        log.info(f"Computing the features of {len(missing):,} {name} image(s).")
+        mine, done = missing[world.rank :: world.size], 0
+        if len(mine):
+            batches = self._batches(split.take(mine), place, self.workers)
+            with progress_bar(len(mine), wanted=world.leads) as bar, closing(batches.shard()) as shard:
+                for images, _ in shard:
+                    rows, done = mine[done : done + len(images)], done + len(images)
+                    features[rows] = probe.features(images).cpu().numpy()
+                    if len(bad := rows[~np.isfinite(features[rows]).all(axis=1)]):
+                        raise UserError(
+                            f"The model's features are not finite for {split.name(bad[0])}. Check its weights."
+                        )
+                    if keys:
+                        cache.write([keys[row] for row in rows], features[rows])
+                    bar.update(bar.task_ids[0], completed=done)
+        for rank, part in enumerate(world.gather(features[mine])):
+            features[missing[rank :: world.size]] = part
         return torch.from_numpy(features)
-    log.info(f"Computing the features of {len(missing):,} {name} image(s).")
-    mine, done = missing[world.rank :: world.size], 0
-    if len(mine):
-        batches = _batches(split.take(mine), experiment, place, experiment.workers)
-        with progress_bar(len(mine), wanted=world.leads) as bar, closing(batches.shard()) as shard:
-            for images, _ in shard:
-                rows, done = mine[done : done + len(images)], done + len(images)
-                features[rows] = probe.features(images).cpu().numpy()
-                if len(bad := rows[~np.isfinite(features[rows]).all(axis=1)]):
-                    raise UserError(f"The model's features are not finite for {split.name(bad[0])}. Check its weights.")
-                if keys:
-                    cache.write([keys[row] for row in rows], features[rows])
-                bar.update(bar.task_ids[0], completed=done)
-    for rank, part in enumerate(world.gather(features[mine])):
-        features[missing[rank :: world.size]] = part
-    return torch.from_numpy(features)
+
+    def _batches(self, split: Split, place: Placement, workers: Workers) -> EvalBatches:
+        return build_eval_batches(self.config, split, self.preprocessing, self.task, place, workers)
 
 
-def _batches(split: Split, experiment: Experiment, place: Placement, workers: Workers) -> EvalBatches:
-    return build_eval_batches(experiment.config, split, experiment.preprocessing, experiment.state.task, place, workers)
+def feature_loader(split: Split, features: torch.Tensor, device: torch.device) -> Loader:
+    return Loader(Features(split, features, device), None, device, Workers(0))

@@ -90,14 +90,14 @@ def assemble(
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
-    if options.folds and "train" in splits and only in (None, "val"):
+    if options.folds and "train" in splits and only != "test":
         pool = splits["train"]
         if "val" in splits:
             pool = pool.joined(splits["val"].with_classes(pool.classes, "val"))
         splits["train"], splits["val"] = with_fold_held_out(pool, options.folds, options.fold or 0)
         share = f"{len(splits['val']):,} of the {len(pool):,} images"
         problems.append(Problem("info", f"Fold {options.fold or 0} of {options.folds} validates, with {share}."))
-    elif "val" not in splits and "train" in splits and only in (None, "val"):
+    elif "val" not in splits and "train" in splits and only != "test":
         splits["train"], splits["val"] = _with_validation(splits["train"], options)
         problems.append(
             Problem(

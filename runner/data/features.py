@@ -29,14 +29,14 @@ CREATE INDEX IF NOT EXISTS by_use ON features (used);
 class Features(InMemory):
     def __init__(self, split: Split, features: torch.Tensor, device: torch.device) -> None:
         self.classes = split.classes
-        self._features, self._labels = features.to(device), torch.from_numpy(split.targets).to(device)  # type: ignore[attr-defined]
+        self.features, self.labels = features.to(device), torch.from_numpy(split.targets).to(device)  # type: ignore[attr-defined]
 
     def __len__(self) -> int:
-        return len(self._labels)
+        return len(self.labels)
 
     def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = sent(indices, self._labels.device)
-        return self._features.index_select(0, rows), self._labels.index_select(0, rows)
+        rows = sent(indices, self.labels.device)
+        return self.features.index_select(0, rows), self.labels.index_select(0, rows)
 
 
 class FeatureCache:

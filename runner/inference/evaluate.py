@@ -1,24 +1,21 @@
 """Scores a trained run on a split."""
 
 import logging
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
 from runner import build
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
 from runner.config.tree import get
-from runner.data.assembly import Data, Splitting, assemble
+from runner.data.assembly import Splitting, assemble
 from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.inference.load import Trained
 from runner.metrics import Metrics
 from runner.storage.checkpoints import home_of
-from runner.storage.files import csv_bytes, write_atomically
 from runner.training.display import progress_bar
 from runner.training.evaluation import plain_scores, predictions_of
 
@@ -27,43 +24,60 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Evaluation:
-    metrics: Metrics
-    images: int
-    per_class: list[dict[str, Any]]
-    report_files: Callable[[], Mapping[str, bytes]]
+    trained: Trained
+    name: str  # of the split
+    split: Split
+    dataset: Any
+    predictions: list[Any]
+    scores: Metrics
 
-    def write(self, folder: Path) -> list[Path]:
-        files = dict(self.report_files())
-        if self.per_class:
-            files["per_class.csv"] = csv_bytes(list(self.per_class[0]), self.per_class)
-        for name, content in files.items():
-            folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(folder / name, content)
-        return [folder / name for name in sorted(files)]
+    @property
+    def metrics(self) -> Metrics:
+        return {f"{self.name}/{name}": value for name, value in self.scores.items()}
+
+    @property
+    def context(self) -> dict[str, Any]:
+        return self.trained.context(scores=self.scores)
+
+    @cached_property
+    def per_class(self) -> list[dict[str, Any]]:
+        return self.trained.task.class_rows(self.predictions, self.dataset, self.context)
 
 
 def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
-    data = _load(trained, split_name)
-    split = data.splits[split_name]
+    if split_name not in ("train", "val", "test"):
+        raise UserError(f"The split is train, val or test, not {split_name!r}.")
+    split = load_split(trained, split_name)
+    return _scored(trained if split_name == "val" else calibrated(trained), split_name, split)
+
+
+def calibrated(trained: Trained) -> Trained:
+    """With its thresholds chosen on validation, if its checkpoint has none."""
+    if not trained.uncalibrated:
+        return trained
+    log.info("This run has recorded no threshold, so one is chosen on validation first.")
+    try:
+        scores = _scored(trained, "val", load_split(trained, "val")).scores
+    except UserError as error:
+        log.warning(f"The threshold is 0.5, since validation failed: {error}")
+        scores = dict.fromkeys(trained.uncalibrated, 0.5)
+    return replace(trained, task=trained.task.calibrated(scores))
+
+
+def _scored(trained: Trained, name: str, split: Split) -> Evaluation:
     build.require_fit(trained.task, split)
     predictions = []
     preprocessing = _preprocessing(trained, split)
     build.require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
-    with trained.running(split, preprocessing) as batches, progress_bar(len(batches)) as bar:
+    with trained.running(split, preprocessing, cached=True) as batches, progress_bar(len(batches)) as bar:
         for predicted in predictions_of(trained.model, trained.task, batches, trained.precision, trained.place.world):
             predictions.append(predicted)
             bar.advance(bar.task_ids[0])
         scores = plain_scores(trained.task.score(predictions, batches.dataset))
-    context = trained.context(scores=scores)
-    return Evaluation(
-        {f"{split_name}/{name}": value for name, value in scores.items()},
-        len(split),
-        trained.task.class_rows(predictions, batches.dataset, context),
-        partial(trained.task.report_files, predictions, batches.dataset, context),
-    )
+    return Evaluation(trained, name, split, batches.dataset, predictions, scores)
 
 
-def _load(trained: Trained, split_name: str) -> Data:
+def load_split(trained: Trained, split_name: str) -> Split:
     config, recorded = trained.config, trained.checkpoint["data"]["fingerprint"]
     require_secrets(config.settings, "data")
     elsewhere = any(get(config.settings, key) != get(trained.checkpoint["config"], key) for key in DATA_PATHS)
@@ -96,7 +110,7 @@ def _load(trained: Trained, split_name: str) -> Data:
         raise UserError(
             f"This data's keypoints are not the model's: {trained.checkpoint['class_details'].get('keypoints')}."
         )
-    return data
+    return data.splits[split_name]
 
 
 def _preprocessing(trained: Trained, split: Split) -> Preprocessing:

@@ -25,8 +25,10 @@ from runner.data.splits import Split
 from runner.errors import UserError
 from runner.machine import available_cores
 from runner.metrics import of_split
+from runner.models.probe import Probe
 from runner.storage.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
 from runner.storage.directory import RunDirectory
+from runner.tasks.shipped import ShippedTask
 from runner.tasks.task import Task
 from runner.training import hardware
 from runner.training.hardware import Placement
@@ -71,19 +73,36 @@ class Trained:
     def precision(self) -> Precision:
         return Precision(self.config.trainer.eval_amp, self.place.device)
 
+    @property
+    def uncalibrated(self) -> list[str]:
+        """The validation scores that the task needs and the checkpoint lacks, as those of version 0.1.0 do."""
+        needed = self.task.calibration if isinstance(self.task, ShippedTask) else ()
+        return [name for name in needed if name not in _validation_scores(self.checkpoint)]
+
     def context(self, **options: Any) -> dict[str, Any]:
         """What the task needs to put its outputs in the data's own terms."""
         return {"classes": self.classes, **self.checkpoint["class_details"], **options}
 
     @contextmanager
-    def running(self, split: Split, preprocessing: Preprocessing) -> Iterator[EvalBatches]:
-        """The split's batches, under training's thread count if this machine allows, so that they round alike."""
+    def running(self, split: Split, preprocessing: Preprocessing, cached: bool = False) -> Iterator[EvalBatches]:
+        """The split's batches, under training's thread count if this machine allows, so that they round alike.
+
+        With `cached`, a probe gets its features as in training.
+        """
         threads = min(self.config.trainer.threads or 1, available_cores())
         with (
             build.build_switches(self.config, threads, training=False).applied(),
             closing(build.build_workers(self.config, self.place, len(split))) as workers,
         ):
-            yield build.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
+            batches = build.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
+            if cached and isinstance(self.model, Probe) and split.label_kind:
+                definition = self.checkpoint.get("definition")
+                maker = build.FeatureMaker(
+                    self.config, self.model, preprocessing, definition, self.task, self.place, workers
+                )
+                (features,) = maker.of({"uncached": split}).values()
+                batches.loader = build.feature_loader(split, features, self.place.device)
+            yield batches
 
 
 def open_trained(

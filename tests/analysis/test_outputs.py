@@ -1,8 +1,5 @@
 """A comparison as a page, for a paper and in a notebook."""
 
-import json
-import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,44 +9,24 @@ import pytest
 
 import runner
 from support import cli
+from support.browser import needs_chromium, seen_in
 from support.records import CLEAR, records, save
 
 NASTY = r"[a]_$x^&%#{\input}~<b>|"
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+@needs_chromium
 def test_the_report_in_a_browser():
     name = "<img src=x onerror=document.title='broken'>$a^$"
     cli("compare", save(records({name: CLEAR["b"], "a": CLEAR["a"], "c": CLEAR["c"]})), "--html", "report.html")
-    probe = """<script>
-      const names = () => [...document.querySelectorAll("#arms td:first-child")].map(cell => cell.textContent);
-      const seen = {before: names(), images: document.images.length,
-        charts: document.querySelectorAll("figure svg").length};
-      document.querySelectorAll("#arms th button")[2].click();
-      addEventListener("load", () => console.log("PROBE" + JSON.stringify(
-        {...seen, after: names(), title: document.title, requests: performance.getEntriesByType("resource").length})));
-    </script>"""
-    page = Path("report.html").read_text()
-    assert not re.search(r"https?:|@import|<(script|iframe) src", page)
-    Path("probe.html").write_text(page.replace("</body>", probe + "</body>"))
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-sync"
-    flags += " --disable-background-networking --disable-component-update"
-    command = [
-        "chromium",
-        *flags.split(),
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={Path('profile').absolute()}",
-    ]
-    command += ["--no-sandbox"] * (os.geteuid() == 0) + [
-        "--enable-logging=stderr",
-        "--dump-dom",
-        Path("probe.html").absolute().as_uri(),
-    ]
-    log = subprocess.run(command, capture_output=True, text=True, timeout=120).stderr
-    (line,) = [line for line in log.splitlines() if "CONSOLE" in line]  # an error or a blocked request would be another
-    seen = json.loads(re.search(r"PROBE(\{.*\})", line).group(1))
+    script = """
+        const names = () => all("#arms td:first-child").map(cell => cell.textContent), before = names();
+        all("#arms th button")[2].click();
+        return {before, after: names(), images: document.images.length, charts: all("figure svg").length,
+                title: document.title};"""
+    seen = seen_in("report.html", script)
     assert seen["before"] == ["a", "c", name] == seen["after"][::-1]
-    assert (seen["images"], seen["requests"], seen["title"], seen["charts"]) == (0, 0, "runs", 5)
+    assert (seen["images"], seen["title"], seen["charts"]) == (0, "runs", 5)
 
 
 def test_latex_and_figures_keep_names_as_text():

@@ -1,0 +1,149 @@
+"""The files that `eval` writes, and its page: one file that works offline."""
+
+import base64
+import io
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from runner.analysis.charts import COLOURS, Chart, inline_svg
+from runner.analysis.report import PAGES
+from runner.analysis.statistics import interval_over_images
+from runner.data.features import Features
+from runner.errors import UserError
+from runner.inference.evaluate import Evaluation
+from runner.inference.held_out import held_out_predictions
+from runner.metrics import Metrics, is_finite, natural_mode
+from runner.storage.checkpoints import home_of
+from runner.storage.directory import RunDirectory
+from runner.storage.files import csv_bytes, write_atomically
+from runner.tasks.review import Plot, Review, as_jpeg
+from runner.tasks.shipped import review_by
+from runner.terminal import figure
+from runner.text import printable
+from runner.training.jackknife import jackknife
+
+# These keep the page under 5 MB.
+_GALLERY, _GALLERY_BYTES = 48, 2_500_000
+_CLASSES, _POINTS, _TEXT = 200, 400, 160
+
+
+def write_report(evaluation: Evaluation, folder: Path) -> list[Path]:
+    e, task = evaluation, evaluation.trained.task
+    files = dict(task.report_files(e.predictions, e.dataset, e.context))
+    if e.per_class:
+        files["per_class.csv"] = csv_bytes(list(e.per_class[0]), e.per_class)
+    review = shown = review_by(task, e.predictions, e.dataset, e.context)
+    if review and e.name == "train" and isinstance(e.dataset, Features):
+        others = held_out_predictions(task, e.dataset.features, e.dataset.labels, len(e.trained.classes))
+        shown = review_by(task, others, e.dataset, e.context)
+    if review and shown:
+        ranks = np.argsort(shown.worst(len(e.split), only_wrong=False)) + 1
+
+        def row(index: int) -> dict[str, Any]:
+            return {"file": e.split.name(index)} | review.row(index) | {"rank": int(ranks[index])}
+
+        files.setdefault("predictions.csv", csv_bytes(list(row(0)), map(row, range(len(e.split)))))
+    files.setdefault("report.html", _page(e, review, shown, files.get("confusion.png")).encode())
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return [folder / name for name in sorted(files)]
+
+
+def _page(e: Evaluation, review: Review | None, shown: Review | None, confusion: bytes | None) -> str:
+    trained, home = e.trained, home_of(e.trained.file)
+    left_out = jackknife(trained.task, e.predictions, e.dataset, e.scores, e.split.groups)
+    monitored = str(trained.checkpoint["config"]["monitor"]["metric"]).partition("/")[2]
+    names = sorted((name for name in e.scores if "/" not in name or name == monitored), key=lambda n: n != monitored)
+    scores = [
+        (name, value, _interval(name, value, left_out.get(name), len(e.split)))
+        for name in names[:_CLASSES]
+        if (value := e.scores[name]) is not None
+    ]
+    plots = [*(review.plots if review else ()), *_curves(home, monitored, trained.checkpoint["step"])]
+    classes = e.per_class if len(e.per_class) <= _CLASSES else sorted(e.per_class, key=_first_score)[:_CLASSES]
+    return PAGES.get_template("run.html").render(
+        title=home.name,
+        evaluation=e,
+        checkpoint=trained.checkpoint,
+        notes=_cut(str(trained.checkpoint["config"].get("notes") or ""), 2000),
+        scores=scores,
+        charts=[(plot.caption, inline_svg(Chart("", plot.caption, partial(_draw, plot)))) for plot in plots],
+        classes=classes,
+        confusion=confusion and _embedded(_small_png(confusion), "png"),
+        review=review,
+        held_out=shown is not review,
+        gallery=list(_gallery(e, shown)) if shown else [],
+        text=lambda value: _cut(figure(value)),
+    )
+
+
+def _interval(name: str, value: float, left_out: list[float] | None, images: int) -> tuple[float, float] | None:
+    return interval_over_images(value, left_out, images, natural_mode(name) == "max") if left_out else None
+
+
+def _first_score(row: dict[str, Any]) -> float:
+    return next((value for value in row.values() if isinstance(value, float)), math.inf)
+
+
+def _cut(text: str, limit: int = _TEXT) -> str:
+    return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
+
+
+def _gallery(e: Evaluation, review: Review) -> Iterator[dict[str, Any]]:
+    room = _GALLERY_BYTES
+    for index in review.worst(_GALLERY, only_wrong=e.name != "train" or bool(review.legend)):
+        image = e.split.picture(index, 640)
+        content = b"" if image is None else as_jpeg(review.draw(index, image))
+        if (room := room - len(content)) < 0:
+            return
+        yield {
+            "name": e.split.name(index),
+            "source": content and _embedded(content, "jpeg"),
+            "lines": review.caption(index),
+        }
+
+
+def _embedded(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def _small_png(content: bytes) -> bytes:
+    picture = Image.open(io.BytesIO(content)).convert("RGB")
+    picture.thumbnail((1400, 1400))
+    picture.quantize(64).save(buffer := io.BytesIO(), "PNG")
+    return buffer.getvalue()
+
+
+def _curves(home: Path, monitored: str, step: int) -> Iterator[Plot]:
+    rows: list[Metrics] = []
+    with suppress(UserError, OSError):
+        rows = RunDirectory(home).rows() if RunDirectory(home).holds_run() else []
+    for name in dict.fromkeys([monitored, "loss"]):
+        lines = {}
+        for metric in (f"{prefix}/{name}" for prefix in ("train", "val", "val_ema")):
+            points = [(row["step"], row[metric]) for row in rows if is_finite(row.get(metric))]
+            if points := points[:: -1 - len(points) // _POINTS]:
+                lines[metric] = [x for x, _ in points], [y for _, y in points]
+        if lines:
+            at_step = (row.get(f"val/{name}") for row in rows if row["step"] == step)
+            mark = next(((step, value) for value in at_step if is_finite(value)), None)
+            yield Plot(f"{name} during training", ("step", name), lines, mark)
+
+
+def _draw(plot: Plot, axes: Any) -> None:
+    drawn = [
+        axes.plot(*line, "o-" if len(line[0]) < 3 else "-", color=colour, linewidth=1.5)[0]
+        for line, colour in zip(plot.lines.values(), COLOURS, strict=False)
+    ]
+    if plot.mark:
+        axes.plot(*plot.mark, "o", color="#1f2328", markerfacecolor="white")
+    axes.set(xlabel=printable(plot.axes[0]), ylabel=printable(plot.axes[1]))
+    axes.legend(drawn, [_cut(printable(name), 30) for name in plot.lines], fontsize=8, frameon=False)
