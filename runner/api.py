@@ -70,13 +70,34 @@ class Run:
         """The trained module in eval mode on the run's device, with the EMA weights if those scored best."""
         return self._trained.model
 
-    def predict(self, *paths: PathLike | Sequence[PathLike]) -> list[dict[str, Any]]:
-        """What `runner predict --json` prints for these image files and folders."""
-        from runner.inference.predict import image_files, predict_files
+    def predict(
+        self,
+        *paths: Any,
+        top_k: int | str | None = None,
+        min_score: float | None = None,
+        skip_unreadable: bool = False,
+        out: PathLike | None = None,
+        draw: PathLike | None = None,
+    ) -> list[dict[str, Any]]:
+        """What `runner predict --json` prints: one result for each image, in order. The keywords are its options.
 
-        flat = [one for path in paths for one in ([path] if isinstance(path, str | os.PathLike) else path)]
+        It takes files, folders, PIL images, RGB arrays and tensors, encoded bytes, and lists or batches of those. The
+        `file` of an image in memory is None. An image that is skipped has an `error` in place of its result.
+        """
+        from runner.inference.inputs import store_of
+        from runner.inference.predict import Options, predict
+
+        options = Options(min_score, top_k, skip_unreadable, _absolute(out), _absolute(draw))
         with logging_to_terminal():
-            return predict_files(self._trained, image_files([os.fspath(path) for path in flat]))
+            return list(predict(self._trained, store_of(paths), options))
+
+    def export(self, path: PathLike, *, raw: bool = False) -> dict[str, Any]:
+        """Writes an ONNX model, and returns what `runner export --json` prints."""
+        from runner.inference.export import AS_EXPORTED, export, require_exportable
+
+        require_exportable(file := Path(path).expanduser().absolute())
+        with logging_to_terminal():
+            return export(self._open(AS_EXPORTED), file, raw)
 
     def evaluate(self, *overrides: str, split: str = "val") -> dict[str, float | None]:
         """The metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""
@@ -211,6 +232,10 @@ def compare(
     folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
     with logging_to_terminal():
         return Verdict(compare_runs(load_records(folders), Question(by, metric, mode, at, baseline, margin)))
+
+
+def _absolute(path: PathLike | None) -> Path | None:
+    return None if path is None else Path(path).expanduser().absolute()
 
 
 def _composer(config_dir: PathLike | None) -> Composer:

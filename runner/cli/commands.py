@@ -8,16 +8,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from importlib import import_module
 from pathlib import Path
+from typing import TextIO
 
 from runner.errors import UserError, nearest
 
-# Each is a function of the parsed arguments that returns the exit code and the --json document.
+# Each is a function of the parsed arguments that returns the exit code and the --json document, unless it has
+# written that to `args.stdout` itself.
 _HANDLERS = {
     "resume": "runs.resume",
     "rerun": "rerun.rerun",
     "ls": "listing.ls",
     "eval": "inference.evaluate",
     "predict": "inference.predict",
+    "export": "inference.export",
     "score": "score.score",
     "check": "check.check",
     "compare": "compare.compare",
@@ -53,11 +56,13 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     ls = command("ls", "Lists runs and sweeps, the newest first.")
     ls.add_argument("directory", metavar="DIR", type=_path, nargs="?", help="default: outputs")
 
-    evaluate = command("eval", "Scores a run's checkpoint. Overrides may point at other data.")
+    evaluate = command(
+        "eval", "Scores a run's checkpoint, and writes a page of its mistakes. Overrides may point at other data."
+    )
     evaluate.add_argument("run", metavar="RUN", type=_path, help=run_help)
-    evaluate.add_argument("--split", choices=["val", "test"], default="val")
+    evaluate.add_argument("--split", choices=["val", "test", "train"], default="val")
     evaluate.add_argument(
-        "--out", metavar="DIR", type=_path, help="for the per-class files (default: eval/ in the run)"
+        "--out", metavar="DIR", type=_path, help="for the page and the tables (default: eval/ in the run)"
     )
 
     predict = command("predict", "Predicts on image files and folders.")
@@ -65,9 +70,15 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     predict.add_argument("paths", metavar="PATH", nargs="+")
     predict.add_argument("--out", metavar="FILE", type=_path, help="a .json or .csv file")
     predict.add_argument("--draw", metavar="DIR", type=_path, help="save each image with its prediction drawn on it")
-    predict.add_argument("--min-score", type=float, help="of the detections to keep (default: all; 0.4 to draw)")
+    predict.add_argument("--min-score", type=float, help="from 0 to 1: drop the detections and labels below it")
+    predict.add_argument("--top-k", metavar="N", help="also give the N likeliest classes, or all")
     predict.add_argument("--skip-unreadable", action="store_true", help="leave out damaged files, and list them")
     predict.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
+
+    export = command("export", "Writes an ONNX model that takes an image as it is, and checks it.")
+    export.add_argument("run", metavar="RUN", type=_path, help=run_help)
+    export.add_argument("--out", metavar="FILE", type=_path, required=True, help="an .onnx file")
+    export.add_argument("--raw", action="store_true", help="the bare network, which takes a prepared batch")
 
     score = command("score", "Scores a COCO results file.")
     score.add_argument("annotations", metavar="ANNOTATIONS", type=_path)
@@ -82,6 +93,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
     check = command("check", "Checks the config and data of a run or a sweep, and tries one step. Trains nothing.")
     check.add_argument("-m", "--multirun", action="store_true", help="check a sweep")
+    check.add_argument("--draw", metavar="DIR", type=_path, help="draw each class's images, and augmented batches")
 
     compare = command("compare", "Compares runs and gives a verdict.")
     compare.add_argument("directories", metavar="DIR", nargs="+", type=_path, help="runs, or folders that hold them")
@@ -104,16 +116,16 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     sync.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="such as logger.wandb.entity=NAME")
     sync.add_argument("--force", action="store_true", help="upload anew, whatever the server has")
 
-    for parser in (evaluate, predict):
+    for parser in (evaluate, predict, export):
         parser.add_argument("--checkpoint", choices=["best", "last"], default="best")
-    for parser in (resume, rerun, evaluate, check):
+    for parser in (resume, rerun, evaluate, export, check):
         parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="key=value")
         parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own group files")
-    for parser in (resume, rerun, evaluate, predict):
+    for parser in (resume, rerun, evaluate, predict, export):
         parser.add_argument(
             "--trust", action="store_true", help="let the run's config name code from outside the runner"
         )
-    for parser in (evaluate, predict, score, check, compare, ls):
+    for parser in (evaluate, predict, export, score, check, compare, ls):
         parser.add_argument(
             "--json", action="store_true", help="print one JSON document, and all else to standard error"
         )
@@ -130,9 +142,9 @@ def run_command(arguments: Sequence[str]) -> int:
     args = known[name].parse_intermixed_args(arguments[1:])
     module, _, function = _HANDLERS[name].partition(".")
     as_json = getattr(args, "json", False)
-    with _only_json_on_stdout() if as_json else nullcontext():
+    with _only_json_on_stdout() if as_json else nullcontext(sys.stdout) as args.stdout:
         code, document = getattr(import_module(f"runner.cli.{module}"), function)(args)
-    if as_json:
+    if as_json and document is not None:
         from runner.storage.files import strict_json
 
         print(json.dumps(strict_json(document)))
@@ -140,14 +152,14 @@ def run_command(arguments: Sequence[str]) -> int:
 
 
 @contextmanager
-def _only_json_on_stdout() -> Iterator[None]:
+def _only_json_on_stdout() -> Iterator[TextIO]:
     """Also moves the descriptor, because compiled libraries and loader workers write to it directly."""
     sys.stdout.flush()
-    kept = os.dup(1)
+    kept, stdout = os.dup(1), sys.stdout
     os.dup2(2, 1)
     try:
-        with redirect_stdout(sys.stderr):
-            yield
+        with open(kept, "w", closefd=False) as moved, redirect_stdout(sys.stderr):
+            yield moved if stdout is sys.__stdout__ else stdout
     finally:
         os.dup2(kept, 1)
         os.close(kept)

@@ -1,19 +1,23 @@
-"""`eval` and `predict`."""
+"""`eval`, `predict` and `export`."""
 
 import argparse
 import logging
+from contextlib import closing
 from typing import Any
 
-from runner.errors import UserError
+from runner.inference import export as exporting
 from runner.inference import predict as predicting
 from runner.inference.evaluate import evaluate_trained
+from runner.inference.inputs import store_of
 from runner.inference.load import open_trained
+from runner.inference.report import write_report
+from runner.inference.writing import JsonList, rows_of
 from runner.storage.checkpoints import home_of
 from runner.terminal import say, shell_path, show_table
 
 log = logging.getLogger(__name__)
 
-_SHOWN_ROWS = 100
+_SHOWN_ROWS, _ROWS_AT_ONCE = 100, 1000
 
 
 def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
@@ -23,8 +27,8 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     evaluation = evaluate_trained(trained, args.split)
     step, weights = trained.checkpoint["step"], trained.checkpoint["selected"]
     say(
-        f"Scored {evaluation.images:,} {args.split} images with the {'EMA' if weights == 'ema' else 'live'} weights "
-        f"of step {step}."
+        f"Scored {len(evaluation.split):,} {args.split} images with the {'EMA' if weights == 'ema' else 'live'} "
+        f"weights of step {step}."
     )
     show_table(["metric", "value"], [row for row in evaluation.metrics.items() if row[0].count("/") == 1])
     if evaluation.per_class:
@@ -36,16 +40,16 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     try:
         if not args.out and not folder.resolve().is_relative_to(home.resolve()):
             raise OSError("it is a link that leads out of the run")
-        files = evaluation.write(folder)
+        files = write_report(evaluation, folder)
     except OSError as error:
         if args.out:
             raise
-        log.warning(f"The per-class files could not be written to {folder} ({error}). --out DIR chooses another place.")
+        log.warning(f"The report could not be written to {folder} ({error}). --out DIR chooses another place.")
     for file in files:
         say(f"Wrote {shell_path(file)}")
     return 0, {
         "metrics": evaluation.metrics,
-        "images": evaluation.images,
+        "images": len(evaluation.split),
         "step": step,
         "weights": weights,
         "per_class": evaluation.per_class,
@@ -54,20 +58,51 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
 
 
 def predict(args: argparse.Namespace) -> tuple[int, Any]:
-    if args.out and args.out.suffix.lower() not in (".json", ".csv"):
-        raise UserError(f"--out must name a .json or .csv file, not {args.out.name}.")
-    if args.draw and args.draw.is_file():
-        raise UserError(f"--draw must name a folder, but {args.draw} is a file.")
-    files = predicting.image_files(args.paths)
+    options = predicting.Options(args.min_score, args.top_k, args.skip_unreadable, args.out, args.draw)
+    store = store_of(args.paths)
     trained = open_trained(args.run, args.checkpoint, [f"trainer.device={args.device}"], args.trust)
-    predictions = predicting.predict_files(trained, files, args.skip_unreadable, args.min_score)
+    document, count, whole = JsonList(args.stdout), 0, False
+    rows: list[dict[str, Any]] = []
+    try:
+        with closing(predicting.predict(trained, store, options)) as results:
+            for result in results:
+                if result.keys() == {"file", "error"}:
+                    continue
+                count += 1
+                if args.json:
+                    document.add(result)
+                elif not args.out:
+                    rows += rows_of(trained.task, result)
+                if len(rows) >= _ROWS_AT_ONCE:
+                    _show_rows(rows)
+        whole = True
+    finally:
+        _show_rows(rows)
+        if args.json and (whole or count):
+            document.close()
     if args.out:
-        predicting.write_predictions(trained.task, predictions, args.out)
-        say(f"Wrote the predictions for {len(predictions):,} image(s) to {shell_path(args.out)}")
-    elif not args.json:
-        header, rows = predicting.as_rows(trained.task, predictions)
-        show_table(header, ([row.get(name) for name in header] for row in rows))
+        say(f"Wrote the predictions for {count:,} image(s) to {shell_path(args.out)}")
     if args.draw:
-        predicting.draw_predictions(trained, predictions, args.draw, args.min_score)
         say(f"Drew them in {shell_path(args.draw)}")
-    return 0, predictions
+    return 0, None
+
+
+def _show_rows(rows: list[dict[str, Any]]) -> None:
+    if header := list(dict.fromkeys(name for row in rows for name in row)):
+        show_table(header, ([row.get(name) for name in header] for row in rows))
+    rows.clear()
+
+
+def export(args: argparse.Namespace) -> tuple[int, Any]:
+    exporting.require_exportable(args.out)
+    overrides = [*exporting.AS_EXPORTED, *args.overrides]
+    trained = open_trained(
+        args.run, args.checkpoint, overrides, args.trust, [args.config_dir] if args.config_dir else []
+    )
+    found = exporting.export(trained, args.out, args.raw)
+    times, share = found["milliseconds"], found["agreement"]
+    compared = f"{share:.1%} of {found['compared']:,}" if found["compared"] else "there are no"
+    say(f"Agreement with predict on {found['images']} validation images: {compared} {found['unit']}.")
+    say(f"An image takes {times['onnxruntime']:.1f} ms in onnxruntime, and {times['torch']:.1f} ms in PyTorch.")
+    say(f"Wrote {shell_path(args.out)} ({found['bytes'] / 1e6:.1f} MB), which gives {', '.join(found['outputs'])}.")
+    return 0, found

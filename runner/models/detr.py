@@ -89,6 +89,8 @@ class Detector(Wrapped):
 
 
 def _sides(image: torch.Tensor) -> torch.Tensor:
+    if torch.jit.is_tracing():  # the sides are then tensors, which new_tensor would fix for good
+        return torch.stack([image.shape[2], image.shape[1]] * 2).float()  # type: ignore[list-item]
     return image.new_tensor([image.shape[2], image.shape[1]] * 2)
 
 

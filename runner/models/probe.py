@@ -54,6 +54,8 @@ class Probe(nn.Module):
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
         """In fp32, and rounded alike whatever else is in the batch, so that a cached feature equals a new one."""
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return self._of(images)
         if images.device.type != "cpu":
             padded = torch.cat([images, images.new_zeros(-len(images) % _GPU_BATCH, *images.shape[1:])])
             return torch.cat([self._of(part) for part in padded.split(_GPU_BATCH)])[: len(images)]

@@ -1,0 +1,106 @@
+"""Turns a task's exported module into one ONNX model, with or without the steps that prepare its image."""
+
+import io
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from typing import Any
+
+import torch
+
+from runner.errors import RunError
+from runner.inference.onnx_steps import OPSET
+from runner.tasks.exported import Exported
+
+_IR_VERSION = 10
+_MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
+
+
+def network(exported: Exported, pixels: torch.Tensor, image: torch.Tensor, sides_vary: bool, batch_varies: bool) -> Any:
+    """From `pixels`, and `image` if the module takes it. Raises RunError with the exporter's reason."""
+    import onnx
+
+    if sum(value.nbytes for value in exported.module.state_dict().values()) > _MAX_BYTES:
+        raise RunError("This model cannot be exported: its weights are larger than the 2 GB that one ONNX file holds.")
+    inputs = {"pixels": pixels} | ({"image": image} if exported.takes_image else {})
+    names: Any = {"input_names": list(inputs), "output_names": list(exported.outputs), "opset_version": OPSET}
+    axes = {"pixels": {2: "rows", 3: "columns"} if sides_vary else {}, "image": {0: "height", 1: "width"}}
+    axes = {name: axes[name] for name in inputs} | {name: dict(own) for name, own in exported.outputs.items()}
+    axes = {name: own | ({0: "batch"} if batch_varies else {}) for name, own in axes.items()}
+
+    def by_tracing() -> Any:
+        buffer: Any = io.BytesIO()
+        torch.onnx.register_custom_op_symbolic("aten::_upsample_bilinear2d_aa", _antialiased, OPSET)
+        torch.onnx.export(exported.module, tuple(inputs.values()), buffer, dynamo=False, dynamic_axes=axes, **names)
+        return onnx.load_from_string(buffer.getvalue())
+
+    def by_capturing() -> Any:
+        example, shapes = (torch.cat([pixels, pixels]), [{0: "batch"}]) if batch_varies else (pixels, None)
+        program: Any = torch.onnx.export(
+            exported.module, (example,), dynamo=True, dynamic_shapes=shapes, verbose=False, **names
+        )
+        return program.model_proto
+
+    reasons = []
+    # torch's default exporter cannot follow a detector, whose number of boxes depends on the data.
+    for attempt in [by_tracing] if sides_vary else [by_capturing, by_tracing]:
+        try:
+            with _silenced(), torch.no_grad():
+                return attempt()
+        except Exception as error:
+            cause = error.__cause__ or error
+            reasons.append(f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}")
+    raise RunError(f"This model cannot be exported. torch's exporter says: {reasons[-1]}")
+
+
+def _antialiased(graph: Any, pixels: Any, size: Any, *_: Any) -> Any:
+    """The tracing exporter lacks it. RT-DETR's images are made square with it."""
+    leading, nothing = graph.op("Shape", pixels, end_i=2), graph.op("Constant", value_t=torch.zeros(0))
+    target = graph.op("Concat", leading, size, axis_i=0)
+    return graph.op("Resize", pixels, nothing, nothing, target, mode_s="linear", antialias_i=1, exclude_outside_i=1)
+
+
+def joined(steps: Any, net: Any) -> Any:
+    """One model, whose only input is `image`."""
+    import onnx
+
+    steps = onnx.compose.add_prefix(steps, "preparing/", rename_inputs=False, rename_outputs=False)
+    whole = onnx.ModelProto()
+    whole.CopyFrom(net)
+    del whole.graph.node[:], whole.graph.input[:]
+    whole.graph.node.extend([*steps.graph.node, *net.graph.node])
+    whole.graph.initializer.extend(steps.graph.initializer)
+    whole.graph.input.extend(steps.graph.input)
+    return whole
+
+
+def finished(model: Any, metadata: dict[str, str]) -> bytes:
+    """Without the exporter's notes, which hold paths of this machine."""
+    import onnx
+
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    onnx.helper.set_model_props(model, metadata)
+    return model.SerializeToString()
+
+
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """The exporters print pages of warnings. Running the file afterwards shows whether any mattered."""
+    before, stdout = logging.root.manager.disable, os.dup(1)
+    with open(os.devnull, "w") as nowhere:  # on a failure, compiled code prints the whole graph
+        os.dup2(nowhere.fileno(), 1)
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(before)
+        os.dup2(stdout, 1)
+        os.close(stdout)

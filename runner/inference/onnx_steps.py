@@ -1,0 +1,77 @@
+"""The runner's preparation of an image for evaluation, as an ONNX graph from `image` to `pixels`."""
+
+from typing import Any
+
+import numpy as np
+
+from runner.data.preprocessing import Preprocessing
+
+OPSET = 18  # the first with antialiasing
+_MODES = {"bilinear": 'mode = "linear", antialias = 1', "bicubic": 'mode = "cubic", antialias = 1'}
+_NEAREST = 'mode = "nearest", nearest_mode = "round_prefer_ceil"'
+
+# From `size`, each gives `wanted`, the height and width to resize to. They round as torchvision and the runner do.
+_WANTED = {
+    "crop": "exact = Mul(size, side)  shrunk = Div(exact, shorter)  wanted = Floor(shrunk)",
+    "squash": "wanted = Mul(side, ones)",
+    "pad": "exact = Mul(size, side)  shrunk = Div(exact, longer)  near = Round(shrunk)  wanted = Max(near, ones)",
+    "detection": """by_shorter = Div(side, shorter)  by_longer = Div(limit, longer)  scale = Min(by_shorter, by_longer)
+        shrunk = Mul(size, scale)  near = Round(shrunk)  wanted = Max(near, ones)""",
+}
+# From `resized`, each gives `fitted`.
+_FITTED = {
+    "crop": """spare = Sub(wanted, crop)  half = Div(spare, two)  corner = Round(half)  far = Add(corner, crop)
+        starts = Cast<to = 7>(corner)  ends = Cast<to = 7>(far)  fitted = Slice(resized, starts, ends, sides)""",
+    "pad": """spare = Sub(crop, wanted)  half = Div(spare, two)  before = Floor(half)  after = Sub(spare, before)
+        borders = Concat<axis = 0>(before, after)  pads = Cast<to = 7>(borders)  less = Sub(resized, fill)
+        padded = Pad(less, pads, black, sides)  fitted = Add(padded, fill)""",
+}
+
+
+def preparing(prep: Preprocessing) -> Any:
+    import onnx
+
+    detects = prep.kind == "detection"
+    how, mode = ("detection", "bilinear") if detects else (prep.resize, prep.interpolation)
+    mean, std = ((0.0,), (1.0,)) if detects else (prep.mean, prep.std)  # a detector normalises by itself
+    grey = "weighed = Mul(planes, greys)  summed = ReduceSum(weighed, second)  coloured = Round(summed)"
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["" : {OPSET}]>
+        preparing (uint8[height, width, 3] image) => (float[1, {prep.channels}, ?, ?] pixels) {{
+            floats = Cast<to = 1>(image)  turned = Transpose<perm = [2, 0, 1]>(floats)
+            planes = Unsqueeze(turned, first)
+            {grey if prep.channels == 1 else "coloured = Identity(planes)"}
+            shape = Shape<end = 2>(image)  size = Cast<to = 11>(shape)
+            shorter = ReduceMin(size)  longer = ReduceMax(size)
+            {_WANTED[how]}
+            whole = Cast<to = 7>(wanted)  leading = Shape<end = 2>(coloured)  target = Concat<axis = 0>(leading, whole)
+            # As for uint8 in torchvision: across and then down, with whole values after each.
+            tall = Shape<end = 3>(coloured)  wide = Gather(whole, second)  halfway = Concat<axis = 0>(tall, wide)
+            {_resizing("coloured", "halfway", "across", mode)}
+            {_resizing("across", "target", "resized", mode)}
+            {_FITTED.get(how, "fitted = Identity(resized)")}
+            scaled = Mul(fitted, gain)  pixels = Add(scaled, offset)
+        }}""")
+
+    def by_channel(values: Any) -> np.ndarray:
+        return np.asarray(values, np.float32).reshape(1, -1, 1, 1)
+
+    numbers = {"side": prep.size if detects else prep.eval_resize, "limit": prep.max_size, "crop": prep.eval_size}
+    constants = {name: np.array(value or 0, np.float64) for name, value in (numbers | {"two": 2}).items()}
+    constants |= {"ones": np.ones(2), "black": np.array(0, np.float32), "white": np.array(255, np.float32)}
+    constants |= {
+        name: np.array(axes, np.int64) for name, axes in {"first": [0], "second": [1], "sides": [2, 3]}.items()
+    }
+    constants |= {"greys": by_channel([0.299, 0.587, 0.114]), "fill": by_channel([round(255 * one) for one in mean])}
+    constants |= {"gain": by_channel(1 / (255 * np.array(std))), "offset": by_channel(-np.array(mean) / std)}
+    used = {name for node in model.graph.node for name in node.input}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(v, name) for name, v in constants.items() if name in used
+    )
+    return model
+
+
+def _resizing(source: str, size: str, result: str, mode: str) -> str:
+    options = f"{_MODES.get(mode, _NEAREST)}, cubic_coeff_a = -0.5, exclude_outside = {int(mode in _MODES)}"
+    return f"""{result}_smooth = Resize<{options}>({source}, , , {size})
+        {result}_whole = Round({result}_smooth)  {result} = Clip({result}_whole, black, white)"""
