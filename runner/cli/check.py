@@ -8,11 +8,14 @@ from runner.config.compose import Composer
 from runner.config.schema import Config
 from runner.errors import UserError
 from runner.jobs.single import make_job
-from runner.terminal import say, show_table
+from runner.storage.files import require_writable
+from runner.terminal import say, shell_path, show_table
 
 
 def check(args: argparse.Namespace) -> tuple[int, Any]:
     try:
+        if args.draw:
+            require_writable(args.draw / "sheet", "--draw")
         jobs, warnings, count = _jobs(args)
     except UserError as error:
         if not args.json:
@@ -22,12 +25,14 @@ def check(args: argparse.Namespace) -> tuple[int, Any]:
 
     from runner.jobs.checking import Checker
 
-    checker = Checker()
+    checker = Checker(args.draw)
     for warning in warnings:
         checker.note("warning", warning)
     for label, config in jobs.items():
         checker.check(config, f"{label}: " if label else "")
     report: dict[str, Any] = checker.report | {"jobs": count}
+    if report.get("drawn"):
+        say(f"Drew {len(report['drawn'])} sheet(s) in {shell_path(args.draw)}")
     _show(report)
     return 2 * any(problem["level"] == "error" for problem in report["problems"]), report
 

@@ -17,6 +17,7 @@ IMAGE_SUFFIXES = (
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif",
 )  # fmt: skip
 DRAWN = ".predicted.jpg"  # so that a drawn picture can never overwrite an input, or become one
+SHEET = ".drawn.jpg"
 _GENERAL_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "data", "default"}
 _LITTER = {
     "__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found",
@@ -25,7 +26,9 @@ _LITTER = {
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.endswith(("~", "Zone.Identifier", DRAWN)) or name.lower() in _LITTER
+    return (
+        name.startswith((".", "~$")) or name.endswith(("~", "Zone.Identifier", DRAWN, SHEET)) or name.lower() in _LITTER
+    )
 
 
 def _is_run(entry: os.DirEntry[str]) -> bool:

@@ -1,10 +1,11 @@
-"""Checks data and tries one real step, writing nothing."""
+"""Checks data and tries one real step. It writes nothing but the sheets that are asked for."""
 
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from runner import build
@@ -13,9 +14,11 @@ from runner.config.schema import Config
 from runner.data.advice import unequal_classes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
+from runner.jobs.sheets import draw_sheets
 from runner.machine import available_cores
 from runner.models.earlier import EarlierRun
 from runner.terminal import collected_log
+from runner.text import file_stem
 from runner.training import hardware
 from runner.training.evaluation import predictions_of
 from runner.training.hardware import Placement
@@ -28,7 +31,8 @@ Report = dict[str, Any]
 class Checker:
     """Reads each distinct data set once, however many jobs use it."""
 
-    def __init__(self) -> None:
+    def __init__(self, draw: Path | None = None) -> None:
+        self._draw = draw
         self.report: Report = {"classes": [], "splits": {}, "problems": []}
         self._data: dict[str, Data | None] = {}
 
@@ -66,7 +70,7 @@ class Checker:
                     build.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
                 for problem in [*build.advice_on(config, data), *unequal_classes(data, config.settings)]:
                     self.note(problem.level, problem.message)
-                self._try_step(config, data, earlier)
+                self._try_step(config, data, earlier, prefix)
 
     def _check_data(self, config: Config) -> Data | None:
         source = build.read_source(config)
@@ -86,7 +90,7 @@ class Checker:
                     )
         return None if any(problem.level == "error" for problem in data.problems) else data
 
-    def _try_step(self, config: Config, data: Data, earlier: EarlierRun | None) -> None:
+    def _try_step(self, config: Config, data: Data, earlier: EarlierRun | None, prefix: str) -> None:
         trainer = config.trainer
         # One process takes every rank's share in turn, so that a micro-batch has its real size.
         alone = config.with_values(
@@ -98,6 +102,9 @@ class Checker:
             config, trainer.threads or hardware.choose_threads(available_cores()), False
         ).applied():
             experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
+            if self._draw:  # a sweep's arms may augment differently
+                drawn = self.report.setdefault("drawn", [])
+                drawn += map(str, draw_sheets(experiment, self._draw / (prefix and file_stem(prefix.rstrip(": ")))))
             t = experiment.state
             start = time.perf_counter()
             with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:
