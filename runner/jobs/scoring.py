@@ -1,5 +1,7 @@
 """A session's evaluations: in training, at a tuning trial's cut, and at the end."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -8,12 +10,16 @@ from runner.build import Experiment
 from runner.metrics import Metrics, is_finite, of_split
 from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
 from runner.storage.directory import RunDirectory
+from runner.storage.mistakes import Mistake
+from runner.tasks.review import as_jpeg
+from runner.tasks.shipped import review_by
 from runner.tasks.task import Task
 from runner.training.evaluation import evaluate
 from runner.training.jackknife import jackknife
 from runner.training.recorder import Recorder
 from runner.training.stopping import Stopper
 
+_MISTAKES = 16
 _Evaluation = tuple[Metrics, list[Any]]
 
 
@@ -65,6 +71,15 @@ class Scorer:
             same = {n: v for n, v in found["last"].items() if best["step"] == step and n.startswith(f"{chosen}/")}
             found["best"] = same | self._jackknife({p: one for p, one in at_best.items() if p != chosen or not same})
             self._run.write_jackknife({"step": step} | found)
+            self._recorder.log_mistakes(partial(self._mistakes, at_best[chosen][1]))
+
+    def _mistakes(self, predictions: list[Any]) -> Iterator[Mistake]:
+        data = self._experiment.data
+        split, context = data.splits["val"], {"classes": data.classes, **data.splits["train"].details()}
+        review = review_by(self._state.task, predictions, self._dataset("val"), context)
+        for index in review.worst(_MISTAKES) if review else ():
+            if review and (image := split.picture(index, 640)) is not None:
+                yield split.name(index), "; ".join(review.caption(index)), as_jpeg(review.draw(index, image))
 
     def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[float]]:
         return {

@@ -1,10 +1,12 @@
 """The Logger interface, and the guard that keeps a logger's failure from costing the run."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
+
+from runner.storage.mistakes import Mistake
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +40,12 @@ class Loggers:
         for name, logger in self._loggers.items():
             if name not in self._broken and hasattr(logger, "log_images"):
                 self._guarded(name, partial(logger.log_images, step, files))
+
+    def log_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
+        """Drawing takes time, so only a logger that shows them calls `make`."""
+        for name, logger in self._loggers.items():
+            if name not in self._broken and hasattr(logger, "show_mistakes"):
+                self._guarded(name, partial(logger.show_mistakes, make))
 
     def close(self, status: str) -> None:
         for name, logger in self._loggers.items():

@@ -2,14 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from runner.loggers import wandb_client
 from runner.loggers.wandb_identity import config_for, identity_of, replacement_of
-from runner.loggers.wandb_upload import Upload, images_of, lines_of, unsent_rows
+from runner.loggers.wandb_upload import Upload, images_of, lines_of, show_mistakes, unsent_rows
 from runner.storage.directory import RunDirectory
+from runner.storage.mistakes import Mistake, write_mistakes
 from runner.terminal import command
 
 log = logging.getLogger(__name__)
@@ -100,6 +101,11 @@ class WandbLogger:
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
         self._send(lambda: {"step": step, "val/predictions": images_of(files)})
+
+    def show_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
+        if self._upload or self._offline:
+            write_mistakes(self._directory.path, make())
+            show_mistakes(self._upload.run if self._upload else self._offline, self._directory.path)
 
     def _send(self, make_row: Callable[[], dict[str, Any]]) -> None:
         if self._upload:

@@ -23,6 +23,8 @@ from runner.loggers.wandb_identity import Identity, config_for
 from runner.metrics import Metrics
 from runner.status import Status
 from runner.storage.directory import RunDirectory
+from runner.storage.mistakes import read_mistakes
+from runner.text import printable
 
 
 def unsent_rows(identity: Identity, rows: list[Metrics], lines: int | None) -> list[Metrics] | None:
@@ -68,20 +70,20 @@ class Upload:
         self._is_whole = unsent is not None
         sent = config_for(identity, config)
         with patience.spending():
-            self._run = wandb_client.start(directory.path, identity, sent, "online", seconds, patience.left * 0.7)
-        self.url = self._run.url
-        self._identity = identity | {"entity": self._run.entity}
+            self.run = wandb_client.start(directory.path, identity, sent, "online", seconds, patience.left * 0.7)
+        self.url = self.run.url
+        self._identity = identity | {"entity": self.run.entity}
         self._record({"clean": False})
         for row in unsent or []:
             self.send(row.copy)
 
     def send(self, make_row: Callable[[], Metrics]) -> None:
         is_whole, self._is_whole = self._is_whole, False  # if this raises, no more rows will come
-        self._run.log(make_row())
+        self.run.log(make_row())
         self._is_whole, self._lines = is_whole, self._lines + 1
 
     def show(self, pictures: Sequence[Path]) -> None:
-        self._run.summary["val/predictions"] = images_of(pictures)
+        self.run.summary["val/predictions"] = images_of(pictures)
 
     def finish(self, status: str, log_model: bool) -> str:
         """What the server's copy lacks, or nothing. Raises TimeoutError if the server has stopped answering."""
@@ -92,14 +94,14 @@ class Upload:
             file, seconds = self._directory.checkpoints / "best.pt", self._patience.left * 0.6
             try:
                 self._patience.wait(
-                    lambda: wandb_client.upload_model(self._run, file, summary["best"], seconds), seconds
+                    lambda: wandb_client.upload_model(self.run, file, summary["best"], seconds), seconds
                 )
                 self._model = contents["model"]
             except Exception as error:  # the history matters more, and the receipt says that the model is owed
                 why = " ".join(str(error).split())[:200] or "it took too long"
         self._record(sent | {"status": None, "model": self._model})
         try:
-            self._patience.wait(lambda: wandb_client.finish(self._run, status, summary), self._patience.left * 0.8)
+            self._patience.wait(lambda: wandb_client.finish(self.run, status, summary), self._patience.left * 0.8)
         except TimeoutError:
             if not why:
                 raise
@@ -143,6 +145,17 @@ def images_of(files: Sequence[Path]) -> list[Any]:
         wandb.Image(ImageOps.pad(picture, size, color="white"), caption=file.stem, file_type="jpg")
         for picture, file in zip(pictures, files, strict=True)
     ]
+
+
+def show_mistakes(run: Any, folder: Path) -> None:
+    import wandb
+
+    rows = [
+        [wandb.Image(Image.open(io.BytesIO(picture)), file_type="jpg"), printable(name), printable(text)]
+        for name, text, picture in read_mistakes(folder)
+    ]
+    if rows:
+        run.summary["val/mistakes"] = wandb.Table(["image", "file", "mistake"], rows)
 
 
 def _digest(rows: list[Metrics]) -> str:

@@ -1,6 +1,6 @@
 """Puts what the loop reports into the run's files, the loggers and the terminal."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from runner.loggers.interface import Loggers
@@ -10,6 +10,7 @@ from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
 from runner.storage.format import FORMAT_VERSION
+from runner.storage.mistakes import Mistake
 from runner.storage.summary import summary_of
 from runner.text import file_stem
 from runner.training.display import Display
@@ -61,6 +62,9 @@ class Recorder:
                 file.unlink(missing_ok=True)
                 picture.convert("RGB").save(file, quality=90)
             self._loggers.log_images(self._progress.step, files)
+
+    def log_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
+        self._loggers.log_mistakes(make)
 
     def advance(self, progress: Progress) -> None:
         if self._writes:

@@ -124,7 +124,10 @@ def test_the_best_checkpoint_goes_up_once(server):
     assert not server.artifacts
     assert "Warning" not in Process(*ONLINE, *options).finish()
     assert "up to date" in Process("sync", RUN).finish()
-    (artifact,), (run,) = server.artifacts, server.runs.values()
+    (artifact,), (run,) = (
+        [one for one in server.artifacts if one["artifactTypeName"] != "run_table"],
+        server.runs.values(),
+    )
     assert artifact["committed"] and artifact["artifactTypeName"] == "model"
     assert server.uploads["/upload/best.pt"] == (RUN / "checkpoints/best.pt").read_bytes()
     assert (run["displayName"], run["jobType"], run["notes"]) == ("mine", "train", "why")
@@ -205,3 +208,13 @@ def test_a_slow_model_does_not_take_the_sweep_offline(server):
     server.hangs_on = "/upload/best.pt"
     assert "lacks the model" in Process("-m", *ONLINE, "logger.wandb.log_model=true").finish()
     assert not (RUN / ".wandb-unreachable").exists()
+
+
+@pytest.mark.parametrize("commands", [[ONLINE], [OFFLINE, ("sync", RUN)]])
+def test_the_mistakes_arrive_as_a_table_of_images(server, commands):
+    for command in commands:
+        assert "Warning" not in Process(*command).finish()
+    (run,), (table,) = server.runs.values(), [json.loads(v) for k, v in server.uploads.items() if "table.json" in k]
+    assert run["summary"]["val/mistakes"]["nrows"] == len(table["data"]) == 16
+    assert table["columns"] == ["image", "file", "mistake"] and table["data"][0][2].startswith("labelled ")
+    assert server.uploads[f"/upload/{table['data'][0][0]['path']}"].startswith(b"\xff\xd8")

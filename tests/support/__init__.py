@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import sys
+import tempfile
 import time
 import traceback
 import uuid
@@ -195,6 +196,10 @@ def _serve(arguments, environment, log, before):
     os.environ.clear()
     os.environ.update(environment)
     os.environ.pop("WANDB_SERVICE", None)  # the W&B service of an earlier test
+    # W&B made this folder when the fork server imported it, and the first process to end deletes it.
+    sys.modules["wandb.sdk.data_types._private"].MEDIA_TMP.name = tempfile.mkdtemp(
+        dir=Path(environment["HF_HOME"]).parent
+    )
     multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)

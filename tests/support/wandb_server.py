@@ -73,7 +73,11 @@ class WandbServer(ThreadingHTTPServer):
         manifest = {"artifactManifest": {"id": "m", "file": {"id": "f"} | place}}
         if "createArtifact(" in query:
             self.artifacts.append(variables["input"])
-            return {"createArtifact": {"artifact": {"id": "a", "state": "PENDING", "artifactSequence": {}}}}
+            return {
+                "createArtifact": {
+                    "artifact": {"id": f"a{len(self.artifacts)}", "state": "PENDING", "artifactSequence": {}}
+                }
+            }
         if "createArtifactFiles" in query:
             files = variables["input"]["artifactFiles"]
             edges = [
@@ -82,7 +86,7 @@ class WandbServer(ThreadingHTTPServer):
             ]
             return {"createArtifactFiles": {"files": {"edges": edges}}}
         if "commitArtifact" in query:
-            self.artifacts[-1]["committed"] = True
+            self.artifacts[int(variables["artifactID"][1:]) - 1]["committed"] = True
             return {"commitArtifact": {"artifact": {"id": "a", "digest": "d"}}}
         return {"createArtifactManifest": manifest, "updateArtifactManifest": manifest}
 
