@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from runner.coco.json_file import collector_paused
 from runner.data.readers.downloads import download_folder
 from runner.storage.files import write_atomically
 from runner.storage.provenance import code_fingerprint
@@ -24,11 +25,12 @@ def remembered(name: object, files: Iterable[str | Path], read: Callable[[], Any
         except OSError:
             hashed.update(ascii(str(file)).encode())
     memo, stamp = download_folder() / "indexes" / hashlib.sha256(ascii(name).encode()).hexdigest()[:24], hashed.digest()
-    with suppress(OSError, msgspec.MsgspecError):
+    with suppress(OSError, msgspec.MsgspecError), collector_paused():
         saved = memoryview(memo.read_bytes())
         if saved[:32] == stamp and saved[32:64] == hashlib.sha256(saved[64:]).digest():
             return msgspec.msgpack.decode(saved[64:])
-    result = read()
+    with collector_paused():
+        result = read()
     with suppress(OSError, UnicodeError):  # it only saves time
         content = msgspec.msgpack.encode(result)
         memo.parent.mkdir(parents=True, exist_ok=True)
