@@ -26,6 +26,7 @@ CASES = {
     "shard_index": formats.shard_index,
     "shards": formats.shards,
     "long_run": scaling.long_run,
+    "predict": scaling.predict,
     "compare": scaling.compare,
 }
 

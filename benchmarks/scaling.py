@@ -1,12 +1,18 @@
 """How time and memory grow with the size of the work."""
 
+import io
 import json
 import os
+import resource
 import shutil
+import subprocess
+import sys
 import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
+
+from PIL import Image
 
 from benchmarks.measuring import Rows, Setup, interleaved, isolated, ratio, row, seconds
 from benchmarks.overheads import RUNNER, coco_document, run
@@ -108,6 +114,25 @@ def long_run(setup: Setup) -> Rows:
         {name: partial(_resume_seconds, setup.scratch / name) for name in ("early", "late")}, setup.repeats
     )
     yield ratio("resuming at step 10,000 of an epoch, over step 10", times["late"], times["early"])
+
+
+def _peak_mb(*command: object) -> float:
+    subprocess.run(list(map(str, command)), check=True, capture_output=True)
+    return resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def predict(setup: Setup) -> Rows:
+    """With all ten probabilities of each image."""
+    run(*RUNNER, "trainer.epochs=1", "logger=none", f"hydra.run.dir={setup.scratch / 'run'}")
+    Image.new("RGB", (64, 48)).save(image := io.BytesIO(), "JPEG")
+    for count in (5000, 50_000):
+        (setup.scratch / str(count)).mkdir()
+        for index in range(count):
+            (setup.scratch / f"{count}/image_{index:07}.jpg").write_bytes(image.getvalue())
+    command = [*RUNNER, "predict", setup.scratch / "run", "--top-k", "all", "--out", setup.scratch / "out.json"]
+    peaks = interleaved({n: partial(_peak_mb, *command, setup.scratch / n) for n in ("5000", "50000")}, setup.repeats)
+    yield row("peak memory for 50,000 files, MB", peaks["50000"])
+    yield ratio("over 5,000", peaks["50000"], peaks["5000"])
 
 
 def compare(setup: Setup) -> Rows:
