@@ -39,6 +39,7 @@ class Composer:
     def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
         self.config_dirs = [Path(folder).expanduser().absolute() for folder in config_dirs]
         self.config_name = config_name
+        self._referred: dict[tuple[str, ...], set[str]] = {}
         version.setbase("1.3")
         Plugins.instance().register(FolderSource)
         if absent := [folder for folder in self.config_dirs if not folder.is_dir()]:
@@ -58,8 +59,10 @@ class Composer:
         # Also without the command line's values, which may have replaced the only interpolation.
         loader = self.hydra.config_loader
         choices = [line for line in overrides_in(composed) if loader.get_group_options(key_of(line))]
-        referred = {*_references(composed), *_references(self.compose(choices))}
-        return without(settings, [key for key in unknown if under(key, *referred)])
+        if (key := tuple(choices)) not in self._referred:
+            self._referred[key] = set(_references(self.compose(choices)))
+        referred = {*_references(composed), *self._referred[key]}
+        return without(settings, [name for name in unknown if under(name, *referred)])
 
     @contextmanager
     def explaining(self, overrides: Sequence[str]) -> Iterator[None]:

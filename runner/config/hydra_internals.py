@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
@@ -9,8 +10,11 @@ from hydra._internal.config_loader_impl import ConfigLoaderImpl
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
 from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
 from hydra.plugins.config_source import ConfigSource
+from omegaconf import DictConfig
 
 __all__ = ["Callbacks"]  # launchers and run_job take one, and there is no public way to make it
 
@@ -26,6 +30,16 @@ def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
 def argument_parser() -> argparse.ArgumentParser:
     """Hydra's flags. Only @hydra.main offers them, and it would take over the process."""
     return get_args_parser()
+
+
+def apply_values(overrides: Sequence[str], config: DictConfig) -> None:
+    """The last step of composing, for overrides that choose no group."""
+    ConfigLoaderImpl._apply_overrides_to_config(list(map(_parsed, overrides)), config)
+
+
+@cache
+def _parsed(override: str) -> Override:
+    return OverridesParser.create().parse_overrides([override])[0]
 
 
 def file_header(text: str) -> dict[str, str | None]:

@@ -1,10 +1,13 @@
 """Expands a sweep into checked jobs before any of them starts."""
 
 import itertools
+import logging
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from runner.config import rules
 from runner.config.changes import data_place, identity, significant
 from runner.config.compose import Composer, chosen_options, name_output, overrides_in, resolve
+from runner.config.job_configs import JobConfigs
 from runner.config.overrides import key_of, prepare
 from runner.config.released import NEW_DEFAULTS, validate_as_made
 from runner.config.schema import Config
@@ -24,7 +28,10 @@ from runner.errors import UserError, some
 from runner.storage.directory import read_sweep
 from runner.sweeping.cluster import tasks_of
 
+log = logging.getLogger(__name__)
+
 MAX_JOBS = 10_000
+_QUIET_SECONDS = 3
 _SECTIONS = ("tune", "decide")  # the strategies' own settings, which no job has
 
 
@@ -53,6 +60,19 @@ class Plan:
     intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # of a search
     warnings: list[str] = field(default_factory=list)
 
+    @cached_property
+    def _jobs(self) -> JobConfigs:
+        return JobConfigs(self.composer, self.config)
+
+    def points(self, grid: Sequence[Sequence[str]]) -> list[Point]:
+        found, spoke = [], time.monotonic()
+        for overrides in grid:
+            found.append(self.point(overrides))
+            if time.monotonic() > spoke + _QUIET_SECONDS:
+                log.info(f"Checked {len(found):,} of the sweep's {len(grid):,} jobs.")
+                spoke = time.monotonic()
+        return found
+
     def point(self, overrides: Sequence[str], also_varied: Sequence[str] = ()) -> Point:
         last = {key_of(override): override for override in overrides}
         varied = {
@@ -60,7 +80,7 @@ class Plan:
         }
         try:
             with self.composer.explaining(overrides):
-                config = self.composer.hydra.config_loader.load_sweep_config(self.config, list(last.values()))
+                config = self._jobs.of(list(last.values()))
             config.name = self.config.name
             raw = resolve(config, self.directory)
             raw = {key: value for key, value in raw.items() if key not in _SECTIONS}
@@ -143,13 +163,11 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
         raise UserError(f"This sweep has more than {MAX_JOBS:,} jobs. Split it, or search with sweeps=search.")
     if searching and "data.fold" in varied:
         raise UserError("A search would choose the easiest fold. Search on one, and then compare with sweeps=decide.")
-    points = [plan.point(overrides) for overrides in grid]
+    points = plan.points(grid)
     if not searching and config.data.get("fold") is None and "data.fold" not in map(key_of, lines):
         points = _in_every_fold(plan, points)
     plan.samples = _distinct(points, plan.warnings)
-    plan.warnings += list(
-        dict.fromkeys(w for point in points for w in point.warnings if all(w in p.warnings for p in points))
-    )
+    plan.warnings += [w for w in dict.fromkeys(points[0].warnings) if all(w in p.warnings for p in points)]
     plan.warnings += _twin_arms(plan.samples) + _mixed_splits(plan) + _shared_lr(plan)
     if OmegaConf.to_container(config.hydra.sweep)["subdir"] != "${hydra.job.num}":  # type: ignore[call-overload, index]
         plan.warnings.append("hydra.sweep.subdir has no effect: a job's folder is named for what varies.")
@@ -163,11 +181,13 @@ def _in_every_fold(plan: Plan, points: list[Point]) -> list[Point]:
     if sum(count or 1 for count in counts) > MAX_JOBS:
         raise UserError(f"With its folds this sweep has more than {MAX_JOBS:,} jobs. Split it.")
     plan.varied.add("data.fold")
-    return [
-        plan.point([*point.overrides, f"++data.fold={fold}"]) if count else point
-        for point, count in zip(points, counts, strict=True)
-        for fold in range(count or 1)
-    ]
+    return plan.points(
+        [
+            [*point.overrides, *[f"++data.fold={fold}"] * bool(count)]
+            for point, count in zip(points, counts, strict=True)
+            for fold in range(count or 1)
+        ]
+    )
 
 
 def _new_defaults(config: DictConfig, directory: Path) -> list[str]:
