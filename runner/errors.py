@@ -74,6 +74,11 @@ def explained(error: BaseException) -> BaseException:
             "A BatchNorm layer got one value for each channel, which has no statistics. Give a micro-batch two images "
             "or more (data.batch_size over trainer.accumulate and the ranks), or set trainer.freeze_bn=stats."
         )
+    if isinstance(error, RuntimeError) and text.startswith("view size is not compatible"):
+        return UserError(
+            "The model calls .view() on a tensor whose memory layout does not allow it. Use .reshape(), or set "
+            "trainer.channels_last=false."
+        )
     if isinstance(error, RuntimeError) and "Timed out waiting" in text and "gloo" in text:
         return RunError(
             "A rank waited for the others for longer than trainer.timeout_minutes. If they were busy, as rank 0 is "

@@ -5,8 +5,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from runner.build.batches import build_eval_batches, build_loader, build_order, build_workers
+from runner.build.batches import build_eval_batches, build_loader, build_order, build_workers, channels_last
 from runner.build.data import settle_labels
+from runner.build.layout import with_recorded_layout, with_tried_layout
 from runner.build.model import initial_model, place_model, prepare_batchnorm
 from runner.build.state import build_state, build_task, require_fit
 from runner.config import targets
@@ -46,6 +47,7 @@ class Experiment:
     cadence: Cadence
     workers: Workers  # for the owner to close
     definition: dict[str, Any] | None  # of a model that its config alone cannot build
+    channels_last: bool
 
     def checkpoint_header(self) -> dict[str, Any]:
         """All that evaluation and prediction need, so that a checkpoint stands alone."""
@@ -55,6 +57,7 @@ class Experiment:
             "class_details": self.data.splits["train"].details(),
             "preprocessing": asdict(self.preprocessing),
             "data": self.data.description(),
+            "channels_last": self.channels_last,
         } | ({"definition": self.definition} if self.definition else {})
 
 
@@ -68,20 +71,26 @@ def build_experiment(
     built = initial_model(config, data, task, earlier, resumed)
     config, model, preprocessing = built.config, built.model, built.preprocessing
     prepare_batchnorm(config, model, place)
-    place_model(config, model, place.device)
-
     order = build_order(config, train)
+
+    def batches_of(settings: Config, workers: Workers, cache_mb: float = 0, rank: int = 0) -> TrainBatches:
+        loader = build_loader(settings, train, preprocessing, task, place, workers, True, cache_mb)
+        return TrainBatches(loader, order, config.seed, config.trainer.accumulate, rank, place.world.size, train.name)
+
+    if resumed:
+        laid_out = with_recorded_layout(config, resumed, place.device)
+    else:
+        laid_out = with_tried_layout(config, model, task, place.device, lambda tried: batches_of(tried, Workers(0)))
+    place_model(laid_out, model, place.device)
+
     workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
     cache_mb = config.node("data").get("cache_mb")
     cache_mb = hardware.choose_cache_mb(place) if cache_mb is None else cache_mb
     share = cache_mb / sum(len(data.splits[name]) for name in ("train", "val"))  # for each image
-    loader = build_loader(config, train, preprocessing, task, place, workers, True, share * len(train))
-    train_batches = TrainBatches(
-        loader, order, config.seed, config.trainer.accumulate, place.world.rank, place.world.size, train.name
-    )
+    train_batches = batches_of(laid_out, workers, share * len(train), place.world.rank)
     eval_batches = {
         name: build_eval_batches(
-            config, split, preprocessing, task, place, workers, share * len(split) * (name == "val")
+            laid_out, split, preprocessing, task, place, workers, share * len(split) * (name == "val")
         )
         for name, split in data.splits.items()
         if name != "train"
@@ -103,6 +112,7 @@ def build_experiment(
         Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.checkpoint_every_steps),
         workers,
         built.definition,
+        channels_last(laid_out, place.device),
     )
 
 

@@ -143,6 +143,7 @@ def open_trained(
     require_secrets(config.settings, "model", "task")
 
     device = hardware.choose_device(config.trainer.device)
+    config = build.with_recorded_layout(config, checkpoint, device)
     model = build.trained_model(config, checkpoint, file)
     build.place_model(config, model, device)
     task = build.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
