@@ -95,6 +95,14 @@ def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed():
     assert not today - frozen, "these would be public for good: add them to tests/public_surface.txt if that is meant"
 
 
+def test_every_help_leads_with_an_example_that_parses():
+    overview = cli("--help").out
+    for name, parser in parsers().items():
+        label, program, command, *arguments = shlex.split(parser.format_help().partition("\n")[0])
+        assert (label, program, command) == ("example:", "runner", name) and f"runner {name} " in overview
+        parser.parse_intermixed_args(arguments)
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 

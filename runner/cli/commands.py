@@ -29,6 +29,26 @@ _HANDLERS = {
 }
 
 
+_EXAMPLES = {
+    "resume": "outputs/mine",
+    "rerun": "outputs/mine trainer.epochs=20 name=longer",
+    "ls": "outputs",
+    "eval": "outputs/mine --split val",
+    "predict": "outputs/mine new_photos --out labels.csv",
+    "export": "outputs/mine --out model.onnx",
+    "score": "val.json results.json",
+    "check": "experiment=probe data.root=photos --draw sheets",
+    "compare": "outputs --html report.html",
+    "dashboard": "outputs/study",
+    "sync": "outputs/mine",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def format_help(self) -> str:
+        return f"example: {self.prog} {_EXAMPLES[self.prog.split()[1]]}\n\n{super().format_help()}"
+
+
 def _path(text: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(text)))
 
@@ -41,7 +61,7 @@ def _count(text: str) -> int:
 
 def parsers() -> dict[str, argparse.ArgumentParser]:
     def command(name: str, description: str) -> argparse.ArgumentParser:
-        made[name] = argparse.ArgumentParser(f"runner {name}", description=description, allow_abbrev=False)
+        made[name] = _Parser(f"runner {name}", description=description, allow_abbrev=False)
         return made[name]
 
     made: dict[str, argparse.ArgumentParser] = {}
