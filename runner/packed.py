@@ -2,9 +2,8 @@
 
 import os
 import zlib
+from array import array
 from collections.abc import Iterable
-
-import numpy as np
 
 
 class Packed:
@@ -13,12 +12,12 @@ class Packed:
     """
 
     def __init__(self, items: Iterable[bytes]) -> None:
-        buffer, ends = bytearray(), [0]
+        buffer, ends = bytearray(), array("q", [0])
         for item in items:
             buffer += item
             ends.append(len(buffer))
         self._buffer = buffer
-        self._ends = np.array(ends, dtype=np.int64)
+        self._ends = ends
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -39,3 +38,8 @@ class Names:
 
     def __getitem__(self, index: int) -> str:
         return os.fsdecode(self._packed[index])
+
+    def take(self, indices: Iterable[int]) -> "Names":
+        part = Names(())
+        part._packed = Packed(map(self._packed.__getitem__, indices))
+        return part

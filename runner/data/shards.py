@@ -107,4 +107,4 @@ class ShardStore(Store):
         return int(self.places["size"][index])
 
     def _part(self, indices: list[int]) -> "ShardStore":
-        return ShardStore(Names(self.names[index] for index in indices), self.shards, self.places[indices], self.unpack)
+        return ShardStore(self.names.take(indices), self.shards, self.places[indices], self.unpack)

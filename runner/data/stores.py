@@ -81,7 +81,7 @@ class Store(ABC):
     def _part(self, indices: list[int]) -> "Store": ...
 
     def take(self, indices: Iterable[int]) -> "Store":
-        chosen = list(indices)
+        chosen = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
         part = self._part(chosen)
         part.white = self.white
         part._keys = None if self._keys is None else self._keys[chosen]
@@ -138,7 +138,7 @@ class DiskStore(Store):
         return os.stat(os.path.join(self.root, self.names[index])).st_size
 
     def _part(self, indices: list[int]) -> "DiskStore":
-        return DiskStore(self.root, Names(self.names[index] for index in indices))
+        return DiskStore(self.root, self.names.take(indices))
 
 
 @dataclass
@@ -153,7 +153,7 @@ class MemoryStore(Store):
         return len(self.contents[index])
 
     def _part(self, indices: list[int]) -> "MemoryStore":
-        return MemoryStore(Names(self.names[i] for i in indices), Packed(self.contents[i] for i in indices))
+        return MemoryStore(self.names.take(indices), Packed(self.contents[i] for i in indices))
 
 
 @dataclass
@@ -175,7 +175,7 @@ class _JoinedStore(Store):
         return (first, place) if place < len(first) else (second, place - len(first))
 
     def _part(self, indices: list[int]) -> "_JoinedStore":
-        return _JoinedStore(Names(self.names[index] for index in indices), self.stores, self.places[indices])
+        return _JoinedStore(self.names.take(indices), self.stores, self.places[indices])
 
 
 def joined_stores(first: Store, second: Store) -> Store:
@@ -198,4 +198,4 @@ class ListStore(Store):
 
     def _part(self, indices: list[int]) -> "ListStore":
         blobs = {place: self.blobs[index] for place, index in enumerate(indices) if index in self.blobs}
-        return ListStore(Names(self.names[index] for index in indices), blobs)
+        return ListStore(self.names.take(indices), blobs)

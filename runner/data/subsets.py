@@ -34,9 +34,8 @@ def hold_out(split: Split, fraction: float, by_content: bool = False) -> tuple[S
         held = _lowest_ranked(groups[first], distinct, fraction, split.label_kind)[copies]
     if not held.any():  # also where each class is one image over and over, of which the checks then warn
         names = (unicodedata.normalize("NFC", split.name(index)) for index in range(len(split)))
-        held = _lowest_ranked(
-            groups, np.array([derive("hold out", name) for name in names]), fraction, split.label_kind
-        )
+        ranks = np.fromiter((derive("hold out", name) for name in names), np.int64, len(split))
+        held = _lowest_ranked(groups, ranks, fraction, split.label_kind)
     if not held.any():
         raise UserError(
             f"With {len(split)} image(s) and no class of two or more, none can be held out for validation. "
