@@ -26,7 +26,7 @@ find_unused_parameters: null  # DDP's search at each step; null: only where the 
 
 device: auto          # auto, cpu, cuda, cuda:N or mps
 threads: null         # for each rank; null takes its share of the available cores
-channels_last: null   # null: on for the shipped models, off for your own
+channels_last: null   # the faster layout; null: on for the shipped models, and for your own if a trial step works
 compile: false        # torch.compile
 deterministic: false  # deterministic kernels only; exact resume on a GPU needs it
 tf32: null            # CUDA: fp32 products with 10 bits of mantissa; null: in convolutions only, as torch has it
@@ -37,3 +37,4 @@ log_every_steps: 20           # the end of an epoch is always logged
 eval_every_epochs: 1          # the last step is always evaluated
 checkpoint_every_steps: null  # every evaluation saves a checkpoint too
 checkpoint_every_minutes: 3
+keep: last                    # once finished: last (with the best), best, none, or all (with the fallback copies)

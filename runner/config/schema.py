@@ -87,6 +87,7 @@ class TrainerSection:
     profile: bool = key(boolean, Role.HARMLESS)
     log_every_steps: int = key(whole(), Role.HARMLESS)
     eval_every_epochs: int = key(whole())
+    keep: str = key(one_of("all", "last", "best", "none"), Role.HARMLESS, released="all")
     checkpoint_every_steps: int | None = key(optional(whole()), Role.HARMLESS)
     checkpoint_every_minutes: float | None = key(optional(positive), Role.HARMLESS)
 

@@ -67,6 +67,8 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
         log.warning(f"The code has changed since {run.path} was trained. restart=true trains it again.")
     invocation.record_membership(job, run)
     run.mend_history()
+    if run.summary()["status"] == Status.FINISHED and start.config.trainer.keep in ("best", "none"):
+        Checkpoints(run.path).keep_only(start.config.trainer.keep)
     return Outcome(run.path, run.summary(), trained=False)
 
 

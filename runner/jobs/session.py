@@ -18,6 +18,7 @@ from runner.jobs.resume_rules import Start
 from runner.jobs.scoring import Scorer
 from runner.loggers.interface import Loggers
 from runner.status import Status
+from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
 from runner.storage.summary import summary_of
@@ -60,6 +61,8 @@ class Session:
                     e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
                 )
             self._ending["status"] = self._conclude(status)
+        if self._ending["status"] == Status.FINISHED and self._world.leads:  # after W&B has taken the model
+            Checkpoints(self._run.path).keep_only(e.config.trainer.keep)
         return Outcome(self._run.path, self._summary(), self._stopper.signal)
 
     @contextmanager
@@ -86,6 +89,7 @@ class Session:
                     "device": hardware.device_name(device),
                     "ranks": world.size,
                     "threads": threads,
+                    "channels_last": e.channels_last,
                     "data": e.data.description(),
                     "emulated": e.state.precision.emulated or e.state.precision.emulated_by_cuda,
                     **switches.in_effect(device),

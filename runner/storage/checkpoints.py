@@ -68,7 +68,10 @@ def find_checkpoint(run: Path, which: str) -> Path:
         raise UserError(f"There is no run or checkpoint at {run}.")
     if path.with_name("last.pt").is_file():
         raise UserError(f"{run} has no best checkpoint yet. Give the last one instead: {path.with_name('last.pt')}")
-    raise UserError(f"{run} holds no checkpoint. Give a run's directory (for a sweep, one of its jobs) or a .pt file.")
+    raise UserError(
+        f"{run} holds no checkpoint, as after trainer.keep=none. Give a run's directory (for a sweep, one of its "
+        "jobs) or a .pt file."
+    )
 
 
 def home_of(file: Path) -> Path:
@@ -88,6 +91,12 @@ class Checkpoints:
         if is_best:
             _write(self.best, _for_inference(checkpoint), _previous(self.best))
 
+    def keep_only(self, which: str) -> None:
+        """For a run that is over. `which` is a value of trainer.keep."""
+        files = [_previous(self.last), _previous(self.best), self.last, self.best]
+        for file in files[: {"all": 0, "last": 2, "best": 3, "none": 4}[which]]:
+            file.unlink(missing_ok=True)
+
     def latest(self, summary: dict[str, Any]) -> Checkpoint | None:
         """The newest good checkpoint, or None to start from the first step. Changes no file."""
         previous = _previous(self.last)
@@ -103,9 +112,10 @@ class Checkpoints:
             and (self.best.exists() or summary["status"] in (Status.FINISHED, Status.PAUSED))
             and summary["step"]
         ):
+            other = f"Start another from its best weights with init_from={self._run}, or add"
             raise UserError(
-                f"{self.last} is missing, so the run cannot continue. Start another from its best weights with "
-                f"init_from={self._run}, or add restart=true to set it aside and start over."
+                f"{self.last} is missing, as it is after trainer.keep=best or none, so the run cannot continue. "
+                f"{other if self.best.exists() else 'Add'} restart=true to set it aside and start over."
             )
         try:
             return read_checkpoint(previous) if previous.exists() else None

@@ -99,11 +99,20 @@ class Dispatcher:
         return [outcomes[job.directory.name] for job in jobs]
 
     def prune(self, outcomes: Sequence[Outcome]) -> None:
-        """Those of the trials that are still paused at their cut stay there."""
+        """The trials that are still paused at their cut stay there. If one is wanted after all, it starts anew."""
         for outcome in outcomes:
             run = RunDirectory(outcome.directory)
             if (summary := run.summary())["status"] not in ENDED:
                 run.write_summary(summary | {"status": Status.PRUNED})
+                self.discard([outcome])
+
+    def discard(self, outcomes: Sequence[Outcome]) -> None:
+        """Deletes the checkpoints of trials that have lost."""
+        from runner.storage.checkpoints import Checkpoints
+
+        for outcome in outcomes:
+            if RunDirectory(outcome.directory).settings()["trainer"]["keep"] != "all":
+                Checkpoints(outcome.directory).keep_only("none")
 
     def close(self) -> None:
         """joblib keeps its workers, and their GPU memory, for minutes."""

@@ -36,6 +36,7 @@ class _Tuning:
     spans: dict[str, Span]  # all that has been searched
     next_spans: dict[str, Span]
     completed: list[Values] = field(default_factory=list)  # taken past the cut, even if they then diverged
+    outcomes: list[tuple[Values, Outcome]] = field(default_factory=list)  # of the completed
     results: list[tuple[float, Values]] = field(default_factory=list)
 
     @property
@@ -99,6 +100,7 @@ class Study(Decide):
                 )
                 return
         for tuning in tunings:
+            dispatcher.discard([outcome for values, outcome in tuning.outcomes if values != tuning.best])
             log.info(f"Tuned {tuning.arm.arm}: {' '.join(f'{key}={value:g}' for key, value in tuning.best.items())}")
         self.run_rounds(dispatcher, [tuning.best for tuning in tunings])
 
@@ -150,6 +152,7 @@ class Study(Decide):
             for index, outcome in zip(chosen, finished, strict=True):
                 tuning, values = paused.pop(index)
                 tuning.completed.append(values)
+                tuning.outcomes.append((values, outcome))
                 if (score := goodness(outcome, None)) is not None:
                     tuning.results.append((score, values))
         dispatcher.prune(outcomes)
