@@ -26,6 +26,8 @@ CASES = {
     "shard_index": formats.shard_index,
     "shards": formats.shards,
     "long_run": scaling.long_run,
+    "splitting": scaling.splitting,
+    "planning": scaling.planning,
     "predict": scaling.predict,
     "compare": scaling.compare,
 }

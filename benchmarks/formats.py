@@ -10,9 +10,10 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.measuring import Rows, Setup, interleaved, isolated, ratio, row, seconds
-from benchmarks.throughput import photographs, runner_loading
+from benchmarks.measuring import Rows, Setup, isolated, ratio, row, seconds
+from benchmarks.throughput import photographs, runner_experiment
 from runner import components
+from runner.machine import reusing_memory
 
 _SAMPLES, _IN_A_SHARD = 1_300_000, 10_000
 
@@ -78,9 +79,16 @@ def shard_index(setup: Setup) -> Rows:
     yield row("bytes held for each sample", [isolated(partial(_index, root, True))])
 
 
-def _load(root: Path) -> float:
-    os.environ["XDG_CACHE_HOME"] = str(root.parent / "cache")
-    return runner_loading(root, 0)[0]
+def _loading_seconds(roots: list[Path]) -> list[float]:
+    """Of one epoch of each. They take turns batch by batch, so that the machine's drift hits all alike."""
+    os.environ["XDG_CACHE_HOME"] = str(roots[0].parent / "cache")
+    built = [runner_experiment(root, 0) for root in roots]
+    streams, spent = [one.train_batches.from_step(0) for one in built], [0.0] * len(roots)
+    with reusing_memory():
+        for step in range(int(built[0].state.clock.steps_per_epoch)):
+            for turn in range(step, step + len(roots)):
+                spent[turn % len(roots)] += seconds(partial(next, streams[turn % len(roots)]))
+    return spent
 
 
 def shards(setup: Setup) -> Rows:
@@ -97,6 +105,7 @@ def shards(setup: Setup) -> Rows:
             (place := setup.scratch / f"parquet-{packing}").mkdir(exist_ok=True)
             parquet.write_table(table, place / f"{split}.parquet", row_group_size=100, compression=packing)
     names = ["photos", "tar", "parquet-none", "parquet-snappy"]
-    found = interleaved({name: partial(_load, setup.scratch / name) for name in names}, setup.repeats)
-    for name in names[1:]:
-        yield ratio(f"{name}, times a folder's speed", found[name], found["photos"])
+    rounds = (isolated(partial(_loading_seconds, [setup.scratch / n for n in names])) for _ in range(setup.repeats))
+    from_folder, *others = zip(*rounds, strict=True)
+    for name, times in zip(names[1:], others, strict=True):
+        yield ratio(f"{name}, times a folder's speed", from_folder, times)

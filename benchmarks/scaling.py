@@ -11,7 +11,9 @@ import time
 import tracemalloc
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
+import numpy as np
 from PIL import Image
 
 from benchmarks.measuring import Rows, Setup, interleaved, isolated, ratio, row, seconds
@@ -88,6 +90,45 @@ def indexing(setup: Setup) -> Rows:
     yield ratio("over 10,000", times, [result[0] for result in found["10000"]])
     yield row("bytes held for each image (a name has 26)", held)
     yield row("bytes at the peak", peak)
+
+
+def _split_seconds(count: int, classes: int) -> float:
+    from runner.data.photos import PhotoSplit
+    from runner.data.stores import DiskStore
+    from runner.data.subsets import hold_out
+    from runner.packed import Names
+
+    store = DiskStore(Path(), Names(f"n{index % classes:08}/image_{index:07}.jpg" for index in range(count)))
+    split = PhotoSplit(store, np.arange(count) % classes, list(map(str, range(classes))))
+    return seconds(partial(hold_out, split, 0.1))
+
+
+def splitting(setup: Setup) -> Rows:
+    """By name. Splitting by content first reads a piece of each file."""
+    sizes = {"whole": (1_300_000, 21_000), "tenth": (130_000, 2100)}
+    times = interleaved({name: partial(_split_seconds, *size) for name, size in sizes.items()}, setup.repeats)
+    yield row("1.3 million names in 21,000 classes, s", times["whole"])
+    yield ratio("over a tenth of both", times["whole"], times["tenth"])
+
+
+def _plan_seconds(quickly: bool) -> float:
+    """For a job of 1,000. Without `quickly`, Hydra composes each of the first 50 from the files."""
+    from hydra.types import RunMode
+
+    from runner.config import job_configs
+    from runner.config.compose import Composer
+    from runner.sweeping.plan import plan_sweep
+
+    seeds = 200 if quickly else 10
+    config = (composer := Composer()).compose([f"seed=range({seeds})", "lr_scale=1,2,3,4,5"], RunMode.MULTIRUN)
+    with patch.object(job_configs, "_needs_hydra", lambda _: not quickly):
+        return seconds(partial(plan_sweep, composer, config)) / (5 * seeds)
+
+
+def planning(setup: Setup) -> Rows:
+    times = interleaved({"ours": partial(_plan_seconds, True), "anew": partial(_plan_seconds, False)}, setup.repeats)
+    yield row("1,000 jobs, s", [1000 * one for one in times["ours"]])
+    yield ratio("a job's time, over composing it anew", times["ours"], times["anew"])
 
 
 def _resume_seconds(folder: Path) -> float:

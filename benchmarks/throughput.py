@@ -126,7 +126,7 @@ def _timm_loading(folder: Path, workers: int) -> tuple[float, ...]:
     return _two_epochs(contenders.endless(loader), len(loader))
 
 
-def runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
+def runner_experiment(folder: Path, workers: int) -> Any:
     from runner import build
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
@@ -138,7 +138,11 @@ def runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
         sweeping=False,
     )
     config = make_job(composer := Composer(), composer.compose(overrides), []).config
-    built = build.build_experiment(config, build.load_data(config), Placement(contenders.device()))
+    return build.build_experiment(config, build.load_data(config), Placement(contenders.device()))
+
+
+def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
+    built = runner_experiment(folder, workers)
     with reusing_memory(), closing(built.workers):  # as in a run
         batches = (step[0] for step in built.train_batches.from_step(0))
         return _two_epochs(batches, int(built.state.clock.steps_per_epoch))
@@ -147,7 +151,7 @@ def runner_loading(folder: Path, workers: int) -> tuple[float, ...]:
 def loading(setup: Setup) -> Rows:
     """With no model to feed, each loader gets the worker count that suits it best."""
     folder = photographs(setup.scratch / "photos", 960)
-    entrants = at_best_workers("runner", partial(runner_loading, folder)) | at_best_workers(
+    entrants = at_best_workers("runner", partial(_runner_loading, folder)) | at_best_workers(
         "timm's loader", partial(_timm_loading, folder)
     )
     (ours, mine), (theirs, others) = interleaved(entrants, setup.repeats).items()
