@@ -29,7 +29,13 @@ def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
 
 def argument_parser() -> argparse.ArgumentParser:
     """Hydra's flags. Only @hydra.main offers them, and it would take over the process."""
-    return get_args_parser()
+    if not hasattr(argparse.ArgumentParser, "_check_help"):
+        return get_args_parser()
+    from unittest.mock import patch
+
+    # From Python 3.14 on, argparse checks each help text as it is added, and one of Hydra's is no string.
+    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None):
+        return get_args_parser()
 
 
 def apply_values(overrides: Sequence[str], config: DictConfig) -> None:
