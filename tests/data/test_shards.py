@@ -135,3 +135,25 @@ def test_hugging_faces_metadata_in_each_split():
     )
     found = contents(read(SET, detecting=False))
     assert found["val"] == [("dog", (SET / "validation/a.jpg").read_bytes())] and len(found["train"]) == 2
+
+
+def test_samples_may_state_their_own_split_and_names_may_repeat():
+    image, splits = picture("a.jpg").read_bytes(), ["train", "train", "train", "test"]
+    members = [
+        one for i, s in enumerate(splits) for one in [(f"{s}/{i}.jpg", image), (f"{s}/{i}.cls", b"%d" % (i % 3))]
+    ]
+    write_tar("tar/all.tar", members)
+    Path("tar/classnames.txt").write_text("crane\ncat\ncrane\n")
+    parquet.write_table(pa.table({"image": [image] * 4, "label": [0, 1, 2, 0], "split": splits}), "all.parquet")
+    for root in ("all.parquet", "tar"):
+        found = read(root, detecting=False).splits
+        assert {name: len(split) for name, split in found.items()} == {"train": 3, "test": 1}
+    assert found["train"].classes == ["crane (0)", "cat", "crane (2)"]
+
+
+def test_parquet_sets_are_neither_mixed_nor_taken_for_whole():
+    folder_as_parquet(folder := photo_folder("folder"), SET / "small", 1)
+    folder_as_parquet(folder, SET / "large", 2)
+    assert "holds several sets" in refused(*PHOTOS, "data.root=set")
+    Path("set/large/data/train-00001-of-00002.parquet").unlink()
+    assert "only 1 of the 2 train files" in read("set/large", detecting=False).problems[1].message

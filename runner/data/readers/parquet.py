@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import re
 import threading
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -12,15 +13,25 @@ from typing import Any
 
 from runner import extras
 from runner.data.readers.memo import remembered
-from runner.data.readers.shard_sets import labelled_source, shards_by_split
+from runner.data.readers.shard_sets import divided, labelled_source, shards_by_split, told_apart
 from runner.data.readers.survey import Survey
 from runner.data.shards import ShardIndex, ShardStore
-from runner.data.splits import Source
-from runner.data.stores import Blob
+from runner.data.splits import SPLIT_NAMES, Source
+from runner.data.stores import Blob, Store
 from runner.errors import Problem, UserError, nearest, some
 from runner.text import class_name
 
-OBJECT_LABELS = ("category", "categories", "label", "labels", "category_id", "class")
+OBJECT_LABELS = (
+    "category",
+    "categories",
+    "label",
+    "labels",
+    "category_name",
+    "category_id",
+    "class",
+    "classes",
+    "name",
+)
 _LABELS = ("label", "labels", "class", "fine_label", "category", "target", "cls")
 _KEPT_MB = 256
 
@@ -40,17 +51,26 @@ def parquet(root: str, label_column: str | None) -> Source:
 
 def read_splits(
     root: Path, column: str | None
-) -> tuple[dict[str, tuple[ShardStore, list[Any]]], list[str] | None, list[Problem]]:
+) -> tuple[dict[str, tuple[Store, list[Any]]], list[str] | None, list[Problem]]:
     """Each split's images with their values of the column, and the names of its classes if the files have them."""
     problems: list[Problem] = []
-    parts, names, packed = {}, set(), 0
-    for split, files in shards_by_split(root, (".parquet",), problems).items():
-        if len({file.parent for file in files}) > 1 and len({file.name for file in files}) < len(files):
+    parts: dict[str, tuple[Store, list[Any]]] = {}
+    names, packed = set(), 0
+    shards = shards_by_split(root, (".parquet",), problems)
+    for split, files in shards.items():
+        numbers = [match.groups() for file in files if (match := re.search(r"(\d+)-of-(\d+)", file.name))]
+        repeats = len({file.name for file in files}) < len(files) or len({of for _, of in numbers}) > 1
+        if len({file.parent for file in files}) > 1 and repeats:
             folders = sorted({str(file.parent) for file in files})
             raise UserError(f"{root} holds several sets: {some(folders)}. Give one of them as data.root.")
+        if numbers and len(numbers) < int(numbers[0][1]):
+            problems.append(
+                Problem("warning", f"{root} has only {len(numbers)} of the {int(numbers[0][1])} {split} files.")
+            )
         indexes = {f: remembered(("parquet", str(f)), [f], partial(_index, f, column), repr(column)) for f in files}
         store = ShardStore.of(indexes, _RowGroups())
-        parts[split] = store, [label for index in indexes.values() for label in index["labels"]]
+        labels, stated = ([value for index in indexes.values() for value in index[key]] for key in ("labels", "splits"))
+        parts |= divided(split, store, labels, stated if len(shards) == 1 else (), root, problems)
         names |= {tuple(index["classes"] or ()) for index in indexes.values()}
         packed += int(store.places["size"][store.places["part"] >= 0].sum())
     if len(names) > 1:
@@ -116,7 +136,14 @@ def _index(file: Path, wanted: str | None) -> dict[str, Any]:
                 name = f"{file.name}, row {count}"
                 index.add(name, Blob(name, content), len(content), *((found,) if found >= 0 else (row, group)))
         labels = shard.read([label]).column(0).to_pylist()
-        return index.plain() | {"labels": labels, "classes": _class_names(shard.schema_arrow.metadata, str(label))}
+        splits = (
+            [SPLIT_NAMES.get(str(one).lower()) for one in shard.read(["split"]).column(0)] if "split" in names else []
+        )
+        return index.plain() | {
+            "labels": labels,
+            "splits": splits,
+            "classes": _class_names(shard.schema_arrow.metadata, str(label)),
+        }
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str] | None:
@@ -127,12 +154,7 @@ def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str] 
         return None
     for feature in waiting:
         if isinstance(feature, dict) and isinstance(feature.get("names"), list):
-            names = [class_name(str(name)) for name in feature["names"]]
-            return (
-                [name if names.count(name) == 1 else f"{name} ({place})" for place, name in enumerate(names)]
-                if len(set(names)) < len(names)
-                else names
-            )
+            return told_apart([class_name(str(name)) for name in feature["names"]])
         inner = [feature.get(key) for key in ("feature", *OBJECT_LABELS)] if isinstance(feature, dict) else feature
         waiting += inner if isinstance(inner, list) else []
     return None

@@ -1,5 +1,6 @@
 """What WebDataset and Parquet share: finding a set's shards, and making splits from their labels."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,25 @@ def shards_by_split(root: Path, suffixes: tuple[str, ...], problems: list[Proble
     if not found:
         raise UserError(f"There is no {suffixes[0]} file in {root}.")
     return placed(found, root, problems, lambda files: (file.name for file in files))
+
+
+def divided(
+    split: str, store: Store, labels: list[Any], stated: Sequence[str | None], root: Path, problems: list[Problem]
+) -> dict[str, tuple[Store, list[Any]]]:
+    """The shards' samples as that one split, unless each has `stated` its own and those differ."""
+    rows: dict[str, list[int]] = {}
+    for row, own in enumerate(stated if len(stated) == len(store) else ()):
+        rows.setdefault(own or "", []).append(row)
+    if len(rows.keys() - {""}) < 2:
+        return {split: (store, labels)}
+    rows = placed(rows, root, problems, lambda own: map(store.names.__getitem__, own))
+    return {name: (store.take(own), [labels[row] for row in own]) for name, own in rows.items()}
+
+
+def told_apart(names: list[str]) -> list[str]:
+    """ImageNet has two classes named crane, for one."""
+    uses = Counter(names)
+    return [name if uses[name] == 1 else f"{name} ({place})" for place, name in enumerate(names)]
 
 
 def labelled_source(

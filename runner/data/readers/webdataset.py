@@ -13,10 +13,11 @@ from typing import Any
 from runner.data.listing import is_image_name, is_litter
 from runner.data.readers.archives import TARS, plain_tar, reading
 from runner.data.readers.memo import remembered
-from runner.data.readers.shard_sets import labelled_source, shards_by_split
+from runner.data.readers.shard_sets import divided, labelled_source, shards_by_split, told_apart
 from runner.data.readers.survey import Survey
 from runner.data.shards import ShardIndex, ShardStore, Slice
-from runner.data.splits import Source
+from runner.data.splits import SPLIT_NAMES, Source
+from runner.data.stores import Store
 from runner.errors import Problem, UserError, some
 from runner.text import class_name, read_text
 
@@ -46,8 +47,9 @@ def is_shard(file: Path) -> bool:
 
 def webdataset(root: str, label_column: str | None) -> Source:
     problems: list[Problem] = []
-    parts = {}
-    for split, files in shards_by_split(Path(root), TARS, problems).items():
+    parts: dict[str, tuple[Store, list[Any]]] = {}
+    by_split = shards_by_split(Path(root), TARS, problems)
+    for split, files in by_split.items():
         shards = map(plain_tar, files)
         indexes = {
             tar: remembered(("tar", str(tar)), [tar], partial(_index, tar, label_column), repr(label_column))
@@ -57,14 +59,17 @@ def webdataset(root: str, label_column: str | None) -> Source:
             problems.append(
                 Problem("warning", f"{len(bare):,} sample(s) have no image, and are left out: {some(bare)}.")
             )
-        parts[split] = ShardStore.of(indexes), [label for index in indexes.values() for label in index["labels"]]
+        labels, stated = ([value for index in indexes.values() for value in index[key]] for key in ("labels", "splits"))
+        parts |= divided(
+            split, ShardStore.of(indexes), labels, stated if len(by_split) == 1 else (), Path(root), problems
+        )
     listed = (Path(root) if Path(root).is_dir() else Path(root).parent) / "classnames.txt"
     names = (
         [class_name(line) for line in read_text(listed, 2**24).splitlines() if line.strip()]
         if listed.is_file()
         else None
     )
-    return labelled_source(parts, names, problems)
+    return labelled_source(parts, names and told_apart(names), problems)
 
 
 def _files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -91,7 +96,7 @@ def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
         with Slice("", shard, tar.offset, 512).open("rb") as end:  # tarfile takes a cut at a header for the end
             if end.read() != bytes(512):
                 raise tarfile.ReadError("it has no end mark")
-    index, labels, bare = ShardIndex(), [], []
+    index, labels, splits, bare = ShardIndex(), [], [], []
     for key, members in samples.items():
         images = [part for kind, part in members.items() if is_image_name(f".{kind}")]
         images = [part for kind, part in members.items() if part in images and "." not in kind] or images
@@ -100,9 +105,10 @@ def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
         if images:
             index.add(images[0].name, images[0], images[0].size, images[0].start)
             labels.append(_label(members, label_key))
+            splits.append(next(filter(None, map(SPLIT_NAMES.get, key.lower().split("/")[:-1])), None))
         else:
             bare.append(key)
-    return index.plain() | {"labels": labels, "bare": bare}
+    return index.plain() | {"labels": labels, "splits": splits, "bare": bare}
 
 
 def _label(members: dict[str, Slice], key: str | None) -> Any:
