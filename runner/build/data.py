@@ -53,7 +53,7 @@ def read_source(config: Config) -> Source:
     try:
         own = _read(config)
         classes = next(iter(own.splits.values())).classes if entry.labels == "class" and own.splits else None
-        if classes is None or sum(map(could_be_a_class, classes)) > 1:
+        if classes is None or (len(classes) > 1 and any(map(could_be_a_class, classes))):
             return own
     except UserError as error:
         own = error

@@ -19,6 +19,7 @@ from runner.config.overrides import key_of
 from runner.config.released import validate_as_made
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
+from runner.errors import UserError
 from runner.jobs import slurm
 from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.job import Job, Outcome, is_rank
@@ -44,7 +45,12 @@ def with_data_chosen(composer: Composer, config: DictConfig, mode: RunMode) -> D
         return config
     from runner.data.readers.recognition import formats_at, opened
 
-    kinds = {entry.labels for entry in formats_at(opened(root)) if not entry.is_general or entry.labels == "objects"}
+    kinds = {entry.labels: entry.format for entry in formats_at(opened(root))}
+    if len(kinds) > 1:
+        raise UserError(
+            f"{root} holds both {kinds['class']} and {kinds['objects']}. Add experiment=probe to classify its images, "
+            "or experiment=detect to find its objects."
+        )
     option = "coco" if "objects" in kinds else "image_folder"
     return composer.compose([*overrides_in(config, "hydra"), f"data={option}", *typed], mode)
 

@@ -40,9 +40,8 @@ def recognises(survey: Survey) -> bool:
 
 
 def could_be_a_class(name: str) -> bool:
-    return not split_named_in(name) and not re.search(
-        r"(?i)^(jpeg)?(images?|imgs?)$|^segmentation|^obj_|^labels?$|^annotations?$", name
-    )
+    layout = r"(jpeg)?images?|imgs?|segmentation(class|object)|obj_\w+_data|labels?|annotations?"
+    return not re.fullmatch(rf"(?i){layout}|({'|'.join(SPLIT_NAMES)})(\d{{4}})?", name)
 
 
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:

@@ -33,11 +33,6 @@ def label_table(
     tables = _tables(Path(root), problems)
     if images and not Path(images).is_dir():
         raise UserError(f"data.images={images} is not a folder.")
-    if labels != "single" and (boxes := next(filter(holds_boxes, tables), None)):
-        raise UserError(
-            f"{boxes} has a box in each row. To find the objects, use data=box_table or experiment=detect. To classify "
-            "whole images by it, set data.labels=single."
-        )
     in_folders = not images and len({table.parent for table in tables}) > 1
     shared = Finder(Path(images) if images else next(iter(tables)).parent)
     finders = {split: Finder(table.parent) for table, split in tables.items()} if in_folders else {}
@@ -47,9 +42,19 @@ def label_table(
         try:
             sheets.append(read_sheet(table, split, columns))
         except NoColumns:
+            if holds_boxes(table):
+                raise UserError(f"{table} has a box in each row. Use data=box_table or experiment=detect.") from None
             if split != "test" or len(tables) == 1:
                 raise
             problems.append(Problem("warning", f"{table} has no file and label columns, so it is not scored."))
+    if labels != "single" and (boxes := next(filter(holds_boxes, tables), None)):
+        message = (
+            f"{boxes} has a box in each row. To find the objects, use data=box_table or experiment=detect. To classify "
+            "whole images by it, set data.labels=single."
+        )
+        if any(len({(row.split, row.file) for row in sheet.rows}) < len(sheet.rows) for sheet in sheets):
+            raise UserError(message)
+        problems.append(Problem("warning", message))  # one object an image, as in many sets for classification
     rows, is_multi = _labelled(sheets, labels, problems)
     _refuse_near_twins(rows)
 
