@@ -85,6 +85,9 @@ def test_doubt_names_the_candidates_and_the_other_task_its_command():
 
 def test_a_table_of_boxes_is_no_table_of_classes():
     made({"a.csv": "filename,width,height,class,xmin,ymin,xmax,ymax\na.jpg,100,50,cat,1,2,30,40\n"})
+    assert "data=box_table" in said(read(SET, "data=csv", detecting=False))
+    with open("set/a.csv", "a") as table:
+        table.write("a.jpg,100,50,cat,5,6,30,40\n")
     assert "data=box_table" in refused(*PHOTOS, "data=csv", "data.root=set")
 
 
@@ -195,13 +198,15 @@ def test_labelme_shapes_groups_and_an_embedded_image():
         {"label": "ball", "shape_type": "circle", "points": [[20, 20], [23, 24]]},
         {"label": "cat", "group_id": 1, "points": [[1, 1], [5, 1], [3, 4]]},
         {"label": "cat", "group_id": 1, "shape_type": "rectangle", "points": [[10, 10], [12, 14]]},
+        {"label": "__ignore__", "points": [[1, 1], [5, 1], [3, 4]]},
         {"label": "nose", "shape_type": "point", "points": [[3, 3]]},
     ]
     content = base64.b64encode(picture("elsewhere.jpg").read_bytes()).decode()
     write_files({"set/a.json": json.dumps({"shapes": shapes, "imagePath": "gone.jpg", "imageData": content})})
-    source = read(SET)
+    source = read(SET) and read(SET)
     assert only(source) == [("ball", 15, 15, 10, 10), ("cat", 1, 1, 11, 13)] and "no area" in said(source)
-    assert source.splits["train"].pixels(0).shape == (3, 30, 40)
+    shutil.rmtree("cache/vision-runner/indexes/embedded")
+    assert read(SET).splits["train"].pixels(0).shape == (3, 30, 40)
 
 
 @pytest.mark.parametrize(
@@ -215,3 +220,59 @@ def test_labelme_shapes_groups_and_an_embedded_image():
 )
 def test_tables_spell_a_box_in_many_ways(table):
     assert only(read(made({"a.csv": table}))) == [("cat", 10, 10, 20, 20)]
+
+
+@pytest.mark.parametrize("classes", [("test_negative", "test_positive"), ("car", "train")])
+def test_class_folders_win_over_what_lies_beside_them(classes):
+    made(voc(thing()) | {"meta.csv": "filename,category\na.jpg,x\n"}, f"{classes[0]}/a.jpg", f"{classes[1]}/b.jpg")
+    assert read(SET, detecting=False).splits["train"].classes == list(classes)
+
+
+def test_with_no_recipe_two_tasks_are_both_offered():
+    made(voc(thing()), "cat/a.jpg", "dog/b.jpg")
+    assert "both class folders and Pascal VOC files" in refused("data.root=set")
+
+
+def test_a_copy_of_a_set_never_reads_the_original():
+    made({"data.yaml": f"train: {SET.absolute()}/images\nnames: [a, b]", "labels/a.txt": "0 .5 .5 .2 .2"})
+    Path(shutil.copytree(SET, "copy"), "labels/a.txt").write_text("1 .5 .5 .2 .2")
+    assert only(source := read("copy"))[0][0] == "b" and "lead out of the set" in said(source)
+
+
+BOX, LINE, XML = "cat,1,2,30,40", "0 .5 .5 .2 .2", voc(thing())["Annotations/a.xml"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"annotations/a.xml": XML, "annotations/b.xml": XML},
+        {"a.csv": f"file,label,x1,y1,x2,y2\ntrain/a.jpg,{BOX}\ntest/b.jpg,{BOX}"},
+        {"a.csv": f"file,label,x1,y1,x2,y2,set\na.jpg,{BOX},train\nb.jpg,{BOX},test"},
+        {f"{split}.csv": f"file,label,x1,y1,x2,y2\na.jpg,{BOX}\nb.jpg,{BOX}" for split in ("train", "test")},
+        {"train/a.xml": XML, "train/b.xml": XML, "test/b.xml": XML},
+    ],
+)
+def test_a_test_image_is_never_trained_on(files):
+    found = boxes_of(read(made(files, "train/a.jpg", "test/b.jpg")))
+    assert {split: list(images) for split, images in found.items()} == {"train": ["a.jpg"], "test": ["b.jpg"]}
+
+
+def test_lists_give_the_splits_without_a_yaml_and_keep_their_folders():
+    files = {"x/a.txt": LINE, "y/a.txt": LINE, "train.txt": "data/y/a.jpg", "val.txt": "data/x/a.jpg"}
+    source = read(made(files, "x/a.jpg", "y/a.jpg"))
+    assert [source.splits[name].name(0) for name in ("train", "val")] == ["y/a.jpg", "x/a.jpg"]
+    shutil.rmtree(SET)
+    files = {f"Annotations/{f}/a.xml": XML for f in "xy"} | {
+        "ImageSets/Main/train.txt": "y/a",
+        "ImageSets/Main/val.txt": "x/a",
+    }
+    source = read(made(files, "JPEGImages/x/a.jpg", "JPEGImages/y/a.jpg"))
+    assert [source.splits[name].name(0) for name in ("train", "val")] == ["JPEGImages/y/a.jpg", "JPEGImages/x/a.jpg"]
+
+
+def test_classes_that_are_numbers_never_collapse_into_one():
+    table = "image,xmin,ymin,xmax,ymax,{}\na.jpg,1,2,30,40,0\na.jpg,5,6,30,40,1"
+    assert read(made({"a.csv": table.format("cls")})).splits["train"].classes == ["0", "1"]
+    with pytest.raises(UserError, match="kind could be the label"):
+        read(made({"a.csv": table.format("kind")}))
+    assert "name no class" in said(read(made({"a.csv": table.format("score")})))

@@ -33,6 +33,8 @@ _BOXES = {
     },
     "bbox": "list",
 }
+_UNNAMED = "object"
+_NO_LABEL = re.compile(r"source|area|score|conf(idence)?|iscrowd|difficult|truncated|occluded|(unnamed)?0?|index|.*id")
 _LABELS = [
     "label",
     "class",
@@ -44,6 +46,8 @@ _LABELS = [
     "name",
     "classid",
     "categoryid",
+    "cls",
+    "target",
 ]
 
 
@@ -98,9 +102,11 @@ def _add(
     for row in rows:
         if row[0] not in located:
             own = [f"{folder}/{row[0]}" for folder, name in SPLIT_NAMES.items() if name == (row[1] or split)]
-            located[row[0]] = next((name for name in own if (finder.root / name).is_file()), None) or finder.find(
-                row[0]
+            image = next((name for name in own if (finder.root / name).is_file()), None) or finder.find(row[0])
+            is_another_splits = (
+                image and not split_of(row[0]) and len({split_of(image), row[1] or split or None} - {None}) > 1
             )
+            located[row[0]] = None if is_another_splits and not row[1] else image
         if (image := located[row[0]]) is None:
             continue
         first = by_image.setdefault(image, row)
@@ -121,6 +127,8 @@ def _add(
         elif not split:
             found.note("image(s) have no row, and are left out", *unlisted)
     every = [one for *_, objects in by_image.values() for one in objects]
+    if every and all(one["label"] == _UNNAMED for one in every):
+        found.note(f"table(s) name no class, so every box is an {_UNNAMED!r}", table.name)
     in_shares = (
         bool(every) and max(max(one["bbox"]) for one in every) <= 1.01 and any(v % 1 for o in every for v in o["bbox"])
     )
@@ -129,7 +137,12 @@ def _add(
         for one in objects if in_shares else ():
             size = size if all(size) else measured(file)
             one["bbox"] = [value * size[index % 2] for index, value in enumerate(one["bbox"])]
-        found.add(own_split or split, str(file.relative_to(top) if file.is_relative_to(top) else file), size, objects)
+        found.add(
+            own_split or split or (None if os.path.isabs(image) else split_of(image)),
+            str(file.relative_to(top) if file.is_relative_to(top) else file),
+            size,
+            objects,
+        )
 
 
 def _box_columns(header: list[str]) -> tuple[list[int], str] | None:
@@ -149,14 +162,16 @@ def _from_table(table: Path, file_column: str | None, label_column: str | None, 
     file = column([plain(file_column)] if file_column else FILE_HEADERS)
     label = column([plain(label_column)] if label_column else _LABELS, file)
     split = column(["split", "subset", "partition"])
+    if split is None and (perhaps := column(["set", "dataset", "phase"])) is not None:
+        split = (
+            perhaps if any("".join(cells[perhaps : perhaps + 1]).lower() in SPLIT_NAMES for _, cells in lines) else None
+        )
     sides = [column([f"{start}{side}" for start in ("image", "img", "")]) for side in ("width", "height")]
     if label is None and not label_column:  # the one column that is left, if it holds words
-        left = [i for i, name in enumerate(names) if name and i not in (file, split, *sides) and name != "source"]
+        left = [i for i, name in enumerate(names) if i not in (file, split, *sides) and not _NO_LABEL.fullmatch(name)]
         words = [i for i in left if any(re.search(r"[^\W\d]{2}", "".join(cells[i : i + 1])) for _, cells in lines)]
-        if len(words) > 1:
-            raise UserError(
-                f"{table}: {some([header[i] for i in words])} could each be the label. Set data.label_column."
-            )
+        if left and len(words) != 1:
+            raise UserError(f"{table}: {some([header[i] for i in left])} could be the label. Set data.label_column.")
         label = next(iter(words), None)
     for role, place, wanted in [("file", file, True), ("label", label, label_column)]:
         if place is None and wanted:
@@ -175,7 +190,7 @@ def _from_table(table: Path, file_column: str | None, label_column: str | None, 
         written = [cell.get(index, "") for index in box]
         objects = []
         if not all(NOT_A_LABEL.fullmatch(value.strip("[]")) for value in written):  # or it is an image with no object
-            name = "object" if label is None else cell.get(label, "")
+            name = _UNNAMED if label is None else cell.get(label, "")
             values = re.split(r"[,\s]+", written[0].strip("[]() ")) if form == "list" else written
             objects.append(
                 _object(f"{table.name}, line {line}", where, name, values, box_format if form == "list" else form)
@@ -206,7 +221,7 @@ def _listed(objects: Any, place: str, where: str, box_format: str, names: list[s
         raise UserError(f"{where} has no `objects`, with a bbox and a category for each.")
     found = []
     for one in objects:
-        label = next((one[key] for key in parquet.OBJECT_LABELS if key in one), "object")
+        label = next((one[key] for key in parquet.OBJECT_LABELS if key in one), _UNNAMED)
         label = names[label] if names and isinstance(label, int) and 0 <= label < len(names) else label
         found.append(
             _object(place, where, label, one.get("bbox", one.get("bboxes")), box_format)

@@ -24,6 +24,7 @@ from runner.storage.files import write_atomically
 from runner.text import class_name
 
 _SHAPES = "polygon rectangle circle mask rotation oriented_rectangle point points line linestrip".split()  # noqa: SIM905
+_NO_OBJECTS = ("__ignore__", "_background_")
 _CIRCLE_POINTS = 32  # a multiple of four, so that its hull is exact
 
 
@@ -42,11 +43,16 @@ def labelme(root: str, iou_type: str) -> Source:
             elif image := files.image_of(label, str(document.get("imagePath") or "")) or _embedded(document, label):
                 size = [number(document.get(key) or 0, f"{root}/{label}", key) for key in ("imageWidth", "imageHeight")]
                 size = size if all(size) else list(measured(files.root / image))
-                found.add(split_of(label), image, size, _objects(document["shapes"], label, root, size, found))
+                found.add(
+                    split_of(label) or split_of(image if not os.path.isabs(image) else label),
+                    image,
+                    size,
+                    _objects(document["shapes"], label, root, size, found),
+                )
             else:
                 found.note(NO_IMAGE, label)
 
-    return as_source(files.read("labelme", read), files.root, iou_type)
+    return as_source(files.read("labelme", read, [str(_copies())]), files.root, iou_type)
 
 
 def _decoded(text: Any, place: str) -> bytes:
@@ -56,18 +62,19 @@ def _decoded(text: Any, place: str) -> bytes:
         raise UserError(f"{place}: its embedded picture is not base64 ({error}).") from error
 
 
+def _copies() -> Path:
+    return download_folder() / "indexes/embedded"
+
+
 def _embedded(document: dict[str, Any], label: str) -> str | None:
     """The copy of the image that the file holds, put into the cache. Its name keeps the files' order."""
     if not document.get("imageData"):
         return None
     content = _decoded(document["imageData"], label)
-    file = (
-        download_folder()
-        / "indexes/embedded"
-        / f"{os.path.splitext(label)[0]}-{hashlib.sha256(content).hexdigest()[:16]}"
-    )
+    file = _copies() / f"{os.path.splitext(label)[0]}-{hashlib.sha256(content).hexdigest()[:16]}"
     file.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(file, content)
+    if not file.exists():
+        write_atomically(file, content)
     return str(file)
 
 
@@ -85,6 +92,9 @@ def _objects(shapes: list[Any], file: str, root: str, size: list[float], found: 
         kind, flat = shape.get("shape_type") or "polygon", [number(v, where, "a point") for p in points for v in p]
         if kind not in _SHAPES:
             raise UserError(f"{where} has the shape_type {str(kind)[:40]!r}, which is none of {', '.join(_SHAPES)}.")
+        if label in _NO_OBJECTS:
+            found.note(f"shape(s) are labelled {' or '.join(_NO_OBJECTS)}, and are left out", place)
+            continue
         if not (outline := _outline(kind, flat)):
             found.note("shape(s) have no area, such as points and lines, and are left out", place)
             continue

@@ -8,6 +8,7 @@ from pathlib import Path
 from runner.data.listing import Finder, is_image_name, walk_files
 from runner.data.readers.boxes import NO_LABELS, Labelled
 from runner.data.readers.memo import remembered
+from runner.data.readers.survey import split_of
 from runner.errors import UserError
 
 MAX_SIDECAR_BYTES = 2**28
@@ -43,6 +44,7 @@ class Sidecars:
             image = beside
         else:
             image = self._finder.find(os.path.basename(stem)) or (written and self._finder.find(written)) or ""
+            image = "" if len({split_of(label), split_of(image)} - {None}) > 1 else image  # another split's namesake
         if image and (owner := self._owners.setdefault(image, label)) != label:
             raise UserError(f"In {self.root}, {owner} and {label} are both for {image}. Remove one, or add its image.")
         return image or None

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runner.data.listing import entries, is_litter
-from runner.data.splits import split_named_in
+from runner.data.splits import SPLIT_NAMES, split_named_in
 
 _DEPTH = 5
 _FOLDERS = 300
@@ -37,7 +37,7 @@ def _sample(root: Path) -> Iterator[Path]:
             path = Path(entry.path)
             if not entry.is_dir():
                 seen[path.suffix] = seen.get(path.suffix, 0) + 1
-                yield from [path] * (seen[path.suffix] <= _OF_A_KIND)
+                yield from [path] * (seen[path.suffix] <= _OF_A_KIND or path.stem.lower() in SPLIT_NAMES)
             elif len(path.relative_to(root).parts) < _DEPTH and not (path / "summary.json").exists():
                 waiting.append(path)
 

@@ -35,7 +35,7 @@ def voc(root: str, iou_type: str) -> Source:
     lists = [match for name in files.files if (match := _LIST.fullmatch(name))]
 
     def read(found: Labelled) -> None:
-        listed = _listed(files.root, lists)
+        listed = _listed(files.root, lists, set(map(_name_in_lists, files.labels)))
         for label in files.labels:
             annotation = _parsed(files.root / label)
             if annotation.tag != "annotation":
@@ -48,8 +48,10 @@ def voc(root: str, iou_type: str) -> Source:
                     for index, one in enumerate(annotation.findall("object"), 1)
                 ]
                 home = max((home for home in listed if label.startswith(home)), key=len, default=None)
-                stem = os.path.splitext(os.path.basename(label))[0]
-                for split in [split_of(label)] if home is None else listed[home].pop(stem, [""]):
+                name, splits = _name_in_lists(label), [split_of(label) or split_of(image) or ""]
+                if home is not None:
+                    splits = listed[home].pop(name if name in listed[home] else os.path.basename(name), [""])
+                for split in splits:
                     found.add(split, image, size, objects)
             else:
                 found.note(NO_IMAGE, label)
@@ -60,13 +62,18 @@ def voc(root: str, iou_type: str) -> Source:
     return as_source(files.read("voc", read, (match.string for match in lists)), files.root, iou_type)
 
 
-def _listed(root: Path, lists: list[re.Match[str]]) -> dict[str, dict[str, list[str]]]:
+def _name_in_lists(label: str) -> str:
+    return re.sub(r"(?i)(.*/)?annotations/", "", os.path.splitext(label)[0])
+
+
+def _listed(root: Path, lists: list[re.Match[str]], known: set[str]) -> dict[str, dict[str, list[str]]]:
     """For the folder of each ImageSets, every name's splits. trainval counts for the names that train and val lack."""
     listed: dict[str, dict[str, list[str]]] = {}
     for match in sorted(lists, key=lambda match: match.group(2).lower() == "trainval"):
         own, split = listed.setdefault(match.group(1), {}), SPLIT_NAMES.get(match.group(2).lower())
         for line in filter(None, map(str.strip, read_text(root / match.string, MAX_SIDECAR_BYTES).splitlines())):
-            name = re.sub(r"(?i)\.(jpe?g|png|bmp|xml)$|\s+-?[01]$", "", line.replace("\\", "/").rpartition("/")[2])
+            name = re.sub(r"(?i)\.(jpe?g|png|bmp|xml)$|\s+-?[01]$", "", line.replace("\\", "/"))
+            name = name if name in known else name.rpartition("/")[2]
             splits = own.setdefault(name, [])
             if (split or "train") not in splits and (split or "val" not in splits):
                 splits.append(split or "train")

@@ -54,6 +54,9 @@ def layout_of(root: Path, found: Labelled) -> Layout:
     layout = Layout(root if root.is_dir() else root.parent)
     if described:
         _follow(described[0], layout, found)
+    elif lists := [file for file in survey.files(".txt") if _is_list(file)]:
+        for file in lists:
+            layout.images.setdefault(SPLIT_NAMES[file.stem.lower()], []).extend(_images_at(file, root, [root], found))
     else:
         for name in filter(is_image_name, walk_files(root)):
             layout.images.setdefault(split_of(name) or "", []).append(name)
@@ -63,6 +66,10 @@ def layout_of(root: Path, found: Labelled) -> Layout:
             raise UserError(f"These lists of classes disagree: {some(lists)}. Keep one.")
         layout.classes = _checked(list(options.pop()), lists[0])
     return layout
+
+
+def _is_list(file: Path) -> bool:
+    return file.stem.lower() in SPLIT_NAMES and bool(re.search(rb"(?i)\.(jpe?g|png|bmp|webp|tiff?)\b", start_of(file)))
 
 
 def _follow(file: Path, layout: Layout, found: Labelled) -> None:
@@ -99,6 +106,9 @@ def _follow(file: Path, layout: Layout, found: Labelled) -> None:
             elif _parts(leads_to.setdefault(place, written)) != _parts(written):
                 raise UserError(f"{file}: {leads_to[place]!r} and {written!r} both lead to {place}. Mend the paths.")
             else:
+                as_written = _located(written, [], elsewhere)
+                if as_written and as_written != place and os.path.isabs(written):
+                    found.note("path(s) lead out of the set, and its own folder of that name is read", written)
                 layout.images.setdefault(SPLIT_NAMES[key], []).extend(_images_at(place, layout.root, elsewhere, found))
 
 
@@ -143,11 +153,14 @@ def _parts(written: str) -> list[str]:
 
 
 def _located(written: str, near: list[Path], far: list[Path] | None = None) -> Path | None:
-    """The longest end of the path that exists in a `near` folder. Before any folder is dropped, the path as written."""
+    """The longest end of the path that exists in a `near` folder, or else the path as written, from a `far` one.
+
+    In a copy of a set, the path as written would lead to the original.
+    """
     parts = _parts(written)
     whole = [base / os.path.expanduser(written.replace("\\", "/")) for base in far or ()]
     ends = [[base.joinpath(*parts[start:]) for base in near] for start in range(max(1, len(parts)))]
-    options = [*ends[0], *whole, *(place for shorter in ends[1:] for place in shorter)]
+    options = [*(place for end in ends for place in end), *whole]
     return next((Path(os.path.normpath(place)) for place in options if os.path.exists(place)), None)
 
 
