@@ -19,6 +19,7 @@ CASES = {
     "scoring": overheads.scoring,
     "startup": overheads.startup,
     "sweep": overheads.sweep,
+    "side_by_side": overheads.side_by_side,
     "memory": overheads.memory,
     "annotations": scaling.annotations,
     "indexing": scaling.indexing,

@@ -142,6 +142,18 @@ def sweep(setup: Setup) -> Rows:
     )
 
 
+def side_by_side(setup: Setup) -> Rows:
+    """The whole command, for ten jobs."""
+    fashion = ["data=fashion_mnist", "trainer.max_steps=80", "trainer.eval_every_epochs=1000"]
+    for name, work in [("digits", []), ("80 steps on Fashion-MNIST", fashion)]:
+        sweep = [*RUNNER, "sweeps=decide", "optimizer=sgd,adamw", "decide.seeds=[5]", f"output_root={setup.scratch}"]
+        commands = {"default": [*sweep, *work], "basic": [*sweep, *work, "hydra/launcher=basic"]}
+        entrants = {key: partial(seconds, partial(run, *command)) for key, command in commands.items()}
+        times = interleaved(entrants, setup.repeats, False)
+        yield row(f"{name}, s", times["default"])
+        yield ratio("times as fast as one job at a time", times["basic"], times["default"])
+
+
 def _peak_memory(*command: Any) -> float:
     """Of the whole process tree, with shared pages counted once."""
     import psutil

@@ -42,14 +42,15 @@ class _StandardError(logging.Handler):
 
 
 @contextmanager
-def logging_to_terminal() -> Iterator[None]:
-    """Shows the package's log for the block. Only rank 0 speaks, apart from errors."""
+def logging_to_terminal(part: str = "runner") -> Iterator[None]:
+    """Shows the package's warnings for the block, and all that `part` logs. Only rank 0 speaks, apart from errors."""
     logger = logging.getLogger("runner")
     if any(isinstance(handler, _StandardError) for handler in logger.handlers):
         yield
         return
     handler = _StandardError(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     handler.setFormatter(LogFormat("%(kind)s%(message)s"))
+    handler.addFilter(lambda record: record.levelno >= logging.WARNING or record.name.startswith(part))
     level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)

@@ -26,7 +26,6 @@ from runner.config.tree import Settings, flatten, under, without
 from runner.errors import UserError, nearest
 
 _PLUGINS = {
-    "hydra/launcher/joblib": ("hydra_plugins.hydra_joblib_launcher", "joblib"),
     "hydra/launcher/submitit": ("hydra_plugins.hydra_submitit_launcher", "submitit"),
     "hydra/sweeper/optuna": ("hydra_plugins.hydra_optuna_sweeper", "optuna"),
     "hydra/sweeper/sampler": ("hydra_plugins.hydra_optuna_sweeper", "optuna"),

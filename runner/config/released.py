@@ -13,12 +13,13 @@ from runner.config.sections import defaults_for, fillers
 from runner.config.tree import Settings, flatten, get, merged, put
 from runner.config.validate import validate
 
-# Two changes that added no key.
-_MODEL_FILES, _SUBCLASSES = "model files", "task subclasses"
+# The changes that added no key.
+_MODEL_FILES, _SUBCLASSES, SIDE_BY_SIDE = "model files", "task subclasses", "side by side"
 
 NEW_DEFAULTS = [
     _MODEL_FILES,
     _SUBCLASSES,
+    SIDE_BY_SIDE,
     *(name for name, key in catalog.KEYS.items() if key.released is not UNSET),
 ]
 

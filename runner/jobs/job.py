@@ -21,6 +21,7 @@ class Membership:
     role: str  # run, trial or final
     invocation: str  # jobs of one invocation share the data that they read
     parallel: int = 1  # jobs that run on this machine at once
+    one_thread: bool = False  # for a new run, whatever its share of the cores is
     slot: int = 0  # which of those this one is
     untuned: Settings = field(default_factory=dict)  # the arm's own value of each key that tuning has set
     rounds: Settings | None = None  # the looks, margin and baseline of a sweep that decides in rounds

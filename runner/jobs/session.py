@@ -71,7 +71,8 @@ class Session:
         job, run, world, trainer = self._job, self._run, self._world, self._start.config.trainer
         jobs = job.sweep.parallel if job.sweep else 1
         cores = hardware.share_of_cores(world, jobs)
-        threads = world.share(trainer.threads or hardware.choose_threads(cores))
+        default = 1 if job.sweep and job.sweep.one_thread else hardware.choose_threads(cores)
+        threads = world.share(trainer.threads or default)
         start = replace(self._start, config=self._start.config.with_values({"trainer.threads": threads}))
         with build.build_switches(start.config, threads).applied(), ExitStack() as stack:
             with collected_log() as notes, self._recording_a_failed_set_up(start.config):
@@ -151,7 +152,8 @@ class Session:
             self._run.write_summary(summary_of(progress.state_dict(), Status.RUNNING))
             self._loggers = self._build_loggers(e.config, progress.closed_step)
         with ExitStack() as stack:
-            bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads))
+            alone = not self._job.sweep or self._job.sweep.parallel == 1  # or the bars would overwrite each other
+            bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads and alone))
             display = Display(clock, e.monitor.metric, bar)
             self._recorder = Recorder(self._run, progress, e.checkpoint_header(), self._loggers, display, leads)
             self._scorer = Scorer(e, self._run, self._recorder, self._stopper)

@@ -28,7 +28,7 @@ from runner.jobs.start import run_job
 from runner.machine import available_cores
 from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory
-from runner.sweeping import cluster
+from runner.sweeping import cluster, side_by_side
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
 from runner.sweeping.stop_mark import become_worker, obeying_stop_mark, stop_signal, stopping_gently
@@ -58,6 +58,9 @@ class Dispatcher:
         self._numbers: dict[str, int] = {}
         self._launched = 0
         self._pooled = False
+        self._one_thread = side_by_side.suits(plan)
+        if self._one_thread and (count := side_by_side.spread_over_cores(plan, most_runs)) > 1:
+            log.info(f"Its jobs are small, so {count} run at once, on one thread each.")
         self._tasks = cluster.tasks_of(plan.config.hydra.launcher)
         self.context = HydraContext(plan.composer.hydra.config_loader, JobCallbacks(plan.config))
 
@@ -130,6 +133,7 @@ class Dispatcher:
             point.arm,
             trial.role,
             self._invocation,
+            one_thread=self._one_thread,
             untuned=trial.untuned,
             rounds=trial.rounds,
             cut=trial.cut,
@@ -218,7 +222,7 @@ class _JobFunction:
                 stack.enter_context(tasks_as_ranks(lambda: job.directory))
             elif elsewhere:
                 become_worker()
-            stack.enter_context(logging_to_terminal())
+            stack.enter_context(logging_to_terminal(__name__ if job.sweep.one_thread else "runner"))
             if elsewhere:
                 stack.enter_context(obeying_stop_mark(job.sweep.directory))
                 if number := stop_signal(job.sweep.directory):

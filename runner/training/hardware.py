@@ -28,12 +28,14 @@ def share_of_cores(world: World, jobs: int) -> int:
     return available_cores() // (jobs * world.gather(mine).count(mine))
 
 
+def default_device() -> str:
+    alone = "WORLD_SIZE" not in os.environ
+    return "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+
+
 def choose_device(name: str, place: int = 0) -> torch.device:
     """`place` numbers this process among those that share the machine's GPUs."""
-    if name == "auto":
-        alone = "WORLD_SIZE" not in os.environ
-        name = "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
-    device = torch.device(name)
+    device = torch.device(default_device() if name == "auto" else name)
     if device.type == "cuda":
         count = torch.cuda.device_count()
         if (device.index or 0) >= count:

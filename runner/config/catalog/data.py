@@ -103,7 +103,7 @@ def _as_they_come(settings: Settings) -> IdleCases:
 
 
 _reader = partial(Entry, "data")
-_tensors = partial(_reader, keys=_TENSORS, labels="class", idle=_in_memory)
+_tensors = partial(_reader, keys=_TENSORS, labels="class", idle=_in_memory, is_small=True)
 _boxes = partial(_reader, labels="objects", settle=_needs_root)
 _shards = partial(_reader, keys=_SHARDS, labels="class", settle=_needs_root, idle=_uncropped)
 

@@ -23,6 +23,7 @@ class Entry:
     alias: str | None = None  # a name in runner.components for another library's class
     extra: tuple[str, str] | None = None  # the module that it needs, and the extra that provides it
     released_file: str | None = None  # the YAML that version 0.1.0 took the left-out keys from, if not `file`
+    is_small: bool = False  # of a model and a reader: whether together they gain little from more threads
     channels_last: bool = True  # of a model: whether that layout is its default
     fixed_graph: bool = True  # of a model: whether every step uses the same parameters
     # Of a model, given its node: whether naming pretrained weights also changes what is built.

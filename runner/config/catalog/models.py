@@ -44,8 +44,8 @@ def _settle_torchvision_detector(settings: Settings) -> None:
 _model = partial(Entry, "model")
 
 ENTRIES = [
-    _model("runner.models.small.small_cnn", "small_cnn", _SMALL | {"depth": Key(whole())}, "class"),
-    _model("runner.models.small.mlp", "mlp", _SMALL, "class", channels_last=False),
+    _model("runner.models.small.small_cnn", "small_cnn", _SMALL | {"depth": Key(whole())}, "class", is_small=True),
+    _model("runner.models.small.mlp", "mlp", _SMALL, "class", is_small=True, channels_last=False),
     _model(
         "runner.models.classifiers.torchvision_classifier",
         "torchvision",
