@@ -105,7 +105,10 @@ class WandbLogger:
     def show_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
         if self._upload or self._offline:
             write_mistakes(self._directory.path, make())
-            show_mistakes(self._upload.run if self._upload else self._offline, self._directory.path)
+        if self._upload:
+            self._upload.show_mistakes()
+        elif self._offline:
+            show_mistakes(self._offline, self._directory.path)
 
     def _send(self, make_row: Callable[[], dict[str, Any]]) -> None:
         if self._upload:

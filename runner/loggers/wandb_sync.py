@@ -6,7 +6,7 @@ from typing import Any
 from runner.errors import RunError
 from runner.loggers import wandb_client
 from runner.loggers.wandb_identity import PLACE, Identity, identity_of, replacement_of
-from runner.loggers.wandb_upload import Upload, contents_of, lines_of, show_mistakes, unsent_rows
+from runner.loggers.wandb_upload import Upload, contents_of, lines_of, unsent_rows
 from runner.storage.directory import RunDirectory
 
 _SECONDS_IN_ALL = 1800  # a large model may be on its way
@@ -48,7 +48,7 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
         ) from error
     if pictures := sorted(p for p in (directory.path / "pictures").glob("*.jpg") if not p.is_symlink()):
         upload.show(pictures)
-    show_mistakes(upload.run, directory.path)
+    upload.show_mistakes()
     try:
         lack = upload.finish(status, log_model)
     except TimeoutError:

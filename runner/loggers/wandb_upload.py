@@ -85,6 +85,11 @@ class Upload:
     def show(self, pictures: Sequence[Path]) -> None:
         self.run.summary["val/predictions"] = images_of(pictures)
 
+    def show_mistakes(self) -> None:
+        """The client asks the server questions before it takes a table, and the history matters more."""
+        with suppress(TimeoutError):
+            self._patience.wait(lambda: show_mistakes(self.run, self._directory.path), self._patience.left * 0.2)
+
     def finish(self, status: str, log_model: bool) -> str:
         """What the server's copy lacks, or nothing. Raises TimeoutError if the server has stopped answering."""
         summary, contents = self._directory.summary(), contents_of(self._directory, status, log_model)
