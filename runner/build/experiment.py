@@ -81,6 +81,8 @@ def build_experiment(
         laid_out = with_recorded_layout(config, resumed, place.device)
     else:
         laid_out = with_tried_layout(config, model, task, place.device, lambda tried: batches_of(tried, Workers(0)))
+        if place.world.largest(int(laid_out is config))[0]:  # the ranks need one layout, so any of them can refuse it
+            laid_out = config
     place_model(laid_out, model, place.device)
 
     workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
