@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.config.compose import Composer, name_output
-from runner.config.hydra_internals import argument_parser
+from runner.config.hydra_internals import argument_parser, lenient_argparse
 from runner.config.overrides import key_of, prepare, quoted, without_dashes
 from runner.errors import UserError
 from runner.jobs import slurm
@@ -75,7 +75,7 @@ def _inform(parser: argparse.ArgumentParser, args: argparse.Namespace, composer:
     hydra, name = composer.hydra, composer.config_name
     if not args.shell_completion:
         args.overrides = prepare(args.overrides, args.multirun)
-    with composer.explaining(args.overrides):
+    with composer.explaining(args.overrides), lenient_argparse():
         if args.help:
             hydra.app_help(name, parser, args)
         elif args.hydra_help:

@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -29,13 +30,17 @@ def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
 
 def argument_parser() -> argparse.ArgumentParser:
     """Hydra's flags. Only @hydra.main offers them, and it would take over the process."""
-    if not hasattr(argparse.ArgumentParser, "_check_help"):
+    with lenient_argparse():
         return get_args_parser()
+
+
+def lenient_argparse() -> AbstractContextManager[Any]:
+    """From Python 3.14 on, argparse checks each help text as it is added, and one of Hydra's is no string."""
+    if not hasattr(argparse.ArgumentParser, "_check_help"):
+        return nullcontext()
     from unittest.mock import patch
 
-    # From Python 3.14 on, argparse checks each help text as it is added, and one of Hydra's is no string.
-    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None):
-        return get_args_parser()
+    return patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None)
 
 
 def apply_values(overrides: Sequence[str], config: DictConfig) -> None:
