@@ -119,11 +119,11 @@ def huggingface_detector(
     definition: dict[str, Any] | None = None,
 ) -> nn.Module:
     repository, transformers = open_repository(name, revision, definition), library()
+    if type(repository.configured({}, len(classes))) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
+        raise UserError(f"{name} is no detector. For a classifier or a backbone, use model=huggingface.")
 
     def build(count: int) -> Detector:
         config = repository.configured(options, count)
-        if type(config) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
-            raise UserError(f"{name} is no detector. For a classifier or a backbone, use model=huggingface.")
         return Detector(built(transformers.AutoModelForObjectDetection, config, name), repository, image_size)
 
     model = build(len(classes))
