@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -25,9 +26,28 @@ os.environ |= {
         for name in ("HF_HOME", "TORCH_HOME", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
     },
 }
+signal.signal(
+    signal.SIGINT, signal.default_int_handler
+)  # a shell's background job ignores it, and so would our children
 sys.path.append(str(TESTS / "guard"))
 __import__("loopback_only").install()
 pytest.register_assert_rewrite("support")
+
+
+QUICK = (
+    *("analysis/*", "coco/*", "tasks/*", "config/test_job_configs.py", "inference/test_predict.py"),
+    *(f"data/test_{name}.py" for name in ("folders", "images", "loading", "objects", "samplers", "table", "tensors")),
+    *(f"training/test_{name}.py" for name in ("divergence", "groups_and_schedules", "loop", "precision")),
+    *(f"tests/test_{name}.py" for name in ("arithmetic", "clock", "private_names", "text")),
+    *("models/test_own_models.py", "storage/test_released_formats.py"),
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(map(item.path.match, QUICK)):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True)
