@@ -1,6 +1,7 @@
 """A user's subclass behaves as its parent, and a user's reader feeds a shipped task."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,9 @@ def outputs(run):
     scored = cli("eval", run.path, "--trust", "--json").json
     predicted = cli("predict", run.path, picture("a.jpg"), "--trust", "--json", "--draw", run.path / "drawn").json
     files = {Path(file).name: Path(file).read_bytes() for file in scored["files"]}
+    files["report.html"] = re.findall(rb"data:image/jpeg[^\"]+", files["report.html"])  # its text names the run
+    files["predictions.csv"] = re.sub(rb"(?m)^[^,]*", b"", files["predictions.csv"])  # a reader names its own files
+    assert files["report.html"] or scored["metrics"]["val/top1"] == 1
     return scored["per_class"], files, predicted, (run.path / "drawn/a.predicted.jpg").read_bytes()
 
 

@@ -28,9 +28,13 @@ def start_by(method):
 
 @pytest.fixture
 def many_cores(monkeypatch):
+    method = multiprocessing.get_start_method()
+    start_by("fork")  # Python 3.14's default is forkserver, whose workers are dearer
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
     monkeypatch.setattr("runner.machine.Path.read_text", _without_quota)
     monkeypatch.setattr(hardware, "free_mb", lambda: 64_000)
+    yield
+    start_by(method)
 
 
 def _without_quota(path, *arguments, read=Path.read_text, **options):

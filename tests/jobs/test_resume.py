@@ -261,9 +261,10 @@ def test_a_second_ctrl_c_exits_at_once():
 
 def test_a_signal_does_not_wait_for_an_evaluation():
     Path("interrupt-evaluation").touch()
-    run = train(base=own(), code=128 + signal.SIGTERM)
+    base = (*own(), "trainer.channels_last=false")  # or the trial of the layout would get the signal
+    run = train(base=base, code=128 + signal.SIGTERM)
     assert run.checkpoint()["step"] == 4 and not rows_logged(RUN)
-    assert_same_run(train(base=own()), train(base=own(), name="whole"))
+    assert_same_run(train(base=base), train(base=base, name="whole"))
 
 
 def small_disk():

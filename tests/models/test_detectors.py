@@ -13,7 +13,7 @@ from runner.coco import scoring
 from runner.coco.reading import parse_coco
 from runner.models.detectors import backbone_detector, torchvision_detector
 from runner.models.geometry import keep_geometry_in_fp32
-from runner.models.weights import load_weights, take_weights
+from runner.models.weights import load_weights, take_origin
 from runner.tasks.detection import Detection
 from runner.training.precision import Precision
 from support import TINY_DETECTOR, train
@@ -119,7 +119,7 @@ def test_a_pretrained_architecture_is_rebuilt_without_a_download(name, monkeypat
     reference = models.get_model(name, weights=published)
     assert repr(model) == repr(reference)  # FrozenBatchNorm's eps is in it
     assert [p.requires_grad for p in model.parameters()] == [p.requires_grad for p in reference.parameters()]
-    load_weights(model, take_weights(model).download(), name)
+    load_weights(model, take_origin(model).weights.download(), name)
     torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 

@@ -96,7 +96,7 @@ def test_a_study_tunes_equally_widens_and_is_the_same_when_killed_three_times():
         assert {(job.summary["status"], job.summary["step"]) for job in trials} == {("pruned", 1), ("finished", 3)}
         (arm,) = [arm for arm in verdict("outputs/whole")["arms"] if arm["label"] == f"task.best_lr={best}"]
         assert best / 2 < arm["lr"] < best * 2 and min(arm["scores"]) == "1"
-    trial = next(job for name, job in whole.items() if name.startswith("trial") and job.summary["status"] == "finished")
+    trial = next(job for name, job in whole.items() if name.startswith("trial") and any(job.path.glob("*/last.pt")))
     saved = trial.checkpoint()["config"]
     assert_same_run(
         trial, train(f"lr_scale={saved['lr_scale']}", f"task.best_lr={saved['task']['best_lr']}", base=dial())

@@ -42,10 +42,10 @@ def test_every_shipped_sweep_checks(name, count):
 
 
 def test_a_job_equals_the_same_run_alone_and_data_is_read_once(monkeypatch):
-    from runner import build
+    from runner.build import data
 
-    reads, real = [], build.read_source
-    monkeypatch.setattr(build, "read_source", lambda config: reads.append(1) or real(config))
+    reads, real = [], data.read_source
+    monkeypatch.setattr(data, "read_source", lambda config: reads.append(1) or real(config))
     text = sweep("sweeps=precision", "seed=0,1", "model.dropout=0.2", "data.augment=strong")
     assert len(reads) == 1 and "6 job(s)" in text and "Verdict" in text and (SWEEP / "report.html").exists()
     assert_same_run(
