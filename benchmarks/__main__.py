@@ -11,9 +11,11 @@ from benchmarks.measuring import Setup, hardware
 
 CASES = {
     "cnn": throughput.cnn,
+    "own_cnn": throughput.own_cnn,
     "mlp": throughput.mlp,
     "loading": throughput.loading,
     "resnet": throughput.resnet,
+    "command": throughput.command,
     "detector": throughput.detector,
     "precision": throughput.precision,
     "scoring": overheads.scoring,

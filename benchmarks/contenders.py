@@ -37,9 +37,19 @@ class Work:
     def network(self) -> nn.Module:
         if self.model.startswith("resnet"):
             return models.get_model(self.model, num_classes=self.classes)
+        if self.model == "own_cnn":
+            return own_cnn(self.classes, self.shape[0])
         options = {key: value for key, value in shipped.option("model", self.model).items() if key != "_target_"}
         given = {"input_shape": self.shape} if self.model == "mlp" else {"in_channels": self.shape[0]}
         return getattr(components, self.model)(num_classes=self.classes, **given, **options)
+
+
+def own_cnn(num_classes: int, in_channels: int) -> nn.Module:
+    """As a user would write it. The runner knows it only by its `_target_`."""
+    layers: list[nn.Module] = []
+    for before, width in itertools.pairwise([in_channels, 32, 64, 128]):
+        layers += [nn.Conv2d(before, width, 3, padding=1), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(128 * 3 * 3, num_classes))
 
 
 def device() -> torch.device:
@@ -80,6 +90,7 @@ def the_runner(work: Work, scratch: Path, *more: str) -> float:
         "data.eval_subset=1",
         f"output_root={scratch}",
         "+logger.stopwatch._target_=benchmarks.contenders.Stopwatch",
+        config_dir=Path(__file__).with_name("conf"),
     )
     summary = run.summary
     saving = (

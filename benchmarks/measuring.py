@@ -75,7 +75,7 @@ def interleaved(
     return results
 
 
-def at_best_workers(name: str, contender: Callable[..., Any]) -> dict[str, Callable[[], Any]]:
+def at_best_workers(name: str, contender: Callable[..., Any]) -> dict[str, partial[Any]]:
     """The peer with the worker count at which a trial run was fastest."""
     cores = available_cores()
     counts = sorted({0, 1, max(1, cores // 2), cores})

@@ -1,6 +1,7 @@
 """Training and loading speed."""
 
 import itertools
+import sys
 from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -13,7 +14,8 @@ from PIL import Image
 
 from benchmarks import contenders
 from benchmarks.contenders import Work, the_runner
-from benchmarks.measuring import Rows, Setup, against_others, at_best_workers, interleaved, ratio, row
+from benchmarks.measuring import Rows, Setup, against_others, at_best_workers, interleaved, ratio, row, seconds
+from benchmarks.overheads import RUNNER, run
 from runner import components
 from runner.clock import ceil_div
 from runner.machine import reusing_memory
@@ -50,6 +52,16 @@ def mlp(setup: Setup) -> Rows:
     return _on_fashion(MLP, setup)
 
 
+def own_cnn(setup: Setup) -> Rows:
+    work = replace(CNN, model="own_cnn")
+    entrants: dict[str, Any] = {
+        "runner": partial(the_runner, work, setup.scratch),
+        "the floor": partial(contenders.floor, work),
+        "trainer.channels_last=false": partial(the_runner, work, setup.scratch, "trainer.channels_last=false"),
+    }
+    return against_others(interleaved(entrants, setup.repeats))
+
+
 def photographs(folder: Path, count: int = 480) -> Path:
     """640x480 JPEGs cut from the two photographs that scikit-learn ships."""
     from sklearn.datasets import load_sample_images
@@ -75,6 +87,27 @@ def resnet(setup: Setup) -> Rows:
     }
     entrants |= at_best_workers("a timm-loader loop", partial(contenders.timm_loop, RESNET, folder))
     return against_others(interleaved(entrants, setup.repeats))
+
+
+def command(setup: Setup) -> Rows:
+    """From the interpreter's start to its end: two epochs of ResNet-18, each with validation and a checkpoint."""
+    from benchmarks.timm_command import BATCH, EPOCHS, SIDE
+
+    folder = setup.photos or photographs(setup.scratch / "photos")
+    ours = [*RUNNER, "experiment=finetune", "model.pretrained=false", f"data.root={folder}", f"trainer.epochs={EPOCHS}"]
+    ours += [f"data.image_size={SIDE}", f"data.batch_size={BATCH}", f"output_root={setup.scratch}"]
+    (best,) = at_best_workers("", partial(contenders.timm_loop, RESNET, folder)).values()
+    workers = best.keywords["workers"]
+    theirs = [sys.executable, "-m", "benchmarks.timm_command", folder, setup.scratch / "timm", workers]
+    commands: dict[str, Any] = {
+        "runner": ours,
+        "timm's loop": theirs,
+        "the same, channels-last": [*theirs, "channels_last"],
+    }
+    entrants = {name: partial(seconds, partial(run, *line)) for name, line in commands.items()}
+    times = interleaved(entrants, setup.repeats, False)
+    yield row("runner, s", own := times.pop("runner"))
+    yield from (ratio(f"times as fast as {name} (workers: {workers})", times[name], own) for name in times)
 
 
 def detector(setup: Setup) -> Rows:
