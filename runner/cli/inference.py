@@ -25,15 +25,6 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
         args.run, args.checkpoint, args.overrides, args.trust, [args.config_dir] if args.config_dir else []
     )
     evaluation = evaluate_trained(trained, args.split)
-    step, weights = trained.checkpoint["step"], trained.checkpoint["selected"]
-    say(
-        f"Scored {len(evaluation.split):,} {args.split} images with the {'EMA' if weights == 'ema' else 'live'} "
-        f"weights of step {step}."
-    )
-    show_table(["metric", "value"], [row for row in evaluation.metrics.items() if row[0].count("/") == 1])
-    if evaluation.per_class:
-        show_table(list(evaluation.per_class[0]), [list(row.values()) for row in evaluation.per_class[:_SHOWN_ROWS]])
-
     home = home_of(trained.file)
     folder = args.out or home / "eval" / f"{args.split}-{trained.file.stem}"
     files = []
@@ -45,6 +36,15 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
         if args.out:
             raise
         log.warning(f"The report could not be written to {folder} ({error}). --out DIR chooses another place.")
+
+    step, weights = trained.checkpoint["step"], trained.checkpoint["selected"]
+    say(
+        f"Scored {len(evaluation.split):,} {args.split} images with the {'EMA' if weights == 'ema' else 'live'} "
+        f"weights of step {step}."
+    )
+    show_table(["metric", "value"], [row for row in evaluation.metrics.items() if row[0].count("/") == 1])
+    if evaluation.per_class:
+        show_table(list(evaluation.per_class[0]), [list(row.values()) for row in evaluation.per_class[:_SHOWN_ROWS]])
     for file in files:
         say(f"Wrote {shell_path(file)}")
     return 0, {
