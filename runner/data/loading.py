@@ -19,6 +19,8 @@ from runner.data.workers import Workers
 from runner.errors import UserError
 from runner.seeds import derive, seed_globals
 
+_SAMPLES_AT_ONCE = 2048  # of a set in memory
+
 Request = list[tuple[int, int]]  # a dataset index and a seed for each sample of a batch
 
 
@@ -71,9 +73,10 @@ class TrainBatches:
         """This rank's micro-batches, one list for each step."""
         steps = range(start, max(self.order.clock.total_steps, start + 1))
         if isinstance(self.loader.dataset, InMemory):
-            yield from map(self._from_memory, steps)
-            return
-        with closing(self.loader.load(self._requests(steps), in_process)) as batches:
+            made = self._from_memory(steps)
+        else:
+            made = self.loader.load(self._requests(steps), in_process)
+        with closing(made) as batches:
             for _ in steps:
                 yield [next(batches) for _ in range(self.accumulate)]
 
@@ -85,12 +88,19 @@ class TrainBatches:
         first = self.rank * self.accumulate
         return [slice(part * size, (part + 1) * size) for part in range(first, first + self.accumulate)]
 
-    def _from_memory(self, step: int) -> list[Any]:
-        indices = self.order.indices(step)
-        # Drawn for the whole step, so that ranks and accumulation cannot change a sample's draws.
-        generator = torch.Generator().manual_seed(derive(self.seed, "augment batch", step))
-        draws = torch.rand(len(indices), DRAWS_PER_SAMPLE, generator=generator)
-        return [self.loader.dataset.batch(indices[part], draws[part]) for part in self._slices()]
+    def _from_memory(self, steps: range) -> Generator[Any, None, None]:
+        slices, total, generator = self._slices(), self.order.clock.batch_size, torch.Generator()
+        own, count = slice(slices[0].start, slices[-1].stop), ceil_div(_SAMPLES_AT_ONCE, total)
+        for first in range(0, len(steps), count):
+            indices, draws = [], []
+            for step in steps[first : first + count]:
+                # Drawn for the whole step, so that ranks and accumulation cannot change a sample's draws.
+                generator.manual_seed(derive(self.seed, "augment batch", step))
+                draws.append(torch.rand(total, DRAWS_PER_SAMPLE, generator=generator)[own])
+                indices.append(self.order.indices(step)[own])
+            yield from self.loader.dataset.batches(
+                np.concatenate(indices), torch.cat(draws), slices[0].stop - own.start
+            )
 
     def _requests(self, steps: range) -> Iterator[Request]:
         for step in steps:

@@ -1,7 +1,7 @@
 """How pixels become a model's input. A checkpoint carries this, so evaluation repeats it exactly."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+_FEW_VALUES = 2**18
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ class InMemory(ABC):
     def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> Any:
         """`draws` holds uniform numbers for augmentation, a row for each sample."""
 
+    def batches(self, indices: np.ndarray, draws: torch.Tensor, size: int) -> Iterator[Any]:
+        """What `batch` gives for each `size` of them."""
+        return (self.batch(indices[at : at + size], draws[at : at + size]) for at in range(0, len(indices), size))
+
 
 class Normaliser:
     """Turns a batch of 0 to 255 pixels into the model's floats, on the training device."""
@@ -104,6 +109,12 @@ class Normaliser:
                 term.expand(1, *images.shape[1:]).contiguous(memory_format=self._format).to(images.device)
                 for term in (1 / (255 * std), -mean / std)
             ]
+        if images.device.type == "cpu" and images.dtype == torch.uint8 and images.numel() < _FEW_VALUES:
+            # The same bits in a fraction of the time: torch would wake its threads three times.
+            result = torch.empty(images.shape, dtype=torch.float32, memory_format=self._format)
+            values = np.multiply(images.numpy(), self._terms[0].numpy(), out=result.numpy())
+            values += self._terms[1].numpy()
+            return result
         return images.to(torch.float32, memory_format=self._format, copy=True).mul_(self._terms[0]).add_(self._terms[1])
 
     def __getstate__(self) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Small image sets that live in memory and are augmented a batch at a time."""
 
 import hashlib
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -98,11 +99,16 @@ class TensorImages(InMemory):
         return len(self._labels)
 
     def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
+        return next(self.batches(indices, draws, len(indices)))
+
+    def batches(self, indices: np.ndarray, draws: torch.Tensor | None, size: int) -> Iterator[Any]:
+        """Cropped and flipped together: on so few bytes, a call costs more than its work."""
         view = self._view
         rows = sent(indices, view.device)
         images = self._images.index_select(0, rows)
         images = images if draws is None else _augmented(images, draws, view)
-        return self._normalise(_sized(images, view)), self._labels.index_select(0, rows)
+        for part, labels in zip(images.split(size), self._labels.index_select(0, rows).split(size), strict=True):
+            yield self._normalise(_sized(part, view)), labels
 
 
 class TensorSamples(Prepared):

@@ -132,3 +132,16 @@ def test_cifar_equals_torchvisions_reading(name, key, mirror, monkeypatch):
 
     (folder / kind.meta["filename"]).write_bytes(pickle.dumps(Path("anything")))
     assert "not a CIFAR file" in refused(f"data={name.lower()}", "data.root=mirror")
+
+
+@pytest.mark.parametrize(("channels", "channels_last"), [(1, False), (1, True), (3, False), (3, True)])
+def test_batches_made_together_equal_those_made_alone_to_the_bit(channels, channels_last):
+    torch.manual_seed(0)
+    images = torch.randint(256, (600, channels, 24, 24), dtype=torch.uint8)
+    preprocessing = Preprocessing("classification", channels, 24, mean=(0.31,) * channels, std=(0.27,) * channels)
+    view = View(preprocessing, channels_last=channels_last, training=True, augment="basic", flip=True, crop_padding=2)
+    dataset, draws = TensorSplit(images, np.arange(600), []).dataset(view), torch.rand(600, DRAWS_PER_SAMPLE)
+    whole, labels = dataset.batch(np.arange(600), draws)  # so many values take torch's path, and a part NumPy's
+    parts = list(dataset.batches(np.arange(600), draws, 50))
+    assert torch.equal(torch.cat([part for part, _ in parts]), whole) and parts[0][0].stride() == whole.stride()
+    assert torch.equal(torch.cat([own for _, own in parts]), labels)
