@@ -11,8 +11,8 @@ from benchmarks.measuring import Setup, hardware
 
 CASES = {
     "cnn": throughput.cnn,
-    "own_cnn": throughput.own_cnn,
     "mlp": throughput.mlp,
+    "floors": throughput.floors,
     "loading": throughput.loading,
     "resnet": throughput.resnet,
     "command": throughput.command,

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from PIL import Image
@@ -62,12 +62,21 @@ def now() -> float:
     return time.perf_counter()
 
 
-_logged_at: dict[int, float] = {}
-
-
 class Stopwatch:
+    """A logger that notes when the runner reaches each step, by a clock that stands still during `pause`."""
+
+    reached: ClassVar[dict[int, float]] = {}
+    pause: ClassVar[Callable[[int], object] | None] = None
+
+    def __init__(self) -> None:
+        self._paused = 0.0
+
     def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        _logged_at.setdefault(step, now())
+        if step not in self.reached:
+            self.reached[step] = (start := now()) - self._paused
+            if Stopwatch.pause:
+                Stopwatch.pause(step)
+                self._paused += now() - start
 
     def close(self, status: str) -> None:
         pass
@@ -96,7 +105,7 @@ def the_runner(work: Work, scratch: Path, *more: str) -> float:
     saving = (
         summary["perf"]["phases"]["saving"] * summary["metrics"]["epoch"] / summary["step"] * work.steps * work.saves
     )
-    return work.steps * work.batch / (_logged_at[last] - _logged_at[work.warm_steps] + saving)
+    return work.steps * work.batch / (Stopwatch.reached[last] - Stopwatch.reached[work.warm_steps] + saving)
 
 
 def timed_loop(work: Work, batches: Iterable[Any], step: Callable[[Any], None]) -> float:
@@ -107,7 +116,11 @@ def timed_loop(work: Work, batches: Iterable[Any], step: Callable[[Any], None]) 
     return work.steps * work.batch / (now() - start)
 
 
-def classifier_loop(work: Work, batches: Iterable[Any], tuned: bool = False, amp: str = "fp32") -> float:
+def classifier_loop(work: Work, batches: Iterable[Any]) -> float:
+    return timed_loop(work, batches, classifier_step(work))
+
+
+def classifier_step(work: Work, tuned: bool = False, amp: str = "fp32") -> Callable[[Any], None]:
     model = work.network().to(device(), memory_format=torch.channels_last if tuned else torch.contiguous_format)  # type: ignore[call-overload]
     optimizer = torch.optim.AdamW(model.parameters(), 2e-4, fused=tuned or None)
     scaler = torch.amp.GradScaler(device().type, init_scale=128, enabled=amp == "fp16")
@@ -122,16 +135,36 @@ def classifier_loop(work: Work, batches: Iterable[Any], tuned: bool = False, amp
         scaler.step(optimizer)
         scaler.update()
 
-    return timed_loop(work, batches, step)
+    return step
 
 
-def floor(work: Work, amp: str = "fp32") -> float:
+def _ready_batches(work: Work) -> Iterator[Any]:
     torch.backends.cudnn.benchmark = True
     images = torch.randn(work.batch, *work.shape, device=device()).contiguous(memory_format=torch.channels_last)
     # Labels that change, or the model would learn the batch and its gradients would sink into slow denormals.
     labels = torch.randint(work.classes, (work.warm_steps + work.steps, work.batch), device=device())
+    return ((images, own) for own in labels)
+
+
+def floor(work: Work, amp: str = "fp32") -> float:
     with reusing_memory():  # as the runner does, or it would beat its own floor
-        return classifier_loop(work, ((images, own) for own in labels), tuned=True, amp=amp)
+        return timed_loop(work, _ready_batches(work), classifier_step(work, True, amp))
+
+
+def over_the_floor(work: Work, scratch: Path, turn: int, *more: str) -> float:
+    """The runner's speed over the floor's. They take turns of a few steps, so the machine's drift hits both alike."""
+    batches, step, times = _ready_batches(work), classifier_step(work, True), []
+
+    def floors_turn(reached: int) -> None:
+        timed = reached - work.warm_steps
+        if 0 <= timed <= work.steps and timed % turn == 0:
+            start = now()
+            for batch in itertools.islice(batches, turn if timed else work.warm_steps):
+                step(batch)
+            times.append(now() - start)
+
+    Stopwatch.pause = floors_turn
+    return the_runner(work, scratch, *more) * sum(times[1:]) / (work.steps * work.batch)
 
 
 class Fashion(torch.utils.data.Dataset[Any]):

@@ -144,8 +144,8 @@ def sweep(setup: Setup) -> Rows:
 
 def side_by_side(setup: Setup) -> Rows:
     """The whole command, for ten jobs."""
-    fashion = ["data=fashion_mnist", "trainer.max_steps=80", "trainer.eval_every_epochs=1000"]
-    for name, work in [("digits", []), ("80 steps on Fashion-MNIST", fashion)]:
+    fashion = ["data=fashion_mnist", "trainer.max_steps=40", "data.eval_subset=500", "trainer.eval_every_epochs=1000"]
+    for name, work in [("digits", []), ("40 steps on Fashion-MNIST", fashion)]:
         sweep = [*RUNNER, "sweeps=decide", "optimizer=sgd,adamw", "decide.seeds=[5]", f"output_root={setup.scratch}"]
         commands = {"default": [*sweep, *work], "basic": [*sweep, *work, "hydra/launcher=basic"]}
         entrants = {key: partial(seconds, partial(run, *command)) for key, command in commands.items()}

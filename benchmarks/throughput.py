@@ -14,7 +14,18 @@ from PIL import Image
 
 from benchmarks import contenders
 from benchmarks.contenders import Work, the_runner
-from benchmarks.measuring import Rows, Setup, against_others, at_best_workers, interleaved, ratio, row, seconds
+from benchmarks.measuring import (
+    Row,
+    Rows,
+    Setup,
+    against_others,
+    at_best_workers,
+    interleaved,
+    isolated,
+    ratio,
+    row,
+    seconds,
+)
 from benchmarks.overheads import RUNNER, run
 from runner import components
 from runner.clock import ceil_div
@@ -34,11 +45,13 @@ DETECTOR = Work(
 )
 
 
+def _over_the_floor(measure: str, work: Work, setup: Setup, turn: int, *more: str) -> Row:
+    paired = partial(contenders.over_the_floor, work, setup.scratch, turn, *more)
+    return row(measure, [isolated(paired) for _ in range(setup.repeats)])
+
+
 def _on_fashion(work: Work, setup: Setup) -> Rows:
-    entrants: dict[str, Any] = {
-        "runner": partial(the_runner, work, setup.scratch),
-        "the floor": partial(contenders.floor, work),
-    }
+    entrants: dict[str, Any] = {"runner": partial(the_runner, work, setup.scratch)}
     entrants |= at_best_workers("Lightning", partial(contenders.lightning, work))
     entrants |= at_best_workers("a plain DataLoader loop", partial(contenders.plain, work))
     return against_others(interleaved(entrants, setup.repeats))
@@ -52,14 +65,13 @@ def mlp(setup: Setup) -> Rows:
     return _on_fashion(MLP, setup)
 
 
-def own_cnn(setup: Setup) -> Rows:
-    work = replace(CNN, model="own_cnn")
-    entrants: dict[str, Any] = {
-        "runner": partial(the_runner, work, setup.scratch),
-        "the floor": partial(contenders.floor, work),
-        "trainer.channels_last=false": partial(the_runner, work, setup.scratch, "trainer.channels_last=false"),
-    }
-    return against_others(interleaved(entrants, setup.repeats))
+def floors(setup: Setup) -> Rows:
+    """Each speed over its floor's. A turn spans several rows where W&B's work on one would fall in the floor's turn."""
+    own = replace(CNN, model="own_cnn")
+    yield _over_the_floor("CNN", CNN, setup, 20)
+    yield _over_the_floor("MLP", replace(MLP, steps=1200), setup, 60)
+    yield _over_the_floor("an own CNN", own, setup, 20)
+    yield _over_the_floor("the same with trainer.channels_last=false", own, setup, 20, "trainer.channels_last=false")
 
 
 def photographs(folder: Path, count: int = 480) -> Path:
