@@ -20,7 +20,7 @@ from runner.cli.commands import parsers
 from runner.config import shipped
 from runner.training import loop
 from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
-from support.data import COLOURS, photo_folder, picture
+from support.data import COLOURS, photo_folder, picture, write_files
 from support.repositories import publish, repository
 
 
@@ -107,17 +107,36 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def test_the_photographs_page_and_the_python_example():
+def commands_of(page):
+    return [shlex.split(line) for line in re.findall(r"(?m)^\$ runner (.*)", (ROOT / page).read_text())]
+
+
+def test_the_walk_through_to_a_detector():
+    write_files({"set/data.yaml": "train: images\nval: images\nnames: [cell]"})
+    for index in range(4):
+        picture(f"set/images/{index}.jpg", size=(64 + index, 64))
+        write_files({f"set/labels/{index}.txt": "0 .5 .5 .4 .4"})
+    shutil.make_archive("cells", "zip", "set")
+    tiny = [line for line in TINY_DETECTOR if not re.match(r"data=|data\.\w+_images", line)]
+    for arguments in commands_of("docs/detector.md"):
+        cli(*arguments, *[*tiny, "model.pretrained=false"] * ("experiment=detect" in arguments))
+    assert Path("cells.onnx").exists() and list(Path("sheets").iterdir())
+
+
+def test_the_walk_through_to_a_table():
+    sweep, compare = commands_of("docs/paper.md")
+    cli(*sweep, "decide.seeds=[2]", "trainer.max_steps=2", "trainer.threads=1", "logger=none")
+    cli(*compare)
+    assert blocks("docs/paper.md", "latex")[0].splitlines()[2].strip() in Path("table.tex").read_text()
+
+
+def test_the_walk_through_to_a_deployed_model_and_the_python_example():
     publish(repository("dinov2"), "facebook/dinov2-small", "0" * 40)
-    photo_folder("photos", [("", 3)], dict(list(COLOURS.items())[:2]))
+    photo_folder("flowers", [("", 3)], dict(list(COLOURS.items())[:2]))
     picture("new_photos/a.jpg")
-    (commands,) = blocks("docs/photographs.md", "bash")
-    assert len(commands.splitlines()) == 3
-    for line in commands.splitlines():
-        program, *arguments = shlex.split(line)
-        assert program == "runner"
+    for arguments in commands_of("docs/photographs.md"):
         cli(*arguments)
-    assert "new_photos/a.jpg" in Path("labels.csv").read_text() and Path("drawn/a.predicted.jpg").exists()
+    assert "new_photos/a.jpg" in Path("labels.csv").read_text() and Path("model.onnx").exists()
     exec(blocks("docs/commands.md", "python")[0], {})
     assert SavedRun(Path("outputs/notebook")).summary["status"] == "finished"
 
