@@ -108,6 +108,10 @@ def list_of(inner: Rule, least: int = 0, most: float = math.inf) -> Rule:
     return rule
 
 
+def one_or_list_of(inner: Rule) -> Rule:
+    return lambda value: list_of(inner)(value) if isinstance(value, list) else inner(value)
+
+
 def boolean(value: Any) -> bool:
     word = str(value).lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):

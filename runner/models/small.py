@@ -13,7 +13,7 @@ def small_cnn(
     num_classes: int,
     in_channels: int,
     widths: Sequence[int],
-    depth: int,
+    depth: int | Sequence[int],
     dropout: float,
     pretrained: bool | str,
 ) -> nn.Module:
@@ -21,7 +21,7 @@ def small_cnn(
     for stage, width in enumerate(widths):
         if stage:  # before the last ReLU, which gives the same values from a quarter of the work
             layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))
-        for _ in range(depth):
+        for _ in range(depth if isinstance(depth, int) else depth[stage]):
             layers += [
                 nn.Conv2d(in_channels, width, 3, padding=1, bias=False),
                 nn.BatchNorm2d(width),

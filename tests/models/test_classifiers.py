@@ -54,6 +54,12 @@ def test_torchvision_weights_on_grey_images():
     assert len(saved["model"]["classifier.1.weight"]) == 10
 
 
+@pytest.mark.parametrize(("depth", "channels"), [("2", [4, 4, 6, 6]), ("[1,3]", [4, 6, 6, 6])])
+def test_the_small_cnn_takes_one_depth_or_one_for_each_stage(depth, channels):
+    model = runner.load(train("model.widths=[4,6]", f"model.depth={depth}", *STILL).path).model
+    assert [layer.out_channels for layer in model.modules() if isinstance(layer, torch.nn.Conv2d)] == channels
+
+
 def test_a_weights_file_must_fit():
     torch.save(train(name="first").weights, "weights.pth")
     assert_same_weights(train("model.pretrained=weights.pth", *STILL).weights, torch.load("weights.pth"), atol=1e-20)
@@ -81,6 +87,8 @@ def test_init_from_keeps_the_head_only_for_the_same_classes():
         ("model=resnet18 model.pretrained=V9", "IMAGENET1K_V1"),
         ("model=timm model.pretrained=v9", "resnet18.a1_in1k"),
         ("model.pretrained=true", "no published weights"),
+        ("model.widths=[4,4,4] model.depth=[1,2]", "lists 2 stage(s), but model.widths lists 3"),
+        ("model.widths=[4,4] model.depth=[1,0]", "a whole number of at least 1"),
         ("data=shapes model.options.box_scor_thresh=0.1", "box_score_thresh"),
     ],
 )

@@ -31,6 +31,15 @@ def _iou_type(architecture: str) -> str:
     return "segm" if architecture.startswith("mask") else "keypoints" if architecture.startswith("keypoint") else "bbox"
 
 
+def _settle_small_cnn(settings: Settings) -> None:
+    depth, widths = settings["model"]["depth"], settings["model"]["widths"]
+    if isinstance(depth, list) and len(depth) != len(widths):
+        raise UserError(
+            f"model.depth lists {len(depth)} stage(s), but model.widths lists {len(widths)}. "
+            "Give a depth for each stage, or one number for all."
+        )
+
+
 def _settle_torchvision_detector(settings: Settings) -> None:
     name, trainer = settings["model"]["name"], settings["trainer"]
     alone = settings["data"]["batch_size"] == rank_count(settings) * trainer["accumulate"]
@@ -44,7 +53,14 @@ def _settle_torchvision_detector(settings: Settings) -> None:
 _model = partial(Entry, "model")
 
 ENTRIES = [
-    _model("runner.models.small.small_cnn", "small_cnn", _SMALL | {"depth": Key(whole())}, "class", is_small=True),
+    _model(
+        "runner.models.small.small_cnn",
+        "small_cnn",
+        _SMALL | {"depth": Key(rules.one_or_list_of(whole()))},
+        "class",
+        _settle_small_cnn,
+        is_small=True,
+    ),
     _model("runner.models.small.mlp", "mlp", _SMALL, "class", is_small=True, channels_last=False),
     _model(
         "runner.models.classifiers.torchvision_classifier",
