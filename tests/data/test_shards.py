@@ -157,3 +157,31 @@ def test_parquet_sets_are_neither_mixed_nor_taken_for_whole():
     assert "holds several sets" in refused(*PHOTOS, "data.root=set")
     Path("set/large/data/train-00001-of-00002.parquet").unlink()
     assert "only 1 of the 2 train files" in read("set/large", detecting=False).problems[1].message
+
+
+@pytest.mark.parametrize("folders", [("train_images", "test_images"), ("images_001", "HAM_images_part_2")])
+def test_kaggles_folders_of_images_are_no_classes(folders):
+    for seed, name in enumerate([f"{folders[0]}/a.jpg", f"{folders[0]}/b.jpg", f"{folders[1]}/c.jpg"]):
+        picture(SET / name, seed=seed)
+    write_files({"set/train.csv": "image_id,label\na,cat\nb,dog\n"})
+    assert read(SET, detecting=False).splits["train"].classes == ["cat", "dog"]
+
+
+def test_a_zips_links_are_left_out_and_two_zips_are_named():
+    SET.mkdir()
+    with zipfile.ZipFile("set/train.zip", "w") as archive:
+        link = zipfile.ZipInfo("a/link.jpg")
+        link.external_attr = 0o120777 << 16
+        archive.writestr(link, "0.jpg")
+        for name in ("a/0.jpg", "b/0.jpg"):
+            archive.write(picture("p.jpg"), name)
+    assert len(read(SET, detecting=False).splits["train"]) == 2
+    shutil.copy("set/train.zip", "set/test.zip")
+    assert "but test.zip, train.zip. Unpack them" in refused(*PHOTOS, "data.root=set")
+
+
+def test_a_tar_of_large_labelme_files_is_no_shard():
+    shapes = [{"label": "cat", "shape_type": "rectangle", "points": [[1, 2], [11, 14]]}]
+    label = json.dumps({"shapes": shapes, "imageData": "A" * 2**21}).encode()
+    write_tar("a.tar", [("a.jpg", picture("a.jpg").read_bytes()), ("a.json", label)])
+    assert boxes_of(read("a.tar")) == {"train": {"a.jpg": [("cat", 1, 2, 10, 12)]}}

@@ -8,6 +8,7 @@ import lzma
 import os
 import re
 import shutil
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -147,9 +148,11 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
         opened = zipfile.ZipFile(archive)
     with opened:
         _Budget(archive).take(sum(member.file_size for member in opened.infolist()))  # none gives more than it states
+        links = {member for member in opened.infolist() if stat.S_ISLNK(member.external_attr >> 16)}
         for member in opened.infolist():
-            if not member.filename.endswith(("/", "\\")):
+            if not member.filename.endswith(("/", "\\")) and member not in links:
                 yield member.filename, member.file_size, lambda member=member: opened.open(member)  # type: ignore[misc]
+    _warn_of_links(archive, len(links))
 
 
 def _tar_members(archive: Path) -> Iterator[_Member]:
@@ -160,5 +163,9 @@ def _tar_members(archive: Path) -> Iterator[_Member]:
             if member.isfile() or member.islnk():
                 size = opened.getmember(member.linkname).size if member.islnk() else member.size
                 yield member.name, size, lambda member=member: opened.extractfile(member)  # type: ignore[misc]
+    _warn_of_links(archive, links)
+
+
+def _warn_of_links(archive: Path, links: int) -> None:
     if links:
         log.warning(f"{links} symbolic link(s) in {archive} are left out.")

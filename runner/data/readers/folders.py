@@ -40,8 +40,11 @@ def recognises(survey: Survey) -> bool:
 
 
 def could_be_a_class(name: str) -> bool:
-    layout = r"(jpeg)?images?|imgs?|segmentation(class|object)|obj_\w+_data|labels?|annotations?"
-    return not re.fullmatch(rf"(?i){layout}|({'|'.join(SPLIT_NAMES)})(\d{{4}})?", name)
+    """Not images/, train2017/, train_images/ or images_part_1/, but cat_images/."""
+    split = "|".join(SPLIT_NAMES)
+    images = rf"(({split})[\W_]?)?((jpeg)?images?|imgs?)([\W_]?({split}))?[\W_]?\d*|.*images[\W_]part[\W_]?\d+"
+    layout = r"segmentation(class|object)|obj_\w+_data|labels?|annotations?"
+    return not re.fullmatch(rf"(?i){images}|{layout}|({split})(\d{{4}})?", name)
 
 
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:
@@ -139,6 +142,8 @@ def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
         else:
             problems.append(Problem("warning", f"{by_class[name][0]} holds no images."))
     loose = _loose_images(folder)
+    if not files and (zips := [entry.name for entry in entries(folder) if entry.name.lower().endswith(".zip")]):
+        raise UserError(f"{folder} holds no images, but {some(zips)}. Unpack them there, or give one as data.root.")
     if not files:
         raise UserError(
             f"{folder} has images but no class folders. Sort them into one folder for each class, or list their "

@@ -38,7 +38,7 @@ def is_shard(file: Path) -> bool:
         kinds: dict[str, set[str]] = {}
         for member in itertools.islice(_files_in(tar), 12):
             key, kind = _key_and_kind(member.name)
-            if kind == "json" and member.size < _MAX_LABEL_BYTES and b'"shapes"' in tar.extractfile(member).read():  # type: ignore[union-attr]
+            if kind == "json" and b'"shapes"' in tar.extractfile(member).read(_MAX_LABEL_BYTES):  # type: ignore[union-attr]
                 return False  # LabelMe's
             kinds.setdefault(key, set()).add("image" if is_image_name(f".{kind}") else kind)
         return any("image" in own and own & {*_LABEL_FILES, "json"} for own in kinds.values())
