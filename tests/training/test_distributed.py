@@ -156,6 +156,7 @@ def test_a_compiled_run_loads_plain(monkeypatch):
 def test_ddp_searches_for_unused_parameters_only_where_it_must(monkeypatch, overrides, ranks, searches):
     asked = []
     monkeypatch.setattr(World, "replicate", lambda self, model, device, find: asked.append(find) or model)
+    monkeypatch.setattr(World, "largest", lambda self, *values: values)
     config = make_job(
         composer := Composer(), composer.compose(prepare([o for o in overrides if "widths" not in o], False)), []
     ).config
