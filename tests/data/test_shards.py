@@ -12,7 +12,7 @@ from pyarrow import parquet
 from runner.errors import UserError
 from support import assert_resumes_and_scores_again, assert_same_run, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_files
-from support.labels import boxes_of, folder_as_parquet, folder_as_tars, read, write_tar
+from support.labels import boxes_of, folder_as_parquet, folder_as_tars, read, said, write_tar
 
 SET = Path("set")
 
@@ -185,3 +185,50 @@ def test_a_tar_of_large_labelme_files_is_no_shard():
     label = json.dumps({"shapes": shapes, "imageData": "A" * 2**21}).encode()
     write_tar("a.tar", [("a.jpg", picture("a.jpg").read_bytes()), ("a.json", label)])
     assert boxes_of(read("a.tar")) == {"train": {"a.jpg": [("cat", 1, 2, 10, 12)]}}
+
+
+def parquet_of(features=None, **columns):
+    images = [picture(f"{row}.jpg", seed=row).read_bytes() for row in range(len(next(iter(columns.values()))))]
+    metadata = {"huggingface": json.dumps({"info": {"features": features or {}}})}
+    parquet.write_table(pa.table({"image": images, **columns}, metadata=metadata), "all.parquet")
+    return "all.parquet"
+
+
+def sizes(root):
+    return {name: len(split) for name, split in read(root, detecting=False).splits.items()}
+
+
+def test_held_out_rows_are_never_trained_on():
+    assert sizes(parquet_of(label=[0, 1, 0], split=["train", "train", "dev"])) == {"train": 2, "val": 1}
+    named = {"split": {"names": ["train", "validation", "test"]}}
+    assert sizes(parquet_of(named, label=[0, 1, 0, 1], split=[0, 0, 1, 2])) == {"train": 2, "val": 1, "test": 1}
+    with pytest.raises(UserError, match="has 'later', but must hold train"):
+        sizes(parquet_of(label=[0, 1, 0], split=["train", "train", "later"]))
+    for name in ("shard-0", "shard-1", "eval-0"):
+        write_tar(SET / f"{name}.tar", [("a.jpg", Path("0.jpg").read_bytes()), ("a.cls", name[-1].encode())])
+    assert sizes(SET) == {"train": 2, "test": 1}
+
+
+@pytest.mark.parametrize(
+    ("vectors", "labels"),
+    [([[1.0, 0.0, 1.0], [0.0, 0.0, 0.0]], [[0, 2], []]), ([[False, False, True], [True, False, False]], [2, 0])],
+)
+def test_a_vector_has_a_mark_for_each_class(vectors, labels):
+    split = read(parquet_of(labels=vectors), detecting=False).splits["train"]
+    assert split.classes == ["0", "1", "2"] and list(split.labels()) == labels
+
+
+def test_an_objects_class_is_one_of_the_names_and_may_be_chosen():
+    features = {"objects": {"feature": {"category": {"names": ["cat", "dog"]}, "colour": {"names": ["red", "tan"]}}}}
+    root = parquet_of(features, objects=[{"bbox": [[1, 2, 9, 9]] * 2, "category": [1, 2], "colour": [1, 0]}])
+    with pytest.raises(UserError, match="row 1 has the class 2, but the names go from 0 to 1"):
+        read(root)
+    (objects,) = boxes_of(read(root, "data=box_table", "data.label_column=colour"))["train"].values()
+    assert [one[0] for one in objects] == ["tan", "red"]
+    assert "name no class" in said(read(parquet_of(objects=[{"bbox": [[1, 2, 9, 9]], "kind": [3]}])))
+
+
+def test_two_versions_of_parquet_files_are_not_merged():
+    folder_as_parquet(photo_folder("folder"), SET, 2)
+    shutil.copy("set/data/train-00000-of-00002.parquet", "set/data/train-00000-of-00001.parquet")
+    assert "two versions of its train files" in refused(*PHOTOS, "data.root=set")

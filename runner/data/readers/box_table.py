@@ -72,7 +72,7 @@ def box_table(
     if not tables:
         raise UserError(f"{root} has no table whose header names a box's columns, such as xmin, ymin, xmax and ymax.")
     if tables[0].suffix.lower() == ".parquet":
-        return _from_parquet(Path(root), box_format, iou_type)
+        return _from_parquet(Path(root), label_column, box_format, iou_type)
     splits = {
         table: split_of(table.relative_to(top)) or (len(tables) > 1 and split_named_in(table.stem)) or ""
         for table in tables
@@ -85,8 +85,10 @@ def box_table(
     for table, split in splits.items():
         in_its_folder = not images and bool(split_of(table.relative_to(top)))
         finder = Finder(Path(images) if images else table.parent if in_its_folder else top)
-        is_lines = table.suffix.lower() == ".jsonl"
-        rows = _from_lines(table, box_format) if is_lines else _from_table(table, file_column, label_column, box_format)
+        if table.suffix.lower() == ".jsonl":
+            rows = _from_lines(table, label_column, box_format)
+        else:
+            rows = _from_table(table, file_column, label_column, box_format)
         _add(found, table, rows, split, finder, top, in_its_folder)
     return as_source(found, top, iou_type)
 
@@ -127,8 +129,7 @@ def _add(
         elif not split:
             found.note("image(s) have no row, and are left out", *unlisted)
     every = [one for *_, objects in by_image.values() for one in objects]
-    if every and all(one["label"] == _UNNAMED for one in every):
-        found.note(f"table(s) name no class, so every box is an {_UNNAMED!r}", table.name)
+    _note_unnamed(found, {one["label"] for one in every}, table)
     in_shares = (
         bool(every) and max(max(one["bbox"]) for one in every) <= 1.01 and any(v % 1 for o in every for v in o["bbox"])
     )
@@ -143,6 +144,11 @@ def _add(
             size,
             objects,
         )
+
+
+def _note_unnamed(found: Labelled, labels: set[str], table: Path) -> None:
+    if labels == {_UNNAMED}:
+        found.note(f"table(s) name no class, so every box is an {_UNNAMED!r}", table.name)
 
 
 def _box_columns(header: list[str]) -> tuple[list[int], str] | None:
@@ -210,7 +216,9 @@ def _object(place: str, where: str, label: object, values: Any, form: str) -> Re
     return an_object(place, name, [x - third / 2, y - fourth / 2, third, fourth] if form == "centre" else box)
 
 
-def _listed(objects: Any, place: str, where: str, box_format: str, names: list[str] | None = None) -> list[Record]:
+def _listed(
+    objects: Any, place: str, where: str, field: str | None, box_format: str, names: list[str] | None = None
+) -> list[Record]:
     """From a dict of lists, or a list of dicts."""
     if isinstance(objects, dict):
         columns = {key: value for key, value in objects.items() if isinstance(value, list)}
@@ -221,8 +229,13 @@ def _listed(objects: Any, place: str, where: str, box_format: str, names: list[s
         raise UserError(f"{where} has no `objects`, with a bbox and a category for each.")
     found = []
     for one in objects:
-        label = next((one[key] for key in parquet.OBJECT_LABELS if key in one), _UNNAMED)
-        label = names[label] if names and isinstance(label, int) and 0 <= label < len(names) else label
+        if field and field not in one:
+            raise UserError(f"{where}: its objects have {some(list(one), 8)}, but no {field}. Mend data.label_column.")
+        label = one[field] if field else next((one[key] for key in parquet.OBJECT_LABELS if key in one), _UNNAMED)
+        if names and isinstance(label, int):
+            if not 0 <= label < len(names):
+                raise UserError(f"{where} has the class {label}, but the names go from 0 to {len(names) - 1}.")
+            label = names[label]
         found.append(
             _object(place, where, label, one.get("bbox", one.get("bboxes")), box_format)
             | {"iscrowd": one.get("iscrowd", 0)}
@@ -230,7 +243,7 @@ def _listed(objects: Any, place: str, where: str, box_format: str, names: list[s
     return found
 
 
-def _from_lines(table: Path, box_format: str) -> Iterator[_Row]:
+def _from_lines(table: Path, field: str | None, box_format: str) -> Iterator[_Row]:
     for line, text in enumerate(re.split(r"\r\n?|\n", read_text(table, MAX_TABLE_BYTES)), 1):
         where = f"{table}, line {line}"
         if not text.strip("\ufeff \t\0"):
@@ -241,18 +254,23 @@ def _from_lines(table: Path, box_format: str) -> Iterator[_Row]:
             raise UserError(f"{where} is not valid JSON: {error}.") from error
         if not isinstance(row, dict) or not isinstance(row.get("file_name"), str):
             raise UserError(f"{where} has no file_name.")
-        yield row["file_name"], "", (0, 0), _listed(row.get("objects"), f"{table.name}, line {line}", where, box_format)
+        objects = _listed(row.get("objects"), f"{table.name}, line {line}", where, field, box_format)
+        yield row["file_name"], "", (0, 0), objects
 
 
-def _from_parquet(root: Path, box_format: str, iou_type: str) -> Source:
-    found, (parts, names, problems) = Labelled(), parquet.read_splits(root, "objects")
+def _from_parquet(root: Path, field: str | None, box_format: str, iou_type: str) -> Source:
+    found, (parts, names, problems) = Labelled(), parquet.read_splits(root, "objects", field)
     for split, (store, rows) in parts.items():
         for index, objects in enumerate(rows):
             place = store.names[index]
             found.add(
-                split, place, measured(store.file(index)), _listed(objects or [], place, place, box_format, names)
+                split,
+                place,
+                measured(store.file(index)),
+                _listed(objects or [], place, place, field, box_format, names),
             )
     used = {one["label"] for images in found.images.values() for image in images for one in image["objects"]}
+    _note_unnamed(found, used, root)
     source = as_source(
         found, root, iou_type, names if names and used <= set(names) else None, stores=lambda name: parts[name][0]
     )

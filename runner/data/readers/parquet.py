@@ -13,10 +13,10 @@ from typing import Any
 
 from runner import extras
 from runner.data.readers.memo import remembered
-from runner.data.readers.shard_sets import divided, labelled_source, shards_by_split, told_apart
+from runner.data.readers.shard_sets import divided, labelled_source, shards_by_split, split_in, told_apart
 from runner.data.readers.survey import Survey
 from runner.data.shards import ShardIndex, ShardStore
-from runner.data.splits import SPLIT_NAMES, Source
+from runner.data.splits import Source
 from runner.data.stores import Blob, Store
 from runner.errors import Problem, UserError, nearest, some
 from runner.text import class_name
@@ -28,6 +28,9 @@ OBJECT_LABELS = (
     "labels",
     "category_name",
     "category_id",
+    "class_name",
+    "class_id",
+    "label_id",
     "class",
     "classes",
     "name",
@@ -50,9 +53,12 @@ def parquet(root: str, label_column: str | None) -> Source:
 
 
 def read_splits(
-    root: Path, column: str | None
+    root: Path, column: str | None, field: str | None = None
 ) -> tuple[dict[str, tuple[Store, list[Any]]], list[str] | None, list[Problem]]:
-    """Each split's images with their values of the column, and the names of its classes if the files have them."""
+    """Each split's images with their values of the column, and the names of its classes if the files have them.
+
+    `field` says which of an object's fields is its class.
+    """
     problems: list[Problem] = []
     parts: dict[str, tuple[Store, list[Any]]] = {}
     names, packed = set(), 0
@@ -63,14 +69,22 @@ def read_splits(
         if len({file.parent for file in files}) > 1 and repeats:
             folders = sorted({str(file.parent) for file in files})
             raise UserError(f"{root} holds several sets: {some(folders)}. Give one of them as data.root.")
+        series = {match.groups() for file in files if (match := re.fullmatch(r"(.*?)\d+-of-(\d+).*", file.name))}
+        if len(series) > len(dict(series)):
+            raise UserError(f"{root} has two versions of its {split} files: {some(files, 6)}. Remove the older one.")
         if numbers and len(numbers) < int(numbers[0][1]):
             problems.append(
                 Problem("warning", f"{root} has only {len(numbers)} of the {int(numbers[0][1])} {split} files.")
             )
-        indexes = {f: remembered(("parquet", str(f)), [f], partial(_index, f, column), repr(column)) for f in files}
+        indexes = {
+            file: remembered(
+                ("parquet", str(file)), [file], partial(_index, file, column, field), repr((column, field))
+            )
+            for file in files
+        }
         store = ShardStore.of(indexes, _RowGroups())
         labels, stated = ([value for index in indexes.values() for value in index[key]] for key in ("labels", "splits"))
-        parts |= divided(split, store, labels, stated if len(shards) == 1 else (), root, problems)
+        parts |= divided(split, store, labels, _splits(stated, root) if len(shards) == 1 else (), root, problems)
         names |= {tuple(index["classes"] or ()) for index in indexes.values()}
         packed += int(store.places["size"][store.places["part"] >= 0].sum())
     if len(names) > 1:
@@ -82,6 +96,13 @@ def read_splits(
         )
         problems.append(Problem("warning", message))
     return parts, list(names.pop()) or None, problems
+
+
+def _splits(stated: list[str], root: Path) -> list[str | None]:
+    splits = {value: split_in(value) for value in dict.fromkeys(stated)}
+    if len(splits) > 1 and (unknown := [repr(value) for value, split in splits.items() if not split]):
+        raise UserError(f"The split column of {root} has {some(unknown)}, but must hold train, val or test.")
+    return [splits[value] for value in stated]
 
 
 @contextmanager
@@ -111,7 +132,7 @@ def _images_of(shard: Any, column: str, group: int) -> Any:
     return shard.read_row_group(group, [column], use_threads=False).flatten().column(0)
 
 
-def _index(file: Path, wanted: str | None) -> dict[str, Any]:
+def _index(file: Path, wanted: str | None, field: str | None) -> dict[str, Any]:
     with (
         _opened(file) as shard,
         file.open("rb") as stream,
@@ -136,26 +157,26 @@ def _index(file: Path, wanted: str | None) -> dict[str, Any]:
                 name = f"{file.name}, row {count}"
                 index.add(name, Blob(name, content), len(content), *((found,) if found >= 0 else (row, group)))
         labels = shard.read([label]).column(0).to_pylist()
-        splits = (
-            [SPLIT_NAMES.get(str(one).lower()) for one in shard.read(["split"]).column(0)] if "split" in names else []
-        )
+        splits = shard.read(["split"]).column(0).to_pylist() if "split" in names else []
+        split_names = dict(enumerate(_class_names(shard.schema_arrow.metadata, "split") or ()))
         return index.plain() | {
             "labels": labels,
-            "splits": splits,
-            "classes": _class_names(shard.schema_arrow.metadata, str(label)),
+            "splits": [str(split_names.get(one, one)) for one in splits],
+            "classes": _class_names(shard.schema_arrow.metadata, str(label), field),
         }
 
 
-def _class_names(metadata: dict[bytes, bytes] | None, column: str) -> list[str] | None:
+def _class_names(metadata: dict[bytes, bytes] | None, column: str, field: str | None = None) -> list[str] | None:
     """Those of the column's ClassLabel, which may lie inside a list or among an object's fields."""
     try:
         waiting = [json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]]
     except (KeyError, TypeError, ValueError):
         return None
+    keys = ("feature", *([field] if field else OBJECT_LABELS))
     for feature in waiting:
         if isinstance(feature, dict) and isinstance(feature.get("names"), list):
             return told_apart([class_name(str(name)) for name in feature["names"]])
-        inner = [feature.get(key) for key in ("feature", *OBJECT_LABELS)] if isinstance(feature, dict) else feature
+        inner = [feature[key] for key in keys if key in feature][:1] if isinstance(feature, dict) else feature
         waiting += inner if isinstance(inner, list) else []
     return None
 

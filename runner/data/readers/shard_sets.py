@@ -1,5 +1,6 @@
 """What WebDataset and Parquet share: finding a set's shards, and making splits from their labels."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,13 +19,23 @@ from runner.data.tags import TagSplit
 from runner.errors import Problem, UserError
 from runner.text import class_name
 
+_Parts = Mapping[str, tuple[Store, Sequence[Any]]]
+_OTHER_SPLIT_WORDS = {"dev": "val", "eval": "test", "evaluation": "test", "holdout": "test"}
+
+
+def split_in(name: str) -> str | None:
+    """Also by the further words that sets on the Hugging Face Hub use."""
+    words = re.findall(r"[a-z]+", name.lower())
+    return split_named_in(name) or next(filter(None, map(_OTHER_SPLIT_WORDS.get, words)), None)
+
 
 def shards_by_split(root: Path, suffixes: tuple[str, ...], problems: list[Problem]) -> dict[str, list[Path]]:
     """A shard's split is in its name, or else in its folder's."""
     top, names = (root, walk_files(root)) if root.is_dir() else (root.parent, [root.name] * root.exists())
     found: dict[str, list[Path]] = {}
     for name in (name for name in names if name.lower().endswith(suffixes)):
-        found.setdefault(split_named_in(Path(name).name) or split_of(name) or "", []).append(top / name)
+        split = split_named_in(Path(name).name) or split_of(name) or split_in(name)
+        found.setdefault(split or "", []).append(top / name)
     if not found:
         raise UserError(f"There is no {suffixes[0]} file in {root}.")
     return placed(found, root, problems, lambda files: (file.name for file in files))
@@ -49,10 +60,25 @@ def told_apart(names: list[str]) -> list[str]:
     return [name if uses[name] == 1 else f"{name} ({place})" for place, name in enumerate(names)]
 
 
-def labelled_source(
-    parts: Mapping[str, tuple[Store, Sequence[Any]]], names: list[str] | None, problems: list[Problem]
-) -> Source:
+def _without_vectors(parts: _Parts, names: list[str] | None) -> tuple[_Parts, list[str] | None]:
+    """Lists of 0 and 1 that all have one length hold a mark for each class. They become the marked places."""
+    lists = [label for _, labels in parts.values() for label in labels if isinstance(label, list) and label]
+    length = len(lists[0]) if lists else 0
+    if length < 2 or not all(len(own) == length and all(mark in (0, 1) for mark in own) for own in lists):
+        return parts, names
+    one_hot = all(sum(own) == 1 for own in lists)
+
+    def marked(label: Any) -> Any:
+        places = [place for place, mark in enumerate(label) if mark] if isinstance(label, list) else []
+        return next(iter(places), None) if one_hot else places
+
+    names = names if names and len(names) == length else list(map(str, range(length)))
+    return {split: (store, list(map(marked, labels))) for split, (store, labels) in parts.items()}, names
+
+
+def labelled_source(parts: _Parts, names: list[str] | None, problems: list[Problem]) -> Source:
     """A label is a name, a number, or a list of those. With `names`, a number is a place among them."""
+    parts, names = _without_vectors(parts, names)
     are_tags = any(isinstance(label, list) for _, labels in parts.values() for label in labels)
     known: dict[Any, str | None] = {}
 
