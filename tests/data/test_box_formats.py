@@ -184,6 +184,8 @@ def test_voc_difficult_objects_parts_and_rotation():
         (voc(thing(name=" ")), "object 1 has no <name>"),
         ({"a.json": '{"shapes": [{"label": "a", "points": [1, 2]}]}'}, "a.json, shape 1 has no list of points"),
         ({"a.csv": "file,label,x1,y1,x2,y2\na.jpg,cat,1,2,three,4"}, "line 2: a coordinate is 'three'"),
+        ({"a.csv": 'file,label,x1,y1,x2,y2\na.jpg,cat,"1,024",2,"1,500",4'}, "line 2: 1,024 could be 1024 or 1.024"),
+        ({"a.csv": "file,label,x,y,w,h\na.jpg,cat,.5,.5,.4,.4"}, "x and y could be a box's centre"),
         ({"a.csv": "file,label,x1,y1,x2,y2\na.jpg,,1,2,3,4"}, "line 2: a box has no label"),
         ({"metadata.jsonl": '{"file_name": "a.jpg", "objects": {"bbox": [[1, 2, 3, 4]], "category": []}}'}, "differ"),
     ],
@@ -215,6 +217,8 @@ def test_labelme_shapes_groups_and_an_embedded_image():
         "image;label;x;y;w;h\na.jpg;cat;10,0;10;20;20",
         "label_name,bbox_x,bbox_y,bbox_width,bbox_height,image_name,image_width,image_height\ncat,10,10,20,20,a.jpg,100,50",
         'image_id,bbox,class\na,"[10, 10, 20, 20]",cat',
+        "image,class,x_center,y_center,box_width,box_height,width,height\na.jpg,cat,20,20,20,20,100,50",
+        "image,class,x1,y1,x2,y2,x3,y3,x4,y4\na.jpg,cat,20,10,30,20,20,30,10,20",
         "path\tclass\tx_center\ty_center\twidth\theight\nC:\\old\\a.jpg\tcat\t0.2\t0.4\t0.2\t0.4",
     ],
 )
@@ -276,3 +280,35 @@ def test_classes_that_are_numbers_never_collapse_into_one():
     with pytest.raises(UserError, match="kind could be the label"):
         read(made({"a.csv": table.format("kind")}))
     assert "name no class" in said(read(made({"a.csv": table.format("score")})))
+
+
+@pytest.mark.parametrize(("angle", "unit"), [("90", "degrees"), ("-1.5707963", "radians")])
+def test_a_table_turns_a_box_about_its_centre(angle, unit):
+    source = read(made({"a.csv": f"image,class,cx,cy,w,h,angle\na.jpg,cat,50,25,40,10,{angle}"}))
+    assert only(source) == [("cat", 45, 5, 10, 40)] and f"angles in {unit}" in said(source)
+    source = read(made({"a.csv": f"image,class,xmin,ymin,w,h,angle\na.jpg,cat,50,25,40,10,{angle}"}))
+    assert only(source) == [("cat", 50, 25, 40, 10)] and "are not used" in said(source)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.csv": f"file,label,x1,y1,x2,y2\na.jpg,{BOX}", "val.csv": f"file,label,x1,y1,x2,y2\nb.jpg,{BOX}"},
+        {"a.csv": f"file,label,x1,y1,x2,y2,is_valid\na.jpg,{BOX},False\nb.jpg,{BOX},True"},
+    ],
+)
+def test_a_table_takes_its_validation_images_from_the_training_folder(files):
+    found = boxes_of(read(made(files, "train_images/a.jpg", "train_images/b.jpg")))
+    assert {split: list(images) for split, images in found.items()} == {"train": ["a.jpg"], "val": ["b.jpg"]}
+
+
+@pytest.mark.parametrize("names", ["ID, passport, receipt", "decoy, target, tree"])
+def test_every_column_of_roboflows_table_is_a_class(names):
+    made(
+        {"_classes.csv": f"filename, {names}\na.jpg, 1, 0, 0\nb.jpg, 0, 1, 0\nc.jpg, 0, 0, 1"},
+        "a.jpg",
+        "b.jpg",
+        "c.jpg",
+    )
+    split = read(SET, detecting=False).splits["train"]
+    assert [split.classes[label] for label in split.labels()] == names.split(", ")

@@ -9,30 +9,24 @@ from typing import Any
 
 from runner.data.listing import Finder, entries, is_image_name
 from runner.data.readers import parquet
+from runner.data.readers.box_columns import box_columns, boxes_in, in_shares, upright
 from runner.data.readers.boxes import Labelled, Record, an_object, as_source, measured, number
-from runner.data.readers.sheet import FILE_HEADERS, MAX_TABLE_BYTES, NOT_A_LABEL, plain, rows_under, whole_number
+from runner.data.readers.sheet import (
+    FILE_HEADERS,
+    MAX_TABLE_BYTES,
+    NOT_A_LABEL,
+    SPLIT_HEADERS,
+    plain,
+    rows_under,
+    split_from,
+    split_words,
+    whole_number,
+)
 from runner.data.readers.survey import Survey, split_of, start_of
 from runner.data.splits import SPLIT_NAMES, Source, split_named_in
 from runner.errors import UserError, some
 from runner.text import class_name, read_text
 
-# The names of a box's columns, in order of preference, and what they hold.
-_BOXES = {
-    "xmin ymin xmax ymax": "xyxy",
-    "x1 y1 x2 y2": "xyxy",
-    "x0 y0 x1 y1": "xyxy",
-    "left top right bottom": "xyxy",
-    "bboxx1 bboxy1 bboxx2 bboxy2": "xyxy",
-    "bboxx bboxy bboxwidth bboxheight": "xywh",
-    "bboxx bboxy bboxw bboxh": "xywh",
-    **{f"{xy} {wh}": "xywh" for wh in ("w h", "width height") for xy in ("x y", "xmin ymin", "left top")},
-    **{
-        f"{xy} {wh}": "centre"
-        for wh in ("w h", "width height")
-        for xy in ("xcenter ycenter", "cx cy", "centerx centery")
-    },
-    "bbox": "list",
-}
 _UNNAMED = "object"
 _NO_LABEL = re.compile(r"source|area|score|conf(idence)?|iscrowd|difficult|truncated|occluded|(unnamed)?0?|index|.*id")
 _LABELS = [
@@ -61,7 +55,7 @@ def holds_boxes(file: Path) -> bool:
     if file.suffix.lower() == ".jsonl":
         return b'"bbox' in start_of(file)
     lines = start_of(file).decode(errors="ignore").splitlines()[:30]
-    return any(_box_columns(re.split(r"[,;\t|]", line)) for line in lines)
+    return any(box_columns(re.split(r"[,;\t|]", line)) for line in lines)
 
 
 def box_table(
@@ -82,13 +76,13 @@ def box_table(
             f"{root} has several tables of boxes: {some(tables)}. Give one as data.root, or name them by split."
         )
     found = Labelled()
-    for table, split in splits.items():
+    for table, split in sorted(splits.items(), key=lambda pair: pair[1] != "train"):
         in_its_folder = not images and bool(split_of(table.relative_to(top)))
         finder = Finder(Path(images) if images else table.parent if in_its_folder else top)
         if table.suffix.lower() == ".jsonl":
             rows = _from_lines(table, label_column, box_format)
         else:
-            rows = _from_table(table, file_column, label_column, box_format)
+            rows = _from_table(table, file_column, label_column, box_format, found)
         _add(found, table, rows, split, finder, top, in_its_folder)
     return as_source(found, top, iou_type)
 
@@ -101,14 +95,18 @@ def _add(
 ) -> None:
     by_image: dict[str, _Row] = {}
     located: dict[str, str | None] = {}
+    taken = {top / image["file_name"] for images in found.images.values() for image in images}
     for row in rows:
         if row[0] not in located:
             own = [f"{folder}/{row[0]}" for folder, name in SPLIT_NAMES.items() if name == (row[1] or split)]
             image = next((name for name in own if (finder.root / name).is_file()), None) or finder.find(row[0])
-            is_another_splits = (
-                image and not split_of(row[0]) and len({split_of(image), row[1] or split or None} - {None}) > 1
+            is_namesake = (  # of an image that is missing here
+                image
+                and not (row[1] or split_of(row[0]))
+                and len({split_of(image), split or None} - {None}) > 1
+                and (split == "train" or finder.root / image in taken)
             )
-            located[row[0]] = None if is_another_splits and not row[1] else image
+            located[row[0]] = None if is_namesake else image
         if (image := located[row[0]]) is None:
             continue
         first = by_image.setdefault(image, row)
@@ -130,12 +128,10 @@ def _add(
             found.note("image(s) have no row, and are left out", *unlisted)
     every = [one for *_, objects in by_image.values() for one in objects]
     _note_unnamed(found, {one["label"] for one in every}, table)
-    in_shares = (
-        bool(every) and max(max(one["bbox"]) for one in every) <= 1.01 and any(v % 1 for o in every for v in o["bbox"])
-    )
+    are_shares = in_shares([one["bbox"] for one in every])
     for image, (_, own_split, size, objects) in by_image.items():
         file = finder.root / image
-        for one in objects if in_shares else ():
+        for one in objects if are_shares else ():
             size = size if all(size) else measured(file)
             one["bbox"] = [value * size[index % 2] for index, value in enumerate(one["bbox"])]
         found.add(
@@ -151,27 +147,22 @@ def _note_unnamed(found: Labelled, labels: set[str], table: Path) -> None:
         found.note(f"table(s) name no class, so every box is an {_UNNAMED!r}", table.name)
 
 
-def _box_columns(header: list[str]) -> tuple[list[int], str] | None:
-    names = [plain(cell) for cell in header]
-    found = next((wanted for wanted in _BOXES if set(wanted.split()) <= set(names)), None)
-    return ([names.index(name) for name in found.split()], _BOXES[found]) if found and len(names) > 1 else None
-
-
-def _from_table(table: Path, file_column: str | None, label_column: str | None, box_format: str) -> Iterator[_Row]:
-    header, lines = rows_under(table, lambda cells: bool(_box_columns(cells)))
-    box, form = _box_columns(header) or ([], "")
-    names = [plain(cell) if index not in box else "" for index, cell in enumerate(header)]
+def _from_table(
+    table: Path, file_column: str | None, label_column: str | None, box_format: str, found: Labelled
+) -> Iterator[_Row]:
+    header, lines = rows_under(table, lambda cells: bool(box_columns(cells)))
+    box = box_columns(header)
+    assert box
+    names = [plain(cell) if index not in (*box.places, box.angle) else "" for index, cell in enumerate(header)]
 
     def column(options: list[str], *taken: int | None) -> int | None:
         return next((names.index(name) for name in options if name in names and names.index(name) not in taken), None)
 
     file = column([plain(file_column)] if file_column else FILE_HEADERS)
     label = column([plain(label_column)] if label_column else _LABELS, file)
-    split = column(["split", "subset", "partition"])
-    if split is None and (perhaps := column(["set", "dataset", "phase"])) is not None:
-        split = (
-            perhaps if any("".join(cells[perhaps : perhaps + 1]).lower() in SPLIT_NAMES for _, cells in lines) else None
-        )
+    split = column(SPLIT_HEADERS)
+    splits = {} if split is None else split_words(table, header, split, lines)
+    split = split if splits else None
     sides = [column([f"{start}{side}" for start in ("image", "img", "")]) for side in ("width", "height")]
     if label is None and not label_column:  # the one column that is left, if it holds words
         left = [i for i, name in enumerate(names) if i not in (file, split, *sides) and not _NO_LABEL.fullmatch(name)]
@@ -183,37 +174,28 @@ def _from_table(table: Path, file_column: str | None, label_column: str | None, 
         if place is None and wanted:
             raise UserError(f"{table} has no {role} column among {some(header, 12)}. Set data.{role}_column.")
     for line, cells in lines:
-        where = f"{table}, line {line}"
         if any(cells[len(header) :]):
             raise UserError(
-                f"{where} has more cells than the header. Put quotes around a cell that holds the separator."
+                f"{table}, line {line} has more cells than the header. Put quotes around a cell that holds the "
+                "separator."
             )
+    boxes = boxes_in(table, header, lines, box, box_format, found)
+    for line, cells in lines:
+        where = f"{table}, line {line}"
         cell = dict(enumerate(cells))
         if not cell.get(file or 0):
             raise UserError(f"{where} has no file name.")
-        if split is not None and cell.get(split, "").lower() not in SPLIT_NAMES:
-            raise UserError(f"{where}: the split is {cell.get(split)!r}, but must be train, val or test.")
-        written = [cell.get(index, "") for index in box]
-        objects = []
-        if not all(NOT_A_LABEL.fullmatch(value.strip("[]")) for value in written):  # or it is an image with no object
-            name = _UNNAMED if label is None else cell.get(label, "")
-            values = re.split(r"[,\s]+", written[0].strip("[]() ")) if form == "list" else written
-            objects.append(
-                _object(f"{table.name}, line {line}", where, name, values, box_format if form == "list" else form)
-            )
+        own_split = "" if split is None else split_from(cell.get(split, ""), splits, where)
+        name = _UNNAMED if label is None else cell.get(label, "")
+        objects = [_object(f"{table.name}, line {line}", where, name, boxes[line])] if line in boxes else []
         width, height = (0 if side is None else number(cell.get(side) or 0, where, header[side]) for side in sides)
-        yield cell[file or 0], "" if split is None else SPLIT_NAMES[cell[split].lower()], (width, height), objects
+        yield cell[file or 0], own_split, (width, height), objects
 
 
-def _object(place: str, where: str, label: object, values: Any, form: str) -> Record:
+def _object(place: str, where: str, label: object, box: list[float]) -> Record:
     if label is None or NOT_A_LABEL.fullmatch(name := whole_number(class_name(str(label)))):
         raise UserError(f"{where}: a box has no label.")
-    if not isinstance(values, list) or len(values) != 4:
-        raise UserError(f"{where}: a box must be four numbers, not {str(values)[:60]}.")
-    x, y, third, fourth = box = [number(value, where, "a coordinate") for value in values]
-    if form == "xyxy":
-        box = [x, y, third - x, fourth - y]
-    return an_object(place, name, [x - third / 2, y - fourth / 2, third, fourth] if form == "centre" else box)
+    return an_object(place, name, box)
 
 
 def _listed(
@@ -236,10 +218,8 @@ def _listed(
             if not 0 <= label < len(names):
                 raise UserError(f"{where} has the class {label}, but the names go from 0 to {len(names) - 1}.")
             label = names[label]
-        found.append(
-            _object(place, where, label, one.get("bbox", one.get("bboxes")), box_format)
-            | {"iscrowd": one.get("iscrowd", 0)}
-        )
+        box = upright(one.get("bbox", one.get("bboxes")), box_format, where)
+        found.append(_object(place, where, label, box) | {"iscrowd": one.get("iscrowd", 0)})
     return found
 
 

@@ -70,7 +70,7 @@ def read_splits(
             folders = sorted({str(file.parent) for file in files})
             raise UserError(f"{root} holds several sets: {some(folders)}. Give one of them as data.root.")
         series = {match.groups() for file in files if (match := re.fullmatch(r"(.*?)\d+-of-(\d+).*", file.name))}
-        if len(series) > len(dict(series)):
+        if len(series) > len({stem for stem, _ in series}):
             raise UserError(f"{root} has two versions of its {split} files: {some(files, 6)}. Remove the older one.")
         if numbers and len(numbers) < int(numbers[0][1]):
             problems.append(

@@ -25,6 +25,7 @@ _HEADERS = {
     "group": ("", ""),  # only if it is named
 }
 FILE_HEADERS = " ".join(_HEADERS["file"]).split()
+SPLIT_HEADERS = " ".join(_HEADERS["split"]).split()
 _TAG_HEADERS = ("tags", "tag", "attributes", "findings", "findinglabels")  # these count if there is no label column
 _MARKS = {"1": True, "true": True, "yes": True, "x": True, "0": False, "false": False, "no": False}
 _COUNTER = re.compile(r"(?i:(^|[\W_])k?(id|index|fold))$|[a-z](I[Dd]|Index|Fold)$")  # patient_id, but not covid
@@ -60,20 +61,12 @@ def read_sheet(table: Path, default_split: str, wanted: dict[str, str | None]) -
     lines, start, columns, one_hot = _parse(table, wanted)
     header = lines[start - 1][1] if start else None
     width = max(index for index, cell in enumerate(header or lines[0][1]) if cell) + 1
-    splits = SPLIT_NAMES
-    if header and "split" in columns:
-        values = [cells[columns["split"]].lower() for _, cells in lines[start:] if len(cells) > columns["split"]]
-        name = plain(header[columns["split"]])
-        if name == "isvalid":
-            splits = _IS_VALID
-            if sum(splits.get(value) == "val" for value in values) > len(values) / 2:
-                raise UserError(
-                    f"{table}: {header[columns['split']]} is true for most rows, so it may not mark the validation "
-                    "split. Use a column named split, or rename this one."
-                )
-        elif not wanted["split"] and name not in _HEADERS["split"][0].split() and not splits.keys() & set(values):
-            del columns["split"]  # such as a column "dataset" that says where each image came from
     body = _body(lines, start)
+    splits = (
+        split_words(table, header, columns["split"], body, bool(wanted["split"]))
+        if header and "split" in columns
+        else {}
+    )
     marks = _marks(table, body, one_hot)
     rows = []
     for (number, cells), marked in zip(body, marks, strict=True):
@@ -87,16 +80,33 @@ def read_sheet(table: Path, default_split: str, wanted: dict[str, str | None]) -
         )
         if not file:
             raise UserError(f"{place} has no file name.")
-        if "split" in columns and split.lower() not in splits:
-            allowed = "true or false" if splits is _IS_VALID else "train, val or test"
-            raise UserError(f"{place}: the split is {split!r}, but must be {allowed}.")
-        split = splits[split.lower()] if "split" in columns else default_split
+        split = split_from(split, splits, place) if splits else default_split
         if "group" in columns and NOT_A_LABEL.fullmatch(group):
             raise UserError(f"{place}: {file} has no {wanted['group']}, which data.group_column names.")
         rows.append(Row(place, file, whole_number(class_name(label)), split, whole_number(class_name(group)), marked))
     if not rows:
         raise UserError(f"{table} has a header but no rows.")
     return Sheet(rows, list(one_hot), bool(header and "label" in columns and plain(header[columns["label"]]) == "tags"))
+
+
+def split_words(table: Path, header: list[str], column: int, body: Lines, chosen: bool = False) -> dict[str, str]:
+    """What the words of a split column stand for. Empty if it is none, such as a `dataset` that names sources."""
+    values, name = [cells[column].lower() for _, cells in body if len(cells) > column], plain(header[column])
+    if name != "isvalid":
+        return SPLIT_NAMES if chosen or name in _HEADERS["split"][0].split() or SPLIT_NAMES.keys() & set(values) else {}
+    if sum(_IS_VALID.get(value) == "val" for value in values) > len(values) / 2:
+        raise UserError(
+            f"{table}: {header[column]} is true for most rows, so it may not mark the validation split. Use a column "
+            "named split, or rename this one."
+        )
+    return _IS_VALID
+
+
+def split_from(cell: str, words: dict[str, str], place: str) -> str:
+    if cell.lower() not in words:
+        allowed = "true or false" if words is _IS_VALID else "train, val or test"
+        raise UserError(f"{place}: the split is {cell!r}, but must be {allowed}.")
+    return words[cell.lower()]
 
 
 def whole_number(cell: str) -> str:
@@ -157,6 +167,15 @@ def _one_hot(lines: Lines, index: int, columns: dict[str, int], listed: str | No
     return classes if len(classes) > 1 else {}
 
 
+def _roboflows_classes(lines: Lines) -> dict[str, int]:
+    """There every column after the file's is a class, also one that is called ID or target."""
+    names = [class_name(name) for name in lines[0][1][1:]] if lines else []
+    marked = all(len(cells) == len(names) + 1 and {"0", "1"} >= set(cells[1:]) for _, cells in lines[1:])
+    if marked and len(set(names) - {""}) == len(names) > 1 and plain(lines[0][1][0]) == "filename":
+        return {name: column for column, name in enumerate(names, 1)}
+    return {}
+
+
 def rows_under(table: Path, is_header: Callable[[list[str]], bool]) -> tuple[list[str], Lines]:
     """The first row that is a header, with whichever separator, and the rows below it."""
     text, readings = _readings(table)
@@ -185,6 +204,9 @@ def _readings(table: Path) -> tuple[str, dict[str, Lines]]:
 def _parse(table: Path, wanted: dict[str, str | None]) -> tuple[Lines, int, dict[str, int], dict[str, int]]:
     """The rows, the index of the first with data, each role's column, and in a one-hot table each class's."""
     text, readings = _readings(table)
+    for separator, lines in readings.items() if table.name == "_classes.csv" and not any(wanted.values()) else ():
+        if classes := _roboflows_classes(lines):
+            return _cells(text, separator, table), 1, {"file": 0}, classes
     for separator, lines in readings.items():
         for index, (number, cells) in enumerate(lines[:_HEADER_ROWS]):
             if "label" in (columns := _columns(cells, wanted, f"{table}, line {number}")):
