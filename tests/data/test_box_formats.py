@@ -312,3 +312,38 @@ def test_every_column_of_roboflows_table_is_a_class(names):
     )
     split = read(SET, detecting=False).splits["train"]
     assert [split.classes[label] for label in split.labels()] == names.split(", ")
+
+
+@pytest.mark.parametrize("also", [{}, {"one/a.xml": XML}])
+def test_a_label_whose_image_is_lost_takes_no_namesake(also):
+    source = read(made({"two/a.xml": XML, "two/b.xml": XML} | also, "one/a.jpg", "two/b.jpg"))
+    split = source.splits["train"]
+    assert list(map(split.name, range(len(split)))) == ["one/a.jpg"] * len(also) + ["two/b.jpg"]
+    assert "have no image, and are left out: two/a.xml" in said(source)
+
+
+def test_an_image_that_arrives_outside_the_root_is_noticed():
+    shapes = [{"label": "cat", "shape_type": "rectangle", "points": [[1, 2], [11, 14]]}]
+    made({f"ann/{n}.json": json.dumps({"shapes": shapes, "imagePath": f"../img/{n}.jpg"}) for n in "ab"}, "img/a.jpg")
+    assert len(read("set/ann").splits["train"]) == 1
+    picture("set/img/b.jpg")
+    assert len(read("set/ann").splits["train"]) == 2
+
+
+def test_a_yaml_that_is_at_home_may_lead_to_another_set():
+    write_files({"other/valid/labels/c.txt": LINE, "set/valid/labels/b.txt": LINE})
+    picture("other/valid/images/c.jpg")
+    files = {"data.yaml": "train: train/images\nval: ../other/valid/images\nnames: [a]", "train/labels/a.txt": LINE}
+    source = read(made(files, "train/images/a.jpg", "valid/images/b.jpg"))
+    assert list(boxes_of(source)["val"]) == ["c.jpg"] and "are followed" in said(source)
+
+
+def test_a_missing_split_never_shrinks_to_the_folder_of_all():
+    files = {"data.yaml": "train: images/train\nval: images/val\ntest: ../test/images\nnames: [a]"}
+    source = read(made(files | {"labels/train/a.txt": LINE}, "images/train/a.jpg", "images/val/b.jpg"))
+    assert list(source.splits) == ["train", "val"] and "named but not there" in said(source)
+
+
+def test_a_yaml_with_no_paths_still_gives_names_and_poses():
+    files = {"data.yaml": "names: [cat]\nkpt_shape: [2, 2]", "labels/a.txt": f"{LINE} .1 .1 .9 .9"}
+    assert only(read(made(files))) == [("cat", 40, 20, 20, 10)]

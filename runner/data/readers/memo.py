@@ -15,7 +15,13 @@ from runner.storage.files import write_atomically
 from runner.storage.provenance import code_fingerprint
 
 
-def remembered(name: object, files: Iterable[str | Path], read: Callable[[], Any], options: str = "") -> Any:
+def remembered(
+    name: object,
+    files: Iterable[str | Path],
+    read: Callable[[], Any],
+    options: str = "",
+    keep: Callable[[], bool] = lambda: True,
+) -> Any:
     """What `read` gives: plain lists, dicts and bytes. Each `name` has one file, which holds the last reading."""
     hashed = hashlib.sha256((code_fingerprint([]) + options).encode(errors="backslashreplace"))
     for file in files:
@@ -31,6 +37,8 @@ def remembered(name: object, files: Iterable[str | Path], read: Callable[[], Any
             return msgspec.msgpack.decode(saved[64:])
     with collector_paused():
         result = read()
+    if not keep():
+        return result
     with suppress(OSError, UnicodeError):  # it only saves time
         content = msgspec.msgpack.encode(result)
         memo.parent.mkdir(parents=True, exist_ok=True)

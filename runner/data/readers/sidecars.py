@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from pathlib import Path
 
 from runner.data.listing import Finder, is_image_name, walk_files
@@ -26,15 +27,11 @@ class Sidecars:
         for name in filter(is_image_name, self.files):
             self._images.setdefault(os.path.splitext(name)[0].casefold(), []).append(name)
         self._owners: dict[str, str] = {}
+        self._looked_outside = False  # where a new image would go unnoticed by a cached reading
 
     def image_of(self, label: str, written: str) -> str | None:
         """The image with the label file's own name comes first: files get renamed, and their content stays."""
-        stem, written = os.path.splitext(label)[0], written.strip().replace("\\", "/")
-        mirrors = (
-            _LABEL_FOLDER.sub(rf"\1{folder}", stem)
-            for folder in ("jpegimages", "images", "image", "imgs", "img", "data")
-        )
-        twins = next(filter(None, (self._images.get(one.casefold()) for one in (stem, *mirrors))), [])
+        written, twins = written.strip().replace("\\", "/"), self._twins(label)
         if len(twins) > 1:
             twins = [name for name in twins if name.endswith(os.path.splitext(written)[1])]
         beside = os.path.normpath(os.path.join(os.path.dirname(label), written))
@@ -43,11 +40,39 @@ class Sidecars:
         elif written and beside in self._images.get(os.path.splitext(beside)[0].casefold(), ()):
             image = beside
         else:
-            image = self._finder.find(os.path.basename(stem)) or (written and self._finder.find(written)) or ""
-            image = "" if len({split_of(label), split_of(image)} - {None}) > 1 else image  # another split's namesake
+            self._looked_outside |= os.path.isabs(written) or beside.startswith("..")
+            image = self._searched(label, written)
         if image and (owner := self._owners.setdefault(image, label)) != label:
             raise UserError(f"In {self.root}, {owner} and {label} are both for {image}. Remove one, or add its image.")
         return image or None
+
+    def _twins(self, label: str) -> list[str]:
+        """The images of its name that lie beside it, or in the folder of images that mirrors its own."""
+        stem = os.path.splitext(label)[0]
+        mirrors = (
+            _LABEL_FOLDER.sub(rf"\1{folder}", stem)
+            for folder in ("jpegimages", "images", "image", "imgs", "img", "data")
+        )
+        return next(filter(None, (self._images.get(one.casefold()) for one in (stem, *mirrors))), [])
+
+    @cached_property
+    def _paired_folders(self) -> dict[str, set[str]]:
+        """For each folder of images, the folders of labels that have twins in it."""
+        paired: dict[str, set[str]] = {}
+        for label in self.labels:
+            for image in self._twins(label):
+                paired.setdefault(os.path.dirname(image), set()).add(os.path.dirname(label))
+        return paired
+
+    def _searched(self, label: str, written: str) -> str:
+        """Anywhere in the set, but never a namesake that belongs to another split or another folder of labels."""
+        stem, folder = os.path.splitext(os.path.basename(label))[0], os.path.dirname(label)
+        image = self._finder.find(stem) or (written and self._finder.find(written)) or ""
+        owners = self._paired_folders.get(os.path.dirname(image), set())
+        is_paired = bool(owners) or any(folder in own for own in self._paired_folders.values())
+        if (is_paired and folder not in owners) or len({split_of(label), split_of(image)} - {None}) > 1:
+            return ""
+        return image
 
     def read(self, kind: object, read: Callable[[Labelled], None], also: Iterable[str] = ()) -> Labelled:
         def reading() -> object:
@@ -58,4 +83,6 @@ class Sidecars:
             return vars(found)
 
         watched = (os.path.join(self.root, name) for name in (*self.labels, *also))
-        return Labelled(**remembered((kind, str(self.root)), watched, reading, repr(self.files)))
+        return Labelled(
+            **remembered((kind, str(self.root)), watched, reading, repr(self.files), lambda: not self._looked_outside)
+        )

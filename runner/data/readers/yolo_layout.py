@@ -12,7 +12,7 @@ from runner.config.source import MAX_CONFIG_BYTES
 from runner.data.listing import Finder, is_image_name, walk_files
 from runner.data.readers.boxes import Labelled
 from runner.data.readers.survey import Survey, split_of, start_of
-from runner.data.splits import SPLIT_NAMES
+from runner.data.splits import SPLIT_NAMES, split_named_in
 from runner.errors import UserError, some
 from runner.text import class_name, read_text
 
@@ -60,6 +60,12 @@ def layout_of(root: Path, found: Labelled) -> Layout:
     else:
         for name in filter(is_image_name, walk_files(root)):
             layout.images.setdefault(split_of(name) or "", []).append(name)
+    if not described:  # a YAML may name the classes and leave the splits to the folders
+        named = [f for f in survey.files(".yaml", ".yml") if re.search(rb"(?m)^\W{0,3}names\W*:", start_of(f, 2**16))]
+        if len({file.read_bytes() for file in named}) > 1:
+            raise UserError(f"These lists of classes disagree: {some(named)}. Keep one.")
+        for file in named[:1]:
+            _classes(_settings(file), file, layout)
     if layout.classes is None and (lists := survey.files(*NAME_FILES)):
         options = {tuple(_names_in(file)) for file in lists}
         if len(options) > 1:
@@ -72,9 +78,7 @@ def _is_list(file: Path) -> bool:
     return file.stem.lower() in SPLIT_NAMES and bool(re.search(rb"(?i)\.(jpe?g|png|bmp|webp|tiff?)\b", start_of(file)))
 
 
-def _follow(file: Path, layout: Layout, found: Labelled) -> None:
-    """Only paths and names are taken from it: a `download` is never run."""
-    settings = _settings(file)
+def _classes(settings: dict[str, Any], file: Path, layout: Layout) -> None:
     names = settings.get("names")
     if isinstance(names, str) and (listed := _located(names, [file.parent, layout.root])) and listed.is_file():
         names = _names_in(listed)
@@ -89,27 +93,46 @@ def _follow(file: Path, layout: Layout, found: Labelled) -> None:
             raise UserError(f"{file} says that there are {count} classes, but names {len(names)}. Mend one of the two.")
     _poses(settings, file, layout)
 
+
+def _follow(file: Path, layout: Layout, found: Labelled) -> None:
+    """Only paths and names are taken from it: a `download` is never run."""
+    settings = _settings(file)
+    _classes(settings, file, layout)
     home = settings.get("path") if isinstance(settings.get("path"), str) else ""
     elsewhere = [file.parent / os.path.expanduser(str(home).replace("\\", "/")), file.parent]
+    near = [*(base for base in elsewhere if Path(os.path.normpath(base)).is_relative_to(layout.root)), layout.root]
+    paths = {
+        (key, written): _located(written, [], elsewhere)
+        for key, places in settings.items()
+        for written in (places if isinstance(places, list) else [places])
+        if key in SPLIT_NAMES and isinstance(written, str) and written not in ("", "null", "~")
+    }
+    # Paths of which none leads into the set were written elsewhere, and may well lead to the set that it is a copy of.
+    is_at_home = any(place and place.is_relative_to(layout.root) for place in paths.values())
     leads_to: dict[Path, str] = {}
-    for key, places in settings.items():
-        for written in (places if isinstance(places, list) else [places]) if key in SPLIT_NAMES else ():
-            if not isinstance(written, str) or written in ("", "null", "~"):
-                continue
-            # In the folder first: Roboflow's ../train/images may well exist, in the set that lies beside this one.
-            own = [base for base in elsewhere if Path(os.path.normpath(base)).is_relative_to(layout.root)]
-            place = _located(written, [*own, layout.root], elsewhere)
-            if place is None and SPLIT_NAMES[key] == "train":
-                raise UserError(f"{file}: {key} is {written!r}, but there is no such folder or list in {layout.root}.")
-            if place is None:
-                found.note("split(s) are named but not there", f"{file.name}: {key}: {written}")
-            elif _parts(leads_to.setdefault(place, written)) != _parts(written):
-                raise UserError(f"{file}: {leads_to[place]!r} and {written!r} both lead to {place}. Mend the paths.")
-            else:
-                as_written = _located(written, [], elsewhere)
-                if as_written and as_written != place and os.path.isabs(written):
-                    found.note("path(s) lead out of the set, and its own folder of that name is read", written)
-                layout.images.setdefault(SPLIT_NAMES[key], []).extend(_images_at(place, layout.root, elsewhere, found))
+    for (key, written), as_written in paths.items():
+        split = SPLIT_NAMES[key]
+        place = as_written if as_written and is_at_home else _located(written, near, elsewhere)
+        if place and place != as_written and _lost_its_split(split, written, os.path.relpath(place, layout.root)):
+            place = as_written
+        if place is None and split == "train":
+            raise UserError(f"{file}: {key} is {written!r}, but there is no such folder or list in {layout.root}.")
+        if place is None:
+            found.note("split(s) are named but not there", f"{file.name}: {key}: {written}")
+            continue
+        if _parts(leads_to.setdefault(place, written)) != _parts(written):
+            raise UserError(f"{file}: {leads_to[place]!r} and {written!r} both lead to {place}. Mend the paths.")
+        if as_written and as_written != place:
+            found.note("path(s) lead out of the set, and its own folder of that name is read", as_written)
+        elif is_at_home and not place.is_relative_to(layout.root):
+            found.note("path(s) lead out of the set, and are followed", place)
+        layout.images.setdefault(split, []).extend(_images_at(place, layout.root, elsewhere, found))
+
+
+def _lost_its_split(split: str, written: str, found: str) -> bool:
+    """images/ is an end of ../test/images, but holds the other splits."""
+    named = [split in map(split_named_in, _parts(path)) for path in (written, found)]
+    return split != "train" and named == [True, False]
 
 
 def _settings(file: Path) -> dict[str, Any]:
