@@ -13,7 +13,7 @@ import numpy as np
 from runner.analysis.rounds import Decision, Finding, Rule, judge
 from runner.analysis.statistics import Sample, group_effects
 from runner.coco.subsets import ClassMatches, average_precisions
-from runner.training.jackknife import leaving_out_groups
+from runner.training.jackknife import group_numbers
 
 LOOKS = (5, 10, 20)
 MARGIN = 1.5  # in standard deviations of a run
@@ -88,7 +88,8 @@ def rare_bad_runs(random: Random, arm: int) -> float:
 @cache
 def _subsets(images: int) -> np.ndarray:
     """All images, and then the jackknife's subsets."""
-    return np.vstack([np.ones(images, dtype=bool), leaving_out_groups(images)])
+    numbers = group_numbers(images)
+    return numbers != np.arange(-1, numbers.max() + 1)[:, None]
 
 
 def _skills(count: int, random: Random) -> np.ndarray:

@@ -94,6 +94,9 @@ def _of_the_method(c: Comparison, records: list[Record]) -> Iterator[str]:
     is_multilabel = any("val/mAP" in record.summary.get("metrics", {}) for record in records)
     if is_multilabel and c.measure.split == "val" and c.measure.metric.endswith("_f1"):
         yield "Validation F1 is too high, since its thresholds are chosen on the same images. val/mAP needs none."
+    by_class = "AP" in c.measure.metric or "AR" in c.measure.metric or (is_multilabel and "macro" in c.measure.metric)
+    if by_class and c.measure.split == "val" and any(get(r.meta, "data.classes_not_in_fold") for r in records):
+        yield "Some folds lack a class, so the mean of their scores counts rare classes too little. Use fewer folds."
     if c.measure.split == "test":
         yield "Choosing between arms by a test metric uses up the test split."
     if c.decision.finding is Finding.EQUIVALENT and c.is_share and c.rule.margin:

@@ -1,5 +1,6 @@
 """Which number stands for a run, and an arm's runs as a sample."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from runner.analysis.runs import Record
 from runner.analysis.statistics import Sample, group_effects, pooled_effects
+from runner.class_means import class_means
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
 from runner.metrics import is_finite, natural_mode
@@ -135,6 +137,9 @@ def sample_of(records: Sequence[Record], measure: Measure, worst: float, folds: 
             groups[seed] = (
                 pooled_effects(effects, sizes) if len({key for _, key in images}) > 1 else np.mean(effects, axis=0)
             )
+        if exact := _from_answers([run for runs in own.values() for run in runs], measure, averaged):
+            scores[seed] = exact[0]
+            groups |= {seed: exact[1]} if seed in groups else {}
     count = image_count(records, measure)
     return Sample(
         scores,
@@ -143,6 +148,26 @@ def sample_of(records: Sequence[Record], measure: Measure, worst: float, folds: 
         1 / count if count and measure.metric.endswith(("top1", "top5")) else 0.0,  # an accuracy moves by one image
         frozenset(r.seed for r in records if r.status == Status.DIVERGED and r.seed in by_seed),
     )
+
+
+def _from_answers(runs: list[Record], measure: Measure, averaged: bool) -> tuple[float, np.ndarray] | None:
+    """A mean over classes on all of one seed's folds together, with its groups' effects. A fold may lack a class."""
+    if len(runs) < 2 or len({run.fold for run in runs}) < len(runs):
+        return None
+    folds, start = [], 0
+    for run in runs:
+        prefix, _, name = measure.name_in(run, averaged).partition("/")
+        saved, own = run.jackknife.get(measure.step_of(run), {}).get(f"{prefix}/answers"), measure.of(run, averaged)
+        if not saved or own is None:
+            return None
+        labels, predicted, numbers = np.array(saved)
+        if not math.isclose(class_means(labels, predicted).get(name, math.nan), own):
+            return None  # another metric, or a subclass's own
+        folds.append([labels, predicted, start + numbers])
+        start += numbers.max() + 1
+    labels, predicted, numbers = np.concatenate(folds, axis=1)
+    whole, *left_out = (class_means(labels[numbers != n], predicted[numbers != n])[name] for n in range(-1, start))
+    return whole, group_effects(left_out)
 
 
 def image_count(records: Sequence[Record], measure: Measure) -> int | None:

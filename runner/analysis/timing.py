@@ -74,6 +74,8 @@ def time_to_reach(comparison: Comparison, arm: Arm) -> Reach | None:
     measure, reference = comparison.measure, comparison.reference.sample
     if measure.split != "val" or not reference.scores or not arm.finished:
         return None
+    if len({record.fold for record in arm.finished}) > 1:  # one fold's score is not comparable with that of all
+        return None
     averaged, times = measure.prefers_average(arm.records), []
     for record in arm.finished:
         name, seconds, step = measure.name_in(record, averaged), 0.0, 0

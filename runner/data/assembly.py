@@ -56,7 +56,11 @@ class Data:
             "images": images,
             "classes": len(self.classes),
             "skipped_images": self.skipped,
-        } | ({"folds": self.folds} if self.folds else {})
+        } | ({"folds": self.folds, "classes_not_in_fold": self._classes_not_in_fold()} if self.folds else {})
+
+    def _classes_not_in_fold(self) -> int:
+        train, val = self.splits["train"], self.splits["val"]
+        return int(((train.class_counts() > 0) & (val.class_counts() == 0)).sum()) if train.label_kind else 0
 
     def log_problems(self) -> None:
         for problem in self.problems:

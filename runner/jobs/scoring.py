@@ -12,10 +12,10 @@ from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_we
 from runner.storage.directory import RunDirectory
 from runner.storage.mistakes import Mistake
 from runner.tasks.review import as_jpeg
-from runner.tasks.shipped import review_by
+from runner.tasks.shipped import ShippedTask, review_by
 from runner.tasks.task import Task
 from runner.training.evaluation import evaluate
-from runner.training.jackknife import jackknife
+from runner.training.jackknife import group_numbers, jackknife
 from runner.training.recorder import Recorder
 from runner.training.stopping import Stopper
 
@@ -81,18 +81,21 @@ class Scorer:
             if review and (image := split.picture(index, 640)) is not None:
                 yield split.name(index), "; ".join(review.caption(index)), as_jpeg(review.draw(index, image))
 
-    def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[float]]:
+    def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[Any]]:
         return {
             f"{prefix}/{name}": values
             for prefix, (scores, predictions) in evaluations.items()
             for name, values in self._left_out(prefix, predictions, scores).items()
         }
 
-    def _left_out(self, prefix: str, predictions: list[Any], scores: Metrics) -> dict[str, list[float]]:
-        split = self._experiment.data.splits[prefix.removesuffix("_ema")]
-        return jackknife(
-            self._tasks.get(prefix, self._state.task), predictions, self._dataset(prefix), scores, split.groups
-        )
+    def _left_out(self, prefix: str, predictions: list[Any], scores: Metrics) -> dict[str, list[Any]]:
+        """A fold also gives its answers, because a mean over classes cannot be pooled from the folds' own."""
+        data, task = self._experiment.data, self._tasks.get(prefix, self._state.task)
+        split = data.splits[prefix.removesuffix("_ema")]
+        found: dict[str, list[Any]] = jackknife(task, predictions, self._dataset(prefix), scores, split.groups)
+        if data.folds and prefix != "test" and isinstance(task, ShippedTask) and (answers := task.answers(predictions)):
+            found["answers"] = [part.tolist() for part in (*answers, group_numbers(len(split), split.groups))]
+        return found
 
     def _evaluate(self, model: nn.Module, step: int, prefix: str) -> _Evaluation:
         if (step, prefix) not in self._kept:

@@ -11,6 +11,7 @@ from PIL.Image import Image
 from torch import nn
 from torch.nn import functional as F
 
+from runner.class_means import class_means
 from runner.tasks.confusion import confusion_picture
 from runner.tasks.drawing import draw_label
 from runner.tasks.exported import Exported, Scores
@@ -64,18 +65,23 @@ class Classification(Labelling):
             top=None if scores is None or classes is None else (classes.numpy(), scores.numpy()),
         )
 
+    def answers(self, predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
+        if not isinstance(predictions[0], Answers):  # a subclass's `predict` gives something of its own
+            return None
+        return np.concatenate([b.labels for b in predictions]), np.concatenate([b.predicted for b in predictions])
+
     def score(self, predictions: Sequence[Answers], dataset: Any) -> dict[str, float]:
         count = sum(len(batch.labels) for batch in predictions)
         return {
             "loss": sum(batch.loss_sum for batch in predictions) / count,
             "top1": sum(int((batch.predicted == batch.labels).sum()) for batch in predictions) / count,
             "top5": sum(int(batch.in_top5.sum()) for batch in predictions) / count,
-        } | (_by_class(*joined) if (joined := _joined(predictions)) else {})
+        } | (class_means(*joined) if (joined := self.answers(predictions)) else {})
 
     def subset_scores(
         self, predictions: Sequence[Answers], dataset: Any, subsets: np.ndarray
     ) -> dict[str, list[float]]:
-        if not (joined := _joined(predictions)):
+        if not (joined := self.answers(predictions)):
             return {}
         by_image = {
             "loss": np.concatenate([batch.losses for batch in predictions]),
@@ -83,13 +89,13 @@ class Classification(Labelling):
             "top5": np.concatenate([batch.in_top5 for batch in predictions]),
         }
         means = {name: [float(values[kept].mean()) for kept in subsets] for name, values in by_image.items()}
-        by_class = [_by_class(joined[0][kept], joined[1][kept]) for kept in subsets]
+        by_class = [class_means(joined[0][kept], joined[1][kept]) for kept in subsets]
         return means | {name: [scores[name] for scores in by_class] for name in by_class[0]}
 
     def class_rows(
         self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]
     ) -> list[dict[str, Any]]:
-        if not (joined := _joined(predictions)):
+        if not (joined := self.answers(predictions)):
             return []
         labels, predicted = joined
         if unanswered := (predicted < 0).sum():
@@ -111,7 +117,7 @@ class Classification(Labelling):
     def report_files(
         self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]
     ) -> dict[str, bytes]:
-        if not (joined := _joined(predictions)):
+        if not (joined := self.answers(predictions)):
             return {}
         labels, predicted = joined
         return {
@@ -119,7 +125,7 @@ class Classification(Labelling):
         }
 
     def review_images(self, predictions: Sequence[Answers], dataset: Any, context: Mapping[str, Any]) -> Review | None:
-        if not (joined := _joined(predictions)):
+        if not (joined := self.answers(predictions)):
             return None
         (labels, predicted), names = joined, [*context["classes"], "(not finite)"]
         confidence, losses = (
@@ -169,22 +175,3 @@ class Classification(Labelling):
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
         return draw_label(image, record["label"] or "(unsure)", record["score"])
-
-
-def _by_class(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """Means over the classes that occur: for F1 in the labels or the answers, and for recall in the labels."""
-    size = max(labels.max(), predicted.max()) + 1
-    right, true, said = (
-        np.bincount(part, minlength=size) for part in (labels[labels == predicted], labels, predicted[predicted >= 0])
-    )
-    return {
-        "macro_f1": float(np.mean(2 * right[true + said > 0] / (true + said)[true + said > 0])),
-        "balanced_accuracy": float(np.mean(right[true > 0] / true[true > 0])),
-    }
-
-
-def _joined(predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
-    """The labels and the predicted classes, or None if a subclass's `predict` gives something of its own."""
-    if not isinstance(predictions[0], Answers):
-        return None
-    return np.concatenate([b.labels for b in predictions]), np.concatenate([b.predicted for b in predictions])

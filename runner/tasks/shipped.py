@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import nn
@@ -30,6 +31,10 @@ class ShippedTask(Task):
 
     @abstractmethod
     def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported: ...
+
+    def answers(self, predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
+        """Each image's class and predicted class, if it has one of each."""
+        return None
 
     def with_top(self, count: int) -> Task:
         """The task whose prediction records list that many of the likeliest classes."""

@@ -13,21 +13,21 @@ from runner.tasks.task import Task
 _GROUPS = 50
 
 
-def leaving_out_groups(images: int) -> np.ndarray:
-    """(groups, images): the images that each subset keeps. Saved runs are paired by it, so it can never change."""
-    groups = min(_GROUPS, images)
-    return numpy_stream("jackknife").permutation(images) % groups != np.arange(groups)[:, None]
+def group_numbers(images: int, groups: np.ndarray | None = None) -> np.ndarray:
+    """The group with which each image is left out. Saved runs are paired by it, so it can never change."""
+    # The images of one patient, say, are lucky together, so they are left out together.
+    units = np.arange(images) if groups is None else np.unique(groups, return_inverse=True)[1]
+    return (numpy_stream("jackknife").permutation(units.max() + 1) % _GROUPS)[units]
 
 
 def jackknife(
     task: Task, predictions: Sequence[Any], dataset: Any, scores: Metrics, groups: np.ndarray | None = None
 ) -> dict[str, list[float]]:
     """For the metrics whose `scores` the task also gives on all images: a subclass may have redefined one."""
-    # The images of one patient, say, are lucky together, so they are left out together.
-    units = np.arange(len(dataset)) if groups is None else np.unique(groups, return_inverse=True)[1]
-    if units.max() < 2:
+    numbers = group_numbers(len(dataset), groups)
+    if numbers.max() < 2:
         return {}
-    subsets = np.vstack([np.ones(len(dataset), dtype=bool), leaving_out_groups(units.max() + 1)[:, units]])
+    subsets = numbers != np.arange(-1, numbers.max() + 1)[:, None]  # the first keeps all
     return {
         name: [float(value) for value in values[1:]]
         for name, values in task.subset_scores(predictions, dataset, subsets).items()

@@ -1,12 +1,15 @@
+import csv
 import shutil
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
+from sklearn import metrics
 
 import runner
 from runner import components
+from runner.analysis.cautions import cautions_of
 from runner.analysis.comparison import Question, compare_runs
 from runner.analysis.verdict import verdict_of
 from runner.data.assembly import Splitting, assemble
@@ -140,3 +143,33 @@ def test_folds_are_pooled_beside_a_plain_run_but_a_readers_own_folds_are_arms():
     assert sorted((len(arm["runs"]), len(arm["scores"])) for arm in verdict["arms"]) == [(1, 1), (2, 1)]
     own = [record("a", 0, 0.9, **{"data.folds": 2, "data.fold": fold}) for fold in (0, 1)]
     assert len(compare_runs(own).scored) == 2
+
+
+def test_a_mean_over_classes_is_pooled_from_the_answers_when_folds_lack_a_class():
+    lines = ["file,label,patient"]
+    for index in range(24):
+        picture(f"set/{index}.png", size=(8, 8), seed=index)
+        lines.append(f"{index}.png,{'ill' if index < 2 else 'ab'[index % 2]},p{index // 2}")
+    Path("set/labels.csv").write_text("\n".join(lines))
+    base = (*PHOTOS, "data=csv", "data.root=set", "data.group_column=patient", "trainer.epochs=1", "data.folds=3")
+    (arm,) = runner.sweep(*base, "seed=0", "name=study").document["arms"]
+    rows = []
+    for run in arm["runs"]:
+        cli("eval", run, "--checkpoint", "last", "--out", "scored")
+        rows += csv.DictReader(Path("scored/predictions.csv").read_text().splitlines())
+    true, said = ([row[key] for row in rows] for key in ("true", "predicted"))
+    expected = {
+        "balanced_accuracy": metrics.balanced_accuracy_score(true, said),
+        "macro_f1": metrics.f1_score(true, said, average="macro"),
+    }
+    for name, value in expected.items():
+        verdict = runner.compare("outputs/study", metric=f"val/{name}").document
+        assert verdict["arms"][0]["scores"] == pytest.approx({"0": value}) and verdict["counts_images"]
+
+
+def test_a_mean_of_aps_warns_of_a_fold_that_lacks_a_class():
+    runs = [record("a", 0, 0.9, metric="val/bbox_AP", **{"data.folds": 2, "data.fold": fold}) for fold in (0, 1)]
+    for lacking, run in enumerate(runs):
+        run.meta["data"] = {"folds": 2, "classes_not_in_fold": lacking}
+    assert "Some folds lack a class" in str(cautions_of(compare_runs(runs)))
+    assert "Some folds lack a class" not in str(cautions_of(compare_runs(runs[:1])))

@@ -15,14 +15,14 @@ from runner.coco import scoring
 from runner.coco.reading import parse_coco
 from runner.coco.results import parse_results
 from runner.coco.subsets import average_precisions, class_matches
-from runner.training.jackknife import leaving_out_groups
+from runner.training.jackknife import group_numbers
 from support import TINY_DETECTOR, train
 from support.parts import Points, own
 
 
 def test_the_groups_never_change():
-    assert (~leaving_out_groups(101)).argmax(axis=0)[:6].tolist() == [6, 12, 40, 36, 16, 37]
-    assert (~leaving_out_groups(101)).sum(axis=0).tolist() == [1] * 101 and len(leaving_out_groups(7)) == 7
+    assert group_numbers(101)[:6].tolist() == [6, 12, 40, 36, 16, 37]
+    assert set(group_numbers(101)) == set(range(50)) and sorted(group_numbers(7)) == list(range(7))
 
 
 @pytest.mark.parametrize("resumed", [False, True])
@@ -41,7 +41,9 @@ def test_a_classifier_saves_its_scores_without_each_group(resumed):
         with torch.no_grad():
             logits = runner.load(run.path, checkpoint=which, trust=True).model(data.images)
         for kept, top1, loss in zip(
-            leaving_out_groups(len(data)), *(saved[which][f"{split}/{n}"] for n in ("top1", "loss")), strict=True
+            group_numbers(len(data)) != np.arange(50)[:, None],
+            *(saved[which][f"{split}/{n}"] for n in ("top1", "loss")),
+            strict=True,
         ):
             assert top1 == pytest.approx((logits.argmax(1) == data.targets)[kept].float().mean().item())
             assert loss == pytest.approx(
