@@ -3,7 +3,7 @@
 from runner.build.batches import build_clock, build_eval_batches, build_workers
 from runner.build.data import advice_on, data_identity, data_options, load_data, past_training, read_source
 from runner.build.experiment import Experiment, build_experiment, build_loggers
-from runner.build.features import FeatureMaker, feature_loader, with_features
+from runner.build.features import FeatureMaker, feature_loader, takes_features, with_features
 from runner.build.layout import with_recorded_layout
 from runner.build.model import earlier_run, place_model, settle_start, trained_model
 from runner.build.sizes import require_eval_size
@@ -32,6 +32,7 @@ __all__ = [
     "require_eval_size",
     "require_fit",
     "settle_start",
+    "takes_features",
     "trained_model",
     "with_features",
     "with_recorded_layout",

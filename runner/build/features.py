@@ -50,12 +50,21 @@ def with_features(experiment: Experiment, place: Placement) -> Experiment:
 
     if splits["train"].label_kind is None:  # a dataset of the user's own may augment, and has its own batches
         return experiment
+    if not takes_features(experiment.state.task):
+        log.info("Your task may need the images themselves, so they pass through the backbone at every step.")
+        return experiment
     task = config.node("task")
     mixes = task.get("mixup_alpha") or task.get("cutmix_alpha")
     if config.data.augment == "none" and not data_keys(config).get("transforms") and not mixes:
         experiment.train_batches.loader = loader("train")
     scored = {name: EvalBatches(loader(name), batches.batch_size) for name, batches in experiment.eval_batches.items()}
     return replace(experiment, eval_batches=scored)
+
+
+def takes_features(task: Task) -> bool:
+    """Whether only the runner's own code touches a batch, which does nothing with an image but give it to the model."""
+    methods = (getattr(task, name, task) for name in ("collate", "augment", "losses", "predict", "logits_of"))
+    return all(getattr(method, "__module__", "").startswith("runner.tasks.") for method in methods)
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class Trained:
             closing(build.build_workers(self.config, self.place, len(split))) as workers,
         ):
             batches = build.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
-            if cached and isinstance(self.model, Probe) and split.label_kind:
+            if cached and isinstance(self.model, Probe) and split.label_kind and build.takes_features(self.task):
                 definition = self.checkpoint.get("definition")
                 maker = build.FeatureMaker(
                     self.config, self.model, preprocessing, definition, self.task, self.place, workers

@@ -144,3 +144,19 @@ def test_a_change_in_any_module_of_an_own_model_is_a_miss(monkeypatch):
     assert [computed(train(base=base, name=name)) for name in "ab"] == [18, 0]
     monkeypatch.setattr(torch.nn.Tanh, "forward", lambda _, values: values.cos())
     assert computed(train(base=base)) == 18
+
+
+def test_a_task_that_handles_its_batches_gets_images():
+    Path("mirroring.py").write_text(
+        "from runner import components\n"
+        "class Mirroring(components.Classification):\n"
+        "    def predict(self, model, batch):\n"
+        "        return super().predict(model, (batch[0].flip(-1), batch[1]))\n"
+    )
+    base = (*TINY, "trainer.probe=true", "data.augment=none", "task._target_=mirroring.Mirroring")
+    run = assert_resumes_and_scores_again(base, "--trust")
+    seen = []
+    trained = runner.load(run.path, trust=True)
+    trained.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].ndim))
+    trained.evaluate()
+    assert set(seen) == {4} and "may need the images" in run.text
