@@ -45,11 +45,9 @@ class Multilabel(Labelling):
                 f"task=multilabel needs a 0 or 1 for each of the {logits.shape[1]} classes as an image's label."
             )
         targets = labels.float() * (1 - self.smoothing) + self.smoothing / 2
-        return {
-            "binary_cross_entropy": F.binary_cross_entropy_with_logits(
-                logits, targets, pos_weight=self.weights_on(logits.device)
-            )
-        }
+        # Not pos_weight, which would also weigh what smoothing gives to a negative image.
+        weight = None if (own := self.weights_on(logits.device)) is None else 1 + (own - 1) * labels
+        return {"binary_cross_entropy": F.binary_cross_entropy_with_logits(logits, targets, weight)}
 
     def predict(self, model: nn.Module, batch: Any) -> Guesses:
         logits, labels = self.logits_of(model, batch[0]).cpu().double(), batch[1].cpu()

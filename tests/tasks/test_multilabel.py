@@ -110,3 +110,11 @@ def test_a_verdict_on_validation_f1_says_that_it_is_flattered():
     run = train(base=(*tagged(), "trainer.epochs=1"))
     assert "Validation F1 is too high" in cli("compare", run.path, "--metric", "val/macro_f1").text
     assert "too high" not in cli("compare", run.path).text
+
+
+def test_a_class_weight_leaves_the_smoothed_loss_of_negative_images_alone():
+    logits, labels = torch.tensor([[0.3], [-1.2]]), torch.tensor([[1], [0]])
+    task = components.Multilabel(1, 0.2, 0, 0, None, {"a": 50}, ["a"])
+    yes, no = -logits.sigmoid().log(), -(1 - logits.sigmoid()).log()
+    expected = (50 * (0.9 * yes[0] + 0.1 * no[0]) + 0.1 * yes[1] + 0.9 * no[1]) / 2
+    assert task.losses(torch.nn.Identity(), (logits, labels))["binary_cross_entropy"] == pytest.approx(expected.item())
