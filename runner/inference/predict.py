@@ -62,6 +62,8 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     if options.top_k:
         count = len(trained.classes) if options.top_k == "all" else int(options.top_k)
         trained = replace(trained, task=require_shipped(trained.task, "--top-k").with_top(count))
+    if trained.task.label_kind == "tags" and trained.uncalibrated and options.min_score is None:
+        log.warning("These weights have not been validated, so they have no thresholds. A label is given from 0.5 on.")
     context = trained.context(min_score=options.min_score)
     store.white = build.data_options(Splitting, trained.config).pixel_max
     damaged = _damaged(store, options.skip_unreadable)

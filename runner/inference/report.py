@@ -42,7 +42,7 @@ def write_report(evaluation: Evaluation, folder: Path) -> list[Path]:
     review = shown = review_by(task, e.predictions, e.dataset, e.context)
     if review and e.name == "train" and isinstance(e.dataset, Features):
         others = held_out_predictions(task, e.dataset.features, e.dataset.labels, len(e.trained.classes))
-        shown = review_by(task, others, e.dataset, e.context)
+        shown = review_by(task.calibrated({}), others, e.dataset, e.context)  # the run's thresholds fit only its head
     if review and shown:
         ranks = np.argsort(shown.worst(len(e.split), only_wrong=False)) + 1
 

@@ -35,6 +35,10 @@ class Multilabel(Labelling):
     label_kind = "tags"
     _thresholds: np.ndarray | None = None
 
+    @property
+    def calibration(self) -> tuple[str, ...]:  # type: ignore[override]
+        return tuple(f"threshold/{name}" for name in self.class_names)
+
     def balancing(self, shares: np.ndarray) -> np.ndarray:
         return np.where(shares < 1, (1 - shares) / shares, 1)
 
@@ -61,10 +65,7 @@ class Multilabel(Labelling):
         everything = np.ones((1, sum(len(batch.truth) for batch in predictions)), dtype=bool)
         scores = {name: values[0] for name, values in self.subset_scores(predictions, dataset, everything).items()}
         thresholds = self._thresholds_for(*_joined(predictions)).tolist()
-        return {
-            **scores,
-            **{f"threshold/{name}": value for name, value in zip(self.class_names, thresholds, strict=True)},
-        }
+        return {**scores, **dict(zip(self.calibration, thresholds, strict=True))}
 
     def subset_scores(
         self, predictions: Sequence[Guesses], dataset: Any, subsets: np.ndarray
@@ -86,7 +87,8 @@ class Multilabel(Labelling):
 
     def calibrated(self, scores: Mapping[str, float | None]) -> Task:
         task = copy.copy(self)
-        task._thresholds = np.array([scores.get(f"threshold/{name}") or 0.5 for name in self.class_names])
+        chosen = [scores.get(name) for name in self.calibration]
+        task._thresholds = np.array([value or 0.5 for value in chosen]) if any(chosen) else None
         return task
 
     def class_rows(

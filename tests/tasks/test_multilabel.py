@@ -118,3 +118,11 @@ def test_a_class_weight_leaves_the_smoothed_loss_of_negative_images_alone():
     yes, no = -logits.sigmoid().log(), -(1 - logits.sigmoid()).log()
     expected = (50 * (0.9 * yes[0] + 0.1 * no[0]) + 0.1 * yes[1] + 0.9 * no[1]) / 2
     assert task.losses(torch.nn.Identity(), (logits, labels))["binary_cross_entropy"] == pytest.approx(expected.item())
+
+
+def test_weights_that_were_never_validated_take_no_threshold_in_silence():
+    run = train("trainer.stop_after_steps=1", base=tagged())
+    val, test = (cli("eval", run.path, "--checkpoint", "last", "--split", s, "--json").json for s in ("val", "test"))
+    chosen = [val["metrics"][f"val/threshold/{name}"] for name in NAMES]
+    assert chosen == [test["metrics"][f"test/threshold/{name}"] for name in NAMES] and 0.5 not in chosen
+    assert "no thresholds" in cli("predict", run.path, "set/7.png", "--checkpoint", "last").text
