@@ -13,6 +13,7 @@ from runner.inference.load import open_trained
 from runner.inference.report import write_report
 from runner.inference.writing import JsonList, rows_of
 from runner.storage.checkpoints import home_of
+from runner.storage.files import require_writable
 from runner.terminal import say, shell_path, show_table
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ _SHOWN_ROWS, _ROWS_AT_ONCE = 100, 1000
 
 
 def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
+    if args.out:
+        require_writable(args.out / "report.html", "--out")
     trained = open_trained(
         args.run, args.checkpoint, args.overrides, args.trust, [args.config_dir] if args.config_dir else []
     )

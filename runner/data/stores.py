@@ -179,7 +179,11 @@ class _JoinedStore(Store):
 
 
 def joined_stores(first: Store, second: Store) -> Store:
-    names = Names(store.names[index] for store in (first, second) for index in range(len(store)))
+    """A training and a validation split's. If they share a name, every name says where its image is from."""
+    train, val = ([store.names[index] for index in range(len(store))] for store in (first, second))
+    if not set(train).isdisjoint(val):
+        train, val = [f"train/{name}" for name in train], [f"val/{name}" for name in val]
+    names = Names(train + val)
     return _JoinedStore(names, (first, second), np.arange(len(names)))
 
 

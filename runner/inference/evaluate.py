@@ -36,6 +36,10 @@ class Evaluation:
         return {f"{self.name}/{name}": value for name, value in self.scores.items()}
 
     @property
+    def is_other_data(self) -> bool:
+        return self.split.fingerprint() != self.trained.checkpoint["data"]["fingerprint"].get(self.name)
+
+    @property
     def context(self) -> dict[str, Any]:
         return self.trained.context(scores=self.scores)
 
@@ -98,6 +102,13 @@ def load_split(trained: Trained, split_name: str) -> Split:
                 replace(options, eval_subset=None, folds=None),
             )
     data = assemble(source, options, classes=trained.classes, only=split_name)
+    if (
+        elsewhere
+        and options.folds
+        and "val" in source.splits
+        and data.fingerprints[split_name] != recorded.get(split_name)
+    ):
+        data = assemble(source, replace(options, folds=None), classes=trained.classes, only=split_name)  # its own split
     data.raise_errors()
     data.log_problems()
     if data.fingerprints[split_name] != recorded.get(split_name):

@@ -72,6 +72,8 @@ def _page(e: Evaluation, review: Review | None, shown: Review | None, confusion:
     return PAGES.get_template("run.html").render(
         title=home.name,
         evaluation=e,
+        other=e.is_other_data,
+        root=trained.config.data.root and Path(trained.config.data.root).name,
         checkpoint=trained.checkpoint,
         notes=_cut(str(trained.checkpoint["config"].get("notes") or ""), 2000),
         scores=scores,

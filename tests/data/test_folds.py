@@ -1,6 +1,7 @@
 import csv
 import shutil
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from runner.analysis.cautions import cautions_of
 from runner.analysis.comparison import Question, compare_runs
 from runner.analysis.verdict import verdict_of
 from runner.data.assembly import Splitting, assemble
-from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused
+from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
 from support.records import record, with_images
 
@@ -173,3 +174,23 @@ def test_a_mean_of_aps_warns_of_a_fold_that_lacks_a_class():
         run.meta["data"] = {"folds": 2, "classes_not_in_fold": lacking}
     assert "Some folds lack a class" in str(cautions_of(compare_runs(runs)))
     assert "Some folds lack a class" not in str(cautions_of(compare_runs(runs[:1])))
+
+
+def test_a_folds_report_tells_namesakes_apart_and_other_data_keeps_its_own_split():
+    for seed, (root, split, label, index) in enumerate(product(["set", "new"], ["train", "val"], "ab", range(4))):
+        picture(f"{root}/{split}/{label}/{index}.png", size=(8, 8), seed=seed)
+
+    def scored(*overrides):
+        cli("eval", run.path, "--out", "out", *overrides)
+        files = [row["file"] for row in csv.DictReader(Path("out/predictions.csv").read_text().splitlines())]
+        return files, Path("out/report.html").read_text()
+
+    run = train("data.root=set", "data.folds=2", "trainer.epochs=1", base=PHOTOS)
+    files, page = scored()
+    assert len(set(files)) == 8 and all(Path("set", file).is_file() for file in files) and "flatters" in page
+    shutil.copytree("set", "moved")
+    assert scored("data.root=moved")[0] == files
+    files, page = scored("data.root=new")
+    assert [file[-7:] for file in files] == [f"{label}/{index}.png" for label in "ab" for index in range(4)]
+    assert "<code>new</code>" in page and "flatters" not in page
+    assert "--out cannot be written" in refused("eval", run.path, "--out", "out/report.html")
