@@ -10,6 +10,11 @@ OPSET = 18  # the first with antialiasing
 _MODES = {"bilinear": 'mode = "linear", antialias = 1', "bicubic": 'mode = "cubic", antialias = 1'}
 _NEAREST = 'mode = "nearest", nearest_mode = "round_prefer_ceil"'
 
+# From `image`, it gives `kept`: the middle of a thin strip, which is all that the runner enlarges.
+_SHORTENED = """full_shape = Shape<end = 2>(image)  full = Cast<to = 11>(full_shape)  thin = ReduceMin(full)
+    most = Mul(thin, twenty)  length = Min(full, most)  over = Sub(full, length)  each = Div(over, two)
+    begin = Round(each)  end = Add(begin, length)  begins = Cast<to = 7>(begin)  stops = Cast<to = 7>(end)
+    kept = Slice(image, begins, stops)"""
 # From `size`, each gives `wanted`, the height and width to resize to. They round as torchvision and the runner do.
 _WANTED = {
     "crop": "exact = Mul(size, side)  shrunk = Div(exact, shorter)  wanted = Floor(shrunk)",
@@ -38,10 +43,11 @@ def preparing(prep: Preprocessing) -> Any:
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : {OPSET}]>
         preparing (uint8[height, width, 3] image) => (float[1, {prep.channels}, ?, ?] pixels) {{
-            floats = Cast<to = 1>(image)  turned = Transpose<perm = [2, 0, 1]>(floats)
+            {_SHORTENED if how == "crop" else "kept = Identity(image)"}
+            floats = Cast<to = 1>(kept)  turned = Transpose<perm = [2, 0, 1]>(floats)
             planes = Unsqueeze(turned, first)
             {grey if prep.channels == 1 else "coloured = Identity(planes)"}
-            shape = Shape<end = 2>(image)  size = Cast<to = 11>(shape)
+            shape = Shape<end = 2>(kept)  size = Cast<to = 11>(shape)
             shorter = ReduceMin(size)  longer = ReduceMax(size)
             {_WANTED[how]}
             whole = Cast<to = 7>(wanted)  leading = Shape<end = 2>(coloured)  target = Concat<axis = 0>(leading, whole)
@@ -57,7 +63,7 @@ def preparing(prep: Preprocessing) -> Any:
         return np.asarray(values, np.float32).reshape(1, -1, 1, 1)
 
     numbers = {"side": prep.size if detects else prep.eval_resize, "limit": prep.max_size, "crop": prep.eval_size}
-    constants = {name: np.array(value or 0, np.float64) for name, value in (numbers | {"two": 2}).items()}
+    constants = {name: np.array(value or 0, np.float64) for name, value in (numbers | {"two": 2, "twenty": 20}).items()}
     constants |= {"ones": np.ones(2), "black": np.array(0, np.float32), "white": np.array(255, np.float32)}
     constants |= {
         name: np.array(axes, np.int64) for name, axes in {"first": [0], "second": [1], "sides": [2, 3]}.items()

@@ -150,3 +150,12 @@ def test_the_manuals_example(capsys):
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
     exec(example, {})
     assert capsys.readouterr().out.startswith("green ") and len(example.splitlines()) <= 10 and "runner" not in example
+
+
+def test_thin_strips_are_cropped_as_in_training():
+    for seed, (label, size) in enumerate([("a", (24, 271)), ("b", (273, 11)), ("a", (9, 200)), ("b", (7, 300))] * 2):
+        Path(f"set/{'train' if seed < 4 else 'val'}/{label}").mkdir(parents=True, exist_ok=True)
+        noise = np.random.RandomState(seed).randint(0, 256, (*size, 3), dtype=np.uint8)
+        Image.fromarray(noise).save(f"set/{'train' if seed < 4 else 'val'}/{label}/{seed}.png")
+    run = train("data.root=set", "trainer.epochs=1", base=PHOTOS)
+    assert cli("export", run.path, "--out", "model.onnx", "--json").json["images"] == 4
