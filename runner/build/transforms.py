@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torchvision.transforms import InterpolationMode
+from torchvision.transforms import AutoAugmentPolicy, InterpolationMode
 
 from runner.config import targets
 from runner.errors import UserError
@@ -19,9 +19,11 @@ def build_transforms(value: Any, argument: str = "") -> Any:
     if isinstance(value, list):
         return [build_transforms(inner) for inner in value]
     if not (isinstance(value, dict) and "_target_" in value):
-        # YAML has no way to write these two.
+        # YAML has no way to write these.
         if argument == "interpolation" and isinstance(value, str):
             return InterpolationMode(value.lower().replace("_", "-"))
+        if argument == "policy" and value in [policy.value for policy in AutoAugmentPolicy]:
+            return AutoAugmentPolicy(value)
         return getattr(torch, value.removeprefix("torch.")) if argument == "dtype" and isinstance(value, str) else value
     kind, name = targets.locate(value, "data.transforms"), value["_target_"].rpartition(".")[2]
     if name in _ELSEWHERE and value["_target_"].startswith("torchvision."):

@@ -48,7 +48,8 @@ class CustomSplit(Split):
             return np.array([operator.index(label) for label in known], dtype=np.int64)
         except TypeError as error:
             raise UserError(
-                "To weigh classes, the dataset needs a `targets` attribute with each sample's class index."
+                "To weigh classes, the dataset needs a `targets` attribute with each sample's class index. With "
+                "several labels for a sample, give task.class_weights by name."
             ) from error
 
     def take(self, indices: np.ndarray) -> Self:

@@ -21,6 +21,7 @@ def allow_detections(model: nn.Module, count: int) -> None:
                 limits["testing"] = max(limits["testing"], factor * count)
         if (queries := getattr(getattr(part, "config", None), "num_queries", count)) < count:
             log.warning(
-                f"This model has {queries} queries, and cannot find more objects: see model.options.num_queries."
+                f"This model has {queries} queries, and cannot find more objects. model.options.num_queries changes "
+                "that, but only with model.pretrained=false."
             )
             break

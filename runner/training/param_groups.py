@@ -1,5 +1,6 @@
 """Sorts a model's parameters into a few named groups of equal settings."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -8,6 +9,8 @@ from torch import nn
 
 from runner.errors import UserError, nearest, some
 from runner.models.blocks import depths_of
+
+log = logging.getLogger(__name__)
 
 # _NormBase is every BatchNorm, SyncBatchNorm and InstanceNorm.
 _NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)
@@ -66,6 +69,8 @@ def group_parameters(
     matched = {pattern: _matched(pattern, every_name, model, head) for pattern in (*no_decay, *lr_factors, *freeze)}
     depths = depths_of(model) if layer_decay else {}
     top = max(depths.values(), default=0)
+    if layer_decay and len(set(depths.values())) < 2:
+        log.warning("param_groups.layer_decay has no effect: this model has no list of blocks. Use lr_factors.")
     for key, patterns in [("no_decay", no_decay), ("lr_factors", lr_factors), ("freeze", freeze)]:
         for pattern in patterns:
             if not matched[pattern] and pattern != "model_no_decay":

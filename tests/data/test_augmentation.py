@@ -63,6 +63,13 @@ def test_transforms_get_pixels_and_may_change_their_type_size_and_channels():
     assert grey.shape == (4, 3, 16, 16) and torch.equal(grey[:, 0], grey[:, 2])
 
 
+def test_autoaugments_policy_is_given_by_name():
+    base = (*photos(), "data.augment=none")
+    assert not torch.equal(
+        *(fed(*base, f"data.transforms=[{{{V2}AutoAugment,policy:{p}}}]")["images"] for p in ("cifar10", "svhn"))
+    )
+
+
 def test_boxes_and_masks_follow_a_transform():
     base = (*TINY_DETECTOR, "data.augment=none", "task.iou_type=bbox")
     plain, turned = fed(*base), fed(*base, f"data.transforms=[{{{V2}RandomVerticalFlip,p:1}}]")

@@ -132,3 +132,10 @@ def test_layer_decay_finds_the_blocks_of_other_models():
         vit[name][0]
         for name in ("encoder.pos_embedding", "encoder.layers.encoder_layer_1.mlp.0.bias", "heads.head.bias")
     ] == [0.125, 0.5, 1]
+
+
+def test_layer_decay_says_when_it_finds_no_blocks(caplog):
+    factors_by_name(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), layer_decay=0.5)
+    assert not caplog.text
+    factors_by_name(nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)}), layer_decay=0.5)
+    assert "layer_decay has no effect" in caplog.text
