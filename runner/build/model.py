@@ -183,13 +183,13 @@ def initial_model(
     head, preprocessing = maker.head_of(model, origin, classes), maker.preprocessing
 
     normalisation: Any = own_normalisation(model) or expected
-    from_a_probe = earlier is not None and earlier.checkpoint["config"]["trainer"]["probe"]
+    probe_to_probe = earlier is not None and earlier.is_probe and config.trainer.probe
     keeps_head = earlier is not None and earlier.has_classes(classes, maker.details)
     if resumed is not None:
         normalisation = Preprocessing(**resumed["preprocessing"])
     elif earlier:
-        if not from_a_probe:
-            earlier.load_into(model, set() if keeps_head else head(), origin.convert)
+        if not probe_to_probe:
+            earlier.load_into(model, head, keeps_head, origin.convert)
         normalisation = earlier.preprocessing if earlier.preprocessing.kind == preprocessing.kind else normalisation
     elif weights := origin.weights:
         state = weights.download()
@@ -198,8 +198,8 @@ def initial_model(
         point_out_sizes(config, preprocessing, expected)
     if config.trainer.probe:
         model, head = Probe(model, head(), len(classes)), lambda: {"head.weight", "head.bias"}  # type: ignore[assignment]
-    if earlier and from_a_probe:
-        earlier.load_into(model, set() if keeps_head else {*head(), "mean", "std"}, None)
+    if earlier and probe_to_probe:
+        earlier.load_into(model, lambda: {*head(), "mean", "std"}, keeps_head, None)
     if normalisation:
         preprocessing = preprocessing.normalised_like(normalisation)
         normalise_as(model, preprocessing)

@@ -10,6 +10,7 @@ from torch import nn
 from runner.config.changes import differences
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError, some
+from runner.models.probe import Probe, without_probe
 from runner.models.weights import State, load_weights
 from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint, selected_weights
 
@@ -27,6 +28,7 @@ class EarlierRun:
         self.checkpoint = read_checkpoint(self.file)
         self.folder = home_of(self.file)
         self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
+        self.is_probe = bool(self.checkpoint["config"]["trainer"]["probe"])
 
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
         keypoints = self.checkpoint["class_details"].get("keypoints")
@@ -40,10 +42,18 @@ class EarlierRun:
         ]:
             log.warning(f"{self.path} was trained with other model settings: {some(changes)}.")
 
-    def load_into(self, model: nn.Module, new_head: set[str], convert: Callable[[State], State] | None) -> None:
+    def load_into(
+        self, model: nn.Module, head: Callable[[], set[str]], keeps_head: bool, convert: Callable[[State], State] | None
+    ) -> None:
+        """`head` gives the entries that depend on the classes."""
+        new_head = set() if keeps_head else head()
         if new_head:
             log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
         weights, own = selected_weights(self.checkpoint), model.state_dict()
+        if self.is_probe and not isinstance(model, Probe):
+            weights = without_probe(weights, model, head())
+            if not new_head and (new_head := head() - weights.keys()):
+                log.info("A probe's head does not fit this model's last layers, so they start anew.")
         if unused := [name for name in weights if name not in own and not name.endswith("num_batches_tracked")]:
             raise UserError(
                 f"init_from={self.path} has weights that this model lacks, such as {unused[0]}. It was trained with "

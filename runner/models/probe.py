@@ -1,6 +1,6 @@
 """A linear head on the features of a frozen model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -70,3 +70,15 @@ class Probe(nn.Module):
         with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
             output: Any = self.backbone(images)
             return getattr(output, "logits", output).flatten(1).float()
+
+
+def without_probe(
+    state: Mapping[str, torch.Tensor], model: nn.Module, head: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """A probe's weights by the plain model's names. Its head is among them if that is one linear layer with a bias."""
+    plain = {name.removeprefix("backbone."): value for name, value in state.items() if name.startswith("backbone.")}
+    layer = min(head).rpartition(".")[0]
+    if set(head) == {f"{layer}.weight", f"{layer}.bias"} and isinstance(model.get_submodule(layer), nn.Linear):
+        weight = state["head.weight"] / state["std"]
+        plain |= {f"{layer}.weight": weight, f"{layer}.bias": state["head.bias"] - weight @ state["mean"]}
+    return plain

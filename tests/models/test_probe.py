@@ -160,3 +160,16 @@ def test_a_task_that_handles_its_batches_gets_images():
     trained.model.register_forward_pre_hook(lambda _, given: seen.append(given[0].ndim))
     trained.evaluate()
     assert set(seen) == {4} and "may need the images" in run.text
+
+
+@pytest.mark.parametrize("model", ["dinov2", "squeezenet1_1"])
+def test_fine_tuning_starts_where_a_probe_ended(model):
+    named = ("model=torchvision", f"model.name={model}", "model.pretrained=false", "data.image_size=32")
+    base = settings() if model == "dinov2" else settings(*named)
+    probe = train(base=base, name="probe")
+    tuned = train("trainer.probe=false", f"init_from={probe.path}", "optimizer.lr=0", "trainer.epochs=1", base=base)
+    if model == "dinov2":
+        assert tuned.column("val/loss") == pytest.approx([probe.summary["best"]["metrics"]["val/loss"]], abs=1e-3)
+    else:
+        assert "start anew" in tuned.text
+        assert torch.equal(tuned.weights["features.0.weight"], probe.weights["backbone.features.0.weight"])
