@@ -15,6 +15,7 @@ CASES = {
     "floors": throughput.floors,
     "loading": throughput.loading,
     "resnet": throughput.resnet,
+    "resnet_floor": throughput.resnet_floor,
     "command": throughput.command,
     "detector": throughput.detector,
     "precision": throughput.precision,

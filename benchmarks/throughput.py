@@ -2,7 +2,7 @@
 
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -45,15 +45,25 @@ DETECTOR = Work(
 )
 
 
+def _longer(work: Work) -> Work:
+    """A few seconds of steps would show the machine's mood more than the contender's speed."""
+    return replace(work, steps=3 * work.steps)
+
+
+def _peer(name: str, contender: Callable[..., float], work: Work, *more: Any) -> dict[str, Callable[[], float]]:
+    ((label, best),) = at_best_workers(name, partial(contender, work, *more)).items()
+    return {label: partial(contender, _longer(work), *more, **best.keywords)}
+
+
 def _over_the_floor(measure: str, work: Work, setup: Setup, turn: int, *more: str) -> Row:
     paired = partial(contenders.over_the_floor, work, setup.scratch, turn, *more)
     return row(measure, [isolated(paired) for _ in range(setup.repeats)])
 
 
 def _on_fashion(work: Work, setup: Setup) -> Rows:
-    entrants: dict[str, Any] = {"runner": partial(the_runner, work, setup.scratch)}
-    entrants |= at_best_workers("Lightning", partial(contenders.lightning, work))
-    entrants |= at_best_workers("a plain DataLoader loop", partial(contenders.plain, work))
+    entrants: dict[str, Any] = {"runner": partial(the_runner, _longer(work), setup.scratch)}
+    entrants |= _peer("Lightning", contenders.lightning, work)
+    entrants |= _peer("a plain DataLoader loop", contenders.plain, work)
     return against_others(interleaved(entrants, setup.repeats))
 
 
@@ -74,6 +84,12 @@ def floors(setup: Setup) -> Rows:
     yield _over_the_floor("the same with trainer.channels_last=false", own, setup, 20, "trainer.channels_last=false")
 
 
+def resnet_floor(setup: Setup) -> Rows:
+    photos, first, later = _resnet_epochs(setup)
+    yield _over_the_floor("first epoch", first, setup, 2, f"data.root={photos}")
+    yield _over_the_floor("later", later, setup, 2, f"data.root={photos}")
+
+
 def photographs(folder: Path, count: int = 480) -> Path:
     """640x480 JPEGs cut from the two photographs that scikit-learn ships."""
     from sklearn.datasets import load_sample_images
@@ -88,16 +104,18 @@ def photographs(folder: Path, count: int = 480) -> Path:
     return folder
 
 
-def resnet(setup: Setup) -> Rows:
-    folder = setup.photos or photographs(setup.scratch / "photos")
+def _resnet_epochs(setup: Setup) -> tuple[Path, Work, Work]:
+    """The photographs, and the work of steps in the first epoch and of steps from the cache."""
+    folder, first = setup.photos or photographs(setup.scratch / "photos", 640), _longer(RESNET)
     images = len(components.image_folder(str(folder)).splits["train"])
-    cached = replace(RESNET, warm_steps=ceil_div(images, RESNET.batch * RESNET.steps) * RESNET.steps)
-    entrants: dict[str, Any] = {
-        "runner, first epoch": partial(the_runner, RESNET, setup.scratch, f"data.root={folder}"),
-        "runner, later": partial(the_runner, cached, setup.scratch, f"data.root={folder}"),
-        "the floor": partial(contenders.floor, RESNET),
-    }
-    entrants |= at_best_workers("a timm-loader loop", partial(contenders.timm_loop, RESNET, folder))
+    return folder, first, replace(first, warm_steps=2 * ceil_div(images, 2 * first.batch))
+
+
+def resnet(setup: Setup) -> Rows:
+    folder, first, later = _resnet_epochs(setup)
+    entrants: dict[str, Any] = {"runner, first epoch": partial(the_runner, first, setup.scratch, f"data.root={folder}")}
+    entrants |= _peer("a timm-loader loop", contenders.timm_loop, RESNET, folder)
+    entrants["runner, later"] = partial(the_runner, later, setup.scratch, f"data.root={folder}")
     return against_others(interleaved(entrants, setup.repeats))
 
 
@@ -125,9 +143,7 @@ def command(setup: Setup) -> Rows:
 def detector(setup: Setup) -> Rows:
     if setup.coco:
         entrants: dict[str, Any] = {"runner": partial(_without_test_split, setup)}
-        entrants |= at_best_workers(
-            "a plain torchvision loop", partial(contenders.torchvision_loop, DETECTOR, setup.coco)
-        )
+        entrants |= _peer("a plain torchvision loop", contenders.torchvision_loop, DETECTOR, setup.coco)
         yield from against_others(interleaved(entrants, setup.repeats))
 
 
@@ -138,7 +154,9 @@ def _without_test_split(setup: Setup) -> float:
     assert setup.coco
     files = _discover(setup.coco, {}, "bbox", [])
     return the_runner(
-        DETECTOR, setup.scratch, *(f"data.{name}_annotations={files[name]}" for name in files if name != "test")
+        _longer(DETECTOR),
+        setup.scratch,
+        *(f"data.{name}_annotations={files[name]}" for name in files if name != "test"),
     )
 
 
