@@ -57,7 +57,8 @@ def dispatch():
 def cpu_features():
     """Nothing public says whether oneDNN has 16-bit kernels here."""
     mkldnn = torch.ops.mkldnn
-    answers = (torch.cpu._is_avx512_bf16_supported, mkldnn._is_mkldnn_bf16_supported, mkldnn._is_mkldnn_fp16_supported)
+    answers = [torch.cpu._is_avx512_bf16_supported, torch.cpu._is_amx_fp16_supported]
+    answers += [mkldnn._is_mkldnn_bf16_supported, mkldnn._is_mkldnn_fp16_supported]
     assert all(isinstance(answer(), bool) for answer in answers)
 
 

@@ -99,8 +99,8 @@ def build_state(
     precision = Precision(trainer.amp, place.device, trainer.initial_loss_scale)
     if precision.emulated:
         log.info(
-            f"This CPU has no {precision.name} instructions, so convolutions and matrix products run in fp32 and are "
-            f"rounded to {precision.name}."
+            f"This CPU has no {precision.name} instructions for training, so convolutions and matrix products run in "
+            f"fp32 and are rounded to {precision.name}."
         )
     if precision.emulated_by_cuda:
         log.warning(

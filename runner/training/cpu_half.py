@@ -32,7 +32,9 @@ def has_native_kernels(dtype: torch.dtype) -> bool:
     if not torch.backends.mkldnn.is_available():
         return False
     # oneDNN also claims support where it emulates bf16 with plain AVX-512, and where AVX2 gives it a forward pass only.
-    if platform.machine().lower() in ("x86_64", "amd64") and not torch.cpu._is_avx512_bf16_supported():
+    # With AVX-512's fp16 alone, it claims fp16, but a convolution's weight gradient takes 600 times as long as in fp32.
+    needed = torch.cpu._is_amx_fp16_supported if dtype == torch.float16 else torch.cpu._is_avx512_bf16_supported
+    if platform.machine().lower() in ("x86_64", "amd64") and not needed():
         return False
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())

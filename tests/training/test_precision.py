@@ -105,6 +105,15 @@ def test_the_fast_route_overflows_as_fp16_does_and_is_announced(monkeypatch):
     assert "no bf16 instructions" in train("trainer=bf16").text
 
 
+@pytest.mark.parametrize("amx", [False, True])
+def test_fp16_is_native_on_x86_only_with_amx(amx, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "x86_64")
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_fp16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "_is_amx_fp16_supported", lambda: amx)
+    assert Precision("fp16", torch.device("cpu")).emulated != amx
+
+
 def test_evaluation_is_fp32_unless_asked():
     still = ("lr_scale=1e-30", "trainer.max_steps=1")
     cases = [["trainer.amp=fp32"], ["trainer.amp=bf16"], ["trainer.eval_amp=bf16"]]
