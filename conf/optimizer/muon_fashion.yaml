@@ -1,0 +1,3 @@
+# The optimizer of experiment=fashion_mnist_fast.
+defaults: [muon, _self_]
+weight_decay: 0.1
