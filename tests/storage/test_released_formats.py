@@ -81,7 +81,8 @@ def test_a_run_keeps_its_automatic_split(saved, command):
     before = run.meta["data"]
     assert "from step 4" in cli(*command).text and "nothing was trained" in cli(*command).text
     assert (run.meta["data"], run.meta["changes"][1:], run.summary["step"]) == (before, [], 9)
-    assert cli("eval", run.path, "--json").json["metrics"].items() >= run.summary["best"]["metrics"].items()
+    scored, recorded = cli("eval", run.path, "--json").json["metrics"], run.summary["best"]["metrics"]
+    assert {name: scored[name] for name in recorded} == pytest.approx(recorded, rel=1e-6)  # another CPU recorded them
 
 
 def test_every_key_since_the_first_release_states_its_released_value():
