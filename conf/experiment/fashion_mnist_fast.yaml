@@ -11,7 +11,7 @@ lr_scale: 0.5
 data:
   batch_size: 256
 model:
-  depth: [1, 2, 2]  # a second convolution at full size costs more than it gives
+  depth: [1, 2, 2]  # a convolution at full size has few channels for its cost
 task:
   label_smoothing: 0.1
 trainer:
