@@ -164,7 +164,8 @@ def over_the_floor(work: Work, scratch: Path, turn: int, *more: str) -> float:
             times.append(now() - start)
 
     Stopwatch.pause = floors_turn
-    return the_runner(work, scratch, *more) * sum(times[1:]) / (work.steps * work.batch)
+    speed = the_runner(work, scratch, *more)
+    return speed * sum(times[1:]) / (len(times[1:]) * turn * work.batch)  # a turn comes only at a logged step
 
 
 class Fashion(torch.utils.data.Dataset[Any]):
