@@ -91,11 +91,15 @@ class Cluster:
         return dict(line.split() for line in self.run("squeue", "-hr", "-o%i %T").splitlines())
 
     def hurry(self):
-        """Slurm holds a requeued job back for two minutes."""
+        """Slurm holds a requeued job back for two minutes.
+
+        A node refuses a job for good if it starts again in the second in which it was ended, hence the two seconds.
+        """
         wait_for(lambda: "PENDING" in self.queue().values())
         for job in (job for job, state in self.queue().items() if state == "PENDING"):
-            self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+            self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
 
     def close(self):
         self._holder.kill()
         self._holder.wait()
+        print((self.folder / "daemons.log").read_text())  # pytest shows it if the test failed
