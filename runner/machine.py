@@ -1,7 +1,9 @@
 """What this machine gives the process: cores, memory and a parent."""
 
+import atexit
 import contextlib
 import ctypes
+import gc
 import math
 import multiprocessing
 import os
@@ -76,6 +78,15 @@ def reusing_memory() -> Iterator[None]:
         if libc:
             libc.mallopt(_M_TRIM_THRESHOLD, 2**26)  # where its own adjustment would end up
             libc.malloc_trim(0)
+
+
+def collect_garbage_seldom() -> None:
+    """For a process that is the runner's own, before it imports torch.
+
+    That makes a million objects which live on. Searching them for cycles, also at exit, takes seconds.
+    """
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def exit_with_parent() -> None:

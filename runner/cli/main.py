@@ -1,7 +1,5 @@
 """The entry point: finds the command, and turns what it raises into a message and an exit code."""
 
-import atexit
-import gc
 import logging
 import os
 import re
@@ -10,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from runner.errors import Interrupted, RunError, UserError, explained
+from runner.machine import collect_garbage_seldom
 from runner.signals import HANG_UP, STOP_SIGNALS, handling
 from runner.terminal import logging_to_terminal, remember_program
 
@@ -20,9 +19,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if arguments is None:
         remember_program(sys.argv[0])
         arguments = sys.argv[1:]
-        # Importing torch makes a million objects that live on. Searching them for cycles, also at exit, takes seconds.
-        gc.set_threshold(100_000)
-        atexit.register(gc.freeze)
+        collect_garbage_seldom()
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal

@@ -22,7 +22,11 @@ from runner.signals import handling
 from runner.status import Status
 from runner.storage.directory import RunDirectory
 
-_RANK_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from runner.jobs.ranks import serve; serve(sys.argv[1])"
+_RANK_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from runner.machine import collect_garbage_seldom; collect_garbage_seldom(); "
+    "from runner.jobs.ranks import serve; serve(sys.argv[1])"
+)
 
 
 def launch_ranks(job: Job) -> Outcome:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runner.errors import Interrupted
-from runner.machine import exit_with_parent
+from runner.machine import collect_garbage_seldom, exit_with_parent
 from runner.signals import STOP_SIGNALS, handling
 
 STOP_MARK = ".stop"
@@ -49,6 +49,7 @@ def become_worker() -> None:
     if not _is_worker:
         _is_worker = True
         exit_with_parent()
+        collect_garbage_seldom()
         for number in (signal.SIGINT, signal.SIGTERM):  # outside training, the stop mark speaks for them
             signal.signal(number, lambda *_: None)
 
