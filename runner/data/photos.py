@@ -13,7 +13,7 @@ from torchvision.transforms.v2 import functional as TF
 from runner.data.augmentation import policy_steps, transformed
 from runner.data.cache import ImageCache, interleaved
 from runner.data.images import read_image
-from runner.data.preprocessing import Normaliser, Prepared, Preprocessing, Sizes, View
+from runner.data.preprocessing import LONGEST_STRIP, Normaliser, Prepared, Preprocessing, Sizes, View
 from runner.data.splits import Split, class_mapping, digest
 from runner.data.stores import Store, joined_stores
 
@@ -145,8 +145,8 @@ class Photos(Prepared):
     def _fitted(self, image: torch.Tensor) -> torch.Tensor:
         if self._view.preprocessing.resize != "crop":
             return self._squared(image, self._crop)
-        if max(image.shape[1:]) > 20 * min(image.shape[1:]):  # enlarging all of a thin strip could take gigabytes
-            image = TF.center_crop(image, [min(side, 20 * min(image.shape[1:])) for side in image.shape[1:]])
+        if max(image.shape[1:]) > (most := LONGEST_STRIP * min(image.shape[1:])):
+            image = TF.center_crop(image, [min(side, most) for side in image.shape[1:]])
         return TF.center_crop(TF.resize(image, [self._resize], self._interpolation), [self._crop, self._crop])
 
     def _squared(self, image: torch.Tensor, side: int) -> torch.Tensor:

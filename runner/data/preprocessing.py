@@ -11,6 +11,7 @@ from torch.utils.data import default_collate
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+LONGEST_STRIP = 20  # times its width. Enlarging all of a thinner one could take gigabytes, so its middle is taken
 _FEW_VALUES = 2**18
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import LONGEST_STRIP, Preprocessing
 
 OPSET = 18  # the first with antialiasing
 _MODES = {"bilinear": 'mode = "linear", antialias = 1', "bicubic": 'mode = "cubic", antialias = 1'}
@@ -12,7 +12,7 @@ _NEAREST = 'mode = "nearest", nearest_mode = "round_prefer_ceil"'
 
 # From `image`, it gives `kept`: the middle of a thin strip, which is all that the runner enlarges.
 _SHORTENED = """full_shape = Shape<end = 2>(image)  full = Cast<to = 11>(full_shape)  thin = ReduceMin(full)
-    most = Mul(thin, twenty)  length = Min(full, most)  over = Sub(full, length)  each = Div(over, two)
+    most = Mul(thin, strip)  length = Min(full, most)  over = Sub(full, length)  each = Div(over, two)
     begin = Round(each)  end = Add(begin, length)  begins = Cast<to = 7>(begin)  stops = Cast<to = 7>(end)
     kept = Slice(image, begins, stops)"""
 # From `size`, each gives `wanted`, the height and width to resize to. They round as torchvision and the runner do.
@@ -63,7 +63,8 @@ def preparing(prep: Preprocessing) -> Any:
         return np.asarray(values, np.float32).reshape(1, -1, 1, 1)
 
     numbers = {"side": prep.size if detects else prep.eval_resize, "limit": prep.max_size, "crop": prep.eval_size}
-    constants = {name: np.array(value or 0, np.float64) for name, value in (numbers | {"two": 2, "twenty": 20}).items()}
+    numbers |= {"two": 2, "strip": LONGEST_STRIP}
+    constants = {name: np.array(value or 0, np.float64) for name, value in numbers.items()}
     constants |= {"ones": np.ones(2), "black": np.array(0, np.float32), "white": np.array(255, np.float32)}
     constants |= {
         name: np.array(axes, np.int64) for name, axes in {"first": [0], "second": [1], "sides": [2, 3]}.items()
