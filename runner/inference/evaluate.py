@@ -27,6 +27,7 @@ class Evaluation:
     trained: Trained
     name: str  # of the split
     split: Split
+    is_other_data: bool  # than the run's own
     dataset: Any
     predictions: list[Any]
     scores: Metrics
@@ -34,10 +35,6 @@ class Evaluation:
     @property
     def metrics(self) -> Metrics:
         return {f"{self.name}/{name}": value for name, value in self.scores.items()}
-
-    @property
-    def is_other_data(self) -> bool:
-        return self.split.fingerprint() != self.trained.checkpoint["data"]["fingerprint"].get(self.name)
 
     @property
     def context(self) -> dict[str, Any]:
@@ -51,8 +48,8 @@ class Evaluation:
 def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
     if split_name not in ("train", "val", "test"):
         raise UserError(f"The split is train, val or test, not {split_name!r}.")
-    split = load_split(trained, split_name)
-    return _scored(trained if split_name == "val" else calibrated(trained), split_name, split)
+    loaded = load_split(trained, split_name)
+    return _scored(trained if split_name == "val" else calibrated(trained), split_name, *loaded)
 
 
 def calibrated(trained: Trained) -> Trained:
@@ -61,14 +58,14 @@ def calibrated(trained: Trained) -> Trained:
         return trained
     log.info("This run has recorded no threshold, so one is chosen on validation first.")
     try:
-        scores = _scored(trained, "val", load_split(trained, "val")).scores
+        scores = _scored(trained, "val", *load_split(trained, "val")).scores
     except UserError as error:
         log.warning(f"The threshold is 0.5, since validation failed: {error}")
         scores = dict.fromkeys(trained.uncalibrated, 0.5)
     return replace(trained, task=trained.task.calibrated(scores))
 
 
-def _scored(trained: Trained, name: str, split: Split) -> Evaluation:
+def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> Evaluation:
     build.require_fit(trained.task, split)
     predictions = []
     preprocessing = _preprocessing(trained, split)
@@ -78,10 +75,11 @@ def _scored(trained: Trained, name: str, split: Split) -> Evaluation:
             predictions.append(predicted)
             bar.advance(bar.task_ids[0])
         scores = plain_scores(trained.task.score(predictions, batches.dataset))
-    return Evaluation(trained, name, split, batches.dataset, predictions, scores)
+    return Evaluation(trained, name, split, is_other_data, batches.dataset, predictions, scores)
 
 
-def load_split(trained: Trained, split_name: str) -> Split:
+def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
+    """The split, and whether it differs from the run's own."""
     config, recorded = trained.config, trained.checkpoint["data"]["fingerprint"]
     require_secrets(config.settings, "data")
     elsewhere = any(get(config.settings, key) != get(trained.checkpoint["config"], key) for key in DATA_PATHS)
@@ -111,7 +109,7 @@ def load_split(trained: Trained, split_name: str) -> Split:
         data = assemble(source, replace(options, folds=None), classes=trained.classes, only=split_name)  # its own split
     data.raise_errors()
     data.log_problems()
-    if data.fingerprints[split_name] != recorded.get(split_name):
+    if is_other := data.fingerprints[split_name] != recorded.get(split_name):
         log.warning(
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
             "comparable with the recorded one."
@@ -121,7 +119,7 @@ def load_split(trained: Trained, split_name: str) -> Split:
         raise UserError(
             f"This data's keypoints are not the model's: {trained.checkpoint['class_details'].get('keypoints')}."
         )
-    return data.splits[split_name]
+    return data.splits[split_name], is_other
 
 
 def _preprocessing(trained: Trained, split: Split) -> Preprocessing:

@@ -62,7 +62,8 @@ def export(trained: Trained, out: Path, raw: bool) -> dict[str, Any]:
         )
     if trained.resized:
         raise UserError("A run is exported at the image size that it was trained for.")
-    split, trained = load_split(trained, "val"), calibrated(trained)
+    split, _ = load_split(trained, "val")
+    trained = calibrated(trained)
     context, detects = trained.context(min_score=None), prep.kind == "detection"
     exported = require_shipped(trained.task, "Exporting").for_export(trained.model, context, raw)
     exported.module.eval().requires_grad_(False)
