@@ -20,7 +20,7 @@ from runner.cli.commands import parsers
 from runner.config import shipped
 from runner.training import loop
 from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
-from support.data import COLOURS, photo_folder, picture, write_files
+from support.data import COLOURS, photo_folder, picture, tagged, write_files
 from support.repositories import publish, repository
 
 
@@ -78,7 +78,7 @@ def public_surface():
         lines |= {f"python {name}", *(f"python {name} {index} {argument}" for index, argument in enumerate(arguments))}
     lines |= {f"target runner.components.{name}" for name in components.__all__}
 
-    runs = [train("trainer.ema_decay=0.9")]
+    runs = [train("trainer.ema_decay=0.9"), train("trainer.max_steps=1", base=tagged(), name="tags")]
     runs += [
         train(f"model.detector={kind}", "data.test_images=1", base=TINY_DETECTOR, name=kind)
         for kind in ("maskrcnn", "keypointrcnn")

@@ -40,6 +40,17 @@ def photo_folder(root, splits=(("train", 4), ("val", 2)), classes=COLOURS):
     return Path(root).absolute()
 
 
+def tagged():
+    """Each image has the colours that its tags name."""
+    lines, random = ["file,labels,split"], np.random.RandomState(0)
+    for index, split in enumerate(["train"] * 24 + ["val"] * 16 + ["test"] * 16):
+        on = [index >> bit & 1 for bit in range(3)]
+        picture(f"set/{index}.png", [100 + 40 * one + random.randint(-25, 25) for one in on[::-1]], seed=index)
+        lines.append(f"{index}.png,{'|'.join(np.array(sorted(COLOURS))[np.flatnonzero(on)])},{split}")
+    Path("set/labels.csv").write_text("\n".join(lines))
+    return (*PHOTOS, "data=csv", "data.root=set", "optimizer=adamw", "lr_scale=10")
+
+
 def coco_document(images=3):
     """Two objects an image, with boxes, masks and keypoints, under awkward ids."""
     objects = []

@@ -9,20 +9,9 @@ from sklearn import metrics
 import runner
 from runner import components
 from support import assert_resumes_and_scores_again, assert_same_run, cli, refused, train
-from support.data import PHOTOS, photo_folder, picture
+from support.data import COLOURS, PHOTOS, photo_folder, tagged
 
-NAMES = ["blue", "green", "red"]
-
-
-def tagged():
-    """Each image has the colours that its tags name."""
-    lines, random = ["file,labels,split"], np.random.RandomState(0)
-    for index, split in enumerate(["train"] * 24 + ["val"] * 16 + ["test"] * 16):
-        on = [index >> bit & 1 for bit in range(3)]
-        picture(f"set/{index}.png", [100 + 40 * one + random.randint(-25, 25) for one in on[::-1]], seed=index)
-        lines.append(f"{index}.png,{'|'.join(np.array(NAMES)[np.flatnonzero(on)])},{split}")
-    Path("set/labels.csv").write_text("\n".join(lines))
-    return (*PHOTOS, "data=csv", "data.root=set", "optimizer=adamw", "lr_scale=10")
+NAMES = sorted(COLOURS)
 
 
 @pytest.mark.parametrize("seed", range(20))
