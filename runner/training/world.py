@@ -6,6 +6,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -116,7 +117,8 @@ def join_world(cuda: bool, timeout: timedelta) -> World:
 
 def leave_world() -> None:
     if dist.is_available() and dist.is_initialized():
-        dist.barrier()
+        with suppress(RuntimeError):  # a signal may have ended another rank since the run was saved
+            dist.barrier()
         dist.destroy_process_group()
 
 

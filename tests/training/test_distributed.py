@@ -1,8 +1,10 @@
 import os
+import pkgutil
 import signal
 import socket
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -98,11 +100,35 @@ def test_a_signal_stops_a_sweep_of_distributed_jobs():
     assert SavedRun(RUN / "seed=0").summary["status"] == "interrupted" and not (RUN / "seed=1").exists()
 
 
-def test_two_nodes_survive_a_killed_worker():
-    arguments = (*own(noisy=True), "trainer.epochs=5", "trainer.log_every_steps=1")
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        port = free.getsockname()[1]
+        return free.getsockname()[1]
+
+
+def as_rank(rank, late):
+    """The late rank's signal arrives once the run has saved, and the other's in its first evaluation."""
+    os.environ["RANK"] = str(rank)
+    name = "runner.jobs.ranks.leave_world" if late else "runner.jobs.scoring.Scorer.validate"
+    real = pkgutil.resolve_name(name)
+    pytest.MonkeyPatch().setattr(name, lambda *given: signal.raise_signal(signal.SIGUSR1) or real(*given))
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_signal_that_reaches_one_rank_late_fails_no_other(monkeypatch, late):
+    for name, value in {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}.items():
+        monkeypatch.setenv(name, str(value))
+    arguments = (*own(), "name=run")
+    ranks = [Process(*arguments, before=partial(as_rank, rank, rank == late)) for rank in (0, 1)]
+    for rank in ranks:
+        assert "Traceback" not in rank.finish(128 + signal.SIGUSR1)
+    run = SavedRun(RUN)
+    assert run.summary["status"] == "interrupted" and run.checkpoint()["step"] == 4
+
+
+def test_two_nodes_survive_a_killed_worker():
+    arguments = (*own(noisy=True), "trainer.epochs=5", "trainer.log_every_steps=1")
+    port = free_port()
     Path("slow").touch()
     launcher = [
         sys.executable,
