@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from runner.jobs.slurm import first_node
-from support import ROOT, TINY, Process, SavedRun, assert_same_run, cli, refused, rows_logged, slurm, train, wait_for
+from support import ROOT, TINY, Process, SavedRun, assert_same_run, cli, refused, rows_logged, slurm, train
 from support.parts import own
 
 RUN = Path("outputs/run")
@@ -101,15 +101,14 @@ def test_the_example_script_survives_its_time_limit_and_pre_emption(cluster, mon
     job = cluster.run(
         "sbatch", "--parsable", "-N2", "--ntasks-per-node=1", ROOT / "examples/train.sbatch", *arguments
     ).strip()
-    wait_for(rows)
+    cluster.wait_for(rows)
     cluster.run("scancel", "--signal=USR1", job)
-    cluster.hurry()
+    cluster.wait_for(cluster.waiting)
     before = rows()
-    wait_for(lambda: rows() > before)
+    cluster.hurry(until=lambda: rows() > before)
     cluster.run("srun", "-phigh", "-N2", "--exclusive", "true")
     Path("slow").unlink()
-    cluster.hurry()
-    wait_for(lambda: not cluster.queue())
+    cluster.hurry(until=lambda: not cluster.queue())
     (path,) = Path("outputs").iterdir()
     assert len(SavedRun(path).meta["resumes"]) == 2 and SavedRun(path).meta["ranks"] == 2
     assert_same_run(SavedRun(path), train("trainer.processes=2", base=arguments, name="whole"))
@@ -119,11 +118,11 @@ def test_a_pre_empted_job_of_a_sweep_is_requeued_with_its_tasks_as_ranks(cluster
     Path("slow").touch()
     sweep = cluster.start("runner", *SUBMITIT, *own(noisy=True), *LONG, "hydra.launcher.tasks_per_node=2")
     try:
-        wait_for(lambda: rows_logged(RUN / "run") or sweep.poll() is not None)
+        cluster.wait_for(lambda: rows_logged(RUN / "run") or sweep.poll() is not None)
         cluster.run("srun", "-phigh", "-N2", "--exclusive", "true")
         Path("slow").unlink()
-        cluster.hurry()
-        assert sweep.wait(200) == 0, sweep.stdout.read()
+        cluster.hurry(until=lambda: sweep.poll() is not None)
+        assert sweep.returncode == 0, sweep.stdout.read()
     finally:
         sweep.kill()
     job = SavedRun(RUN / "run")
@@ -136,14 +135,14 @@ def test_ctrl_c_cancels_a_sweep_and_its_jobs_save(cluster):
     arguments = (*own(), "trainer.epochs=500", "seed=0,1", "hydra.launcher.array_parallelism=1")
     sweep = cluster.start("runner", *SUBMITIT, *arguments)
     try:
-        wait_for(lambda: rows_logged(RUN / "seed=0") or sweep.poll() is not None)
+        cluster.wait_for(lambda: rows_logged(RUN / "seed=0") or sweep.poll() is not None)
         sweep.send_signal(signal.SIGINT)
         assert sweep.wait(100) == 130, sweep.stdout.read()
     finally:
         sweep.kill()
     job = SavedRun(RUN / "seed=0")
     assert job.summary["status"] == "interrupted" and job.checkpoint()["step"] == job.summary["step"]
-    wait_for(lambda: not cluster.queue(), timeout=30)
+    cluster.wait_for(lambda: not cluster.queue(), timeout=30)
     assert not (RUN / "seed=1").exists()
 
 

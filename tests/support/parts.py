@@ -73,13 +73,14 @@ class Net(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(in_channels, 4, 3)
         self.head = nn.Linear(4, num_classes)
-        self.gain = gain
+        self.gain, self.dawdled = gain, 0
         if fail:
             raise RuntimeError(f"broken on purpose with gain {gain}")
 
     def forward(self, images):
         if Path("slow").exists():
-            time.sleep(0.05)
+            self.dawdled += 1
+            time.sleep(0.05 if self.dawdled < 60 else 1)  # so that the run does not end before a late signal
         if Path(f"fail-rank-{os.environ.get('RANK')}").exists():
             raise RuntimeError("broken on purpose")
         if Path(f"stall-rank-{os.environ.get('RANK')}").exists() and not self.training:

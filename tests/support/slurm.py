@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from support import wait_for
@@ -90,14 +91,36 @@ class Cluster:
     def queue(self):
         return dict(line.split() for line in self.run("squeue", "-hr", "-o%i %T").splitlines())
 
-    def hurry(self):
-        """Slurm holds a requeued job back for two minutes.
+    def waiting(self):
+        return [job for job, state in self.queue().items() if state == "PENDING"]
 
-        A node refuses a job for good if it starts again in the second in which it was ended, hence the two seconds.
+    def wait_for(self, condition, timeout=120):
+        try:
+            wait_for(condition, timeout)
+        except AssertionError as error:
+            files = [self.folder / "daemons.log", *Path().rglob("slurm-*.out"), *Path().rglob("*_log.*")]
+            ends = [line for file in files for line in [f"--- {file}", *file.read_text().splitlines()[-20:]]]
+            error.add_note("\n".join([self.run("squeue", "-o%i %T %S %r", code=None), *ends]))
+            raise
+
+    def hurry(self, until):
+        """Starts requeued jobs, which Slurm holds back for two minutes, and waits for the condition.
+
+        A node refuses a job that starts again in the second in which it was ended, hence the two seconds. It asks
+        again every ten, in case Slurm has put the job back or held it.
         """
-        wait_for(lambda: "PENDING" in self.queue().values())
-        for job in (job for job, state in self.queue().items() if state == "PENDING"):
-            self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2")
+        due = 0
+
+        def done():
+            nonlocal due
+            if time.monotonic() > due and (jobs := self.waiting()):
+                for job in jobs:  # which may have started meanwhile
+                    self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", code=None)
+                    self.run("scontrol", "release", job, code=None)
+                due = time.monotonic() + 10
+            return until()
+
+        self.wait_for(done, timeout=200)
 
     def close(self):
         self._holder.kill()
