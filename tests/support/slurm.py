@@ -113,8 +113,8 @@ class Cluster:
 
         def done():
             nonlocal due
-            if time.monotonic() > due and (jobs := self.waiting()):
-                for job in jobs:  # which may have started meanwhile
+            if time.monotonic() > due:
+                for job in self.waiting():  # which may have started meanwhile
                     self.run("scontrol", "update", f"JobId={job}", "StartTime=now+2", code=None)
                     self.run("scontrol", "release", job, code=None)
                 due = time.monotonic() + 10
