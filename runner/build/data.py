@@ -79,6 +79,12 @@ def _read(config: Config) -> Source:
     return as_source(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
 
 
+def was_read_from(config: Config, file: Path) -> bool:
+    """Whether the file is one of the data's images, label files or archives."""
+    places = (get(config.settings, key) for key in DATA_PATHS)
+    return file.exists() and any(file.resolve().is_relative_to(Path(place).resolve()) for place in places if place)
+
+
 def data_keys(config: Config) -> Settings:
     """Without those that a user's reader has for its own purposes."""
     data = config.node("data")
