@@ -7,7 +7,6 @@ knows of are in itself, in `best.pt` or in `best.previous.pt`.
 
 import io
 import logging
-import os
 import pickle
 import shutil
 import zipfile
@@ -20,7 +19,7 @@ import torch
 from runner.config.released import completed
 from runner.errors import UserError
 from runner.status import Status
-from runner.storage.files import Damaged, write_atomically
+from runner.storage.files import Damaged, replace_path, write_atomically
 from runner.storage.format import check_format
 
 log = logging.getLogger(__name__)
@@ -138,20 +137,20 @@ class Checkpoints:
                 history := self._run / "metrics.jsonl"
             ).exists():  # more of it is about to be dropped than a kill would cost
                 shutil.copyfile(history, self._run / "metrics.before-fallback.jsonl")
-            os.replace(self.last, self.last.with_suffix(".damaged"))
+            replace_path(self.last, self.last.with_suffix(".damaged"))
         if checkpoint is not None and not self.last.exists():
             _write(self.last, checkpoint)
 
         best = checkpoint["progress"]["best"] if checkpoint else None
         if checkpoint is None or best is None:
             if self.best.exists():
-                os.replace(self.best, self.best.with_suffix(".unused"))
+                replace_path(self.best, self.best.with_suffix(".unused"))
         elif _step_of(self.best) == best["step"]:
             pass
         elif best["step"] == checkpoint["step"]:
             _write(self.best, _for_inference(checkpoint), _previous(self.best))
         elif _step_of(_previous(self.best)) == best["step"]:
-            os.replace(_previous(self.best), self.best)
+            replace_path(_previous(self.best), self.best)
         else:
             log.warning(
                 f"{self.best} (step {best['step']}) is missing or damaged, so the best is chosen anew "

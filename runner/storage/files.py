@@ -5,7 +5,9 @@ import io
 import json
 import math
 import os
+import sys
 import tempfile
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,6 +15,8 @@ from typing import Any
 
 from runner.errors import UserError
 from runner.text import inert_cell
+
+_PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # in seconds
 
 
 class Damaged(UserError):
@@ -28,6 +32,19 @@ def naming(path: Path) -> Iterator[None]:
         raise OSError(error.errno, error.strerror, str(path)) from error
 
 
+def replace_path(source: str | Path, target: str | Path) -> None:
+    """Renames a file or a folder, as `os.replace` does.
+
+    Windows refuses while a viewer, a virus scanner or an indexer holds either path open, so there it is tried again
+    for about six seconds.
+    """
+    for pause in _PAUSES if sys.platform == "win32" else ():
+        with suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(pause)
+    return os.replace(source, target)
+
+
 def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
     """After a crash `path` holds either its old content or the new, in full."""
     draft = path.with_name(f".{path.name}.part")
@@ -40,7 +57,7 @@ def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path 
                 os.fsync(file.fileno())
             if keep_old_as is not None and path.exists():
                 _keep(path, keep_old_as)
-            os.replace(draft, path)
+            replace_path(draft, path)
     finally:
         with suppress(OSError):
             draft.unlink(missing_ok=True)
@@ -70,7 +87,7 @@ def _keep(path: Path, name: Path) -> None:
         os.link(path, link)  # so that `path` never goes missing
     except OSError:
         link = path
-    os.replace(link, name)
+    replace_path(link, name)
 
 
 def strict_json(value: Any) -> Any:
