@@ -7,7 +7,7 @@ from runner.config.schema import Config
 from runner.config.tree import under
 from runner.errors import UserError
 from runner.status import Status
-from runner.storage.directory import SWEEP_FILE, RunDirectory
+from runner.storage.directory import RunDirectory
 
 # A run may move to other hardware. The data's fingerprint, not its path, says whether it is the same.
 _FREE = ("trainer.device", "trainer.processes", *DATA_PATHS)
@@ -25,21 +25,9 @@ class Start:
 
 
 def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
-    if (run.path / SWEEP_FILE).exists():
-        raise UserError(f"{run.path} holds a sweep, not a run. Repeat the sweep's command, or choose another name.")
-    meta = run.meta()
     if not run.holds_run():
-        clashes = [
-            name
-            for name in ("config.yaml", "metrics.jsonl", "summary.json", "checkpoints")
-            if (run.path / name).exists()
-        ]
-        if clashes:
-            raise UserError(
-                f"{run.path} holds no complete run, but has {', '.join(clashes)}, which would be overwritten. Choose "
-                "another name."
-            )
         return Start(requested)
+    meta = run.meta()
     status = run.summary()["status"]
     if status == Status.FAILED and not run.has_progress():
         return Start(requested)  # it never got going, so the mended command takes its place

@@ -1,7 +1,7 @@
 """The way into a job. torch is imported only once the job may start."""
 
-import os
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, chdir, nullcontext
+from pathlib import Path
 
 from runner.config.saved import foreign_code
 from runner.config.targets import allow_imports_from
@@ -20,9 +20,8 @@ def run_job(job: Job, composed: object = None) -> Outcome:
             from runner.jobs.ranks import joined
 
             return stack.enter_context(joined(job)).run()
-        stack.enter_context(claimed(job.directory, job.config.restart))
-        if job.config.restart and _is_inside_the_old_run(job):
-            os.chdir(job.directory)
+        with _outside(job.directory):
+            stack.enter_context(claimed(job.directory, job.config.restart))
         start = decide_start(job.config, RunDirectory(job.directory), ranks)
         if ranks == 1 or start.over:
             from runner.jobs.session import Session
@@ -33,6 +32,7 @@ def run_job(job: Job, composed: object = None) -> Outcome:
     return launch_ranks(job)
 
 
-def _is_inside_the_old_run(job: Job) -> bool:
-    """With hydra.job.chdir, the working folder was set aside with it."""
-    return os.getcwd() != job.cwd and os.getcwd().startswith(f"{job.directory}.old-")
+def _outside(folder: Path) -> AbstractContextManager[None]:
+    """With hydra.job.chdir the process works in the run's folder, which a restart replaces."""
+    is_inside = folder.is_dir() and folder.samefile(Path.cwd())
+    return chdir(folder.parent) if is_inside else nullcontext()

@@ -20,17 +20,16 @@ from runner.errors import UserError
 from runner.metrics import Metrics
 from runner.status import Status
 from runner.storage import repair
-from runner.storage.files import Damaged, read_json, strict_json, write_atomically, write_json
+from runner.storage.files import Damaged, read_json, replace_path, strict_json, write_atomically, write_json
 from runner.storage.format import FORMAT_VERSION, check_format
 from runner.storage.history import History
+from runner.storage.occupancy import LOCK_FILE, SWEEP_FILE, note_failed_start, occupant
 from runner.terminal import LogFormat
 from runner.text import read_text
 
-SWEEP_FILE = "sweep.json"
 log = logging.getLogger(__name__)
 
 _SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
-_LOCK = ".lock"
 
 
 class RunDirectory:
@@ -196,30 +195,41 @@ def find_runs(folders: Sequence[Path], allow_none: bool = False) -> list[Path]:
 def claimed(folder: Path, restart: bool) -> Iterator[None]:
     """Holds the folder's lock. The system releases it when the process dies, however it dies.
 
-    `restart` first sets an earlier run or sweep aside. A folder that ends up empty is removed.
+    The folder has passed `require_room`. `restart` first sets an earlier run or sweep aside. A folder that ends up
+    empty is removed.
     """
-    if restart and any((folder / name).exists() for name in ("meta.json", SWEEP_FILE)):
-        with _locked(folder):
-            aside = stem = f"{folder}.old-{time.strftime('%Y%m%d-%H%M%S')}"
-            count = 1
-            while os.path.exists(aside):
-                aside, count = f"{stem}-{count}", count + 1
-            os.rename(folder, aside)
-        log.info(f"The earlier run was set aside as {aside}")
+    if restart and occupant(folder):
+        log.info(f"The earlier run was set aside as {set_aside(folder)}")
     with _locked(folder):
         try:
             yield
         finally:
             with suppress(OSError):
-                if os.listdir(folder) == [_LOCK]:
-                    (folder / _LOCK).unlink()
+                note_failed_start(folder)
+                if os.listdir(folder) == [LOCK_FILE]:
+                    (folder / LOCK_FILE).unlink()
                     folder.rmdir()
+
+
+def set_aside(folder: Path) -> Path:
+    """Renames a run or sweep that no process is running to NAME.old-TIME, and returns its new path."""
+    with _locked(folder):
+        aside = stem = f"{folder}.old-{time.strftime('%Y%m%d-%H%M%S')}"
+        count = 1
+        while os.path.exists(aside):
+            aside, count = f"{stem}-{count}", count + 1
+        with suppress(PermissionError):
+            os.rename(folder, aside)
+            return Path(aside)
+    # Windows renames no folder that holds an open file. So there, another process's lock still prevents this.
+    replace_path(folder, aside)
+    return Path(aside)
 
 
 def wait_for_lock(folder: Path, seconds: float) -> None:
     """Until no process is running the folder, or the time is up."""
-    if (folder / _LOCK).exists():
-        with suppress(Timeout), FileLock(folder / _LOCK, timeout=max(0, seconds)):
+    if (folder / LOCK_FILE).exists():
+        with suppress(Timeout), FileLock(folder / LOCK_FILE, timeout=max(0, seconds)):
             pass
 
 
@@ -231,7 +241,7 @@ def _locked(folder: Path) -> Iterator[None]:
         raise UserError(
             f"Cannot make the folder {folder}: a file is in the way. Choose another name or output_root."
         ) from error
-    lock = FileLock(folder / _LOCK)
+    lock = FileLock(folder / LOCK_FILE)
     try:
         lock.acquire(timeout=1)  # a killed run's loader workers need a moment to notice and let go
     except Timeout:

@@ -28,6 +28,7 @@ from runner.jobs.start import run_job
 from runner.machine import available_cores
 from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory
+from runner.storage.occupancy import require_room
 from runner.sweeping import cluster, side_by_side
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
@@ -70,6 +71,8 @@ class Dispatcher:
         """The earlier deciding jobs for which `superseding` holds no longer count, unless they are among these."""
         jobs = [self._job(trial) for trial in trials]
         # Every refusal comes before any compute, and before the manifest changes.
+        for job in jobs:
+            require_room(job.directory, "run")
         starts = [
             decide_start(job.config, RunDirectory(job.directory), max(self._tasks, job.config.trainer.processes))
             for job in jobs

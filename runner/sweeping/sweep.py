@@ -22,6 +22,7 @@ from runner.jobs.saved_job import refuse_links
 from runner.loggers.wandb_logger import UNREACHABLE_MARK
 from runner.status import ENDED, SCORED
 from runner.storage.directory import RunDirectory, claimed
+from runner.storage.occupancy import require_room
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, plan_sweep
@@ -51,8 +52,7 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str], 
     saved, plan = command_of(composer, config), plan_sweep(composer, config)
     saved |= {"slurm": token} if (token := slurm.command_token(arguments)) else {}
     strategy, directory, restart = choose_strategy(plan), plan.directory, plan.samples[0].config.restart
-    if RunDirectory(directory).holds_run() and not restart:
-        raise UserError(f"{directory} holds a single run, not a sweep. Choose another name.")
+    require_room(directory, "sweep", restart)
     for warning in dict.fromkeys(plan.warnings):
         log.warning(warning)
     log.info(

@@ -211,12 +211,6 @@ def test_changed_code_is_warned_of(monkeypatch):
     assert "code has changed" in train().text
 
 
-def test_a_folder_of_other_files_is_not_overwritten():
-    RUN.mkdir(parents=True)
-    (RUN / "config.yaml").write_text("mine")
-    assert "overwritten" in refused(*TINY, "name=run") and (RUN / "config.yaml").read_text() == "mine"
-
-
 def test_a_newer_format_is_refused():
     run = train()
     (RUN / "meta.json").write_text(json.dumps(run.meta | {"format_version": 99}))
