@@ -2,13 +2,19 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 MAIN_GUARD = (
     "Where loader processes are spawned, each runs your script again. Put its work under "
     '`if __name__ == "__main__":`, or set data.workers=0.'
 )
+_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_FORBIDDEN = (errno.EROFS, errno.EACCES, errno.EPERM)
+_BLOCKED = (errno.ENOTDIR, errno.EEXIST)  # A file lies where a folder is needed.
 
 
 class UserError(Exception):
@@ -48,21 +54,61 @@ def some(items: Sequence[object], limit: int = 5) -> str:
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
 
+@contextmanager
+def using_cache(folder: str | Path, variable: str) -> Iterator[None]:
+    """Names a full or unwritable cache as the cause of a failure. `variable` is the one that moves this cache."""
+    try:
+        yield
+    except Exception as error:
+        if (reason := disk_failure(error)) is None:
+            raise
+        raise RunError(
+            f"The cache {folder} cannot be written: {reason}. Mend that, or set {variable} to another folder."
+        ) from error
+
+
+def disk_failure(error: BaseException | None) -> str | None:
+    """Returns the system's words for it. Download clients wrap the failure, and compiled ones only quote it."""
+    while error is not None and not isinstance(error, UserError | RunError):
+        # A firewall's refusal has the same numbers as a folder's, but names no file.
+        if isinstance(error, OSError) and (
+            error.errno in _FULL or (error.filename and error.errno in (*_FORBIDDEN, *_BLOCKED))
+        ):
+            return error.strerror
+        for number in (*_FULL, errno.EROFS, errno.EACCES):
+            if f"{os.strerror(number)} (os error {number})" in str(error):
+                return os.strerror(number)
+        error = error.__cause__
+    return None
+
+
+def _no_space(error: OSError) -> str:
+    """Only a run's own file calls for advice about its checkpoints."""
+    if not error.filename:
+        return f"A write failed: {error.strerror}. Free some space, and repeat the command."
+    file = Path(str(error.filename))
+    if file.parent.name == "checkpoints" or os.path.exists(file.parent / "meta.json"):
+        return (
+            f"No space left to write {file}. Earlier checkpoints are intact: "
+            "free some space, or move the run to a larger disk, and resume."
+        )
+    return f"No space left to write {file}. Free some space on that disk, and repeat the command."
+
+
 def explained(error: BaseException) -> BaseException:
     """The error with its remedy if it is a known failure of the machine; otherwise unchanged."""
     text = str(error)
     if isinstance(error, UserError | RunError):
         return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return RunError(
-            f"No space left to write {error.filename or 'the output'}. Earlier checkpoints are intact: "
-            "free some space, or move the run to a larger disk, and resume."
-        )
-    if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM):
+    if isinstance(error, OSError) and error.errno in _FULL:
+        return RunError(_no_space(error))
+    if isinstance(error, OSError) and error.errno in _FORBIDDEN:
         return RunError(
             f"Cannot use {error.filename or 'a file'}: {error.strerror}. "
-            "Change its permissions, or choose another output_root."
+            "Change its permissions, close any program that holds it open, or choose another place."
         )
+    if isinstance(error, OSError) and error.errno == errno.EIO:
+        return RunError(f"Cannot use {error.filename or 'a file'}: {error.strerror}. Check that disk.")
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         return RunError(
             "Out of memory. Raise trainer.accumulate (the batch of a step stays the same), or lower "

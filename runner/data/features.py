@@ -102,5 +102,8 @@ class FeatureCache:
         try:
             yield
         except (sqlite3.Error, OSError) as error:
-            log.warning(f"The feature cache {self._file} cannot be used ({error}). If it is damaged, delete it.")
+            # SQLite raises the base class for a damaged file, and subclasses for a full or read-only one.
+            is_damaged = type(error) is sqlite3.DatabaseError
+            remedy = "Delete it" if is_damaged else "Set XDG_CACHE_HOME to a writable folder with free space"
+            log.warning(f"The feature cache {self._file} cannot be used ({error}). {remedy}, to save time later.")
             self.close()

@@ -1,11 +1,16 @@
 """Bounds the wait for a server of weights that does not answer."""
 
 import logging
+import os
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from unittest.mock import patch
+
+import torch
+
+from runner.errors import using_cache
 
 log = logging.getLogger(__name__)
 
@@ -17,10 +22,9 @@ def asking_the_hub() -> Iterator[None]:
     """Hugging Face's client would retry for minutes, in silence. If its server is silent, only its cache is used."""
     from huggingface_hub import constants
 
-    if constants.HF_HUB_OFFLINE or _answers(constants.ENDPOINT):
-        yield
-        return
-    with patch.object(constants, "HF_HUB_OFFLINE", True):
+    offline = constants.HF_HUB_OFFLINE or not _answers(constants.ENDPOINT)
+    variable = "HF_HUB_CACHE" if "HF_HUB_CACHE" in os.environ else "HF_HOME"
+    with patch.object(constants, "HF_HUB_OFFLINE", offline), using_cache(constants.HF_HUB_CACHE, variable):
         yield
 
 
@@ -42,6 +46,7 @@ def asking_torchvision() -> Iterator[None]:
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(SECONDS)
     try:
-        yield
+        with using_cache(torch.hub.get_dir(), "TORCH_HOME"):
+            yield
     finally:
         socket.setdefaulttimeout(before)

@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from runner import extras
-from runner.errors import UserError, explained, nearest
+from runner.errors import RunError, UserError, disk_failure, explained, nearest
 from runner.models.hub import asking_the_hub
 from runner.models.weights import Normalisation, State
 
@@ -89,7 +89,7 @@ def open_repository(name: str, revision: str | None, saved: dict[str, Any] | Non
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             expected, reverses = _expected_input(folder)
     except Exception as error:  # each client has its own error types
-        if isinstance(explained(error), UserError) or explained(error) is not error:
+        if isinstance(explained(error), UserError | RunError):
             raise
         raise UserError(
             f"Could not open the Hugging Face model {name} ({_first_lines(error)}). Check the name; without a "
@@ -110,8 +110,9 @@ def _config_folder(name: str, revision: str | None) -> tuple[Path, str | None]:
         try:
             cached_file(name, file, revision=folder.name)
             break
-        except OSError:  # a repository need not have one
-            continue
+        except OSError as error:  # A repository need not have one, but a cache must take the one that it has.
+            if disk_failure(error):
+                raise
     return folder, folder.name
 
 

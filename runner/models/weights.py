@@ -15,7 +15,7 @@ from torch import nn
 
 from runner import extras
 from runner.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
-from runner.errors import UserError, explained, some
+from runner.errors import RunError, UserError, explained, some
 from runner.storage.checkpoints import read_file
 
 log = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class Weights:
         log.info(f"Loading the weights {self.id}.")
         try:
             return self.fetch()
-        except UserError:
+        except (UserError, RunError):
             raise
         except Exception as error:  # each hub client has its own error types
             if explained(error) is not error:
