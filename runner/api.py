@@ -35,9 +35,11 @@ class Run:
     """A run on disk, as `train` and `load` return it. The model is built when it is first needed."""
 
     def __init__(self, path: PathLike, checkpoint: str = "best", trust: bool = False, device: str = "auto") -> None:
+        from runner.storage.checkpoints import home_of
+
         self.path = Path(path).expanduser().absolute()
         self._checkpoint, self._trust, self._device = checkpoint, trust, device
-        self._directory = RunDirectory(self.path.parent.parent if self.path.is_file() else self.path)
+        self._directory = RunDirectory(home_of(self.path))
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -78,6 +80,7 @@ class Run:
         skip_unreadable: bool = False,
         out: PathLike | None = None,
         draw: PathLike | None = None,
+        overwrite: bool = False,
     ) -> list[dict[str, Any]]:
         """What `runner predict --json` prints: one result for each image, in order. The keywords are its options.
 
@@ -87,23 +90,23 @@ class Run:
         from runner.inference.inputs import store_of
         from runner.inference.predict import Options, predict
 
-        options = Options(min_score, top_k, skip_unreadable, _absolute(out), _absolute(draw))
-        with logging_to_terminal():
+        options = Options(min_score, top_k, skip_unreadable, _absolute(out), _absolute(draw), overwrite)
+        with logging_to_terminal(), _raising_clearly():
             return list(predict(self._trained, store_of(paths), options))
 
-    def export(self, path: PathLike, *, raw: bool = False) -> dict[str, Any]:
+    def export(self, path: PathLike, *, raw: bool = False, overwrite: bool = False) -> dict[str, Any]:
         """Writes an ONNX model, and returns what `runner export --json` prints."""
         from runner.inference.export import AS_EXPORTED, export, require_exportable
 
         require_exportable(file := Path(path).expanduser().absolute())
-        with logging_to_terminal():
-            return export(self._open(AS_EXPORTED), file, raw)
+        with logging_to_terminal(), _raising_clearly():
+            return export(self._open(AS_EXPORTED), file, raw, overwrite)
 
     def evaluate(self, *overrides: str, split: str = "val") -> dict[str, float | None]:
         """The metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""
         from runner.inference.evaluate import evaluate_trained
 
-        with logging_to_terminal():
+        with logging_to_terminal(), _raising_clearly():
             return evaluate_trained(self._open(overrides) if overrides else self._trained, split).metrics
 
     @cached_property
@@ -222,16 +225,23 @@ def compare(
     at: str | None = None,
     baseline: str | None = None,
     margin: float | None = None,
+    html: PathLike | None = None,
+    csv: PathLike | None = None,
+    latex: PathLike | None = None,
+    figures: PathLike | None = None,
+    overwrite: bool = False,
 ) -> Verdict:
     """Compares the runs in these folders. The keywords are the options of `runner compare`."""
-    from runner.analysis.comparison import Question, compare_runs
-    from runner.analysis.runs import load_records
+    from runner.analysis.comparison import Question
+    from runner.jobs.comparing import Exports, compare_and_export
 
     if not directories or not all(isinstance(one, str | os.PathLike | Run) for one in directories):
         raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")
     folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
-    with logging_to_terminal():
-        return Verdict(compare_runs(load_records(folders), Question(by, metric, mode, at, baseline, margin)))
+    exports = Exports(_absolute(html), _absolute(csv), _absolute(latex), _absolute(figures), overwrite)
+    with logging_to_terminal(), _raising_clearly():
+        comparison, _ = compare_and_export(folders, Question(by, metric, mode, at, baseline, margin), exports)
+    return Verdict(comparison)
 
 
 def _absolute(path: PathLike | None) -> Path | None:

@@ -3,7 +3,7 @@
 import os
 import zlib
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class Packed:
@@ -38,6 +38,9 @@ class Names:
 
     def __getitem__(self, index: int) -> str:
         return os.fsdecode(self._packed[index])
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
 
     def take(self, indices: Iterable[int]) -> "Names":
         part = Names(())

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from runner.analysis.comparison import Arm, Comparison
 from runner.analysis.tuning import lr_curves
 from runner.metrics import is_finite
 from runner.status import SCORED, Status
-from runner.storage.files import write_atomically
 from runner.text import file_stem, printable
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#555555", "#8c6d31", "#a6a600"]
@@ -94,12 +92,11 @@ def inline_svg(chart: Chart) -> str:
     return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text[text.index("<svg") :], count=2)
 
 
-def write_figures(c: Comparison, folder: Path) -> list[Path]:
-    files = {folder / f"{chart.name}.{kind}": (chart, kind) for chart in charts_of(c) for kind in ("pdf", "svg")}
-    folder.mkdir(parents=True, exist_ok=True)
-    for file, (chart, kind) in files.items():
-        write_atomically(file, rendered(chart, kind, legend=True))
-    return list(files)
+def figure_files(c: Comparison) -> dict[str, bytes]:
+    """Returns each chart as PDF and as SVG, by the name of its file."""
+    return {
+        f"{chart.name}.{kind}": rendered(chart, kind, legend=True) for chart in charts_of(c) for kind in ("pdf", "svg")
+    }
 
 
 def _log_scale(axis: Any, set_scale: Callable[[str], None]) -> None:

@@ -1,6 +1,7 @@
 """report.html: one file that works offline."""
 
 import json
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,11 @@ from runner.analysis.comparison import Comparison
 from runner.analysis.method import method_of
 from runner.analysis.tables import Table, tables_of, troubled
 from runner.analysis.verdict import verdict_of
-from runner.storage.files import write_atomically
+from runner.storage.outputs import Outputs, Refused
+from runner.terminal import command
 from runner.text import printable
+
+log = logging.getLogger(__name__)
 
 PAGES = Environment(
     loader=PackageLoader("runner.analysis", ""),
@@ -25,7 +29,18 @@ PAGES = Environment(
 )
 
 
-def write_report(comparison: Comparison, path: Path, title: str) -> None:
+def write_report(comparison: Comparison, path: Path, title: str) -> bool:
+    """Writes a sweep's own report, unless the user has made that file theirs. Returns whether it did."""
+    try:
+        Outputs("compare").write({path: report_page(comparison, title)})
+    except Refused:
+        again = command("compare", path.parent, "--html", path, "--overwrite")
+        log.warning(f"{path} is not as the sweep wrote it, so it is left alone. To replace it: {again}")
+        return False
+    return True
+
+
+def report_page(comparison: Comparison, title: str) -> bytes:
     arms = [arm for arm in comparison.arms if arm.records]
     keys = [key for key in varying_keys([arm.records[0] for arm in arms]) if key not in ("seed", "data.fold")]
     settings = [[(arm.label, arm.label), *(_cell(arm.records[0].settings.get(key)) for key in keys)] for arm in arms]
@@ -42,8 +57,7 @@ def write_report(comparison: Comparison, path: Path, title: str) -> None:
         settings=Table("differences", "Settings that differ", ["arm", *keys], settings, 1) if keys else None,
         troubled=troubled(comparison),
     )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(path, page.encode())
+    return page.encode()
 
 
 def tables_as_html(comparison: Comparison) -> str:

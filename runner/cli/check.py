@@ -8,7 +8,7 @@ from runner.config.compose import Composer
 from runner.config.schema import Config
 from runner.errors import UserError
 from runner.jobs.single import make_job
-from runner.storage.files import require_writable
+from runner.storage.outputs import require_writable
 from runner.terminal import say, shell_path, show_table
 
 
@@ -17,19 +17,18 @@ def check(args: argparse.Namespace) -> tuple[int, Any]:
         if args.draw:
             require_writable(args.draw / "sheet", "--draw")
         jobs, warnings, count = _jobs(args)
+        from runner.jobs.checking import Checker  # It imports torch, which a config error need not wait for.
+
+        checker = Checker(jobs, args.draw, args.overwrite)
     except UserError as error:
         if not args.json:
             raise
         say(f"Error: {error}")
         return 2, {"classes": [], "splits": {}, "problems": [{"level": "error", "message": str(error)}]}
 
-    from runner.jobs.checking import Checker
-
-    checker = Checker(args.draw)
     for warning in warnings:
         checker.note("warning", warning)
-    for label, config in jobs.items():
-        checker.check(config, f"{label}: " if label else "")
+    checker.check_all()
     report: dict[str, Any] = checker.report | {"jobs": count}
     if report.get("drawn"):
         say(f"Drew {len(report['drawn'])} sheet(s) in {shell_path(args.draw)}")

@@ -145,6 +145,10 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         parser.add_argument(
             "--trust", action="store_true", help="let the run's config name code from outside the runner"
         )
+    for parser in (evaluate, predict, export, check, compare):
+        parser.add_argument(
+            "--overwrite", action="store_true", help="replace files that this command did not write, but never data"
+        )
     for parser in (evaluate, predict, export, score, check, compare, ls):
         parser.add_argument(
             "--json", action="store_true", help="print one JSON document, and all else to standard error"

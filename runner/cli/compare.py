@@ -1,45 +1,22 @@
 """`compare`."""
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 from runner.analysis import tables
-from runner.analysis.comparison import Question, compare_runs
-from runner.analysis.document import as_csv, as_document
-from runner.analysis.latex import as_latex
-from runner.analysis.runs import load_records
-from runner.errors import UserError
-from runner.storage.files import write_atomically
+from runner.analysis.comparison import Question
+from runner.analysis.document import as_document
+from runner.jobs.comparing import Exports, compare_and_export
 from runner.terminal import say, shell_path
-
-_SUFFIXES = {"html": (".html", ".htm"), "csv": (".csv",), "latex": (".tex",)}
-_OTHER_FORMATS = {".pdf", ".svg", ".png", ".jpg", ".json", ".xlsx", ".docx"}.union(*_SUFFIXES.values())
 
 
 def compare(args: argparse.Namespace) -> tuple[int, Any]:
-    files: dict[str, Path] = {flag: getattr(args, flag) for flag in _SUFFIXES if getattr(args, flag)}
-    for flag, file in files.items():
-        if file.is_dir() or file.suffix.lower() in _OTHER_FORMATS.difference(_SUFFIXES[flag]):
-            raise UserError(
-                f"--{flag} writes a {_SUFFIXES[flag][0]} file, not {file.name}. --figures DIR gives PDF and SVG."
-            )
-    if args.figures and args.figures.is_file():
-        raise UserError(f"--figures must name a folder, but {args.figures} is a file.")
+    exports = Exports(args.html, args.csv, args.latex, args.figures, args.overwrite)
     question = Question(args.by or (), args.metric, args.mode, args.at, args.baseline, args.margin)
-    comparison = compare_runs(load_records(args.directories), question)
+    comparison, figures = compare_and_export(args.directories, question, exports)
     tables.show(comparison)
-    for flag, file in files.items():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        if flag == "html":
-            from runner.analysis.report import write_report  # matplotlib takes a while to import
-
-            write_report(comparison, file, args.directories[0].name)
-        else:
-            write_atomically(file, as_csv(comparison) if flag == "csv" else as_latex(comparison).encode())
+    for file in exports.files.values():
         say(f"Wrote {shell_path(file)}")
     if args.figures:
-        from runner.analysis.charts import write_figures
-
-        say(f"Wrote {len(write_figures(comparison, args.figures))} figure(s) to {shell_path(args.figures)}")
+        say(f"Wrote {len(figures)} figure(s) to {shell_path(args.figures)}")
     return 0, as_document(comparison) if args.json else None

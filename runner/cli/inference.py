@@ -3,17 +3,19 @@
 import argparse
 import logging
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
+from runner.errors import RunError, UserError
 from runner.inference import export as exporting
 from runner.inference import predict as predicting
 from runner.inference.evaluate import evaluate_trained
 from runner.inference.inputs import store_of
-from runner.inference.load import open_trained
-from runner.inference.report import write_report
+from runner.inference.load import Trained, open_trained
+from runner.inference.report import report_names, write_report
 from runner.inference.writing import JsonList, rows_of
 from runner.storage.checkpoints import home_of
-from runner.storage.files import require_writable
+from runner.storage.outputs import require_writable
 from runner.terminal import say, shell_path, show_table
 
 log = logging.getLogger(__name__)
@@ -27,18 +29,17 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     trained = open_trained(
         args.run, args.checkpoint, args.overrides, args.trust, [args.config_dir] if args.config_dir else []
     )
+    folder, outputs = args.out or _folder_in_run(trained, args.split), trained.outputs("eval", args.overwrite)
+    if folder:
+        outputs.check(folder / name for name in report_names(trained.task))
     evaluation = evaluate_trained(trained, args.split)
-    home = home_of(trained.file)
-    folder = args.out or home / "eval" / f"{args.split}-{trained.file.stem}"
     files = []
     try:
-        if not args.out and not folder.resolve().is_relative_to(home.resolve()):
-            raise OSError("it is a link that leads out of the run")
-        files = write_report(evaluation, folder)
-    except OSError as error:
+        files = write_report(evaluation, folder, outputs) if folder else []
+    except RunError as error:
         if args.out:
             raise
-        log.warning(f"The report could not be written to {folder} ({error}). --out DIR chooses another place.")
+        log.warning(f"{error} --out DIR names one.")
 
     step, weights = trained.checkpoint["step"], trained.checkpoint["selected"]
     say(
@@ -60,8 +61,22 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     }
 
 
+def _folder_in_run(trained: Trained, split: str) -> Path | None:
+    """Returns the default place of the report, or None if the run cannot take it. The scores are shown either way."""
+    home = home_of(trained.file)
+    folder = home / "eval" / f"{split}-{trained.file.stem}"
+    try:
+        if not folder.resolve().is_relative_to(home.resolve()):
+            raise UserError(f"The report cannot be written at {folder}: it is a link that leads out of the run.")
+        require_writable(folder / "report.html", "The report")
+    except UserError as error:
+        log.warning(f"{error} --out DIR chooses another place.")
+        return None
+    return folder
+
+
 def predict(args: argparse.Namespace) -> tuple[int, Any]:
-    options = predicting.Options(args.min_score, args.top_k, args.skip_unreadable, args.out, args.draw)
+    options = predicting.Options(args.min_score, args.top_k, args.skip_unreadable, args.out, args.draw, args.overwrite)
     store = store_of(args.paths)
     trained = open_trained(args.run, args.checkpoint, [f"trainer.device={args.device}"], args.trust)
     document, count, whole = JsonList(args.stdout), 0, False
@@ -102,7 +117,7 @@ def export(args: argparse.Namespace) -> tuple[int, Any]:
     trained = open_trained(
         args.run, args.checkpoint, overrides, args.trust, [args.config_dir] if args.config_dir else []
     )
-    found = exporting.export(trained, args.out, args.raw)
+    found = exporting.export(trained, args.out, args.raw, args.overwrite)
     times, share = found["milliseconds"], found["agreement"]
     compared = f"{share:.1%} of {found['compared']:,}" if found["compared"] else "there are no"
     say(f"Agreement with predict on {found['images']} validation images: {compared} {found['unit']}.")

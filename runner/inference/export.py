@@ -21,7 +21,7 @@ from runner.inference.inputs import store_of
 from runner.inference.load import Trained
 from runner.inference.onnx_file import finished, joined, network
 from runner.inference.onnx_steps import preparing
-from runner.storage.files import require_writable, write_atomically
+from runner.storage.outputs import require_writable
 from runner.tasks.exported import Exported
 from runner.tasks.shipped import require_shipped
 
@@ -52,7 +52,7 @@ def require_exportable(out: Path) -> None:
     require_writable(out, "--out")
 
 
-def export(trained: Trained, out: Path, raw: bool) -> dict[str, Any]:
+def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> dict[str, Any]:
     """`trained` is opened with AS_EXPORTED. Returns what the check measured."""
     prep = trained.preprocessing
     if prep.kind == "none" and not raw:
@@ -62,6 +62,8 @@ def export(trained: Trained, out: Path, raw: bool) -> dict[str, Any]:
         )
     if trained.resized:
         raise UserError("A run is exported at the image size that it was trained for.")
+    outputs = trained.outputs("export", overwrite)
+    outputs.check([out])
     split, _ = load_split(trained, "val")
     trained = calibrated(trained)
     context, detects = trained.context(min_score=None), prep.kind == "detection"
@@ -76,8 +78,7 @@ def export(trained: Trained, out: Path, raw: bool) -> dict[str, Any]:
     measured = _check(
         trained, exported, context, samples, _session(content), steps and _session(steps.SerializeToString())
     )
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(out, content)
+    outputs.write({out: content})
     return {"file": str(out), "bytes": len(content), "outputs": list(exported.outputs)} | measured
 
 

@@ -1,8 +1,9 @@
 """A trained run, opened from its path alone."""
 
 import copy
+import itertools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from torch import nn
 
 from runner import build
+from runner.build.sources import read_among
 from runner.config import shipped
 from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
@@ -26,8 +28,9 @@ from runner.errors import UserError
 from runner.machine import available_cores
 from runner.metrics import of_split
 from runner.models.probe import Probe
-from runner.storage.checkpoints import Checkpoint, find_checkpoint, read_checkpoint
+from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint
 from runner.storage.directory import RunDirectory
+from runner.storage.outputs import Outputs
 from runner.tasks.shipped import ShippedTask
 from runner.tasks.task import Task
 from runner.training import hardware
@@ -60,6 +63,7 @@ class Trained:
     task: Task
     place: Placement
     resized: bool  # the user asked for another image size
+    trusted: bool
 
     @property
     def classes(self) -> list[str]:
@@ -82,6 +86,16 @@ class Trained:
     def context(self, **options: Any) -> dict[str, Any]:
         """What the task needs to put its outputs in the data's own terms."""
         return {"classes": self.classes, **self.checkpoint["class_details"], **options}
+
+    def outputs(self, command: str, overwrite: bool, given: Iterable[str] = ()) -> Outputs:
+        """Returns a writer that spares this run, its data and the files that were `given` to the command."""
+        home = home_of(self.file)
+
+        def read(files: Sequence[Path]) -> list[Path]:
+            configs = [self.config.settings, self.checkpoint["config"]]
+            return read_among(files, configs, [home], itertools.chain([self.file], given), self.trusted)
+
+        return Outputs(command, overwrite, read, home if RunDirectory(home).holds_run() else None)
 
     @contextmanager
     def running(self, split: Split, preprocessing: Preprocessing, cached: bool = False) -> Iterator[EvalBatches]:
@@ -109,8 +123,8 @@ def open_trained(
     run: Path, which: str = "best", overrides: Sequence[str] = (), trust: bool = False, config_dirs: Sequence[str] = ()
 ) -> Trained:
     run = run.expanduser().absolute()
-    directory = RunDirectory(run)
-    meta = directory.meta()
+    directory = RunDirectory(home_of(run))
+    meta = directory.meta() if directory.holds_run() else {}
     beside = directory.settings() if directory.holds_run() else {}
     if not trust:
         require_trust(list(foreign_code(_for_inference(beside))), run)
@@ -149,7 +163,7 @@ def open_trained(
     task = build.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
     resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
     resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
-    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized)
+    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized, trust)
 
 
 def _for_inference(saved: Settings) -> Settings:

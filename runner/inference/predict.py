@@ -1,7 +1,7 @@
 """Runs a trained model on images, and gives each one's result as soon as it is known."""
 
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,7 +19,8 @@ from runner.data.unlabelled import unlabelled_split
 from runner.errors import RunError, UserError
 from runner.inference.load import Trained
 from runner.inference.writing import Prediction, file_of_results
-from runner.storage.files import require_writable
+from runner.storage.outputs import require_writable
+from runner.tasks.review import as_jpeg
 from runner.tasks.shipped import require_shipped
 from runner.text import file_stem
 from runner.training.display import progress_bar
@@ -37,6 +38,7 @@ class Options:
     skip_unreadable: bool = False
     out: Path | None = None
     draw: Path | None = None
+    overwrite: bool = False
 
     def __post_init__(self) -> None:
         if self.min_score is not None and not (isinstance(self.min_score, int | float) and 0 <= self.min_score <= 1):
@@ -64,14 +66,18 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
         trained = replace(trained, task=require_shipped(trained.task, "--top-k").with_top(count))
     if trained.task.label_kind == "tags" and trained.uncalibrated and options.min_score is None:
         log.warning("These weights have not been validated, so they have no thresholds. A label is given from 0.5 on.")
+    outputs = trained.outputs("predict", options.overwrite, store.names)
+    pictures = list(_picture_names(store)) if options.draw else []
+    outputs.check([options.out] if options.out else [])
+    if options.draw:
+        outputs.check(options.draw / name for name in pictures)
     context = trained.context(min_score=options.min_score)
     store.white = build.data_options(Splitting, trained.config).pixel_max
     damaged = _damaged(store, options.skip_unreadable)
     readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store
     log.info(f"Predicting on {len(readable):,} image(s).")
-    drawn: dict[str, int] = {}
     with ExitStack() as stack:
-        write = options.out and stack.enter_context(file_of_results(options.out, trained.task))
+        write = options.out and stack.enter_context(file_of_results(options.out, trained.task, outputs))
         records = stack.enter_context(closing(_records(trained, readable, context)))
         bar = stack.enter_context(progress_bar(len(store)))
         for index in range(len(store)):
@@ -87,7 +93,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
                 picture = trained.task.draw_prediction(
                     read_image(store.file(index), white=store.white), file | record, context
                 )
-                picture.convert("RGB").save(_free_name(options.draw, store.names[index], drawn), quality=90)
+                outputs.write({options.draw / pictures[index]: as_jpeg(picture, quality=90)}, durable=False)
             bar.advance(bar.task_ids[0])
             yield file | record
 
@@ -120,8 +126,10 @@ def _damaged(store: ListStore, skip_unreadable: bool) -> dict[int, str]:
     return damaged
 
 
-def _free_name(folder: Path, image: str, used: dict[str, int]) -> Path:
-    stem = file_stem(Path(image).stem)
-    count = used[stem.casefold()] = used.get(stem.casefold(), 0) + 1
-    folder.mkdir(parents=True, exist_ok=True)
-    return folder / f"{stem}{f'~{count}' if count > 1 else ''}{DRAWN}"
+def _picture_names(store: ListStore) -> Iterator[str]:
+    """Yields a name of its own for each image's drawing."""
+    used: dict[str, int] = {}
+    for index in range(len(store)):
+        stem = file_stem(Path(store.names[index]).stem)
+        count = used[stem.casefold()] = used.get(stem.casefold(), 0) + 1
+        yield f"{stem}~{count}{DRAWN}" if count > 1 else f"{stem}{DRAWN}"

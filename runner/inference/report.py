@@ -22,9 +22,11 @@ from runner.inference.held_out import held_out_predictions
 from runner.metrics import Metrics, is_finite, natural_mode
 from runner.storage.checkpoints import home_of
 from runner.storage.directory import RunDirectory
-from runner.storage.files import csv_bytes, write_atomically
+from runner.storage.files import csv_bytes
+from runner.storage.outputs import Outputs
 from runner.tasks.review import Plot, Review, as_jpeg
-from runner.tasks.shipped import review_by
+from runner.tasks.shipped import ShippedTask, review_by
+from runner.tasks.task import Task
 from runner.terminal import figure
 from runner.text import printable
 from runner.training.jackknife import jackknife
@@ -34,7 +36,14 @@ _GALLERY, _GALLERY_BYTES = 48, 2_500_000
 _CLASSES, _POINTS, _TEXT = 200, 400, 160
 
 
-def write_report(evaluation: Evaluation, folder: Path) -> list[Path]:
+def report_names(task: Task) -> list[str]:
+    """Returns the files that are known before the scoring. A task of the user's own may add others."""
+    if isinstance(task, ShippedTask):
+        return ["report.html", "predictions.csv", "per_class.csv", *task.report_names]
+    return ["report.html"]
+
+
+def write_report(evaluation: Evaluation, folder: Path, outputs: Outputs) -> list[Path]:
     e, task = evaluation, evaluation.trained.task
     files = dict(task.report_files(e.predictions, e.dataset, e.context))
     if e.per_class:
@@ -51,9 +60,7 @@ def write_report(evaluation: Evaluation, folder: Path) -> list[Path]:
 
         files.setdefault("predictions.csv", csv_bytes(list(row(0)), map(row, range(len(e.split)))))
     files.setdefault("report.html", _page(e, review, shown, files.get("confusion.png")).encode())
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+    outputs.write({folder / name: content for name, content in files.items()})
     return [folder / name for name in sorted(files)]
 
 

@@ -2,21 +2,24 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from runner import build
+from runner.build.sources import read_among
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.advice import unequal_classes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
-from runner.jobs.sheets import draw_sheets
+from runner.jobs.sheets import draw_sheets, sheets_in
 from runner.machine import available_cores
 from runner.models.earlier import EarlierRun
+from runner.storage.outputs import Outputs
 from runner.terminal import collected_log
 from runner.text import file_stem
 from runner.training import hardware
@@ -31,8 +34,13 @@ Report = dict[str, Any]
 class Checker:
     """Reads each distinct data set once, however many jobs use it."""
 
-    def __init__(self, draw: Path | None = None) -> None:
-        self._draw = draw
+    def __init__(self, jobs: Mapping[str, Config], draw: Path | None = None, overwrite: bool = False) -> None:
+        """`jobs` holds a config for each arm, by its label. Sheets that may not be replaced are refused here."""
+        self._jobs = jobs
+        self._folders = {label: draw / (label and file_stem(label)) for label in jobs} if draw else {}
+        configs = [config.settings for config in jobs.values()]
+        self._outputs = Outputs("check", overwrite, partial(read_among, configs=configs, trusted=True))
+        self._outputs.check(file for folder in self._folders.values() for file in sheets_in(folder))
         self.report: Report = {"classes": [], "splits": {}, "problems": []}
         self._data: dict[str, Data | None] = {}
 
@@ -57,8 +65,12 @@ class Checker:
                 if record.levelno >= logging.WARNING:
                     self.note("warning", record.getMessage())
 
-    def check(self, config: Config, prefix: str = "") -> None:
-        with self.noting(prefix):
+    def check_all(self) -> None:
+        for label, config in self._jobs.items():
+            self._check(config, label)
+
+    def _check(self, config: Config, label: str) -> None:
+        with self.noting(f"{label}: " if label else ""):
             earlier = build.earlier_run(config)
             config = build.settle_start(config, earlier)
             key = build.data_identity(config)
@@ -70,7 +82,7 @@ class Checker:
                     build.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
                 for problem in [*build.advice_on(config, data), *unequal_classes(data, config.settings)]:
                     self.note(problem.level, problem.message)
-                self._try_step(config, data, earlier, prefix)
+                self._try_step(config, data, earlier, self._folders.get(label))
 
     def _check_data(self, config: Config) -> Data | None:
         source = build.read_source(config)
@@ -90,7 +102,7 @@ class Checker:
                     )
         return None if any(problem.level == "error" for problem in data.problems) else data
 
-    def _try_step(self, config: Config, data: Data, earlier: EarlierRun | None, prefix: str) -> None:
+    def _try_step(self, config: Config, data: Data, earlier: EarlierRun | None, draw: Path | None) -> None:
         trainer = config.trainer
         # One process takes every rank's share in turn, so that a micro-batch has its real size.
         alone = config.with_values(
@@ -102,9 +114,10 @@ class Checker:
             config, trainer.threads or hardware.choose_threads(available_cores()), False
         ).applied():
             experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
-            if self._draw:  # a sweep's arms may augment differently
-                drawn = self.report.setdefault("drawn", [])
-                drawn += map(str, draw_sheets(experiment, self._draw / (prefix and file_stem(prefix.rstrip(": ")))))
+            if draw:  # a sweep's arms may augment differently
+                sheets = {draw / name: content for name, content in draw_sheets(experiment).items()}
+                self._outputs.write(sheets, durable=False)
+                self.report.setdefault("drawn", []).extend(map(str, sheets))
             t = experiment.state
             start = time.perf_counter()
             with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:

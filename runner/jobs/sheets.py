@@ -18,6 +18,7 @@ from runner.data.splits import Split
 from runner.errors import UserError
 from runner.seeds import derive, seed_globals
 from runner.tasks.drawing import contact_sheet
+from runner.tasks.review import as_jpeg
 from runner.tasks.shipped import require_shipped
 from runner.text import file_stem
 
@@ -27,15 +28,19 @@ _CLASSES, _BATCHES = 100, 3
 _Tiles = list[tuple[Image, str]]
 
 
-def draw_sheets(experiment: Experiment, folder: Path) -> list[Path]:
+def sheets_in(folder: Path) -> list[Path]:
+    """Returns the files that new sheets could replace. Their exact names are not known until the data is read."""
+    return sorted(file for kind in ("class", "augmented") for file in folder.glob(f"{kind}-[0-9]*{SHEET}"))
+
+
+def draw_sheets(experiment: Experiment) -> dict[str, bytes]:
+    """Returns each sheet as a JPEG, by the name of its file."""
     train = experiment.data.splits["train"]
     if train.label_kind is None:
         raise UserError("--draw cannot show a dataset of your own, because the runner does not know its images.")
-    count, files = 12 if train.label_kind == "objects" else 32, []
-    folder.mkdir(parents=True, exist_ok=True)
+    count, files = 12 if train.label_kind == "objects" else 32, {}
     for name, title, tiles in itertools.chain(_of_classes(experiment, train, count), _of_batches(experiment, count)):
-        files.append(folder / f"{name}{SHEET}")
-        contact_sheet(title, tiles, columns=4 if count == 12 else 8).save(files[-1], quality=88)
+        files[f"{name}{SHEET}"] = as_jpeg(contact_sheet(title, tiles, columns=4 if count == 12 else 8), quality=88)
     return files
 
 

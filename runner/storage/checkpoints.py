@@ -19,7 +19,7 @@ import torch
 from runner.config.released import completed
 from runner.errors import UserError
 from runner.status import Status
-from runner.storage.files import Damaged, replace_path, write_atomically
+from runner.storage.files import Damaged, read_json, replace_path, set_aside, write_atomically
 from runner.storage.format import check_format
 
 log = logging.getLogger(__name__)
@@ -73,9 +73,15 @@ def find_checkpoint(run: Path, which: str) -> Path:
     )
 
 
-def home_of(file: Path) -> Path:
-    """The directory of the run that a checkpoint file belongs to, or else the folder that it lies in."""
-    return file.parent.parent if file.parent.name == "checkpoints" else file.parent
+def home_of(path: Path) -> Path:
+    """Returns the directory of the run that a checkpoint file belongs to, or else the folder that it lies in.
+
+    A link to a run's checkpoint belongs to that run. A directory is its own home.
+    """
+    if not path.is_file():
+        return path
+    homes = [file.parent.parent for file in (path, path.resolve()) if file.parent.name == "checkpoints"]
+    return next((home for home in homes if (home / "meta.json").is_file()), homes[0] if homes else path.parent)
 
 
 class Checkpoints:
@@ -91,10 +97,30 @@ class Checkpoints:
             _write(self.best, _for_inference(checkpoint), _previous(self.best))
 
     def keep_only(self, which: str) -> None:
-        """For a run that is over. `which` is a value of trainer.keep."""
+        """Deletes a finished run's other checkpoints, but only once those that stay have been read back.
+
+        `which` is a value of trainer.keep.
+        """
         files = [_previous(self.last), _previous(self.best), self.last, self.best]
-        for file in files[: {"all": 0, "last": 2, "best": 3, "none": 4}[which]]:
+        count = {"all": 0, "last": 2, "best": 3, "none": 4}[which]
+        if not (going := [file for file in files[:count] if file.exists()]):
+            return
+        try:
+            for file in files[count:]:
+                self._read_back(file, going)
+        except (UserError, OSError) as error:
+            log.warning(f"{error} So no checkpoint of {self._run} is deleted, despite trainer.keep={which}.")
+            return
+        for file in going:
             file.unlink(missing_ok=True)
+
+    def _read_back(self, file: Path, going: list[Path]) -> None:
+        step = read_checkpoint(file)["step"]
+        if file.is_symlink() and any(map(file.samefile, going)):
+            raise Damaged(f"{file} is only a link to another checkpoint.")
+        best = read_json(self._run / "summary.json").get("best")
+        if file == self.best and best and step != best["step"]:
+            raise Damaged(f"{file} holds step {step}, but the best step is {best['step']}.")
 
     def latest(self, summary: dict[str, Any]) -> Checkpoint | None:
         """The newest good checkpoint, or None to start from the first step. Changes no file."""
@@ -137,14 +163,14 @@ class Checkpoints:
                 history := self._run / "metrics.jsonl"
             ).exists():  # more of it is about to be dropped than a kill would cost
                 shutil.copyfile(history, self._run / "metrics.before-fallback.jsonl")
-            replace_path(self.last, self.last.with_suffix(".damaged"))
+            set_aside(self.last, "last.damaged")
         if checkpoint is not None and not self.last.exists():
             _write(self.last, checkpoint)
 
         best = checkpoint["progress"]["best"] if checkpoint else None
         if checkpoint is None or best is None:
             if self.best.exists():
-                replace_path(self.best, self.best.with_suffix(".unused"))
+                set_aside(self.best, "best.unused")
         elif _step_of(self.best) == best["step"]:
             pass
         elif best["step"] == checkpoint["step"]:

@@ -1,12 +1,13 @@
 """Writes that a kill or a full disk cannot leave half done."""
 
 import csv
+import errno
 import io
+import itertools
 import json
 import math
 import os
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from runner.errors import UserError
 from runner.text import inert_cell
 
 _PAUSES = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2)  # in seconds
+_PIECE = 2**20
 
 
 class Damaged(UserError):
@@ -45,22 +47,50 @@ def replace_path(source: str | Path, target: str | Path) -> None:
     return os.replace(source, target)
 
 
-def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path | None = None) -> None:
-    """After a crash `path` holds either its old content or the new, in full."""
-    draft = path.with_name(f".{path.name}.part")
+def numbered_names(path: Path) -> Iterator[Path]:
+    """Yields the path, and then ever more names like it."""
+    yield path
+    yield from (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+
+
+def set_aside(file: Path, name: str) -> Path:
+    """Renames the file, with a number if that name is taken, and returns its new path."""
+    aside = next(path for path in numbered_names(file.with_name(name)) if not os.path.lexists(path))
+    replace_path(file, aside)
+    return aside
+
+
+def write_atomically(
+    path: Path,
+    content: bytes | memoryview,
+    keep_old_as: Path | None = None,
+    draft: Path | None = None,
+    durable: bool = True,
+) -> None:
+    """After a crash `path` holds either its old content or the new, in full.
+
+    The default `draft` suits only the runner's own folders: it has a fixed name, so that kills cannot pile drafts up.
+    A `durable` file is on the disk, and has been read back, before it replaces anything.
+    """
+    draft = draft or path.with_name(f".{path.name}.part")
     try:
         with naming(path):
             draft.unlink(missing_ok=True)  # a stranger's run could hold a link of this name
             with draft.open("wb") as file:
                 file.write(content)
                 file.flush()
-                os.fsync(file.fileno())
+                if durable:
+                    os.fsync(file.fileno())
+            if durable and not _holds(draft, memoryview(content)):
+                raise OSError(errno.EIO, "The disk did not give back what was written")
             if keep_old_as is not None and path.exists():
                 _keep(path, keep_old_as)
             replace_path(draft, path)
     finally:
         with suppress(OSError):
             draft.unlink(missing_ok=True)
+    if not durable:
+        return
     with suppress(OSError):  # Windows and some network file systems cannot flush a directory
         folder = os.open(path.parent, os.O_RDONLY)
         try:
@@ -69,15 +99,10 @@ def write_atomically(path: Path, content: bytes | memoryview, keep_old_as: Path 
             os.close(folder)
 
 
-def require_writable(file: Path, option: str) -> None:
-    """Before the work whose result would go there. It makes no folder."""
-    folder = next(parent for parent in file.absolute().parents if os.path.lexists(parent))
-    try:
-        if file.is_dir():
-            raise IsADirectoryError(0, "it is a folder")
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise UserError(f"{option} cannot be written at {file}: {error.strerror}.") from error
+def _holds(file: Path, content: memoryview) -> bool:
+    with file.open("rb") as stream:
+        pieces = (content[start : start + _PIECE].tobytes() for start in range(0, len(content) + _PIECE, _PIECE))
+        return all(stream.read(_PIECE) == piece for piece in pieces)
 
 
 def _keep(path: Path, name: Path) -> None:

@@ -1,23 +1,30 @@
 """A finished run's worst validation mistakes, kept for the loggers that show them."""
 
 import json
-import shutil
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
-from runner.storage.files import read_json, write_atomically
+from runner.storage.files import read_json
+from runner.storage.outputs import Outputs, Refused
+
+log = logging.getLogger(__name__)
 
 Mistake = tuple[str, str, bytes]  # the image's name, what went wrong, and a JPEG
 
 
 def write_mistakes(run: Path, mistakes: Iterable[Mistake]) -> None:
-    folder, rows = run / "mistakes", []
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder, outputs = run / "mistakes", Outputs("training")
+    files, rows = {}, []
     for index, (name, text, picture) in enumerate(mistakes):
-        (folder / f"{index}.jpg").write_bytes(picture)
+        files[folder / f"{index}.jpg"] = picture
         rows.append([name, text])
-    write_atomically(folder / "table.json", json.dumps({"rows": rows}).encode())
+    try:
+        outputs.write(files | {folder / "table.json": json.dumps({"rows": rows}).encode()})
+    except Refused:
+        log.warning(f"{folder} holds files that the run did not write, so its mistakes are not saved there.")
+        return
+    outputs.remove(file for file in folder.glob("*.jpg") if file not in files)
 
 
 def read_mistakes(run: Path) -> list[Mistake]:

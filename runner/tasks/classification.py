@@ -37,6 +37,7 @@ class Answers:
 class Classification(Labelling):
     monitor = "val/top1"
     label_kind = "class"
+    report_names = ("confusion.png",)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         images, labels = batch

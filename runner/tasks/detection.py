@@ -41,6 +41,7 @@ class _Dataset(Protocol):
 class Detection(ShippedTask):
     label_kind = "objects"
     calibration = ("threshold",)
+    report_names = ("confusion.png", "results.json", "thresholds.csv")
     _limit: int | None = None
     _threshold: float | None = None  # from which a detection counts; None takes the best for the split at hand
 

@@ -43,6 +43,6 @@ def commonest_pairs(true: np.ndarray, predicted: np.ndarray, names: Sequence[str
     return [(names[pairs[i, 0]], names[pairs[i, 1]], int(counts[i])) for i in np.argsort(-counts, kind="stable")[:10]]
 
 
-def as_jpeg(picture: Image) -> bytes:
-    picture.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=82)
+def as_jpeg(picture: Image, quality: int = 82) -> bytes:
+    picture.convert("RGB").save(buffer := io.BytesIO(), "JPEG", quality=quality)
     return buffer.getvalue()

@@ -19,6 +19,9 @@ class ShippedTask(Task):
     calibration: tuple[str, ...] = ()
     """The validation scores without which `calibrated` would have to choose on the split that it scores."""
 
+    report_names: tuple[str, ...] = ()
+    """The files that `report_files` gives, so that `eval` can refuse to replace one before it scores."""
+
     @abstractmethod
     def review_images(self, predictions: Sequence[Any], dataset: Any, context: Mapping[str, Any]) -> Review | None:
         """None if a subclass's `predict` gives something of its own."""

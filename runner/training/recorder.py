@@ -1,5 +1,6 @@
 """Puts what the loop reports into the run's files, the loggers and the terminal."""
 
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,13 +12,17 @@ from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
 from runner.storage.format import FORMAT_VERSION
 from runner.storage.mistakes import Mistake
+from runner.storage.outputs import Outputs, Refused
 from runner.storage.summary import summary_of
+from runner.tasks.review import as_jpeg
 from runner.text import file_stem
 from runner.training.display import Display
 from runner.training.progress import Progress
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+log = logging.getLogger(__name__)
 
 
 class Recorder:
@@ -38,6 +43,7 @@ class Recorder:
         self._loggers = loggers
         self._display = display
         self._writes = writes
+        self._outputs = Outputs("training")
         self._saved = (progress.step, progress.closed_step)
 
     def log(self, row: Metrics) -> None:
@@ -54,13 +60,17 @@ class Recorder:
             self._loggers.log(strict_json(scores) | {"step": self._progress.step})
 
     def log_pictures(self, pictures: Mapping[str, "Image"]) -> None:
-        if self._writes and pictures:
-            folder = self._run.path / "pictures"
-            folder.mkdir(exist_ok=True)
-            files = [folder / f"{index}_{file_stem(name)}.jpg" for index, name in enumerate(pictures)]
-            for file, picture in zip(files, pictures.values(), strict=True):
-                file.unlink(missing_ok=True)
-                picture.convert("RGB").save(file, quality=90)
+        if not self._writes:
+            return
+        files = []
+        for index, (name, picture) in enumerate(pictures.items()):
+            file = self._run.path / "pictures" / f"{index}_{file_stem(name)}.jpg"
+            try:
+                self._outputs.write({file: as_jpeg(picture, quality=90)}, durable=False)
+                files.append(file)
+            except Refused:
+                log.warning(f"{file} is not as the run wrote it, so it is left alone.")
+        if files:
             self._loggers.log_images(self._progress.step, files)
 
     def log_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
