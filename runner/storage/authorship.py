@@ -7,7 +7,6 @@ state folder and in the run that made them, so that nothing is left beside them 
 
 import hashlib
 import os
-import re
 import stat
 from contextlib import suppress
 from pathlib import Path
@@ -66,21 +65,19 @@ class Authorship:
             return False
 
     def predates_record(self, file: Path) -> bool:
-        """Whether the file seems to be one that a run or sweep got before the runner kept records."""
+        """Whether the file seems to be one that this command left in a run or sweep before the runner kept records."""
         file = real_place(file)
         home = self._home(file.parent)
         if home is None or file.is_symlink() or self._stamps(file):
             return False
-        name = file.relative_to(home).as_posix()
-        if re.fullmatch(r"report\.html|eval/[^/]+/[^/]+", name):
+        if self._command == "compare":
+            return _is_page(file)
+        if self._command == "eval":  # Its page is written last, and vouches for the tables beside it.
             page = file.with_name("report.html")
-            if not page.is_file():
-                return False
-            with page.open("rb") as stream:
-                return _PAGE_MARK in stream.read(1024)
-        if re.fullmatch(r"mistakes/(\d+\.jpg|table\.json)", name):
-            return file.with_name("table.json").is_file()
-        return bool(re.fullmatch(r"pictures/\d+_[^/]+\.jpg", name))
+            return RunDirectory(home).holds_run() and not self._stamps(page) and _is_page(page)
+        if self._command != "training":
+            return False
+        return file.parent.name != "mistakes" or file.with_name("table.json").is_file()
 
     def _stamp(self, content_hash: bytes) -> str:
         return _short_hash(self._command.encode() + content_hash)
@@ -114,6 +111,13 @@ class Authorship:
                     place, _, stamp = line.partition(" ")
                     found.setdefault(place, set()).add(stamp)
         return self._records[record]
+
+
+def _is_page(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return _PAGE_MARK in stream.read(1024)
 
 
 def hash_of(file: Path) -> bytes:

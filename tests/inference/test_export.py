@@ -129,9 +129,11 @@ def test_a_file_that_fails_is_not_kept_and_the_reason_is_given(monkeypatch):
     Path("model.onnx").write_text("earlier")
     relu, calls = torch.nn.ReLU.forward, itertools.count(1)
     monkeypatch.setattr(torch.nn.ReLU, "forward", lambda self, x: relu(self, x) * next(calls))
-    assert "did not give the model's outputs" in cli("export", run.path, "--out", "model.onnx", code=1).text
+    assert (
+        "did not give the model's outputs" in cli("export", run.path, "--out", "model.onnx", "--overwrite", code=1).text
+    )
     monkeypatch.setattr(torch.nn.ReLU, "forward", lambda _, x: torch.special.bessel_j0(x))
-    assert "bessel" in cli("export", run.path, "--out", "model.onnx", code=1).text
+    assert "bessel" in cli("export", run.path, "--out", "model.onnx", "--overwrite", code=1).text
     assert Path("model.onnx").read_text() == "earlier"
     assert ".onnx" in refused("export", run.path, "--out", "model.pt")
     assert "cannot be written" in refused("export", run.path, "--out", "model.onnx/a.onnx")

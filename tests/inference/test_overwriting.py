@@ -230,6 +230,7 @@ def test_pages_from_before_the_record_do_not_block_and_are_not_lost(run):
     table = run / "eval/val-best/predictions.csv"
     right = table.read_bytes()
     plant(table)
+    refused("predict", run, "new", "--out", plant(table.with_name("notes.csv")))
     cli("eval", run)
     assert table.read_bytes() == right
     assert [file.read_bytes() for file in table.parent.glob("*.csv.old")] == [MINE]
