@@ -8,6 +8,8 @@ import math
 import multiprocessing
 import os
 import platform
+import shutil
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -62,6 +64,18 @@ def free_mb() -> float:
     return max(0, free)
 
 
+def free_shared_mb() -> float:
+    """Returns the room in /dev/shm, where Linux keeps the tensors that processes share. Docker gives it 64 MB."""
+    if sys.platform != "linux":
+        return math.inf
+    return shutil.disk_usage("/dev/shm").free / 2**20 if os.access("/dev/shm", os.W_OK) else 0
+
+
+def open_file_limit() -> int:
+    limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
+    return limit if limit > 0 else sys.maxsize
+
+
 @contextlib.contextmanager
 def reusing_memory() -> Iterator[None]:
     """Has glibc keep freed memory until the block ends.
@@ -89,9 +103,13 @@ def collect_garbage_seldom() -> None:
     atexit.register(gc.freeze)
 
 
-def exit_with_parent() -> None:
-    """Ends this helper process when its parent is killed, so that it holds no lock and no core."""
-    parent, starter = os.getppid(), multiprocessing.parent_process()  # under forkserver they are not the same
+def exit_with_parent(parent: int | None = None) -> None:
+    """Ends this helper process when its parent is killed, so that it holds no lock and no core.
+
+    Given the `parent`'s id, it also notices a parent that was killed before this call.
+    """
+    parent = parent or os.getppid()
+    starter = multiprocessing.parent_process()  # under forkserver that is not the parent
 
     def watch() -> None:
         while os.getppid() == parent and (starter is None or psutil.pid_exists(starter.pid or 0)):

@@ -18,11 +18,30 @@ from runner.tasks.task import Task
 from runner.training import hardware, mps
 from runner.training.hardware import Placement
 
+_USUAL_SIDE = 224  # for a dataset of the user's own that states no size
+
 
 def build_workers(config: Config, place: Placement, images: int) -> Workers:
     count = config.data.workers
-    count = hardware.choose_workers(place, images) if count is None else count
+    count = hardware.choose_workers(place, images, _batch_mb(config, place)) if count is None else count
     return Workers(count, pin_memory=place.device.type == "cuda")
+
+
+def _batch_mb(config: Config, place: Placement) -> float:
+    """Estimates the largest batch that a worker sends, without reading an image."""
+    keys = data_keys(config)
+    images = max(config.data.batch_size // (config.trainer.accumulate * place.world.size), _eval_batch_size(config))
+    sides = [side for name in ("image_size", "eval_size") if isinstance(side := keys.get(name), int)]
+    side = max(sides, default=_USUAL_SIDE)
+    longer_side = (keys["max_size"] or side * 5 // 3) if "max_size" in keys else side
+    pixels = side * longer_side * max(keys.get("scale_range") or [1]) ** 2
+    # The runner's own datasets, which all have `transforms`, send bytes. A user's is taken to send floats.
+    return images * pixels * 3 * (1 if "transforms" in keys else 4) / 2**20
+
+
+def _eval_batch_size(config: Config) -> int:
+    # Not divided by the ranks: a batch's rounding, and so the score, must not depend on them.
+    return config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
 
 
 def build_eval_batches(
@@ -34,9 +53,8 @@ def build_eval_batches(
     workers: Workers,
     cache_mb: float = 0,
 ) -> EvalBatches:
-    # Not divided by the ranks: a batch's rounding, and so the score, must not depend on them.
-    size = config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
-    return EvalBatches(build_loader(config, split, preprocessing, task, place, workers, False, cache_mb), size)
+    loader = build_loader(config, split, preprocessing, task, place, workers, False, cache_mb)
+    return EvalBatches(loader, _eval_batch_size(config))
 
 
 def build_loader(

@@ -79,7 +79,11 @@ class FeatureMaker:
 
     def of(self, splits: dict[str, Split]) -> dict[str, torch.Tensor]:
         file, identity = download_folder() / "features.sqlite", self._identity(next(iter(splits.values())))
-        with closing(FeatureCache(file, identity, self.config.trainer.feature_cache_mb)) as cache:
+        # The workers would be idle from here on. Those that are needed after all start again.
+        with (
+            closing(FeatureCache(file, identity, self.config.trainer.feature_cache_mb)) as cache,
+            closing(self.workers),
+        ):
             return {name: self._features_of(name, split, cache) for name, split in splits.items()}
 
     def _identity(self, example: Split) -> bytes:

@@ -23,8 +23,8 @@ from runner.status import Status
 from runner.storage.directory import RunDirectory
 
 _RANK_PROGRAM = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from runner.machine import collect_garbage_seldom; collect_garbage_seldom(); "
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from runner import machine; machine.exit_with_parent(int(sys.argv[2])); machine.collect_garbage_seldom(); "
     "from runner.jobs.ranks import serve; serve(sys.argv[1])"
 )
 
@@ -58,7 +58,7 @@ def launch_ranks(job: Job) -> Outcome:
 
         def supervise() -> None:
             try:
-                elastic_launch(config, sys.executable)("-P", "-c", _RANK_PROGRAM, name, *paths)
+                elastic_launch(config, sys.executable)("-P", "-c", _RANK_PROGRAM, name, str(os.getpid()), *paths)
             except BaseException as error:
                 failures.append(error)
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 
 import torch
 
-from runner.data.workers import start_method
+from runner.data.workers import batches_ahead, start_method
 from runner.errors import UserError
-from runner.machine import available_cores, free_mb
+from runner.machine import available_cores, free_mb, free_shared_mb, open_file_limit
 from runner.training.world import World
 
 _TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS; read before any job changes it
+_FILES_FOR_A_WORKER = 16  # its pipes, and each tensor that it has made ahead
 
 
 @dataclass(frozen=True)
@@ -55,13 +56,21 @@ def choose_threads(cores: int) -> int:
     return max(1, min(_TORCH_THREADS, cores))
 
 
-def choose_workers(place: Placement, images: int) -> int:
-    """For loading that many images in all."""
+def choose_workers(place: Placement, images: int, batch_mb: float) -> int:
+    """Returns as many workers as are useful for that many images in all, and as fit with batches of that size."""
     # On a CPU a worker takes its core from the model, so a small machine is faster with none.
     spare = place.cores // 4 if place.device.type == "cpu" else place.cores - 1
     # A spawned worker imports torch anew, which takes seconds and most of a gigabyte.
     least_work, megabytes = (200, 200) if start_method() == "fork" else (5000, 1000)
-    return max(0, min(spare, images // least_work, int(free_mb() / 2 / place.sharers / megabytes)))
+    memory, shared_memory = free_mb() / 2 / place.sharers, 0.8 * free_shared_mb() / place.sharers
+
+    def fit(count: int) -> bool:
+        # Training's batches wait while those of an evaluation are made. A worker also holds one, and its samples.
+        waiting = 2 * batches_ahead(count) * batch_mb
+        return count * waiting <= shared_memory and count * (megabytes + waiting + 2 * batch_mb) <= memory
+
+    most = min(spare, images // least_work, open_file_limit() // _FILES_FOR_A_WORKER)
+    return max(filter(fit, range(1, most + 1)), default=0)
 
 
 def choose_cache_mb(place: Placement) -> float:

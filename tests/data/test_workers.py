@@ -12,11 +12,15 @@ from pathlib import Path
 import pytest
 import torch
 
+from runner.build import build_workers
+from runner.config.compose import Composer, resolve
+from runner.config.schema import Config
 from runner.data.parcels import pack, unpack
 from runner.training import hardware
 from runner.training.world import World
 from support import TINY_DETECTOR, Process, SavedRun, alive, assert_same_run, rows_logged, train, wait_for
 from support.data import PHOTOS, photo_folder, write_files
+from support.machine import large_machine
 from support.parts import own
 
 RUN = Path("outputs/run")
@@ -27,20 +31,9 @@ def start_by(method):
 
 
 @pytest.fixture
-def many_cores(monkeypatch):
-    method = multiprocessing.get_start_method()
-    start_by("fork")  # Python 3.14's default is forkserver, whose workers are dearer
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(64))
-    monkeypatch.setattr("runner.machine.Path.read_text", _without_quota)
-    monkeypatch.setattr(hardware, "free_mb", lambda: 64_000)
-    yield
-    start_by(method)
-
-
-def _without_quota(path, *arguments, read=Path.read_text, **options):
-    if path.is_relative_to("/sys/fs/cgroup"):
-        raise FileNotFoundError
-    return read(path, *arguments, **options)
+def many_cores():
+    with large_machine(64):
+        yield
 
 
 def test_the_count_follows_the_cores_the_work_and_the_memory(many_cores, monkeypatch):
@@ -50,9 +43,28 @@ def test_the_count_follows_the_cores_the_work_and_the_memory(many_cores, monkeyp
         (hardware.Placement(device, World(), jobs, hardware.share_of_cores(World(), jobs)), images)
         for device, jobs, images in cases
     ]
-    assert [hardware.choose_workers(*case) for case in places] == [63, 15, 16, 5, 0]
+    assert [hardware.choose_workers(*case, 0) for case in places] == [63, 15, 16, 5, 0]
     monkeypatch.setattr(hardware, "start_method", lambda: "spawn")
-    assert [hardware.choose_workers(*case) for case in places] == [32, 8, 16, 0, 0]
+    assert [hardware.choose_workers(*case, 0) for case in places] == [32, 8, 16, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "shared_mb", "count"),
+    [
+        (["data.batch_size=32"], 32_000, 64),  # by the limit of open files
+        (["data.batch_size=1024"], 32_000, 29),  # 32,000 MB over 200 MB and six batches of 147 MB
+        (["data.batch_size=1024", "trainer.accumulate=8"], 32_000, 64),
+        (["data.batch_size=1024", "data.image_size=448"], 32_000, 8),
+        (["data.batch_size=32"], 64, 1),  # Docker's /dev/shm holds eight batches of 4.6 MB
+        (["data.batch_size=64"], 64, 0),
+        (["experiment=coco_fasterrcnn"], 2000, 8),  # 1,600 MB over four batches of 49 MB
+    ],
+)
+def test_on_224_cores_the_workers_fit_the_batches(many_cores, monkeypatch, overrides, shared_mb, count):
+    monkeypatch.setattr(hardware, "free_shared_mb", lambda: shared_mb)
+    data = [] if "experiment" in overrides[0] else ["data=image_folder"]
+    config = Config.of(resolve(Composer().compose([*data, *overrides, "name=run"])))
+    assert build_workers(config, hardware.Placement(torch.device("cuda"), cores=224), 10**8).count == count
 
 
 def test_the_defaults_of_a_large_machine_give_the_same_run(many_cores):

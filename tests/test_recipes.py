@@ -1,0 +1,107 @@
+"""Every shipped recipe, in miniature, with the defaults of a 16-core machine and an empty cache.
+
+Only the data, the sizes and the weights are stand-ins. A new recipe is covered as soon as its file exists.
+"""
+
+import gzip
+import multiprocessing
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from runner.config.compose import Composer, resolve
+from runner.data import workers
+from runner.training import hardware
+from support import ROOT, cli, train
+from support.data import coco_document, photo_folder, write_coco
+from support.machine import large_machine
+from support.repositories import repository
+
+RECIPES = sorted(file.stem for file in (ROOT / "conf/experiment").glob("[!_]*.yaml"))
+TWO_SMALL_STEPS = ("data.batch_size=2", "trainer.max_steps=2", "lr_scale=1e-6")  # a large batch's lr would diverge
+
+
+@pytest.fixture
+def loaders(monkeypatch):
+    """Pretends to be the large machine, and lists the number of workers of each loader that starts."""
+    counts, choose, loader = [], hardware.choose_workers, workers.DataLoader
+
+    def noted(*arguments, **options):
+        counts.append(options["num_workers"])
+        return loader(*arguments, **options)
+
+    # A set as small as ours would get no worker on any machine.
+    monkeypatch.setattr(hardware, "choose_workers", lambda place, images, *more: choose(place, 10**4 * images, *more))
+    monkeypatch.setattr(workers, "DataLoader", noted)
+    with large_machine(16):
+        yield counts
+
+
+def small_data(settings):
+    """Writes a few images of the kind that the recipe reads, and returns the overrides for them."""
+    if settings["data"]["_target_"].endswith("fashion_mnist"):
+        random = np.random.RandomState(0)
+        Path("set").mkdir()
+        for part in ("train", "t10k"):
+            arrays = {"images-idx3": random.randint(0, 256, (40, 28, 28)), "labels-idx1": np.arange(40) % 10}
+            for kind, values in arrays.items():
+                header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+                Path(f"set/{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + values.astype("u1").tobytes()))
+        return ["data.root=set"]
+    if settings["task"]["_target_"].endswith("Detection"):
+        for split, seed in [("train", 0), ("val", 9)]:
+            write_coco(f"set/{split}/_annotations.coco.json", coco_document(2), f"set/{split}", seed)
+        return ["data.root=set", "data.image_size=64", "data.max_size=96"]
+    photo_folder("set", [("train", 2), ("val", 1), ("test", 1)])
+    sized = [key for key in ("image_size", "eval_size") if isinstance(settings["data"][key], int)]
+    return ["data.root=set", *(f"data.{key}=64" for key in sized)]
+
+
+def small_model(model):
+    """Returns the overrides for weights that need no download."""
+    if model["_target_"].endswith("huggingface_classifier"):
+        return [f"model.name={repository('dinov2')}"]
+    if model["_target_"].endswith("huggingface_detector"):
+        kinds = {"rtdetr": "rt_detr", "dfine": "d_fine"}
+        return [f"model.name={repository(next((kinds[word] for word in kinds if word in model['name']), 'detr'))}"]
+    overrides = ["model.pretrained=false"] if "pretrained" in model else []
+    if "rcnn" in model.get("name", model.get("detector", "")):
+        overrides += [f"++model.options.{key}=8" for key in ("box_batch_size_per_image", "rpn_post_nms_top_n_test")]
+    return overrides
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_resumes_scores_predicts_and_exports(recipe, loaders):
+    settings = resolve(Composer().compose([f"experiment={recipe}", "name=run"]))
+    miniature = [*small_data(settings), *small_model(settings["model"]), *TWO_SMALL_STEPS]
+    images = sorted(photo_folder("new", [("", 1)]).rglob("*.jpg"))
+    reads_files = "cache_mb" in settings["data"]
+
+    def used_workers():
+        """Whether the last command started the four workers of 16 cores. It must have left none."""
+        started, loaders[:] = set(loaders), []
+        assert not set(multiprocessing.active_children()) - others
+        return started == {4}
+
+    others = set(multiprocessing.active_children())
+    run = train("trainer.stop_after_steps=1", base=(f"experiment={recipe}", "trainer.device=cpu", *miniature))
+    assert (run.summary["status"], run.summary["step"], used_workers()) == ("paused", 1, reads_files)
+
+    cli("resume", run.path)
+    assert (run.summary["status"], run.summary["step"]) == ("finished", 2)
+    assert used_workers() == (reads_files and not settings["trainer"]["probe"])  # a probe's features are cached by now
+
+    best = run.summary["best"]
+    scores = cli("eval", run.path, "--json").json["metrics"]
+    assert scores[best["metric"].replace("val_ema/", "val/")] == best["value"]
+    used_workers()
+
+    predictions = cli("predict", run.path, "new", "--json").json
+    assert [Path(one["file"]).absolute() for one in predictions] == images
+    used_workers()
+
+    cli("export", run.path, "--out", "model.onnx")  # which compares the file's answers with the model's
+    assert onnxruntime.InferenceSession("model.onnx").get_inputs()
+    used_workers()
