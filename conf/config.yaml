@@ -20,8 +20,9 @@ notes: null           # free text, for `runner ls`, the report and W&B
 seed: 0               # decides initial weights, order, augmentation and dropout
 lr_scale: 1.0         # multiplies the optimizer's own lr
 init_from: null       # a run or checkpoint to take the weights from
-allow_changes: false  # resume although a setting changed, and record the change
+allow_changes: false  # go on although a setting, your code or a weight file changed, and record the change
 restart: false        # set the old run aside and start over
+redo_stale: false     # do that only for the runs whose data, code or weight files have changed
 
 monitor:
   metric: null    # what "best" means, such as val/loss; null takes the task's main score

@@ -66,6 +66,7 @@ def _comparable(records: Sequence[Record]) -> list[Record]:
     """With the differences that make no arm taken out of their settings."""
     model = next((record for record in records if "data" in record.meta), None)
     first_with: dict[str, Record] = {}
+    weights_at: dict[tuple[str, str], Any] = {}
     # Version 0.1.0 tuned lr_scale alone, and did not record the arm's own.
     only_tuned = all(record.role in ("trial", "final") for record in records)
     only_tuned = only_tuned and not all("untuned" in record.sweep for record in records)
@@ -79,6 +80,9 @@ def _comparable(records: Sequence[Record]) -> list[Record]:
         if fingerprint := get(record.meta, "data.fingerprint"):  # the same splits, however they were reached
             twin = first_with.setdefault(str(fingerprint), record)
             settings |= {key: twin.settings.get(key) for key in (*DATA_PATHS, "data.split_by") if key in settings}
+        for sources in record.ingredients.accepted[:1]:  # So are the same weights, wherever they lay.
+            for key, digest in sources.weights.items():
+                settings[key] = weights_at.setdefault((key, digest), record.settings.get(key))
         result.append(replace(record, settings=settings))
     places = [_text([record.settings.get(key) for key in DATA_PATHS]) for record in result]
     if _follows([_text(record.settings.get("data.split_by")) for record in result], places):

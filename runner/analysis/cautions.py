@@ -9,6 +9,7 @@ from runner.analysis.comparison import Comparison
 from runner.analysis.rounds import Finding
 from runner.analysis.runs import Record
 from runner.analysis.tuning import is_at_edge
+from runner.config.changes import DATA_PATHS
 from runner.config.tree import get
 from runner.errors import some
 from runner.status import Status
@@ -48,14 +49,17 @@ def _conditions(c: Comparison, records: list[Record]) -> Iterator[str]:
     def differs(key: str, among: list[Record] = records) -> bool:
         return len({str(value) for record in among if (value := get(record.meta, key))}) > 1
 
-    by_targets: dict[str, list[Record]] = {}  # a run's `code` also covers the modules of its own targets
+    by_targets: dict[str, list[Record]] = {}  # An older run has one `code`, for the runner and its own targets.
     for record in records:
         by_targets.setdefault(str([v for k, v in record.settings.items() if k.endswith("_target_")]), []).append(record)
+    made_with = [sources for record in records for sources in record.ingredients.accepted[:1]]
+    modules = {pair for sources in made_with for pair in sources.code.items()}
     facts = {
         "data": any(
             differs("data.fingerprint", [r for r in records if r.fold == fold]) for fold in {r.fold for r in records}
         ),
-        "code": differs("runner_code") or any(differs("code", among) for among in by_targets.values()),
+        "code": len(modules) > len(dict(modules)) or any(differs("code", among) for among in by_targets.values()),
+        "runner's version": differs("runner_code"),
         "torch version": differs("versions.torch"),
     }
     for name in (name for name, applies in facts.items() if applies):
@@ -81,12 +85,14 @@ def _evaluations(record: Record) -> int:
     )
 
 
+def _was_changed(record: Record) -> bool:
+    """Files that have only moved are no change."""
+    places = [*DATA_PATHS, *(key for sources in record.ingredients.accepted for key in sources.weights)]
+    return any(one["key"] in record.settings and one["key"] not in places for one in record.meta.get("changes", []))
+
+
 def _of_the_method(c: Comparison, records: list[Record]) -> Iterator[str]:
-    changed = [
-        record.path.name
-        for record in records
-        if any(one["key"] in record.settings and one["key"] != "data.root" for one in record.meta.get("changes", []))
-    ]
+    changed = [record.path.name for record in records if _was_changed(record)]
     if changed:
         yield f"Settings were changed in mid-run in {some(changed)}."
     if any(get(record.sweep, "rounds.changed") for record in records):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from runner.analysis import statistics
+from runner.analysis.alike import require_same_data, require_same_sources
 from runner.analysis.arms import Parts, arms_of, label_of
 from runner.analysis.rounds import ALPHA, Decision, Finding, Rule, judge
 from runner.analysis.runs import Record
@@ -154,6 +155,9 @@ def compare_runs(records: Sequence[Record], question: Question = Question()) -> 
         arm = by_label.setdefault(label_of(parts), Arm(parts))
         (arm.trials if record.role == "trial" else arm.records).append(record)
     arms, share, worst = list(by_label.values()), is_share(measure, deciding), diverged_score(measure, deciding)
+    require_same_data([record for arm in arms for record in arm.records + arm.trials])
+    for arm in arms:
+        require_same_sources(arm.records + arm.trials)
     _take_samples(arms, measure, worst, "data.fold" not in question.keys)
 
     rounds = _shared_rounds(deciding)

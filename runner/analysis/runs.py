@@ -12,6 +12,7 @@ from runner.errors import UserError
 from runner.metrics import is_finite
 from runner.status import SCORED, Status
 from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
+from runner.storage.ingredients import Ingredients, read_ingredients
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Record:
     def sweep(self) -> dict[str, Any]:
         """Its place in its sweep, as the run itself recorded it."""
         return self.meta.get("sweep", {})
+
+    @cached_property
+    def ingredients(self) -> Ingredients:
+        return read_ingredients(self.path, self.meta)
 
     @cached_property
     def jackknife(self) -> dict[str, Any]:

@@ -128,6 +128,7 @@ class Config:
     init_from: str | None = key(optional(rules.path), spelling=Spelling.INPUT_PATH)
     allow_changes: bool = key(boolean, Role.ONE_TIME)
     restart: bool = key(boolean, Role.ONE_TIME)
+    redo_stale: bool = key(boolean, Role.ONE_TIME, released=False)
 
     @staticmethod
     def of(settings: Settings) -> "Config":

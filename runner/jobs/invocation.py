@@ -6,23 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from runner.config.changes import Change
-from runner.config.released import NEW_DEFAULTS
 from runner.config.schema import Config
 from runner.config.secrets import redact, redact_argument
-from runner.config.tree import flatten
 from runner.jobs.job import Job
 from runner.jobs.slurm import command_token
 from runner.storage import provenance
 from runner.storage.directory import RunDirectory
-
-
-def code_of(config: Config) -> str:
-    learning = {key: value for key, value in config.settings.items() if key != "logger"}
-    return provenance.code_fingerprint(value for key, value in flatten(learning).items() if key.endswith("_target_"))
-
-
-def code_has_changed(config: Config, run: RunDirectory) -> bool:
-    return run.meta().get("code") not in (None, code_of(config))
 
 
 def record_start(
@@ -41,7 +30,7 @@ def record_start(
         "versions": provenance.versions(),
         "git": provenance.git_state(),
     }
-    entries = facts | {"code": code_of(config), "runner_code": provenance.code_fingerprint([]), "choices": job.choices}
+    entries = facts | {"runner_code": provenance.code_fingerprint([]), "choices": job.choices}
     if resuming:
         meta = run.meta()
         entries["resumes"] = [*meta.get("resumes", []), invocation | {"step": step}]
@@ -53,7 +42,7 @@ def record_start(
         entries |= invocation | {
             "resumes": [],
             "changes": [],
-            "new_defaults": NEW_DEFAULTS,
+            "new_defaults": job.new_defaults,
             "config_dirs": job.config_dirs,
         }
         entries |= {"slurm": token} if (token := command_token(job.arguments)) else {}

@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from runner.config.released import NEW_DEFAULTS
 from runner.config.schema import Config
 from runner.config.tree import Settings
 from runner.status import Status
@@ -39,6 +40,11 @@ class Job:
     config_dirs: list[str] = field(default_factory=list)
     cwd: str = field(default_factory=os.getcwd)  # where the command was given
     started: float = field(default_factory=time.time)  # when the invocation began
+    new_defaults: list[str] = field(default_factory=NEW_DEFAULTS.copy)  # those that the config was composed with
+
+    @property
+    def invocation(self) -> str | None:
+        return self.sweep.invocation if self.sweep else None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Gets a run ready: reads its data, refuses what may not continue, and restores its checkpoint."""
 
 import logging
+from dataclasses import replace
 
 from runner import build
 from runner.build import Experiment
@@ -9,15 +10,17 @@ from runner.config.changes import DATA_PATHS, Change, differences
 from runner.config.keys import Role
 from runner.config.schema import Config
 from runner.config.tree import get, under
-from runner.data.assembly import Data
 from runner.data.overlap import trained_images
 from runner.errors import UserError, some
-from runner.jobs import invocation
+from runner.jobs import invocation, staleness
 from runner.jobs.job import Job, Outcome
+from runner.jobs.job_data import fingerprints_of, read_data, todays_fingerprints
 from runner.jobs.resume_rules import Start, refusal
+from runner.jobs.staleness import Review
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
+from runner.storage.ingredients import write_ingredients
 from runner.storage.summary import summary_of
 from runner.terminal import command
 from runner.training.hardware import Placement
@@ -26,45 +29,25 @@ from runner.training.progress import Progress
 log = logging.getLogger(__name__)
 
 _NOTABLE_JUMP = 1.2
-_sweep_data: dict[str, Data] = {}  # the last data that a sweep read
 
 
-def _read_data(job: Job, config: Config) -> Data:
-    entry = entry_of("data", config.node("data"))
-    if job.sweep is None or not (entry and entry.shareable):
-        return build.load_data(config)
-    key = job.sweep.invocation + build.data_identity(config)
-    if key not in _sweep_data:
-        _sweep_data.clear()
-        _sweep_data[key] = build.load_data(config)
-    return _sweep_data[key]
+def review_of(job: Job, config: Config, run: RunDirectory) -> Review:
+    return staleness.review(run, config.settings, job.cwd, todays_fingerprints(config, job.invocation))
 
 
-def _data_change(run: RunDirectory, data: Data) -> list[Change]:
-    recorded = run.meta().get("data", {}).get("fingerprint", data.fingerprints)
-    names = dict.fromkeys([*recorded, *data.fingerprints])
-    found = [Change(f"data fingerprint ({name})", recorded.get(name), data.fingerprints.get(name)) for name in names]
-    return [change for change in found if change.old != change.new]
+def _stale(run: RunDirectory, found: Review, can_be_allowed: bool) -> UserError:
+    advice = "Add restart=true to set it aside and train it again, or choose another name."
+    if can_be_allowed:
+        advice += " If the change does not matter, add allow_changes=true instead, which records that."
+    return staleness.stale_error(f"{run.path} is stale, so nothing was trained. Since it ran:", [found], advice)
 
 
 def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
-    """A run that is over trains nothing, but its result may no longer describe today's data and code."""
-    try:
-        changed = _data_change(run, _read_data(job, start.config))
-    except UserError as error:
-        changed = []
-        log.warning(f"The data of {run.path} could not be compared with what it was trained on: {error}")
-    moved = [change for change in start.changes if change.key in DATA_PATHS]
-    if changed and moved:
-        raise refusal(
-            run,
-            moved + changed,
-            "It is over, and was trained on other data. Choose another name, or add restart=true.",
-        )
-    if changed:
-        log.warning(f"The data has changed since {run.path} was trained. restart=true trains it again.")
-    if invocation.code_has_changed(start.config, run):
-        log.warning(f"The code has changed since {run.path} was trained. restart=true trains it again.")
+    """A run that is over trains nothing. Its result is handed back only if it is that of today's ingredients."""
+    found = review_of(job, start.config, run)
+    if found.data or (found.edits and not start.config.allow_changes):
+        raise _stale(run, found, can_be_allowed=not found.data)
+    staleness.accept(run, found)
     invocation.record_membership(job, run)
     run.mend_history()
     if run.summary()["status"] == Status.FINISHED and start.config.trainer.keep in ("best", "none"):
@@ -77,15 +60,19 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
     checkpoint = world.lead(lambda: files.latest(run.summary())) if start.resuming else None
     earlier = None if checkpoint else build.earlier_run(start.config)
     config = start.config if start.resuming else build.settle_start(start.config, earlier)
-    data = _read_data(job, config)
+    data = read_data(config, job.invocation)
     data.raise_errors()
     data.log_problems()
     for problem in build.advice_on(config, data) if world.leads and not checkpoint else ():
         log.warning(problem.message)
-    if start.resuming and (changed := world.lead(lambda: _data_change(run, data))):
-        changes += changed
-        if not config.allow_changes:
-            raise refusal(run, [change for change in changes if change.key.startswith("data")])
+    fingerprints, found = fingerprints_of(data), None
+    if checkpoint:
+        found = world.lead(lambda: staleness.review(run, config.settings, job.cwd, fingerprints))
+        if found.changes and not config.allow_changes:
+            raise _stale(run, found, can_be_allowed=True)
+        changes += found.changes
+    elif world.leads:  # This reads the code before it is imported, so that a later edit is not taken for it.
+        staleness.ingredients_of(config.settings, job.cwd)
     if checkpoint and checkpoint["classes"] != data.classes:
         raise UserError(
             f"{run.path} was trained on other classes ({some(checkpoint['classes'])}). Use another name with "
@@ -116,6 +103,12 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
     experiment = build.with_features(experiment, place)  # of the restored weights
     if world.leads:
         run.write_trained_images(trained_images(data, past))
+        if found:
+            by_a_setting = any(under(change.key, "data") and change.key not in DATA_PATHS for change in start.changes)
+            record = staleness.continued(found, fingerprints, by_a_setting)
+        else:
+            record = replace(staleness.ingredients_of(config.settings, job.cwd), data=fingerprints)
+        write_ingredients(run.path, record)
     return experiment, changes
 
 
@@ -169,8 +162,6 @@ def _restore(
             "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
             "draws."
         )
-    if world.leads and invocation.code_has_changed(now, run):
-        log.warning("The code has changed since this run last trained.")
 
 
 def _scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:

@@ -8,6 +8,8 @@ from runner.config.tree import under
 from runner.errors import UserError
 from runner.status import Status
 from runner.storage.directory import RunDirectory
+from runner.storage.ingredients import read_ingredients
+from runner.storage.weight_files import same_weights
 
 # A run may move to other hardware. The data's fingerprint, not its path, says whether it is the same.
 _FREE = ("trainer.device", "trainer.processes", *DATA_PATHS)
@@ -39,7 +41,8 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
         chosen.pop("trainer.threads", None)
     config = requested.with_values(chosen)
     changes = differences(saved, config.settings)
-    guarded = [c for c in changes if c.key not in _FREE and not (c.key == "trainer.threads" and moved)]
+    free = (*_FREE, *same_weights(read_ingredients(run.path, meta), config.settings)) if changes else ()
+    guarded = [c for c in changes if c.key not in free and not (c.key == "trainer.threads" and moved)]
     if fixed := [change for change in guarded if under(change.key, *fixed_keys(config.settings))]:
         raise refusal(
             run,

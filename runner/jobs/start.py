@@ -1,13 +1,18 @@
 """The way into a job. torch is imported only once the job may start."""
 
+import os
 from contextlib import AbstractContextManager, ExitStack, chdir, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
+from runner.config.catalog.entry import rank_count
 from runner.config.saved import foreign_code
 from runner.config.targets import allow_imports_from
 from runner.jobs.job import Job, Outcome, is_rank
 from runner.jobs.resume_rules import decide_start
+from runner.jobs.staleness import has_result
 from runner.storage.directory import RunDirectory, claimed
+from runner.storage.own_code import forget_edited_modules
 
 
 def run_job(job: Job, composed: object = None) -> Outcome:
@@ -15,6 +20,10 @@ def run_job(job: Job, composed: object = None) -> Outcome:
     ranks = job.config.trainer.processes
     if any(place.partition(":")[0].endswith("_target_") for place in foreign_code(job.config.settings)):
         allow_imports_from(job.cwd)  # hydra.job.chdir may have left it
+    if job.sweep is None:  # A sweep's jobs all run the code that it began with.
+        forget_edited_modules()
+    if job.config.redo_stale and not job.config.restart and os.environ.get("RANK", "0") == "0":
+        job = _restarting_if_stale(job)
     with ExitStack() as stack:
         if is_rank():
             from runner.jobs.ranks import joined
@@ -30,6 +39,19 @@ def run_job(job: Job, composed: object = None) -> Outcome:
     from runner.jobs.rank_launcher import launch_ranks
 
     return launch_ranks(job)
+
+
+def _restarting_if_stale(job: Job) -> Job:
+    from runner.jobs.restore import review_of
+
+    run = RunDirectory(job.directory)
+    if not has_result(run):
+        return job
+    found = review_of(job, decide_start(job.config, run, rank_count(job.config.settings)).config, run)
+    if not found.changes and not found.recorded.earlier_data:
+        return job
+    as_made = run.meta().get("new_defaults", [])
+    return replace(job, config=job.config.with_values({"restart": True}), new_defaults=as_made)
 
 
 def _outside(folder: Path) -> AbstractContextManager[None]:

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 import traceback
-import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -52,10 +51,12 @@ class Trial:
 class Dispatcher:
     """Skips what is over, continues what is broken and starts the rest."""
 
-    def __init__(self, plan: Plan, manifest: Manifest, arguments: Sequence[str], most_runs: int) -> None:
+    def __init__(
+        self, plan: Plan, manifest: Manifest, arguments: Sequence[str], most_runs: int, invocation: str
+    ) -> None:
         self.manifest, self.failures = manifest, 0
         self._plan, self._arguments, self._most_runs = plan, list(arguments), most_runs
-        self._invocation, self._started = uuid.uuid4().hex, time.time()
+        self._invocation, self._started = invocation, time.time()
         self._numbers: dict[str, int] = {}
         self._launched = 0
         self._pooled = False
@@ -130,7 +131,8 @@ class Dispatcher:
     def _job(self, trial: Trial) -> Job:
         point, directory = trial.point, self._plan.directory
         name = self.manifest.place(point, trial.role, {key: get(point.config.settings, key) for key in trial.untuned})
-        config = point.config.with_values({"name": name, "output_root": str(directory), "restart": False})
+        done_by_the_sweep = {"restart": False, "redo_stale": False}
+        config = point.config.with_values({"name": name, "output_root": str(directory)} | done_by_the_sweep)
         place = Membership(
             directory,
             point.arm,

@@ -1,8 +1,8 @@
 """sweep.json: how to repeat the sweep, and which folder holds which job."""
 
+import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from runner.errors import UserError
 from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
 from runner.storage.files import write_json
 from runner.storage.format import FORMAT_VERSION
+from runner.storage.ingredients import read_ingredients
+from runner.storage.weight_files import same_weights, weight_digests
 from runner.sweeping.plan import Point
 from runner.text import file_stem
 
@@ -40,6 +42,7 @@ class Manifest:
             self._folders.setdefault(job["identity"], []).append(name)
         self._earlier = list(self.jobs)
         self._placed: set[str] = set()
+        self._saved: dict[tuple[str, ...], dict[str, dict[str, Settings]]] = {}
 
     def place(self, point: Point, role: str, tuned: Settings) -> str:
         """The job's folder. A job keeps it when the sweep grows, although what varies has then changed."""
@@ -72,25 +75,27 @@ class Manifest:
         return name
 
     def _holding(self, point: Point) -> list[str]:
-        """The jobs whose saved settings are the point's. Their hashes differ if keys were added since."""
-        wanted = point.config.settings
-        return [
-            name
-            for name, saved in self._saved.get(identity(wanted, without=RESOLVED), {}).items()
-            if name.casefold() not in self._placed
-            and identity(point.config.with_values(chosen_before(wanted, saved)).settings) == identity(saved)
+        """The jobs whose saved settings are the point's. Their hashes differ if keys were added or weights moved."""
+        wanted, found = point.config.settings, []
+        loose = (*RESOLVED, *weight_digests(wanted, os.getcwd())) if self._earlier else ()
+        for name, saved in self._saved_by(loose).get(identity(wanted, without=loose), {}).items():
             # An open value fits whatever was chosen, so where such a key varies it cannot tell the arms apart.
-            and (not point.varied.keys() & RESOLVED.keys() or self.jobs[name]["arm"] == point.arm)
-        ]
-
-    @cached_property
-    def _saved(self) -> dict[str, dict[str, Settings]]:
-        found: dict[str, dict[str, Settings]] = {}
-        for name in self._earlier:
-            with suppress(UserError):  # that job reports its damage when it is run
-                saved = RunDirectory(self._directory / name).settings()
-                found.setdefault(identity(saved, without=RESOLVED), {})[name] = saved
+            if name.casefold() in self._placed or (point.varied.keys() & loose and self.jobs[name]["arm"] != point.arm):
+                continue
+            moved = {key: get(saved, key) for key in same_weights(read_ingredients(self._directory / name, {}), wanted)}
+            if identity(point.config.with_values(chosen_before(wanted, saved) | moved).settings) == identity(saved):
+                found.append(name)
         return found
+
+    def _saved_by(self, loose: tuple[str, ...]) -> dict[str, dict[str, Settings]]:
+        """The earlier jobs' settings, by their identity without these keys."""
+        if loose not in self._saved:
+            found = self._saved.setdefault(loose, {})
+            for name in self._earlier:
+                with suppress(UserError):  # that job reports its damage when it is run
+                    saved = RunDirectory(self._directory / name).settings()
+                    found.setdefault(identity(saved, without=loose), {})[name] = saved
+        return self._saved[loose]
 
     def has_started(self, role: str) -> bool:
         return any(self.jobs[name]["role"] == role for name in self._earlier)

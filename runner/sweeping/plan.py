@@ -120,7 +120,9 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
     searching = not config.hydra.sweeper._target_.endswith("BasicSweeper")
     axes = [_values(override, searching) for override in parsed]
     varied = {key_of(line) for line, override in zip(lines, parsed, strict=True) if override.is_sweep_override()}
-    if named := {key for key in varied if under(key, "name", "output_root", "sweeps", "restart", *_SECTIONS)}:
+    if named := {
+        key for key in varied if under(key, "name", "output_root", "sweeps", "restart", "redo_stale", *_SECTIONS)
+    }:
         raise UserError(f"{some(sorted(named))} cannot vary within a sweep.")
     name = OmegaConf.to_container(config)["name"]  # type: ignore[call-overload, index]
     if any(

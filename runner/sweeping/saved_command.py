@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,12 @@ def foreign_parts(saved: dict[str, Any]) -> list[str]:
     """What in a saved command could run code from outside the runner."""
     found = [f"--config-dir {folder}" for folder in saved["config_dirs"]]
     found += [f"--config-name {saved['config_name']}"] if saved["config_name"] != "config" else []
-    for line in saved["overrides"]:
+    return found + foreign_overrides(saved["overrides"])
+
+
+def foreign_overrides(overrides: Iterable[str]) -> list[str]:
+    found: list[str] = []
+    for line in overrides:
         key, value = key_of(line), line.partition("=")[2]
         if key.startswith("hydra"):
             plain = bool(_PLAIN_HYDRA.fullmatch(line))

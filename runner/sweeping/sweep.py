@@ -1,6 +1,7 @@
 """Runs or resumes a sweep, and ends it with a verdict."""
 
 import logging
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from runner.analysis import tables
+from runner.analysis.alike import Unlike
 from runner.analysis.comparison import Comparison, compare_runs
 from runner.analysis.runs import Record, load_records
 from runner.config.changes import ONE_TIME
@@ -26,7 +28,8 @@ from runner.storage.occupancy import require_room
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, plan_sweep
-from runner.sweeping.saved_command import command_of, compose_saved, foreign_parts, overrides_of
+from runner.sweeping.saved_command import command_of, compose_saved, foreign_overrides, foreign_parts, overrides_of
+from runner.sweeping.stale_jobs import settle_stale_jobs
 from runner.sweeping.stop_mark import STOP_MARK
 from runner.sweeping.strategies import choose_strategy
 from runner.sweeping.strategies.grid import Grid
@@ -42,7 +45,9 @@ class SweepResult:
     exit_code: int
 
 
-def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str], resuming: bool = False) -> SweepResult:
+def run_sweep(
+    composer: Composer, config: DictConfig, arguments: Sequence[str], resuming: bool = False, trust: bool = False
+) -> SweepResult:
     with slurm.tasks_as_ranks(lambda: arguments):
         if is_rank():
             raise UserError(
@@ -63,14 +68,16 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str], 
     with claimed(directory, restart):
         for mark in (UNREACHABLE_MARK, STOP_MARK):
             (directory / mark).unlink(missing_ok=True)
-        finishing = resuming and isinstance(strategy, Grid)
+        invocation = uuid.uuid4().hex
+        redone = settle_stale_jobs(plan, invocation, trust)
+        finishing = isinstance(strategy, Grid) and (resuming or bool(redone))
         manifest = Manifest(directory, saved, plan.new_defaults, keep_planned=finishing)
-        dispatcher = Dispatcher(plan, manifest, arguments, strategy.most_runs)
+        dispatcher = Dispatcher(plan, manifest, arguments, strategy.most_runs, invocation)
         dispatcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         try:
             strategy.run(dispatcher)
             if finishing:
-                _finish_earlier_jobs(plan, dispatcher)
+                _finish_earlier_jobs(plan, dispatcher, None if resuming else redone)
         except (Interrupted, KeyboardInterrupt):
             say(f"The sweep was interrupted. To continue: {again}")
             raise
@@ -90,14 +97,20 @@ def run_sweep(composer: Composer, config: DictConfig, arguments: Sequence[str], 
     return SweepResult(directory, comparison, int(dispatcher.failures > 0))
 
 
-def _finish_earlier_jobs(plan: Plan, dispatcher: Dispatcher) -> None:
-    """`resume DIR seed=2,3` adds to a sweep, so the jobs that were asked for before are still wanted."""
+def _finish_earlier_jobs(plan: Plan, dispatcher: Dispatcher, only: list[Path] | None) -> None:
+    """`resume DIR seed=2,3` adds to a sweep, so the jobs that were asked for before are still wanted.
+
+    A typed command finishes `only` the jobs that it has set aside. It has no --trust, so they may name no other code.
+    """
     present, manifest, trials = plan.samples[0].overrides, dispatcher.manifest, []
     one_time = [line for line in present if key_of(line) in ONE_TIME]
+    typed = {line for point in plan.samples for line in point.overrides}
     for name, job in manifest.others().items():
         if job["role"] != "run" or RunDirectory(plan.directory / name).summary()["status"] in ENDED:
             continue
         own = overrides_of(job)
+        if only is not None and (plan.directory / name not in only or foreign_overrides(set(own) - typed)):
+            continue
         # First with today's overrides, which may say where the data has moved.
         for lines in (
             [*present, *(line for line in own if key_of(line) in ("seed", *_keys_in(job["arm"])))],
@@ -121,6 +134,8 @@ def _conclude(plan: Plan, records: list[Record], earlier: list[str]) -> Comparis
 
     try:
         comparison = compare_runs(records)
+    except Unlike:
+        raise
     except UserError as error:
         log.warning(f"{error} As in: {command('compare', plan.directory, '--metric', 'val/loss')}")
         return None
@@ -134,8 +149,8 @@ def _conclude(plan: Plan, records: list[Record], earlier: list[str]) -> Comparis
             "A search's best score is flattered by being chosen. Confirm its settings with sweeps=decide."
         )
     tables.show(comparison)
-    write_report(comparison, plan.directory / "report.html", plan.directory.name)
-    say(f"Report: {shell_path(plan.directory / 'report.html')}")
+    if write_report(comparison, plan.directory / "report.html", plan.directory.name):
+        say(f"Report: {shell_path(plan.directory / 'report.html')}")
     return comparison
 
 
@@ -149,4 +164,4 @@ def resume_sweep(directory: Path, overrides: Sequence[str], trust: bool, config_
         f"hydra.sweep.dir={quoted(str(directory))}",
     ]
     config = composer.compose([*lines, *place], RunMode.MULTIRUN)
-    return run_sweep(composer, config, ["resume", str(directory), *overrides], resuming=True)
+    return run_sweep(composer, config, ["resume", str(directory), *overrides], resuming=True, trust=trust)

@@ -190,7 +190,8 @@ def test_how_a_split_was_chosen_makes_no_arm_where_it_changed_nothing():
 def test_unequal_conditions_are_warned_of():
     runs = records({"a": CLEAR["a"]}, **{"trainer.epochs": 9}) + records({"b": CLEAR["b"]}, **{"trainer.epochs": 3})
     for run in runs:
-        run.meta.update(code=run.settings["model.name"], data={"fingerprint": run.settings["model.name"]})
+        run.settings["data.root"] = name = run.settings["model.name"]
+        run.meta.update(code=name, data={"fingerprint": {"val": name}})
     text = cli("compare", save(runs)).text
     assert all(f"The {what} differs" in text for what in ("data", "code", "training budget"))
     arms = cli("compare", "runs", "--by", "trainer.epochs", "--json").json["arms"]

@@ -202,13 +202,7 @@ def test_moved_data_is_fine_and_changed_data_is_not():
     extra.unlink()
     cli("resume", RUN)
     picture("moved/val/red/0.jpg", seed=99)
-    assert "data has changed" in cli("resume", RUN).text
-
-
-def test_changed_code_is_warned_of(monkeypatch):
-    train()
-    monkeypatch.setattr("runner.storage.provenance._package_digest", lambda: b"other")
-    assert "code has changed" in train().text
+    assert "data fingerprint (val)" in refused("resume", RUN)
 
 
 def test_a_newer_format_is_refused():

@@ -7,13 +7,10 @@ import pytest
 
 from support import TINY, SavedRun, cli, refused, train
 from support.data import write_files
+from support.projects import contents
 
 PLACE = Path("outputs/run")
 RUN, SWEEP = (*TINY, "name=run"), ("-m", *TINY, "seed=0,1", "name=run")
-
-
-def contents(folder=Path("outputs")):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @pytest.mark.parametrize("command", [RUN, SWEEP, (*RUN, "restart=true"), (*SWEEP, "restart=true")])

@@ -230,6 +230,20 @@ def test_a_bad_space_is_refused_first(arguments, message):
 
 
 @pytest.mark.parametrize(
+    "arguments",
+    [
+        "sweeps=study optimizer=sgd,adamw tune.trials=100000000",
+        "sweeps=fair_optimizers tune.seeds=2001",
+        "sweeps=decide optimizer=sgd,adamw decide.seeds=[5,5001]",
+        "sweeps=search hydra.sweeper.n_trials=10001",
+    ],
+)
+def test_no_kind_of_sweep_may_exceed_ten_thousand_jobs(arguments):
+    assert "10,000" in refused("check", *arguments.split())
+    assert "10,000" in refused(*arguments.split()) and not Path("outputs").exists()
+
+
+@pytest.mark.parametrize(
     "line",
     [
         "+hydra.callbacks.x._target_=os.mkdir",
@@ -265,7 +279,7 @@ def test_a_new_axis_renames_the_arms_of_finished_jobs():
 def test_a_paused_job_that_fails_in_set_up_is_listed_as_failed():
     arguments = ("-m", "seed=0,1", f"data.root={photo_folder('set')}")
     sweep(*arguments, "trainer.stop_after_steps=1", base=PHOTOS)
-    Path("set/train/red/0.jpg").write_text("x")
+    shutil.rmtree("set")
     sweep(*arguments, base=PHOTOS, code=1)
     assert len(cli("compare", SWEEP, "--json").json["failed"]) == 2
 

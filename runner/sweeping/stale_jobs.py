@@ -1,0 +1,121 @@
+"""Before a sweep trains anything, holds every job in its folder against today's data, weight files and code."""
+
+import logging
+import os
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from runner.config.changes import DATA_PATHS, Change, data_place
+from runner.config.saved import foreign_code
+from runner.config.schema import Config
+from runner.config.secrets import HIDDEN
+from runner.config.targets import allow_imports_from
+from runner.config.tree import Settings, flatten, get
+from runner.errors import UserError, some
+from runner.jobs.staleness import Review, accept, has_result, review, stale_error
+from runner.storage.directory import RunDirectory, find_runs, set_aside
+from runner.storage.ingredients import Fingerprints, read_ingredients
+from runner.storage.own_code import forget_edited_modules
+from runner.storage.weight_files import same_weights
+from runner.sweeping.plan import Plan, Point
+from runner.terminal import command
+
+log = logging.getLogger(__name__)
+
+
+def settle_stale_jobs(plan: Plan, invocation: str, trust: bool) -> list[Path]:
+    """Refuses the sweep if it has stale jobs, unless it was told what to do. Returns the jobs that were set aside."""
+    forget_edited_modules()
+    if any(any(foreign_code(point.config.settings)) for point in plan.samples):
+        allow_imports_from(os.getcwd())
+    config, jobs = plan.samples[0].config, _Reviewer(plan, invocation, trust).reviews()
+    allows_edits = config.allow_changes and not config.redo_stale
+    stale = {path: found for path, found in jobs.items() if found.data or (found.edits and not allows_edits)}
+    if stale and not config.redo_stale:
+        raise _refusal(plan.directory, stale, len(jobs))
+    for path, found in jobs.items():
+        if path in stale:
+            set_aside(path)
+        else:
+            accept(RunDirectory(path), found)
+    if stale:
+        log.info(f"{len(stale)} stale job(s) were set aside as NAME.old-TIME: {some([path.name for path in stale])}.")
+    return list(stale)
+
+
+def _refusal(directory: Path, stale: dict[Path, Review], count: int) -> UserError:
+    advice = "Add redo_stale=true to set those jobs aside and train them again. The other jobs are kept."
+    if not any(found.data for found in stale.values()):
+        advice += " If the edit cannot change a result, add allow_changes=true instead, which records that."
+    return stale_error(
+        f"{len(stale)} of the {count} job(s) in {directory} are stale ({some([path.name for path in stale], 3)}), so "
+        "nothing was trained. Since they ran:",
+        list(stale.values()),
+        f"{advice}\nTo see the earlier result: {command('compare', directory)}",
+    )
+
+
+class _Reviewer:
+    def __init__(self, plan: Plan, invocation: str, trust: bool) -> None:
+        self._plan, self._invocation, self._trust = plan, invocation, trust
+        self._typed_code = {place for point in plan.samples for place in _reader_code(point.config)}
+        self._by_arm = {point.arm: point for point in plan.samples}
+        self._arms = list(self._by_arm.values())
+        self._places = {data_place(point.config.settings) for point in plan.samples}
+
+    def reviews(self) -> dict[Path, Review]:
+        found = {}
+        for path in find_runs([self._plan.directory], allow_none=True):
+            run, saved = RunDirectory(path), None
+            with suppress(UserError):  # A damaged job says so when it is run.
+                if has_result(run):
+                    saved, meta = run.settings(), run.meta()
+            if saved:
+                found[path] = self._review(run, saved, meta)
+        return found
+
+    def _review(self, run: RunDirectory, saved: Settings, meta: dict[str, Any]) -> Review:
+        config = Config.of(saved)
+        if kin := self._kin_of(saved, meta):
+            config = config.with_values(self._where_things_lie(saved, kin, meta))
+            same = same_weights(read_ingredients(run.path, meta), kin.config.settings)
+            moved = [key for key in same if all(get(p.config.settings, key) != get(saved, key) for p in self._arms)]
+            config = config.with_values({key: get(kin.config.settings, key) for key in moved})
+        found = review(run, config.settings, os.getcwd(), self._fingerprints(config, run))
+        if earlier := found.recorded.earlier_data:  # It was continued on other data, which no fresh job has seen.
+            change = Change("data fingerprint (train, in mid-run)", earlier[0], found.recorded.data.of("train"))
+            found = replace(found, data=[*found.data, change])
+        return found
+
+    def _kin_of(self, saved: Settings, meta: dict[str, Any]) -> Point | None:
+        """Returns the job of this command that says where a saved job's files lie today."""
+        own_arm = self._by_arm.get(get(meta, "sweep.arm"))
+        for point in filter(None, [own_arm, *self._arms]):
+            same_options = all(point.choices.get(g) == get(meta, f"choices.{g}") for g in ("data", "experiment"))
+            if same_options and point.config.node("data")["_target_"] == saved["data"]["_target_"]:
+                return point
+        return own_arm
+
+    def _where_things_lie(self, saved: Settings, kin: Point, meta: dict[str, Any]) -> Settings:
+        """Returns today's credentials, which are never saved, and the data's paths if it has moved."""
+        keys = [key for key, value in flatten(saved["data"], "data.").items() if HIDDEN in str(value)]
+        arm = get(meta, "sweep.arm", "")
+        is_an_axis = any(f"{key}=" in f"{arm} {kin.arm}" for key in DATA_PATHS) and arm != kin.arm
+        if data_place(saved) not in self._places and not is_an_axis:
+            keys += [key for key in DATA_PATHS if key in flatten(saved)]
+        return {key: get(kin.config.settings, key) for key in keys}
+
+    def _fingerprints(self, config: Config, run: RunDirectory) -> Fingerprints | None:
+        from runner.jobs.job_data import todays_fingerprints  # A new sweep does not need torch yet.
+
+        if not self._trust and not _reader_code(config) <= self._typed_code:
+            log.warning(f"The data of {run.path.name} is not checked, because its own reader needs `resume --trust`.")
+            return None
+        return todays_fingerprints(config, self._invocation)
+
+
+def _reader_code(config: Config) -> set[str]:
+    """Returns what reading the data would run from outside the runner. A shipped reader builds no transforms."""
+    return set(foreign_code({"data": config.node("data") | {"transforms": []}}))
