@@ -149,10 +149,10 @@ def detector(setup: Setup) -> Rows:
 
 def _without_test_split(setup: Setup) -> float:
     """Scoring it would take longer than the steps that are timed."""
-    from runner.data.readers.coco import _discover
+    from runner.data.readers.coco import label_files
 
     assert setup.coco
-    files = _discover(setup.coco, {}, "bbox", [])
+    files = label_files(setup.coco, {}, "bbox", [])
     return the_runner(
         _longer(DETECTOR),
         setup.scratch,

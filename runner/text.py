@@ -1,13 +1,12 @@
 """Reading text files as people save them, and keeping foreign text harmless when it is shown."""
 
-import json
 import logging
-import math
+import os
 import re
 import unicodedata
 from pathlib import Path
 
-from charset_normalizer import from_bytes
+from bs4 import UnicodeDammit
 
 from runner.errors import UserError
 
@@ -16,27 +15,23 @@ log = logging.getLogger(__name__)
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def read_text(path: Path, max_bytes: int) -> str:
-    """The file's text, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
+def read_text(path: str | Path, max_bytes: int, quiet: bool = False) -> str:
+    """Returns the file's text. Unless `quiet`, a warning names the encoding if the file does not tell it itself."""
     try:
-        size = path.stat().st_size
-        if size > max_bytes:
-            raise UserError(f"{path} has {size:,} bytes, above the limit of {max_bytes:,}.")
-        raw = path.read_bytes()
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > max_bytes:
+                raise UserError(f"{path} has {size:,} bytes, above the limit of {max_bytes:,}.")
+            raw = file.read()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    # Left to judge by the look of the text, the library takes some UTF-8 tables for Windows-1252 and gives up on
-    # COCO's masks. So it gets two candidates, and a sample of one character.
-    candidates = [json.detect_encoding(raw).removesuffix("-sig"), "cp1252"]
-    text = from_bytes(
-        raw, steps=1, chunk_size=1, threshold=math.inf, cp_isolation=candidates, preemptive_behaviour=False
-    ).best()
-    if text is None:
-        raise UserError(f"{path} is not text in a known encoding. Save it as UTF-8.")
-    if text.encoding == "cp1252":
-        log.warning(f"{path} is not UTF-8, so it was read as Windows-1252. If names look wrong, save it as UTF-8.")
+    if len(raw) <= 4 and not raw.strip(b"\0\xef\xbb\xbf\xfe\xff"):  # the library logs a complaint about empty text
+        return ""
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
+    if not (quiet or str(decoded.original_encoding).startswith("utf")):
+        log.warning(f"{path} was read as {decoded.original_encoding}. If names look wrong, save it as UTF-8.")
     # Ctrl-Z is the end-of-file mark that `copy` and old editors append on Windows.
-    return str(text).lstrip("\ufeff").rstrip("\x1a")
+    return (decoded.unicode_markup or "").lstrip("\ufeff").rstrip("\x1a")
 
 
 def class_name(text: str) -> str:

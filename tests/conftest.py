@@ -23,7 +23,15 @@ os.environ |= {
     "PYTHONPATH": os.pathsep.join(map(str, [TESTS / "guard", TESTS.parent, TESTS])),
     **{
         name: f"{_HOME.name}/{name}"
-        for name in ("HF_HOME", "TORCH_HOME", "NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR")
+        for name in (
+            "HF_HOME",
+            "TORCH_HOME",
+            "NETRC",
+            "XDG_STATE_HOME",
+            "WANDB_CONFIG_DIR",
+            "WANDB_CACHE_DIR",
+            "WANDB_DATA_DIR",
+        )
     },
 }
 signal.signal(

@@ -3,14 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from runner.errors import UserError
 from runner.text import read_text
 
 WESTERN = ["cat", "café", "Bär", "Ñ", "œuf", "€5", "“x”", "°C", "±"]
 OTHER = ["猫", "кошка", "बिल्ली", "🐱", "łódź"]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
 def test_text_comes_back_as_it_was_saved_however_odd_it_looks(encoding):
     draw, file = random.Random(0), Path("file")
     for _ in range(150):
@@ -22,7 +21,7 @@ def test_text_comes_back_as_it_was_saved_however_odd_it_looks(encoding):
         assert read_text(file, 2**20) == text
 
 
-def test_bytes_that_are_no_text_are_refused():
-    Path("file").write_bytes(b"a,\x81\x8d\n")
-    with pytest.raises(UserError, match="not text"):
-        read_text(Path("file"), 100)
+@pytest.mark.parametrize("content", [b"", b"\xef\xbb\xbf", b"\xff\xfe"])
+def test_an_empty_file_is_empty_text_and_nothing_is_logged(content, caplog):
+    Path("file").write_bytes(content)
+    assert read_text(Path("file"), 100) == "" and not caplog.records

@@ -13,3 +13,4 @@ pixel_max: null         # the value of 16-bit images that is white, such as 4095
 cache_mb: null          # memory for decoded images, for each rank; null is its share of a quarter of what is free
 skip_unreadable: false  # leave out damaged or missing images, and count them
 split_by: null          # what chooses the held-out images: content or path; null is content, or as init_from's run did
+group_copies: true  # Roboflow's copies of one photograph stay on one side of a split that the runner makes

@@ -1,24 +1,27 @@
 """The data, from its keys."""
 
+import os
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
 from runner.config import shipped, targets
-from runner.config.catalog import entry_of
+from runner.config.catalog import Entry, entry_of
 from runner.config.changes import DATA_PATHS, data_place
 from runner.config.schema import Config
 from runner.config.tree import Settings, get
 from runner.config.validate import validate
 from runner.data.advice import crowded_images, dark_images, long_images, small_boxes
 from runner.data.assembly import Data, Splitting, assemble
+from runner.data.listing import is_no_data
 from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Sizes
-from runner.data.readers.folders import could_be_a_class
 from runner.data.readers.own import as_source
-from runner.data.readers.recognition import opened, reader_for
+from runner.data.readers.recognition import packed_set, read_as_found
 from runner.data.splits import Source
-from runner.errors import Problem, UserError
+from runner.errors import Problem, RunError, UserError
 from runner.seeds import derive, seed_globals
 from runner.storage.checkpoints import Checkpoint
 from runner.storage.directory import RunDirectory
@@ -44,29 +47,16 @@ def read_source(config: Config) -> Source:
     entry, root = entry_of("data", config.node("data")), config.data.root
     if not (entry and entry.format and root):
         return _read(config)
-    place = opened(Path(root))
-    config = config.with_values({"data.root": str(place)})
-    if not entry.is_general or any(get(config.settings, key) for key in DATA_PATHS if key.endswith("_annotations")):
-        return _read(config)
-    # What this reader makes sense of is read by it, whatever else lies there.
-    own: Source | UserError
-    try:
-        own = _read(config)
-        classes = next(iter(own.splits.values())).classes if entry.labels == "class" and own.splits else None
-        if classes is None or (len(classes) > 1 and any(map(could_be_a_class, classes))):
-            return own
-    except UserError as error:
-        own = error
-    other = reader_for(place, root, entry.labels) if place.exists() else None
-    if other is None or other is entry:
-        if isinstance(own, UserError):
-            raise own
-        return own
-    keys = shipped.defaults_of(other)
-    keys |= {name: value for name, value in config.node("data").items() if name in keys and name != "_target_"}
-    source = _read(config.with_values({"data": keys}))
-    source.problems.insert(0, Problem("info", f"Read {root} as {other.format} (data={other.file})."))
-    return source
+
+    def read(reader: Entry, place: Path) -> Source:
+        keys = config.node("data") | {"root": str(place)}
+        if reader is not entry:
+            defaults = shipped.defaults_of(reader)
+            keys = defaults | {name: value for name, value in keys.items() if name in defaults and name != "_target_"}
+        return _read(config.with_values({"data": keys}))
+
+    has_named_files = any(get(config.settings, key) for key in DATA_PATHS if key.endswith("_annotations"))
+    return read_as_found(root, entry, read, may_hand_on=entry.is_general and not has_named_files)
 
 
 def _read(config: Config) -> Source:
@@ -79,10 +69,31 @@ def _read(config: Config) -> Source:
     return as_source(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
 
 
-def was_read_from(config: Config, file: Path) -> bool:
-    """Whether the file is one of the data's images, label files or archives."""
-    places = (get(config.settings, key) for key in DATA_PATHS)
-    return file.exists() and any(file.resolve().is_relative_to(Path(place).resolve()) for place in places if place)
+def data_files_among(config: Config, files: Sequence[Path]) -> list[Path]:
+    """Returns those of the files that are the data's images, label files or archives, under whatever name.
+
+    Nothing is downloaded or unpacked for this. Where the reader cannot tell, all in the data's folders counts.
+    """
+    places = [Path(place) for key in DATA_PATHS if (place := get(config.settings, key))]
+    files = [file for file in files if not any(map(is_no_data, file.resolve().parents))]
+    entry, read = entry_of("data", config.node("data")), None
+    if files and places and entry and entry.format:
+        with suppress(UserError, RunError):
+            archive = packed_set(Path(config.data.root)) if config.data.root else None
+            read = [archive, *places] if archive else read_source(config).files()
+    if read is None:
+        return [file for file in files if any(file.resolve().is_relative_to(place.resolve()) for place in places)]
+    identities = set(map(file_identity, read)) - {None}
+    return [file for file in files if file_identity(file) in identities]
+
+
+def file_identity(path: str | Path) -> tuple[int, int] | None:
+    """Returns what all the names of one file share, links included."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_dev, status.st_ino
 
 
 def data_keys(config: Config) -> Settings:

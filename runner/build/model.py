@@ -16,6 +16,7 @@ from runner.build.data import data_options
 from runner.build.sizes import point_out_sizes, require_eval_size, sized_for
 from runner.config import targets
 from runner.config.catalog import entry_of
+from runner.config.changes import data_place
 from runner.config.schema import Config
 from runner.config.tree import get
 from runner.data.assembly import Data
@@ -58,6 +59,8 @@ def settle_start(config: Config, earlier: EarlierRun | None) -> Config:
     if config.node("data").get("split_by", "") is None:
         # Split in another way, the same images would put that run's training images into validation.
         values["data.split_by"] = get(before, "data.split_by") or "content"
+        if earlier and "group_copies" in config.node("data") and data_place(before) == data_place(config.settings):
+            values["data.group_copies"] = bool(get(before, "data.group_copies"))
     model, entry = config.node("model"), entry_of("model", config.node("model"))
     is_same = earlier is not None and is_of(earlier.checkpoint, model)
     if entry and is_same and entry.shaped_by_weights(model):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from runner.build.data import reader_node, was_read_from
+from runner.build.data import data_files_among, file_identity, reader_node
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import foreign_code
 from runner.config.schema import Config
@@ -35,9 +35,9 @@ def read_among(
     neighbours = list(_saved(_runs_beside([settings for settings, _ in saved], runs)))
     named = [file for run in runs for file in record_files(run)]
     named += [file for settings, folder in saved + neighbours for file in _named_in(settings, folder)]
-    identities = {_identity(file) for file in files} - {None}
-    taken = {identity for group in (named, given) for identity in map(_identity, group) if identity in identities}
-    found = {file for file in files if _identity(file) in taken}
+    identities = {file_identity(file) for file in files} - {None}
+    taken = {identity for group in (named, given) for identity in map(file_identity, group) if identity in identities}
+    found = {file for file in files if file_identity(file) in taken}
 
     asked: set[str] = set()
 
@@ -45,7 +45,7 @@ def read_among(
         left, config = [file for file in candidates if file not in found], Config.of(settings)
         if left and (reader := repr(reader_node(config))) not in asked:
             asked.add(reader)
-            found.update(file for file in left if was_read_from(config, file))
+            found.update(data_files_among(config, left))
 
     for settings, _ in saved:
         if trusted or _has_shipped_reader(settings):
@@ -94,12 +94,3 @@ def _named_in(settings: Settings, working_folder: Path) -> Iterator[Path]:
 def _inside_data(settings: Settings, files: Sequence[Path]) -> list[Path]:
     places = [os.path.realpath(place) for key in DATA_PATHS if (place := get(settings, key))]
     return [file for file in files if any(file.resolve().is_relative_to(place) for place in places)]
-
-
-def _identity(path: str | Path) -> tuple[int, int] | None:
-    """Returns what all the names of one file share, links included."""
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return status.st_dev, status.st_ino

@@ -21,7 +21,16 @@ from runner.config.tree import Settings, flatten, get, put
 from runner.config.validate import validate
 from runner.errors import UserError, some
 
-_KEPT_WITH_OTHER_DATA = ("batch_size", "eval_batch_size", "image_size", "max_size", "resize", "pixel_max", "split_by")
+_KEPT_WITH_OTHER_DATA = (
+    "batch_size",
+    "eval_batch_size",
+    "image_size",
+    "max_size",
+    "resize",
+    "pixel_max",
+    "split_by",
+    "group_copies",
+)
 
 
 def foreign_code(value: Any, key: str = "") -> Iterator[str]:

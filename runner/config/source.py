@@ -18,11 +18,15 @@ MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_ALIASES = 25  # each YAML alias can double the size of the tree
 
 
+def refuse_many_aliases(text: str, path: Path) -> None:
+    if "*" in text and sum(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)) > MAX_CONFIG_ALIASES:
+        raise UserError(f"{path} has more than {MAX_CONFIG_ALIASES} YAML aliases, the limit. Write their values out.")
+
+
 def parse_yaml(text: str, path: Path) -> DictConfig:
     """The mapping in a YAML file, or an error that names the file and line."""
     try:
-        if "*" in text and sum(isinstance(t, yaml.AliasToken) for t in yaml.scan(text)) > MAX_CONFIG_ALIASES:
-            raise UserError(f"{path} has more than {MAX_CONFIG_ALIASES} YAML aliases. Use interpolation.")
+        refuse_many_aliases(text, path)
         for number, line in enumerate(text.splitlines(), 1):
             if re.match(r"\s*[\u00a0\u200b\u3000]|[^#'\"]*:\u00a0", line):
                 raise UserError(f"{path}, line {number}: a no-break or invisible space. Type plain spaces.")

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from runner.data.checks import damaged_images, identical_images, shared_groups, thin_classes
+from runner.data.copies import merged_keys, originals_of
 from runner.data.folds import with_fold_held_out
 from runner.data.splits import Source, Split
 from runner.data.subsets import fixed_subset, hold_out
@@ -29,6 +30,7 @@ class Splitting:
     folds: int | None = None
     fold: int | None = None
     pixel_max: int | None = None
+    group_copies: bool = False
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Data:
     skipped: int  # unreadable images that were left out
     unsplit: str | None  # the fingerprint of data that came with no splits, from before any was held out
     folds: int | None = None
+    pool: str | None = None  # the fingerprint of the images that were dealt into folds
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -56,7 +59,11 @@ class Data:
             "images": images,
             "classes": len(self.classes),
             "skipped_images": self.skipped,
-        } | ({"folds": self.folds, "classes_not_in_fold": self._classes_not_in_fold()} if self.folds else {})
+        } | (
+            {"folds": self.folds, "pool": self.pool, "classes_not_in_fold": self._classes_not_in_fold()}
+            if self.folds
+            else {}
+        )
 
     def _classes_not_in_fold(self) -> int:
         train, val = self.splits["train"], self.splits["val"]
@@ -94,15 +101,18 @@ def assemble(
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
+    pool = None
     if options.folds and "train" in splits and only != "test":
         pool = splits["train"]
         if "val" in splits:
             pool = pool.joined(splits["val"].with_classes(pool.classes, "val"))
-        splits["train"], splits["val"] = with_fold_held_out(pool, options.folds, options.fold or 0)
+        splits["train"], splits["val"] = with_fold_held_out(
+            pool, options.folds, options.fold or 0, _keys(pool, options, problems)
+        )
         share = f"{len(splits['val']):,} of the {len(pool):,} images"
         problems.append(Problem("info", f"Fold {options.fold or 0} of {options.folds} validates, with {share}."))
     elif "val" not in splits and "train" in splits and only != "test":
-        splits["train"], splits["val"] = _with_validation(splits["train"], options)
+        splits["train"], splits["val"] = _with_validation(splits["train"], options, problems)
         problems.append(
             Problem(
                 "info",
@@ -133,11 +143,27 @@ def assemble(
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
-    return Data(classes, splits, problems, skipped, unsplit, options.folds)
+    return Data(
+        classes, splits, problems, skipped, unsplit, options.folds, None if pool is None else pool.fingerprint()
+    )
 
 
-def _with_validation(train: Split, options: Splitting) -> tuple[Split, Split]:
+def _keys(split: Split, options: Splitting, problems: list[Problem]) -> np.ndarray | None:
+    """Returns a number for each image, which those share that must stay on one side of a split."""
+    keys = split.content_keys()
+    if options.group_copies and keys is not None and split.store and (originals := originals_of(split.store.names)):
+        keys = merged_keys(keys, originals)
+        message = (
+            f"By their names, the {len(split):,} images are Roboflow's copies of {len(set(originals)):,} photographs. "
+            "The copies of each stay on one side of the split, unless data.group_copies=false."
+        )
+        problems.append(Problem("info", message))
+    return keys
+
+
+def _with_validation(train: Split, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
     if train.groups is None:
-        return hold_out(train, options.val_fraction, options.split_by != "path")
+        by_content = options.split_by != "path" and train.store is not None
+        return hold_out(train, options.val_fraction, _keys(train, options, problems) if by_content else None)
     folds = max(2, min(round(1 / options.val_fraction), len(np.unique(train.groups))))
-    return with_fold_held_out(train, folds, 0)
+    return with_fold_held_out(train, folds, 0, _keys(train, options, problems))

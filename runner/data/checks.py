@@ -83,6 +83,13 @@ def thin_classes(splits: dict[str, Split]) -> list[Problem]:
                 f"Classification needs two classes or more, but the data has only {classes[0]!r}. Check data.root.",
             )
         ]
+    if "val" in counts and not ((counts["train"] > 0) & (counts["val"] > 0)).any():
+        message = (
+            f"No class of the val split ({some(list(classes[counts['val'] > 0]))}) has a sample in training "
+            f"({some(list(classes[counts['train'] > 0]))}), so nothing that is scored can be learned. Name the classes "
+            "alike in both splits."
+        )
+        return [Problem("error", message)]
     for name in [name for name in splits if name != "train"]:
         if len(absent := classes[(counts["train"] > 0) & (counts[name] == 0)]):
             problems.append(

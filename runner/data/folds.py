@@ -9,18 +9,18 @@ from runner.data.subsets import strata
 from runner.errors import UserError
 
 
-def with_fold_held_out(split: Split, folds: int, fold: int) -> tuple[Split, Split]:
-    held = fold_numbers(split, folds) == fold
+def with_fold_held_out(split: Split, folds: int, fold: int, keys: np.ndarray | None) -> tuple[Split, Split]:
+    held = fold_numbers(split, folds, keys) == fold
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
 
 
-def fold_numbers(split: Split, folds: int) -> np.ndarray:
-    """They follow from the images' content, not from their order or names. Saved runs rely on that never changing."""
-    keys, classes = split.content_keys(), np.unique(strata(split.labels()), return_inverse=True)[1]
+def fold_numbers(split: Split, folds: int, keys: np.ndarray | None) -> np.ndarray:
+    """They follow from the images' `keys`, not from their order. Saved runs rely on that never changing."""
+    classes = np.unique(strata(split.labels()), return_inverse=True)[1]
     keys = np.arange(len(split), dtype=np.uint64) if keys is None else keys
     _, first, units = np.unique(keys, return_index=True, return_inverse=True)  # numbered in the order of their hashes
     if split.groups is not None:
-        units = _connected(units, np.unique(split.groups, return_inverse=True)[1])
+        units = connected(units, np.unique(split.groups, return_inverse=True)[1])
     if units.max() + 1 < folds:
         what = "distinct image(s)" if split.groups is None else "group(s)"
         raise UserError(f"The data has {units.max() + 1} {what}, too few for {folds} folds.")
@@ -33,7 +33,7 @@ def fold_numbers(split: Split, folds: int) -> np.ndarray:
     return _by_groups(sparse.coo_array((np.ones(len(split)), (units, classes))).tocsr(), folds)[units]
 
 
-def _connected(copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def connected(copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """Two groups that share an image count as one."""
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components

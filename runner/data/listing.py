@@ -1,15 +1,15 @@
-"""Finds image files: in a folder tree, and from the names that a label file gives them."""
+"""Lists every file of a data set. Names are relative, and have forward slashes on every system."""
 
-import operator
 import os
-import re
 import unicodedata
 from collections.abc import Iterator
-from itertools import takewhile
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from urllib.parse import unquote
 
-from runner.errors import UserError, some
+from runner.errors import UserError
 
 # HEIC is listed although it cannot be read, so that such photographs are reported and not passed over.
 IMAGE_SUFFIXES = (
@@ -18,11 +18,12 @@ IMAGE_SUFFIXES = (
 )  # fmt: skip
 DRAWN = ".predicted.jpg"  # so that a drawn picture can never overwrite an input, or become one
 SHEET = ".drawn.jpg"
-_GENERAL_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "photos", "pictures", "data", "default"}
 _LITTER = {
     "__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found",
     "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r",
 }  # fmt: skip
+# With data.root=. a run, a sweep or a virtual environment may lie inside the data. These files mark such a folder.
+_NOT_DATA = (("meta.json", "summary.json", "config.yaml"), ("sweep.json", ".lock"), ("pyvenv.cfg",))
 
 
 def is_litter(name: str) -> bool:
@@ -31,97 +32,158 @@ def is_litter(name: str) -> bool:
     )
 
 
-def _is_run(entry: os.DirEntry[str]) -> bool:
-    """With data.root=. the outputs lie inside the data, and their pictures and JSON files are not part of it."""
-    marks = ("meta.json", "summary.json", "config.yaml")
-    return entry.is_dir(follow_symlinks=False) and all(os.path.exists(f"{entry.path}/{name}") for name in marks)
+def is_no_data(folder: str | Path) -> bool:
+    return any(all(os.path.exists(f"{folder}/{name}") for name in marks) for marks in _NOT_DATA)
 
 
 def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Without litter and runs, in an order that does not depend on the file system."""
+def composed(name: str) -> str:
+    """Returns one spelling for names that look the same. macOS stores accented letters in two parts."""
+    return unicodedata.normalize("NFC", name)
+
+
+def folded(name: str) -> str:
+    """Returns one spelling for names that differ only in case or in their Unicode form."""
+    return composed(name).casefold()
+
+
+def unicode_forms(name: str) -> list[str]:
+    """Returns the spellings under which a file of that name may lie on the disk."""
+    return list(dict.fromkeys([name, composed(name), unicodedata.normalize("NFD", name)]))
+
+
+def stem_of(name: str) -> str:
+    """Returns the last part of a name without its extension."""
+    base = name.rpartition("/")[2]
+    return base.rpartition(".")[0] or base
+
+
+def name_in(root: Path, file: Path) -> str:
+    """Returns the file's name relative to the root, or its absolute path if it lies elsewhere."""
+    return (file.relative_to(root) if file.is_relative_to(root) else file.absolute()).as_posix()
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What lies directly in a folder, without litter, in an order that does not depend on the file system."""
+
+    names: list[str]
+    folders: list[str]
+    broken_links: list[str]
+
+    @cached_property
+    def files(self) -> list[str]:
+        folders = set(self.folders)
+        return [name for name in self.names if name not in folders]
+
+
+_listed: ContextVar[dict[str, Contents]] = ContextVar("listed")
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """Lists each folder once within the block, however many readers ask for it."""
+    token = _listed.set(_listed.get({}))
     try:
-        with os.scandir(folder) as found:
-            return sorted(
-                (e for e in found if not is_litter(e.name) and not _is_run(e)),
-                key=lambda e: unicodedata.normalize("NFC", e.name),
-            )
+        yield
+    finally:
+        _listed.reset(token)
+
+
+def contents(folder: str | Path) -> Contents:
+    listed, key = _listed.get({}), os.fspath(Path(folder))
+    if key not in listed:
+        listed[key] = _scan(key)
+    return listed[key]
+
+
+def _scan(folder: str) -> Contents:
+    names, folders, broken = [], [], []
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if is_litter(entry.name):
+                    continue
+                if entry.is_symlink() and not os.path.exists(entry.path):
+                    broken.append(entry.name)
+                elif entry.is_dir():
+                    if is_no_data(entry.path):
+                        continue
+                    folders.append(entry.name)
+                names.append(entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+    return Contents(sorted(names, key=composed), sorted(folders, key=composed), sorted(broken))
 
 
 def walk_files(folder: str | Path, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """The relative name of every file below the folder. Links are followed, but never to a folder above."""
+    """Yields the relative name of every file below the folder. Links are followed, but never to a folder above."""
     real = os.path.realpath(folder)
     above = above or frozenset(map(str, Path(real).parents))
     if real in above:
         return
-    for entry in entries(folder):
-        if os.path.isdir(entry.path) if entry.is_symlink() else entry.is_dir():
-            yield from walk_files(entry.path, f"{prefix}{entry.name}/", above | {real})
+    inside = contents(folder)
+    folders = set(inside.folders)
+    for name in inside.names:
+        if name in folders:
+            yield from walk_files(f"{folder}/{name}", f"{prefix}{name}/", above | {real})
         else:
-            yield f"{prefix}{entry.name}"
+            yield prefix + name
 
 
-class Finder:
-    """Finds the file that a label means, when it was written on another machine.
-
-    It bridges backslashes, a foreign absolute path, URL escapes, letter case, composed accents and a
-    missing extension. It never chooses between two candidates.
-    """
+class Listing:
+    """Every file below a folder, or else the one file that was given."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._by_name: dict[str, list[str]] | None = None
-        self._folders: set[str] = set()
+        self.folder = root if root.is_dir() else root.parent  # the names are relative to it
 
-    def find(self, written: str) -> str | None:
-        """The name relative to the root (absolute if it lies elsewhere), or None."""
-        name = written.replace("\\", "/")
-        for spelling in dict.fromkeys([written, name]):
-            if os.path.isfile(f"{self.root}/{spelling}"):
-                return os.path.normpath(spelling.lstrip("/"))
-            if os.path.isabs(spelling) and os.path.isfile(spelling):
-                return (
-                    str(Path(spelling).relative_to(self.root)) if Path(spelling).is_relative_to(self.root) else spelling
-                )
-        url_path = unquote(re.sub(r"^.*\?d=", "", name).partition("?")[0])
-        return self._search(name, written) or self._search(url_path, written)
+    @cached_property
+    def files(self) -> list[str]:
+        if self.root.is_dir():
+            return list(walk_files(self.root))
+        return [self.root.name] if self.root.is_file() else []
 
-    def _search(self, name: str, written: str) -> str | None:
-        parts = [part for part in _folded(name).split("/") if part not in ("", ".", "..")]
-        if not parts:
-            return None
-        foreign = bool(re.match(r"/|~|\.\./|\w+:", name))
-        shared: dict[int, list[str]] = {}
-        for candidate in self._index().get(parts[-1], []):
-            theirs, ours = _folded(candidate).split("/")[:-1], parts[:-1]
-            depth = sum(takewhile(bool, map(operator.eq, theirs[::-1], ours[::-1])))
-            # cats/1.jpg is not dogs/1.jpg, but C:/photos/1.jpg may well be images/1.jpg.
-            if depth == min(len(theirs), len(ours)) or (
-                ours[-depth - 1] not in self._folders and (foreign or theirs[-depth - 1] in _GENERAL_FOLDERS)
-            ):
-                shared.setdefault(depth, []).append(candidate)
-        best = shared[max(shared)] if shared else [None]
-        if len(best) > 1:
-            raise UserError(
-                f"{written!r} could be any of {some(best)} in {self.root}. Give its folder, or set data.images."
-            )
-        return best[0]
+    @cached_property
+    def _by_extension(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.files:
+            found.setdefault(name[name.rfind(".") :].lower(), []).append(name)
+        return found
 
-    def _index(self) -> dict[str, list[str]]:
-        if self._by_name is None:
-            self._by_name = {}
-            for file in filter(is_image_name, walk_files(self.root)) if self.root.is_dir() else ():
-                *folders, base = _folded(file).split("/")
-                self._folders.update(folders)
-                self._by_name.setdefault(base, []).append(file)
-                self._by_name.setdefault(base.rpartition(".")[0], []).append(file)
-        return self._by_name
+    @cached_property
+    def images(self) -> list[str]:
+        return list(filter(is_image_name, self.files))
 
+    @cached_property
+    def _image_stems(self) -> set[str]:
+        return {composed(stem_of(name)) for name in self.images}
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    def is_named_after_an_image(self, name: str) -> bool:
+        """Is true for a.txt and for a.jpg.txt, if there is an a.jpg anywhere."""
+        stem = composed(stem_of(name))
+        return (stem_of(stem) if is_image_name(stem) else stem) in self._image_stems
+
+    def ending_in(self, *endings: str) -> list[str]:
+        """Returns the files whose names end so, in any letter case."""
+        extensions = dict.fromkeys(ending[ending.rfind(".") :] for ending in endings)
+        alike = (name for extension in extensions for name in self._by_extension.get(extension, ()))
+        return [name for name in alike if name.lower().endswith(endings)]
+
+    def standalone(self, *endings: str) -> list[str]:
+        """Returns such files, but for the many that each have an image's name and so describe only that image."""
+        names = self.ending_in(*endings)
+        alone = [name for name in names if not self.is_named_after_an_image(name)]
+        # train.json, val.json and test.json may each have a preview beside them.
+        return alone if len(names) - len(alone) > 3 else names
+
+    def start_of(self, name: str, size: int = 2**14) -> bytes:
+        """Returns a file's first bytes, to tell its format by. They lack NULs, so that words show in UTF-16 too."""
+        try:
+            with open(os.path.join(self.folder, name), "rb") as stream:
+                return stream.read(size).replace(b"\0", b"")
+        except OSError:
+            return b""

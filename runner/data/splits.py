@@ -1,10 +1,10 @@
 """What every reader gives: splits of labelled samples, and what it noticed while reading them."""
 
 import hashlib
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
@@ -13,21 +13,8 @@ import torch
 from runner.coco.annotations import Annotations
 from runner.data.images import read_image
 from runner.data.preprocessing import Preprocessing, Sizes, View
-from runner.data.stores import Store
+from runner.data.stores import DiskStore, Store
 from runner.errors import Problem, UserError, nearest, some
-
-SPLIT_NAMES = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing"], "test"),
-}
-
-
-def split_named_in(name: str) -> str | None:
-    """The one split that a word of the name stands for, as in train2017, seg_test or valLabels."""
-    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    named = {SPLIT_NAMES[stem] for word in words if (stem := word.removesuffix("set")) in SPLIT_NAMES}
-    return named.pop() if len(named) == 1 else None
 
 
 class Split(ABC):
@@ -118,10 +105,20 @@ class Source:
     problems: list[Problem] = field(default_factory=list)
     counts: dict[str, dict[str, int]] = field(default_factory=dict)  # of the files, before any repair
     format: str | None = None  # the option of `data` that read it
+    label_files: list[str | Path] = field(default_factory=list)  # every file that was read, but for the images
 
     def __post_init__(self) -> None:
-        for name, split in self.splits.items():
-            self.counts.setdefault(name, {"images": len(split), "annotations": split.annotation_count()})
+        for name, split in list(self.splits.items()):
+            self.add(name, split)
+
+    def files(self) -> list[str | Path]:
+        """Returns the label files, and the images that are files of their own."""
+        stores = [split.store for split in self.splits.values() if isinstance(split.store, DiskStore)]
+        return [*self.label_files, *(store.file(index) for store in stores for index in range(len(store)))]
+
+    def add(self, name: str, split: Split) -> None:
+        self.splits[name] = split
+        self.counts.setdefault(name, {"images": len(split), "annotations": split.annotation_count()})
 
 
 def sorted_classes(labels: Iterable[str]) -> list[str]:
@@ -146,16 +143,3 @@ def digest(*parts: Any) -> str:
     for part in parts:
         hashed.update(np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else ascii(part).encode())
     return hashed.hexdigest()[:16]
-
-
-def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:
-    """For labels that people typed one by one, each with its place."""
-    first: dict[str, tuple[str, str]] = {}
-    for label, place in labels:
-        twin, earlier = first.setdefault(" ".join(label.casefold().split()), (label, place))
-        # Single letters in both cases are how character sets are labelled.
-        if twin != label and len(label) > 1:
-            raise UserError(
-                f"{place}: the label {label!r} differs only in case or spacing from {twin!r} ({earlier}). "
-                "Spell it one way, or give different classes different names."
-            )

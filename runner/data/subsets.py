@@ -23,14 +23,14 @@ def image_counts(labels: Any) -> np.ndarray:
     return np.bincount(np.array([c for own in labels for c in set(np.atleast_1d(own).tolist())], dtype=np.int64))
 
 
-def hold_out(split: Split, fraction: float, by_content: bool = False) -> tuple[Split, Split]:
+def hold_out(split: Split, fraction: float, keys: np.ndarray | None = None) -> tuple[Split, Split]:
     """A fixed, stratified validation set. Each image is ranked by a hash, so adding a file moves few of the others.
 
-    The hash of its content survives any renaming, and keeps copies of an image on one side.
+    A hash of its content, from `keys`, survives any renaming, and keeps copies of an image on one side.
     """
     groups, held = strata(split.labels()), np.zeros(len(split), dtype=bool)
-    if by_content and split.store is not None:
-        distinct, first, copies = np.unique(split.store.content_keys(), return_index=True, return_inverse=True)
+    if keys is not None:
+        distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
         held = _lowest_ranked(groups[first], distinct, fraction, split.label_kind)[copies]
     if not held.any():  # also where each class is one image over and over, of which the checks then warn
         names = (unicodedata.normalize("NFC", split.name(index)) for index in range(len(split)))

@@ -19,13 +19,14 @@ from runner.config.overrides import key_of
 from runner.config.released import validate_as_made
 from runner.config.saved import foreign_code
 from runner.config.validate import validate
-from runner.errors import UserError
+from runner.errors import UserError, nearest
 from runner.jobs import slurm
 from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.job import Job, Outcome, is_rank
 from runner.jobs.start import run_job
 from runner.status import Status
 from runner.storage.directory import RunDirectory
+from runner.storage.occupancy import occupant, require_room
 from runner.terminal import command, say, shell_path
 from runner.training.display import show_result
 
@@ -37,12 +38,19 @@ def with_data_chosen(composer: Composer, config: DictConfig, mode: RunMode) -> D
     if not roots or chosen_options(config).get("data") != "digits" or "data" in map(key_of, typed):
         return config
     first = OverridesParser.create().parse_overrides(roots[-1:])[0]
-    root = Path(str(next(iter(first.sweep_iterator())) if first.is_choice_sweep() else first.value()))
-    # Version 0.1.0 trained on the digits whatever data.root said, and such a run or sweep must continue.
-    folder = name_output(copy.deepcopy(config), "run" if mode == RunMode.RUN else "sweep")
-    earlier = (RunDirectory(file.parent) for file in [*folder.glob("config.yaml"), *folder.glob("*/config.yaml")][:1])
-    if not root.exists() or any(run.settings()["data"]["_target_"] == config.data._target_ for run in earlier):
+    value = next(iter(first.sweep_iterator())) if first.is_choice_sweep() else first.value()
+    if value is None:
         return config
+    root = Path(str(value if first.is_choice_sweep() else config.data.root)).expanduser()
+    # Some stored runs and sweeps trained on the digits whatever data.root said, and must continue.
+    folder = name_output(copy.deepcopy(config), "run" if mode == RunMode.RUN else "sweep")
+    saved = [*folder.glob("config.yaml"), *folder.glob("*/config.yaml")] if occupant(folder) else []
+    targets = [RunDirectory(file.parent).settings()["data"]["_target_"] for file in saved[:1]]
+    if config.data._target_ in targets:
+        return config
+    if not root.exists():
+        siblings = [str(one) for one in root.parent.iterdir()] if root.parent.is_dir() else []
+        raise UserError(f"data.root={root} does not exist.{nearest(str(root), siblings)}")
     from runner.data.readers.recognition import formats_at, opened
 
     kinds = {entry.labels: entry.format for entry in formats_at(opened(root))}
@@ -60,6 +68,7 @@ def make_job(composer: Composer, config: DictConfig, arguments: Sequence[str]) -
     raw = composer.without_helpers(config, resolve(config, directory))
     typed, run = {key_of(line) for line in overrides_in(config)}, RunDirectory(directory)
     checked, warnings = validate(raw, typed)
+    require_room(directory, "run", checked.restart)
     if run.holds_run() and not checked.restart:
         checked, warnings = validate_as_made(raw, typed, run.meta().get("new_defaults", ()), run.settings())
     return Job(

@@ -121,7 +121,7 @@ def test_expansion_has_a_limit(monkeypatch):
     for root in ("a.zip", "a.tgz"):
         with pytest.raises(UserError, match="over 100 times its size"):
             read(root, detecting=False)
-    assert not [file for file in Path("cache").rglob("*") if file.is_file() and file.stat().st_size]
+    assert not [file for file in Path("cache").rglob("unpacked/**/*") if file.is_file() and file.stat().st_size]
 
 
 def test_hugging_faces_metadata_in_each_split():

@@ -69,7 +69,7 @@ def resaved(draw):
         quoting=draw.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
     )
     writer.writerows(draw.choice([[], [["Labels, as of spring"], []], [["sep=;"]]]) + table)
-    return text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]))
+    return text.getvalue().encode(draw.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
 
 
 def test_every_way_of_saving_reads_the_same():

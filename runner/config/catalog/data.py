@@ -25,6 +25,7 @@ _DECODED = {
 _FILES = {
     "skip_unreadable": Key(boolean),
     "split_by": Key(optional(one_of("content", "path")), open_value=None, released="path"),
+    "group_copies": Key(boolean, released=False),
 }
 
 _TENSORS = _PREPARED | {"crop_padding": Key(whole(0))}
@@ -57,9 +58,10 @@ _OBJECTS = {
     "eval_batch_size": Key(optional(whole()), Role.SCORING),  # a batch's images are padded to one size
 }
 _BOXES = _OBJECTS | _FILES
+_LISTED_BOXES = _BOXES | {"drop_repeats": Key(boolean, released=False)}  # of the formats that are not COCO
 _SIGMAS = {"keypoint_sigmas": Key(optional(list_of(positive)), Role.SCORING)}
 _BOX_TABLE = {
-    **_BOXES,
+    **_LISTED_BOXES,
     "images": _PLACE,
     **dict.fromkeys(["file_column", "label_column"], _COLUMN),
     "box_format": Key(one_of("xywh", "xyxy"), Role.SCORING),
@@ -132,9 +134,9 @@ ENTRIES = [
         format="a table of labels",
     ),
     _reader("runner.data.readers.coco.coco", "coco", _COCO, "objects", format="COCO files", is_general=True),
-    _boxes("runner.data.readers.yolo.yolo", "yolo", _BOXES | _SIGMAS, format="YOLO labels"),
-    _boxes("runner.data.readers.voc.voc", "voc", _BOXES, format="Pascal VOC files"),
-    _boxes("runner.data.readers.labelme.labelme", "labelme", _BOXES, format="LabelMe files"),
+    _boxes("runner.data.readers.yolo.yolo", "yolo", _LISTED_BOXES | _SIGMAS, format="YOLO labels"),
+    _boxes("runner.data.readers.voc.voc", "voc", _LISTED_BOXES, format="Pascal VOC files"),
+    _boxes("runner.data.readers.labelme.labelme", "labelme", _LISTED_BOXES, format="LabelMe files"),
     _boxes("runner.data.readers.box_table.box_table", "box_table", _BOX_TABLE, format="a table of boxes"),
     _shards("runner.data.readers.webdataset.webdataset", "webdataset", format="WebDataset shards"),
     _shards("runner.data.readers.parquet.parquet", "parquet", format="Parquet files", extra=("pyarrow", "parquet")),

@@ -2,10 +2,8 @@
 
 import bz2
 import gzip
-import hashlib
 import logging
 import lzma
-import os
 import re
 import shutil
 import stat
@@ -17,11 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from filelock import FileLock
-
-from runner.data.listing import entries, is_litter
-from runner.data.readers.downloads import download_folder
-from runner.errors import UserError, explained
+from runner.data.listing import contents, is_litter
+from runner.data.readers.unpacked_copies import unpacked_copy
+from runner.errors import UserError, disk_failure
 
 log = logging.getLogger(__name__)
 
@@ -33,11 +29,9 @@ TARS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 def lone_archive(root: Path) -> Path | None:
     """The archive that `root` is, or that is all the data in it."""
-    inside = (
-        [Path(e.path) for e in entries(root) if not e.name.lower().endswith((".txt", ".md"))]
-        if root.is_dir()
-        else [root]
-    )
+    inside = [root]
+    if root.is_dir():
+        inside = [root / name for name in contents(root).names if not name.lower().endswith((".txt", ".md"))]
     is_one = len(inside) == 1 and inside[0].is_file()
     if is_one and inside[0].name.lower().endswith((".7z", ".rar")):
         raise UserError(f"{inside[0]} is not a zip or tar file. Unpack it first.")
@@ -48,18 +42,19 @@ def unpacked(archive: Path) -> Path:
     def unpack(folder: Path) -> None:
         budget = _Budget(archive)
         folder.mkdir()
-        for name, size, opener in (_zip_members if archive.suffix.lower() == ".zip" else _tar_members)(archive):
-            budget.take(size)
-            parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
-            if ".." in parts or any(re.match(r"[A-Za-z]:", part) for part in parts):
-                raise UserError(f"{archive} has the member {name!r}, which would land outside its folder.")
-            if parts and not any(map(is_litter, parts)):
-                file = folder.joinpath(*parts)
-                file.parent.mkdir(parents=True, exist_ok=True)
-                with opener() as source, file.open("wb") as target:
-                    shutil.copyfileobj(source, target)
+        with reading(archive):
+            for name, size, opener in (_zip_members if archive.suffix.lower() == ".zip" else _tar_members)(archive):
+                budget.take(size)
+                parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
+                if ".." in parts or any(re.match(r"[A-Za-z]:", part) for part in parts):
+                    raise UserError(f"{archive} has the member {name!r}, which would land outside its folder.")
+                if parts and not any(map(is_litter, parts)):
+                    file = folder.joinpath(*parts)
+                    file.parent.mkdir(parents=True, exist_ok=True)
+                    with opener() as source, file.open("wb") as target:
+                        shutil.copyfileobj(source, target)
 
-    return _once(archive, "", unpack)
+    return unpacked_copy(archive, "files", unpack)
 
 
 def plain_tar(archive: Path) -> Path:
@@ -71,19 +66,12 @@ def plain_tar(archive: Path) -> Path:
 
     def unpack(file: Path) -> None:
         budget = _Budget(archive)
-        with opener(archive) as source, file.open("wb") as target:
+        with reading(archive), opener(archive) as source, file.open("wb") as target:
             while piece := source.read(2**22):
                 budget.take(len(piece))
                 target.write(piece)
 
-    return _once(archive, ".tar", unpack) if opener else archive
-
-
-def stamp_of(file: Path) -> str:
-    """Changes when the file is replaced or edited."""
-    status = file.stat()
-    facts = ascii((os.path.realpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    return hashlib.sha256(facts.encode()).hexdigest()[:16]
+    return unpacked_copy(archive, "plain.tar", unpack) if opener else archive
 
 
 @contextmanager
@@ -100,28 +88,10 @@ def reading(archive: Path) -> Iterator[None]:
         RuntimeError,
         KeyError,
     ) as error:
-        if explained(error) is not error:
+        if disk_failure(error):
             raise
         why = "It has a password" if "password" in str(error) else f"It is damaged or cut short ({error})"
         raise UserError(f"Cannot unpack {archive}. {why}.") from error
-
-
-def _once(archive: Path, suffix: str, unpack: Callable[[Path], None]) -> Path:
-    result = download_folder() / "unpacked" / f"{stamp_of(archive)}{suffix}"
-    result.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{result}.lock"):  # ranks and parallel jobs arrive together
-        if not result.exists():
-            log.info(f"Unpacking {archive} to {result}, once.")
-            draft = Path(f"{result}.part")
-            shutil.rmtree(draft, ignore_errors=True)
-            try:
-                draft.mkdir()
-                with reading(archive):
-                    unpack(draft / "content")
-                os.rename(draft / "content", result)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-    return result
 
 
 class _Budget:
@@ -145,7 +115,11 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
     try:
         opened = zipfile.ZipFile(archive, metadata_encoding="utf-8")  # macOS and Linux write it without saying so
     except UnicodeDecodeError:
-        opened = zipfile.ZipFile(archive)
+        raise UserError(
+            f"{archive} does not say in which encoding its files' names are written, and it is not UTF-8. Unpack it by "
+            "hand, on a system of the language that it was made in or with `unzip -O ENCODING`, and give the folder as "
+            "data.root."
+        ) from None
     with opened:
         _Budget(archive).take(sum(member.file_size for member in opened.infolist()))  # none gives more than it states
         links = {member for member in opened.infolist() if stat.S_ISLNK(member.external_attr >> 16)}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.data.readers.boxes import ROTATED, Labelled, hull, number, turned_corners
-from runner.data.readers.sheet import NOT_A_LABEL, Lines, plain
+from runner.data.readers.columns import NOT_A_LABEL, plain
+from runner.data.readers.csv_table import Table
 from runner.errors import UserError
 
 # A bare width and height come last, because beside any other pair they are the image's.
@@ -62,10 +63,9 @@ def in_shares(boxes: list[list[float]]) -> bool:
     return bool(boxes) and max(map(max, boxes)) <= 1.01 and any(value % 1 for box in boxes for value in box)
 
 
-def boxes_in(
-    table: Path, header: list[str], lines: Lines, columns: BoxColumns, list_form: str, found: Labelled
-) -> dict[int, list[float]]:
+def boxes_in(read: Table, columns: BoxColumns, list_form: str, found: Labelled) -> dict[int, list[float]]:
     """By line number. The line of an image with no object has none."""
+    table, header, lines = read.path, read.header, list(zip(read.lines, read.rows, strict=True))
     is_list, written = columns.form == "list", {}
     for line, cells in lines:
         values = [_cell(cells, place) for place in columns.places]

@@ -1,7 +1,7 @@
 """What every format of boxes shares: each builds COCO's records, so that all get COCO's checks, repairs and scores."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,9 @@ from runner.coco.reading import parse_coco
 from runner.coco.scoring import check_sigmas
 from runner.data.images import UnreadableImage, upright_size
 from runner.data.objects import ObjectSplit, mirrored_keypoints
-from runner.data.splits import Source, refuse_near_twins, sorted_classes
+from runner.data.readers.class_names import near_twin_notes, refuse_near_twins
+from runner.data.readers.split_finding import placed
+from runner.data.splits import Source, sorted_classes
 from runner.data.stores import DiskStore, ImageFile, Store
 from runner.errors import Problem, UserError, some
 
@@ -80,6 +82,7 @@ def as_source(
     found: Labelled,
     root: Path,
     iou_type: str,
+    drop_repeats: bool,
     classes: Sequence[str] | None = None,
     keypoints: Sequence[str] = (),
     twins: list[int] | None = None,
@@ -87,9 +90,10 @@ def as_source(
     stores: Callable[[str], Store] | None = None,
 ) -> Source:
     """Without `classes` they are the labels in use, sorted. `stores` gives a split's images if they are no files."""
-    source = Source(
-        {}, [Problem("warning", f"{len(where):,} {what}: {some(where)}.") for what, where in found.notes.items()]
-    )
+    if drop_repeats:
+        _drop_repeats(found)
+    notes = [Problem("warning", f"{len(where):,} {what}: {some(where)}.") for what, where in found.notes.items()]
+    source = Source({}, [*notes, *near_twin_notes(classes or ())])
     splits = _splits(found.images, root, source.problems)
     if iou_type == "keypoints" and not keypoints:
         raise UserError(f"The labels in {root} have no keypoints. Choose a model for boxes or masks.")
@@ -103,15 +107,13 @@ def as_source(
     for name, images in splits.items():
         images = images if stores else sorted(images, key=lambda image: image["file_name"])
         with collector_paused():
-            document = {
-                "images": [image | {"id": index} for index, image in enumerate(images)],
-                "annotations": [
-                    one | {"image_id": index, "category_id": ids[one["label"]]}
-                    for index, image in enumerate(images)
-                    for one in image["objects"]
-                ],
-                "categories": categories,
-            }
+            annotations = []
+            for index, image in enumerate(images):
+                image["id"] = index
+                for one in image["objects"]:  # in place, since there may be millions
+                    one["image_id"], one["category_id"] = index, ids[one["label"]]
+                annotations += image["objects"]
+            document = {"images": images, "annotations": annotations, "categories": categories}
             read = parse_coco(document, f"{root} ({name})", iou_type, lambda file: measured(root / file))
         source.problems += read.problems
         if name == "test" and not read.counts["annotations"]:
@@ -124,6 +126,21 @@ def as_source(
     return source
 
 
+def _drop_repeats(found: Labelled) -> None:
+    """An object that is written twice is one object. A second, equal box could never be found."""
+    repeats: dict[str, None] = {}
+    for image in (image for own in found.images.values() for image in own):
+        objects = image["objects"]
+        if len({tuple(one["bbox"]) for one in objects}) < len(objects):
+            kept: dict[str, Record] = {}
+            for one in objects:
+                content = repr([one.get(key) for key in ("label", "bbox", "iscrowd", "segmentation", "keypoints")])
+                if kept.setdefault(content, one) is not one:
+                    repeats[one["_place"]] = None
+            image["objects"] = list(kept.values())
+    found.note("object(s) repeat an earlier one of their image, and are left out", *repeats)
+
+
 def keypoint_notes(
     names: Sequence[str], sigmas: Sequence[float] | None, twins: list[int] | None = None
 ) -> list[Problem]:
@@ -131,21 +148,6 @@ def keypoint_notes(
     if names and twins is None and mirrored_keypoints(names) is None:
         notes.append("The keypoints' names do not pair up as left and right, so images are never flipped.")
     return [Problem("warning", note) for note in notes if note]
-
-
-def placed(
-    splits: Mapping[str, Any], root: Path, problems: list[Problem], names: Callable[[Any], Iterable[str]]
-) -> dict[str, Any]:
-    """The splits in order, where "" holds what named none. A lone split is the whole set, whatever its name."""
-    kept = {name: splits[name] for name in ("train", "val", "test") if splits.get(name)}
-    if splits.get("") and "train" in kept:
-        left = list(names(splits[""]))
-        problems.append(
-            Problem("warning", f"{len(left):,} file(s) of {root} are in no split, and are left out: {some(left)}.")
-        )
-    elif splits.get(""):
-        kept = {"train": splits[""]} | kept
-    return {"train": next(iter(kept.values()))} if len(kept) == 1 else kept
 
 
 def _splits(images: dict[str, list[Record]], root: Path, problems: list[Problem]) -> dict[str, list[Record]]:

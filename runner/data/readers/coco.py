@@ -1,21 +1,25 @@
 """Finds a COCO data set's annotation files and images."""
 
-import re
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from runner.coco.reading import read_coco
-from runner.data.listing import Finder, entries
+from runner.data.listing import Listing, contents, stem_of
 from runner.data.objects import ObjectSplit
 from runner.data.readers.boxes import keypoint_notes, measured
-from runner.data.readers.survey import Survey, split_of
-from runner.data.splits import SPLIT_NAMES, Source, split_named_in
+from runner.data.readers.class_names import near_twin_notes
+from runner.data.readers.finder import Finder
+from runner.data.readers.foreign_formats import files_with
+from runner.data.readers.split_finding import SPLIT_NAMES, find_splits, one_file_a_split, split_named_in, with_siblings
+from runner.data.splits import Source
 from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, some
 from runner.packed import Names
 
 _OTHER_COCO_FILES = ("captions_", "panoptic_", "stuff_", "image_info_")
 _SNIFFED_BYTES = 2**23
+_MARK = rb'(?s)\A(?![^{]*\[).*?"(images|annotations|categories)"\s*:\s*[\[{]'
 
 
 def coco(
@@ -36,7 +40,7 @@ def coco(
     if base and not base.is_dir():
         raise UserError(f"data.root={root} does not exist.")
     if base:
-        files = _discover(base, files, iou_type, source.problems)
+        files = label_files(base, files, iou_type, source.problems)
     if not files:
         raise UserError("data=coco needs data.root=PATH, or data.train_annotations=FILE.")
     if images and not Path(images).is_dir():
@@ -46,6 +50,7 @@ def coco(
         locator = _Locator(files[split], split, base, Path(images) if images else None)
         read = read_coco(files[split], iou_type, locator.measure)
         source.problems += read.problems
+        source.label_files.append(files[split])
         if split == "test" and not read.counts["annotations"]:
             source.problems.append(Problem("warning", f"{files[split]} has no annotations, so it is not scored."))
             continue
@@ -55,6 +60,7 @@ def coco(
         source.counts[split] = read.counts
         if split == "train" or len(files) == 1:
             source.problems += keypoint_notes(read.annotations.keypoint_names, keypoint_sigmas)
+            source.problems += near_twin_notes(read.annotations.classes)
     skeletons = {tuple(split.details().get("keypoints", ())) for split in source.splits.values()}
     if len(skeletons) > 1:
         raise UserError(
@@ -80,71 +86,45 @@ def _repeated_images(file: Path, written: Names, found: Names) -> list[Problem]:
     return [Problem("warning", message)] if repeated else []
 
 
-def _discover(root: Path, given: dict[str, Path], iou_type: str, problems: list[Problem]) -> dict[str, Path]:
-    taken = {file.resolve() for file in given.values()}
-    candidates = [file for file in _json_files(root, depth=2) if file.resolve() not in taken]
-    found = [file for file in candidates if _looks_like_coco(file)] or (
-        [] if given or len(candidates) > 1 else candidates
-    )
-    fitting = [file for file in found if ("keypoint" in file.name.lower()) == (iou_type == "keypoints")]
-    by_split: dict[str | None, list[Path]] = {}
-    for file in fitting or found:
-        by_split.setdefault(_split_of(file.relative_to(root)), []).append(file)
-    if "train" not in by_split and "train" not in given and None in by_split:
-        by_split["train"] = by_split.pop(None)
-    if not given and len(fitting or found) == 1 and "train" not in by_split:
-        by_split = {"train": fitting or found}
-        message = f"{by_split['train'][0]} is the only COCO file, so it is taken as the whole set, whatever its name."
+def label_files(root: Path, given: dict[str, Path], iou_type: str, problems: list[Problem]) -> dict[str, Path]:
+    """Returns each split's file: the one that is `given`, or else the one that the root holds."""
+    listing, taken = Listing(root), {file.resolve() for file in given.values()}
+    candidates = [name for name in _json_files(listing) if not taken or (root / name).resolve() not in taken]
+    found = with_siblings(_coco_files(listing, candidates), candidates)
+    if not found and not given and len(candidates) == 1:
+        found = candidates  # so that reading it says what is wrong
+    found = [
+        name for name in found if ("keypoint" in name.rpartition("/")[2].lower()) == (iou_type == "keypoints")
+    ] or found
+    by_split = find_splits(found)
+    if not given and len(found) == 1 and not by_split.keys() & {"", "train"}:
+        by_split = {"train": found}
+        message = f"{root / found[0]} is the only COCO file, so it is taken as the whole set, whatever its name."
         problems.append(Problem("warning", message))
-    if unplaced := by_split.pop(None, None):
-        problems.append(
-            Problem(
-                "warning", f"These COCO files are not named train, val or test, and are left out: {some(unplaced)}."
-            )
-        )
-
-    files = dict(given)
-    for split, options in by_split.items():
-        if split not in given and len(options) > 1:
-            listed = "".join(f"\n  {option}" for option in options)
-            raise UserError(
-                f"{root} has several COCO files that could be the {split} split:{listed}\nChoose with "
-                f"data.{split}_annotations=FILE."
-            )
-        files.setdefault(str(split), options[0])
-    if not files:
+    by_split |= {split: [str(file)] for split, file in given.items()}
+    chosen = one_file_a_split(by_split, root, "COCO files", "Choose with data.{split}_annotations=FILE.", problems)
+    if not chosen:
         others = f" These do not look like one: {some(candidates)}." if candidates else ""
         raise UserError(
-            f"No COCO annotation file was found in {root}.{others} Name it with data.train_annotations=FILE."
+            f"No COCO annotation file was found in {root}, and no YOLO, Pascal VOC or LabelMe files or table of boxes."
+            f"{others} Name a COCO file with data.train_annotations=FILE."
         )
-    return files
+    return {split or "train": root / name for split, name in chosen.items()} | given
 
 
-def _json_files(folder: Path, depth: int) -> list[Path]:
-    found = []
-    for entry in entries(folder):
-        if entry.name.lower().endswith(".json") and not entry.name.startswith(_OTHER_COCO_FILES) and entry.is_file():
-            found.append(Path(entry.path))
-        elif depth and entry.is_dir():
-            found += _json_files(Path(entry.path), depth - 1)
-    return found
+def recognises(listing: Listing) -> bool:
+    return bool(_coco_files(listing, _json_files(listing)))
 
 
-def _looks_like_coco(file: Path) -> bool:
-    """Generous: a damaged file must be read and refused, not passed over."""
-    with file.open("rb") as stream:
-        start = stream.read(_SNIFFED_BYTES).replace(b"\0", b"")
-    if file.stem.lower() in SPLIT_NAMES and not start.lstrip().startswith(b"["):
-        return True
-    return bool(re.search(rb'"(images|annotations|categories)"\s*:\s*[\[{]', start))
+def _json_files(listing: Listing) -> list[str]:
+    return [name for name in listing.standalone(".json") if not stem_of(name).startswith(_OTHER_COCO_FILES)]
 
 
-def _split_of(relative: Path) -> str | None:
-    return split_named_in(relative.stem) or split_of(relative)
-
-
-def recognises(survey: Survey) -> bool:
-    return any(map(_looks_like_coco, survey.files(".json")))
+def _coco_files(listing: Listing, names: list[str]) -> list[str]:
+    """It is generous, because a damaged file must be read and refused, not passed over."""
+    named = [name for name in names if stem_of(name).lower() in SPLIT_NAMES]
+    found = {*files_with(listing, names, _MARK, _SNIFFED_BYTES), *files_with(listing, named, rb"\A(?![^{]*\[)")}
+    return [name for name in names if name in found]
 
 
 class _Locator:
@@ -163,7 +143,7 @@ class _Locator:
         for group in [[images]] if images else groups:
             bases = [base for base in dict.fromkeys(group) if base.is_dir()]
             # A folder named for the split comes first: train2017/, images/val/, CVAT's images/default/.
-            inner = [Path(entry.path) for base in bases for entry in entries(base) if entry.is_dir()]
+            inner = [base / name for base in bases for name in contents(base).folders]
             fitting = [folder for folder in inner if folder.name.lower() == file.stem.rpartition("_")[2].lower()]
             fitting += [folder for folder in inner if split_named_in(folder.name) == split]
             self._folders += [*fitting, *(folder / "images" for folder in fitting), *bases]
@@ -174,11 +154,15 @@ class _Locator:
 
     def locate(self, written: Names) -> tuple[Path, Names]:
         """A folder, and each image's name in it. A missing image keeps its name, for the checks to report."""
-        probes = [written[i].replace("\\", "/") for i in range(0, len(written), 1 + len(written) // 16)]
-        hits = [sum((folder / name).is_file() for name in probes) for folder in self._folders]
-        finder = Finder(self._folders[hits.index(max(hits))]) if any(hits) else None
-        finder = finder or next((f for f in self._finders if any(map(f.find, probes))), self._finders[-1])
-        return finder.root, Names(finder.find(written[i]) or written[i] for i in range(len(written)))
+        names = [written[index] for index in range(len(written))]
+        plain = [name.replace("\\", "/") for name in names]
+        finder, most = None, 0
+        for folder in dict.fromkeys(self._folders):  # the first that holds the most of them
+            if most < len(names) and folder.is_dir():
+                hits = sum(os.path.isfile(f"{folder}/{name}") for name in plain)
+                finder, most = (Finder(folder), hits) if hits > most else (finder, most)
+        finder = finder or next((one for one in self._finders if any(map(one.find, names))), self._finders[-1])
+        return finder.root, Names(finder.find(name) or name for name in names)
 
     def measure(self, name: str) -> tuple[int, int]:
         plain = next((folder / name for folder in self._folders if (folder / name).is_file()), None)

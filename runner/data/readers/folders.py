@@ -2,107 +2,155 @@
 
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 
-from runner.data.listing import IMAGE_SUFFIXES, entries, is_image_name, walk_files
+from runner.data.listing import Listing, contents, folded, is_image_name, stem_of, walk_files
 from runner.data.photos import PhotoSplit
-from runner.data.readers.survey import Survey
-from runner.data.splits import SPLIT_NAMES, Source, Split, split_named_in
+from runner.data.readers.class_names import near_twin_notes
+from runner.data.readers.masks import masks_among
+from runner.data.readers.split_finding import SPLIT_NAMES, split_folders
+from runner.data.readers.table import listed_split
+from runner.data.splits import Source
 from runner.data.stores import DiskStore
 from runner.errors import Problem, UserError, some
 from runner.packed import Names
 from runner.text import class_name
 
+_SPLIT = "|".join(SPLIT_NAMES)
+_IMAGES = re.compile(
+    rf"(?i)(({_SPLIT})[\W_]?)?((jpeg)?images?|imgs?)([\W_]?({_SPLIT}))?[\W_]?\d*|.*images[\W_]part[\W_]?\d+"
+)
+_LAYOUT = re.compile(rf"(?i)segmentation(class|object)|obj_\w+_data|labels?|annotations?|({_SPLIT})(\d{{4}})?")
+_SERIES = re.compile(r"(?i)(clip|video|vid|seq|sequence|scene|batch|part|shard|patient|case|cam|camera|fold)[\W_]?\d+")
+
 
 def image_folder(root: str) -> Source:
-    folder = Path(root)
-    if not folder.is_dir():
-        hint = " For a table of labels, add data=csv." if folder.is_file() else ""
-        raise UserError(f"data.root={root} is not a folder.{hint}")
-    # Unpacking an archive often leaves one folder inside another.
-    while len(inner := _subfolders(folder)) == 1 and not _loose_images(folder) and not _loose_images(inner[0]):
-        if inner[0].name.lower() in SPLIT_NAMES or not _subfolders(inner[0]) or inner[0].is_symlink():
-            break
-        folder = inner[0]
-    problems: list[Problem] = []
-    splits: dict[str, Split] = {
-        name: _read_split(place, problems) for name, place in _split_folders(folder, problems).items()
-    }
-    return Source(splits, problems)
+    source = Source({})
+    for name, folder in _split_folders(Path(root), source.problems).items():
+        if name == "train" or _class_folders(folder):
+            source.add(name, _read_split(folder, source.problems))
+        elif name == "val" and (listed := listed_split(folder)):
+            source.add(name, listed.splits["train"])
+            source.label_files += listed.label_files
+        elif name == "val":
+            source.add(name, _read_split(folder, source.problems))  # which refuses it
+        else:
+            message = f"{folder} has no class folders, so it is not scored. `predict` labels such images."
+            source.problems.append(Problem("warning", message))
+    return source
 
 
-def recognises(survey: Survey) -> bool:
-    """Images in two or more folders whose names are not those of a layout."""
-    names = {file.parent.name for file in survey.files(*IMAGE_SUFFIXES) if file.parent != survey.root}
-    return sum(map(could_be_a_class, names)) > 1
+def recognises(listing: Listing) -> bool:
+    """Looks for images in two or more folders whose names are those of classes."""
+    try:
+        folder = next(iter(_split_folders(listing.root, []).values()))
+    except UserError:
+        return False
+    names = [name for name in _class_folders(folder) if could_be_a_class(name)]
+    return len(names) > 1 and not are_a_series(names)
 
 
 def could_be_a_class(name: str) -> bool:
-    """Not images/, train2017/, train_images/ or images_part_1/, but cat_images/."""
-    split = "|".join(SPLIT_NAMES)
-    images = rf"(({split})[\W_]?)?((jpeg)?images?|imgs?)([\W_]?({split}))?[\W_]?\d*|.*images[\W_]part[\W_]?\d+"
-    layout = r"segmentation(class|object)|obj_\w+_data|labels?|annotations?"
-    return not re.fullmatch(rf"(?i){images}|{layout}|({split})(\d{{4}})?", name)
+    """Is false for images/, train2017/, train_images/ and images_part_1/, but true for cat_images/."""
+    return not (_IMAGES.fullmatch(name) or _LAYOUT.fullmatch(name))
+
+
+def are_a_series(names: Collection[str]) -> bool:
+    """Returns whether the folders are numbered as clips, batches or patients are, and so may be no classes."""
+    return all(map(_SERIES.fullmatch, names))
 
 
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:
-    folders = [folder for folder in _subfolders(root) if _has_images(folder)]
-    named = _named_as_splits(folders)
-    others = [folder.name for folder in folders if folder not in named]
-    # "train" is also a vehicle: a folder is a split only if it holds class folders.
-    with_classes = [folder for folder in named if _inner_names(folder)]
-    if not with_classes and (others or not named):
-        return {"train": root}
-    if others and len(named) == 1:
-        raise UserError(
-            f"In {root}, {with_classes[0].name}/ could be a split or a class beside {some(others)}. Point data.root "
-            "at the folder that holds the class folders, or move the other folders away."
-        )
-    if others:
-        message = f"These folders of {root} are not train, val or test, and are left out: {some(others)}."
-        problems.append(Problem("warning", message))
-    places: dict[str, Path] = {}
-    for folder, split in named.items():
-        if split in places:
-            raise UserError(f"{root} has both {places[split].name}/ and {folder.name}/. Keep one {split} folder.")
-        if split == "test" and folder not in with_classes:
-            message = f"{folder} has no class folders, so it is not scored. `predict` labels such images."
-            problems.append(Problem("warning", message))
-        else:
-            places[split] = folder
-    for folder in _subfolders(root):
-        if folder.name.lower() in SPLIT_NAMES and folder not in folders:
-            problems.append(Problem("warning", f"{folder} holds no images, and is left out."))
-    return {split: _unwrapped(folder) for split, folder in places.items()}
-
-
-def _named_as_splits(folders: list[Path]) -> dict[Path, str]:
-    """training_set/ and seg_test/ are splits, but steam_train/ and test_tube/ among other classes are not."""
-    exact = {folder: SPLIT_NAMES[name] for folder in folders if (name := folder.name.strip().lower()) in SPLIT_NAMES}
-    worded = {folder: split for folder in folders if (split := split_named_in(folder.name))}
-    worded = {folder: split for folder, split in worded.items() if folder in exact or split not in exact.values()}
-    if len(set(worded.values())) < 2:
-        return exact
-    inside = {folder: _inner_names(folder) for folder in worded}
-    if len(worded) == len(folders) and any(inside.values()):
-        return worded
-    return {
-        folder: split
-        for folder, split in worded.items()
-        if folder in exact or any(inside[folder] & inside[other] for other in worded if other != folder)
-    }
+    if not root.is_dir():
+        hint = " For a table of labels, add data=csv." if root.is_file() else ""
+        raise UserError(f"data.root={root} is not a folder.{hint}")
+    # Unpacking an archive often leaves one folder inside another.
+    while len(inner := _subfolders(root)) == 1 and not _loose_images(root) and not _loose_images(root / inner[0]):
+        if inner[0].lower() in SPLIT_NAMES or not _subfolders(root / inner[0]) or (root / inner[0]).is_symlink():
+            break
+        root = root / inner[0]
+    inside = {name: _folders_with_images(_unwrapped(root / name)) for name in _folders_with_images(root)}
+    found = split_folders(root, inside, problems)
+    for name in _subfolders(root) if found else ():
+        if name.lower() in SPLIT_NAMES and name not in inside:
+            problems.append(Problem("warning", f"{root / name} holds no images, and is left out."))
+    return {split: _unwrapped(root / name) for split, name in found.items()} or {"train": root}
 
 
 def _unwrapped(folder: Path) -> Path:
     """An archive of one split unpacks to train/train/."""
-    inner = _subfolders(folder)
-    return inner[0] if [one.name for one in inner] == [folder.name] and not _loose_images(folder) else folder
+    is_wrapped = _subfolders(folder) == [folder.name] and not _loose_images(folder)
+    return folder / folder.name if is_wrapped else folder
 
 
-def _inner_names(folder: Path) -> set[str]:
-    return {inner.name for inner in _subfolders(_unwrapped(folder)) if _has_images(inner)}
+def _class_folders(folder: Path) -> list[str]:
+    """A lone images/ is no class."""
+    names = _folders_with_images(folder)
+    return [] if len(names) == 1 and _IMAGES.fullmatch(names[0]) else names
+
+
+def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
+    by_class: dict[str, list[str]] = {}
+    passed_over: list[str] = []
+    for name in sorted(_subfolders(folder), key=class_name):
+        images = by_class.setdefault(class_name(name), [])
+        for file in walk_files(folder / name, f"{name}/"):
+            (images if is_image_name(file) else passed_over).append(file)
+    problems += [Problem("warning", f"{folder / name} holds no images.") for name in by_class if not by_class[name]]
+    by_class = {name: images for name, images in by_class.items() if images}
+    if not by_class or not _class_folders(folder):
+        raise _without_classes(folder, passed_over)
+    by_class = _without_masks(folder, by_class, problems)
+    files = [file for images in by_class.values() for file in images]
+    _doubt_the_classes(folder, files, problems)
+    for names, what in [
+        (_loose_images(folder), "image(s) in {} are in no class folder"),
+        (passed_over, "file(s) in {} have no image extension"),
+    ]:
+        if names:
+            problems.append(Problem("warning", f"{len(names)} {what.format(folder)}, and are left out: {some(names)}."))
+    problems += near_twin_notes(by_class)
+    targets = np.repeat(np.arange(len(by_class)), list(map(len, by_class.values())))
+    return PhotoSplit(DiskStore(folder, Names(files)), targets, list(by_class))
+
+
+def _without_classes(folder: Path, others: list[str]) -> UserError:
+    if _has_images(folder):
+        return UserError(
+            f"{folder} has images but no class folders. Sort them into one folder for each class, or list their labels "
+            "and use data=csv."
+        )
+    if zips := [name for name in contents(folder).files if name.lower().endswith(".zip")]:
+        return UserError(f"{folder} holds no images, but {some(zips)}. Unpack them there, or give one as data.root.")
+    if files := [*contents(folder).files, *others]:
+        return UserError(f"{folder} holds no images in a format that the runner reads, but {some(files, 3)}.")
+    return UserError(f"{folder} holds no images. It should hold one folder of images for each class.")
+
+
+def _without_masks(folder: Path, by_class: dict[str, list[str]], problems: list[Problem]) -> dict[str, list[str]]:
+    """Masks beside the photographs of each class are left out. A folder of masks is no class."""
+    masks = masks_among(folder, [file for images in by_class.values() for file in images])
+    known = set(masks)
+    of_masks = [name for name, images in by_class.items() if len(known.intersection(images)) > 0.7 * len(images)]
+    for photographs in filter(_IMAGES.fullmatch, by_class):  # images/ beside depth/ or sketches/, with the same names
+        stems = {folded(stem_of(image)) for image in by_class[photographs]}
+        for name in by_class:
+            shared = sum(folded(stem_of(image)) in stems for image in by_class[name])
+            if not _IMAGES.fullmatch(name) and shared > len(by_class[name]) / 2:
+                of_masks.append(name)
+    if of_masks:
+        raise UserError(
+            f"{folder / of_masks[0]} holds masks of the images beside it, such as {by_class[of_masks[0]][0]}, so this "
+            "seems to be a set for semantic segmentation, and its folders are no classes. The runner does not train on "
+            "masks as pictures. To find objects, export the labels as COCO or YOLO polygons and use experiment=detect."
+        )
+    if masks:
+        message = f"{len(masks):,} image(s) in {folder} are masks of the others, and are left out: {some(masks)}."
+        problems.append(Problem("warning", message))
+    return {name: [image for image in images if image not in known] for name, images in by_class.items()}
 
 
 def _doubt_the_classes(folder: Path, files: list[str], problems: list[Problem]) -> None:
@@ -125,65 +173,19 @@ def _doubt_the_classes(folder: Path, files: list[str], problems: list[Problem]) 
     problems.append(Problem("warning", f"{message} If those are the classes, name the outer folders train and val."))
 
 
-def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
-    by_class: dict[str, list[Path]] = {}
-    for inner in _subfolders(folder):
-        by_class.setdefault(class_name(inner.name), []).append(inner)
-    files: list[str] = []
-    counts: dict[str, int] = {}
-    passed_over: list[str] = []
-    for name in sorted(by_class):
-        before = len(files)
-        for inner in by_class[name]:
-            for file in walk_files(inner, f"{inner.name}/"):
-                (files if is_image_name(file) else passed_over).append(file)
-        if len(files) > before:
-            counts[name] = len(files) - before
-        else:
-            problems.append(Problem("warning", f"{by_class[name][0]} holds no images."))
-    loose = _loose_images(folder)
-    if not files and (zips := [entry.name for entry in entries(folder) if entry.name.lower().endswith(".zip")]):
-        raise UserError(f"{folder} holds no images, but {some(zips)}. Unpack them there, or give one as data.root.")
-    if not files:
-        raise UserError(
-            f"{folder} has images but no class folders. Sort them into one folder for each class, or list their "
-            "labels and use data=csv."
-            if loose
-            else f"{folder} holds no images. It should hold one folder of images for each class."
-        )
-    _doubt_the_classes(folder, files, problems)
-    if loose:
-        problems.append(
-            Problem(
-                "warning",
-                f"{len(loose)} image(s) in {folder} are in no class folder, and are left out: {some(loose)}.",
-            )
-        )
-    if passed_over:
-        problems.append(
-            Problem(
-                "warning",
-                f"{len(passed_over)} file(s) in {folder} have no image extension, and are left out: "
-                f"{some(passed_over)}.",
-            )
-        )
-    return PhotoSplit(
-        DiskStore(folder, Names(files)), np.repeat(np.arange(len(counts)), list(counts.values())), list(counts)
-    )
+def _subfolders(folder: Path) -> list[str]:
+    for name in contents(folder).broken_links:
+        if not is_image_name(name):
+            raise UserError(f"{folder / name} is a link to {os.readlink(folder / name)}, which does not exist.")
+    return contents(folder).folders
 
 
-def _subfolders(folder: Path) -> list[Path]:
-    found = []
-    for entry in entries(folder):
-        if entry.is_symlink() and not os.path.exists(entry.path) and not is_image_name(entry.name):
-            raise UserError(f"{entry.path} is a link to {os.readlink(entry.path)}, which does not exist.")
-        if not (is_image_name(entry.name) and not entry.is_dir()) and os.path.isdir(entry.path):
-            found.append(Path(entry.path))
-    return found
+def _folders_with_images(folder: Path) -> list[str]:
+    return [name for name in _subfolders(folder) if _has_images(folder / name)]
 
 
 def _loose_images(folder: Path) -> list[str]:
-    return [entry.name for entry in entries(folder) if is_image_name(entry.name) and not entry.is_dir()]
+    return list(filter(is_image_name, contents(folder).files))
 
 
 def _has_images(folder: Path) -> bool:

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import math
 import os
-import re
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +12,15 @@ import numpy as np
 from runner.coco import masks
 from runner.coco.json_file import load_json
 from runner.data.images import read_image
+from runner.data.listing import Listing
 from runner.data.readers.boxes import NO_IMAGE, ROTATED, Labelled, Record, an_object, as_source, hull, measured, number
 from runner.data.readers.downloads import download_folder
+from runner.data.readers.foreign_formats import files_with
 from runner.data.readers.sidecars import Sidecars
-from runner.data.readers.survey import Survey, split_of, start_of
+from runner.data.readers.split_finding import split_of
 from runner.data.splits import Source
 from runner.data.stores import Blob
-from runner.errors import UserError
+from runner.errors import UserError, using_cache
 from runner.storage.files import write_atomically
 from runner.text import class_name
 
@@ -28,11 +29,13 @@ _NO_OBJECTS = ("__ignore__", "_background_")
 _CIRCLE_POINTS = 32  # a multiple of four, so that its hull is exact
 
 
-def recognises(survey: Survey) -> bool:
-    return any(re.search(rb'"(shapes"\s*:\s*\[|imageData"\s*:)', start_of(file)) for file in survey.files(".json"))
+def recognises(listing: Listing) -> bool:
+    """Looks for a file with shapes. Those may lie behind a long picture, but an empty list of them does not count."""
+    mark = rb'"shapes"\s*:\s*\[\s*\{|\A(?s:(?!.*"shapes").*)"imageData"\s*:'
+    return any(files_with(listing, listing.ending_in(".json"), mark))
 
 
-def labelme(root: str, iou_type: str) -> Source:
+def labelme(root: str, iou_type: str, drop_repeats: bool = True) -> Source:
     files = Sidecars(Path(root), ".json")
 
     def read(found: Labelled) -> None:
@@ -52,7 +55,9 @@ def labelme(root: str, iou_type: str) -> Source:
             else:
                 found.note(NO_IMAGE, label)
 
-    return as_source(files.read("labelme", read, [str(_copies())]), files.root, iou_type)
+    source = as_source(files.read("labelme", read, [str(_copies().absolute())]), files.root, iou_type, drop_repeats)
+    source.label_files += files.paths()
+    return source
 
 
 def _decoded(text: Any, place: str) -> bytes:
@@ -72,9 +77,10 @@ def _embedded(document: dict[str, Any], label: str) -> str | None:
         return None
     content = _decoded(document["imageData"], label)
     file = _copies() / f"{os.path.splitext(label)[0]}-{hashlib.sha256(content).hexdigest()[:16]}"
-    file.parent.mkdir(parents=True, exist_ok=True)
     if not file.exists():
-        write_atomically(file, content)
+        with using_cache(download_folder(), "XDG_CACHE_HOME"):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, content)
     return str(file)
 
 

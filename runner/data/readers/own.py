@@ -36,8 +36,7 @@ def as_source(found: Any, root: Path, iou_type: str, sigmas: Sequence[float] | N
             source.problems += read.problems
             source.counts[name] = read.counts
         else:
-            source.splits[name] = split = _from_pairs(name, content, root)
-            source.counts[name] = {"images": len(split), "annotations": split.annotation_count()}
+            source.add(name, _from_pairs(name, content, root))
     if len({split.label_kind for split in source.splits.values()}) > 1:
         raise UserError("data._target_ returned pairs for one split and a COCO document for another.")
     return source

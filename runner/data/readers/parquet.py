@@ -12,57 +12,40 @@ from pathlib import Path
 from typing import Any
 
 from runner import extras
-from runner.data.readers.memo import remembered
-from runner.data.readers.shard_sets import divided, labelled_source, shards_by_split, split_in, told_apart
-from runner.data.readers.survey import Survey
+from runner.data.listing import Listing
+from runner.data.readers.columns import OBJECT_LABEL, NoColumns, in_order, label_field
+from runner.data.readers.index_cache import remembered
+from runner.data.readers.shard_sets import Shards, divided, labelled_source, shards_by_split, told_apart
+from runner.data.readers.split_finding import split_on_the_hub
 from runner.data.shards import ShardIndex, ShardStore
 from runner.data.splits import Source
-from runner.data.stores import Blob, Store
-from runner.errors import Problem, UserError, nearest, some
+from runner.data.stores import Blob
+from runner.errors import Problem, UserError, some
 from runner.text import class_name
 
-OBJECT_LABELS = (
-    "category",
-    "categories",
-    "label",
-    "labels",
-    "category_name",
-    "category_id",
-    "class_name",
-    "class_id",
-    "label_id",
-    "class",
-    "classes",
-    "name",
-)
-_LABELS = ("label", "labels", "class", "fine_label", "category", "target", "cls")
+_LABEL = in_order("label labels class finelabel category target cls")
 _KEPT_MB = 256
 
 
-def recognises(survey: Survey) -> bool:
-    return any(not has_objects(file) for file in survey.files(".parquet")[:1])
+def recognises(listing: Listing) -> bool:
+    return bool(listing.ending_in(".parquet")) and not has_objects(listing)
 
 
-def has_objects(file: Path) -> bool:
-    with _opened(file) as shard:
-        return "objects" in shard.schema_arrow.names
+def has_objects(listing: Listing) -> bool:
+    for name in listing.ending_in(".parquet")[:1]:
+        with _opened(listing.folder / name) as shard:
+            return "objects" in shard.schema_arrow.names
+    return False
 
 
-def parquet(root: str, label_column: str | None) -> Source:
-    return labelled_source(*read_splits(Path(root), label_column))
+def parquet(root: str, label_column: str | None, labels: str | None = "single") -> Source:
+    return labelled_source(read_splits(Path(root), label_column), root, labels is not None)
 
 
-def read_splits(
-    root: Path, column: str | None, field: str | None = None
-) -> tuple[dict[str, tuple[Store, list[Any]]], list[str] | None, list[Problem]]:
-    """Each split's images with their values of the column, and the names of its classes if the files have them.
-
-    `field` says which of an object's fields is its class.
-    """
-    problems: list[Problem] = []
-    parts: dict[str, tuple[Store, list[Any]]] = {}
-    names, packed = set(), 0
-    shards = shards_by_split(root, (".parquet",), problems)
+def read_splits(root: Path, column: str | None, field: str | None = None) -> Shards:
+    """Reads the images and their values of the column. `field` says which of an object's fields is its class."""
+    found, names, packed = Shards(), set(), 0
+    shards, problems = shards_by_split(root, (".parquet",), found), found.problems
     for split, files in shards.items():
         numbers = [match.groups() for file in files if (match := re.search(r"(\d+)-of-(\d+)", file.name))]
         repeats = len({file.name for file in files}) < len(files) or len({of for _, of in numbers}) > 1
@@ -84,7 +67,7 @@ def read_splits(
         }
         store = ShardStore.of(indexes, _RowGroups())
         labels, stated = ([value for index in indexes.values() for value in index[key]] for key in ("labels", "splits"))
-        parts |= divided(split, store, labels, _splits(stated, root) if len(shards) == 1 else (), root, problems)
+        found.parts |= divided(split, store, labels, _splits(stated, root) if len(shards) == 1 else (), root, problems)
         names |= {tuple(index["classes"] or ()) for index in indexes.values()}
         packed += int(store.places["size"][store.places["part"] >= 0].sum())
     if len(names) > 1:
@@ -95,11 +78,12 @@ def read_splits(
             "slow. Rewrite the files with compression='none' to load as fast as from a folder."
         )
         problems.append(Problem("warning", message))
-    return parts, list(names.pop()) or None, problems
+    found.classes = list(names.pop()) or None
+    return found
 
 
 def _splits(stated: list[str], root: Path) -> list[str | None]:
-    splits = {value: split_in(value) for value in dict.fromkeys(stated)}
+    splits = {value: split_on_the_hub(value) for value in dict.fromkeys(stated)}
     if len(splits) > 1 and (unknown := [repr(value) for value, split in splits.items() if not split]):
         raise UserError(f"The split column of {root} has {some(unknown)}, but must hold train, val or test.")
     return [splits[value] for value in stated]
@@ -139,10 +123,8 @@ def _index(file: Path, wanted: str | None, field: str | None) -> dict[str, Any]:
         mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as raw,
     ):
         names, column, index = shard.schema_arrow.names, _image_column(shard, file), ShardIndex()
-        label = wanted or next((name for name in _LABELS if name in names), None)
-        if label not in names:
-            hint = nearest(wanted or "", names)
-            raise UserError(f"{file} has no label column among {some(names, 10)}.{hint} Set data.label_column.")
+        if not (label := label_field(tuple(names), _LABEL, wanted, file)):
+            raise NoColumns(f"{file} has no label column among {some(names, 10)}. Set data.label_column.")
         leaf, count = [leaf.path for leaf in shard.schema].index(column), 0
         for group in range(shard.num_row_groups):
             chunk = shard.metadata.row_group(group).column(leaf)
@@ -172,11 +154,15 @@ def _class_names(metadata: dict[bytes, bytes] | None, column: str, field: str | 
         waiting = [json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]]
     except (KeyError, TypeError, ValueError):
         return None
-    keys = ("feature", *([field] if field else OBJECT_LABELS))
     for feature in waiting:
         if isinstance(feature, dict) and isinstance(feature.get("names"), list):
             return told_apart([class_name(str(name)) for name in feature["names"]])
-        inner = [feature[key] for key in keys if key in feature][:1] if isinstance(feature, dict) else feature
+        inner = feature
+        if isinstance(feature, dict):
+            key = (
+                "feature" if "feature" in feature else field or label_field(tuple(feature), OBJECT_LABEL, None, column)
+            )
+            inner = [feature[key]] if key in feature else []
         waiting += inner if isinstance(inner, list) else []
     return None
 

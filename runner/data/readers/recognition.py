@@ -1,43 +1,117 @@
-"""Tells the format of the data at a path. A reader takes part through a `recognises(survey)` in its module."""
+"""Tells the format of the data at a path. A reader takes part through a `recognises(listing)` in its module."""
 
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
 from runner.config.catalog import ENTRIES, Entry
+from runner.data.listing import Listing, contents, listing_once, name_in
+from runner.data.readers import folders, table
 from runner.data.readers.archives import lone_archive, unpacked
-from runner.data.readers.survey import Survey, unwrapped
+from runner.data.readers.foreign_formats import refuse_foreign_labels
+from runner.data.readers.split_finding import refuse_unread_training_images, split_named_in
 from runner.data.readers.webdataset import is_shard
-from runner.errors import UserError
+from runner.data.splits import Source
+from runner.data.stores import DiskStore
+from runner.errors import Problem, UserError
 from runner.terminal import command
 
-_RECIPES = {"class": "probe", "objects": "detect"}
+_RECIPES = {"class": ("classification", "probe"), "objects": ("detection", "detect")}
+
+
+def packed_set(root: Path) -> Path | None:
+    """Returns the archive that holds the whole set, if there is one. Shards are read where they are."""
+    archive = lone_archive(root)
+    return None if archive and archive.suffix.lower() != ".zip" and is_shard(archive) else archive
 
 
 def opened(root: Path) -> Path:
-    """The data itself, or the folder into which its archive is unpacked. Shards are read where they are."""
-    archive = lone_archive(root)
-    return (
-        root
-        if archive is None or (archive.suffix.lower() != ".zip" and is_shard(archive))
-        else unwrapped(unpacked(archive))
-    )
+    """Returns the data itself, or the folder into which its archive is unpacked."""
+    if not (archive := packed_set(root)):
+        return root
+    folder = unpacked(archive)
+    while len((inside := contents(folder)).names) == len(inside.folders) == 1:  # a folder that only wraps the set
+        if split_named_in(inside.names[0]) and "_" not in inside.names[0]:
+            break
+        folder = folder / inside.names[0]
+    return folder
 
 
+@listing_once()
 def formats_at(root: Path) -> list[Entry]:
-    survey, readers = Survey(root), (entry for entry in ENTRIES.values() if entry.format)
-    return [entry for entry in readers if import_module(entry.home.rpartition(".")[0]).recognises(survey)]
+    """A file that cannot be opened is refused only if nothing else there can be read."""
+    listing, found, refusal = Listing(root), [], None
+    for entry in filter(lambda entry: entry.format, ENTRIES.values()):
+        try:
+            if _recognises(entry, listing):
+                found.append(entry)
+        except UserError as error:
+            refusal = error
+    if refusal and not found:
+        raise refusal
+    return found
 
 
-def reader_for(root: Path, typed: str, labels: str | None) -> Entry | None:
-    """The one reader of that kind of label for the data, or None if no reader knows it. `typed` is the user's path."""
-    found = formats_at(root)
-    fitting = [entry for entry in found if entry.labels == labels]
-    fitting = [entry for entry in fitting if not entry.is_general] or fitting
+@listing_once()
+def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source], may_hand_on: bool) -> Source:
+    """Reads the data at the path that the user has `typed`, with that entry's reader or the one that fits.
+
+    The entry's reader keeps what it makes sense of, whatever else lies there. It `may_hand_on` the rest.
+    """
+    listing = Listing(opened(Path(typed)))
+    own: Source | UserError
+    try:
+        own = read(entry, listing.root)
+    except UserError as error:
+        own = error
+    if listing.root.exists() and (isinstance(own, UserError) or _is_doubtful(own, entry)):
+        found = formats_at(listing.root) if may_hand_on or not _recognises(entry, listing) else [entry]
+        if not found:
+            refuse_foreign_labels(listing)
+        if may_hand_on and (other := _other_reader(listing, typed, entry, own, found)):
+            own = read(other, listing.root)
+            own.problems.insert(0, Problem("info", f"Read {typed} as {other.format} (data={other.file})."))
+    if isinstance(own, UserError):
+        raise own
+    if list(own.splits) == ["train"] and isinstance(store := own.splits["train"].store, DiskStore):
+        files = (store.file(index) for index in range(len(store)))
+        refuse_unread_training_images(listing, (name_in(listing.folder, file) for file in files))
+    return own
+
+
+def _recognises(entry: Entry, listing: Listing) -> bool:
+    return import_module(entry.home.rpartition(".")[0]).recognises(listing)
+
+
+def _is_doubtful(source: Source, entry: Entry) -> bool:
+    """Returns whether the reader has found no labels, or folders that are probably no classes."""
+    if not any(counts["annotations"] for counts in source.counts.values()):
+        return True
+    classes = next(iter(source.splits.values())).classes
+    if not entry.is_general or entry.labels != "class":
+        return False
+    return len(classes) < 2 or not any(map(folders.could_be_a_class, classes)) or folders.are_a_series(classes)
+
+
+def _other_reader(
+    listing: Listing, typed: str, entry: Entry, own: Source | UserError, found: list[Entry]
+) -> Entry | None:
+    """Returns the one other reader that fits, or None if the entry's `own` answer stands."""
+    fitting = [one for one in found if one.labels == entry.labels]
+    fitting = [one for one in fitting if not one.is_general] or fitting
     if len(fitting) > 1:
-        choices = "".join(f"\n  data={entry.file}  for {entry.format}" for entry in fitting)
+        choices = "".join(f"\n  data={one.file}  for {one.format}" for one in fitting)
         raise UserError(f"{typed} holds labels in several formats. Choose one:{choices}")
-    if others := [entry for entry in found if not fitting]:
-        what = {"class": "classification", "objects": "detection"}[str(others[0].labels)]
-        fits = command(f"experiment={_RECIPES[str(others[0].labels)]}", f"data.root={typed}")
-        raise UserError(f"{typed} holds {others[0].format}, for {what}. This command fits it:\n  {fits}")
-    return fitting[0] if fitting else None
+    if fitting:
+        return None if fitting[0] is entry else fitting[0]
+    if isinstance(own, Source) and own.splits and folders.are_a_series(next(iter(own.splits.values())).classes):
+        return None  # with no table that says otherwise, they are the classes
+    if found:
+        if found[0].is_general and found[0].labels == "class":
+            refuse_foreign_labels(listing)
+        task, recipe = _RECIPES[str(found[0].labels)]
+        fits = command(f"experiment={recipe}", f"data.root={typed}")
+        raise UserError(f"{typed} holds {found[0].format}, for {task}. This command fits it:\n  {fits}")
+    if entry.labels == "class" and table.could_be_meant(listing):
+        return next(one for one in ENTRIES.values() if one.file == "csv")
+    return None

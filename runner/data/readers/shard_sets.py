@@ -1,44 +1,47 @@
 """What WebDataset and Parquet share: finding a set's shards, and making splits from their labels."""
 
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from runner.data.listing import walk_files
+from runner.data.listing import Listing
 from runner.data.photos import PhotoSplit
-from runner.data.readers.boxes import placed
-from runner.data.readers.sheet import whole_number
-from runner.data.readers.survey import split_of
-from runner.data.splits import Source, sorted_classes, split_named_in
+from runner.data.readers.class_names import near_twin_notes, refuse_what_is_no_class, whole_number
+from runner.data.readers.split_finding import find_splits, placed, split_on_the_hub
+from runner.data.readers.tag_lists import are_vectors
+from runner.data.splits import Source, sorted_classes
 from runner.data.stores import Store
 from runner.data.tags import TagSplit
 from runner.errors import Problem, UserError
 from runner.text import class_name
 
-_Parts = Mapping[str, tuple[Store, Sequence[Any]]]
-_OTHER_SPLIT_WORDS = {"dev": "val", "eval": "test", "evaluation": "test", "holdout": "test"}
+_Parts = dict[str, tuple[Store, list[Any]]]
 
 
-def split_in(name: str) -> str | None:
-    """Also by the further words that sets on the Hugging Face Hub use."""
-    words = re.findall(r"[a-z]+", name.lower())
-    return split_named_in(name) or next(filter(None, map(_OTHER_SPLIT_WORDS.get, words)), None)
+@dataclass
+class Shards:
+    parts: _Parts = field(default_factory=dict)  # each split's images, with their labels as they are written
+    classes: list[str] | None = None  # if the set lists them
+    files: list[Path] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
-def shards_by_split(root: Path, suffixes: tuple[str, ...], problems: list[Problem]) -> dict[str, list[Path]]:
+def shards_by_split(root: Path, suffixes: tuple[str, ...], shards: Shards) -> dict[str, list[Path]]:
     """A shard's split is in its name, or else in its folder's."""
-    top, names = (root, walk_files(root)) if root.is_dir() else (root.parent, [root.name] * root.exists())
-    found: dict[str, list[Path]] = {}
-    for name in (name for name in names if name.lower().endswith(suffixes)):
-        split = split_named_in(Path(name).name) or split_of(name) or split_in(name)
-        found.setdefault(split or "", []).append(top / name)
-    if not found:
+    listing = Listing(root)
+    names = [name for name in listing.files if name.lower().endswith(suffixes)]
+    if not names:
         raise UserError(f"There is no {suffixes[0]} file in {root}.")
-    return placed(found, root, problems, lambda files: (file.name for file in files))
+    found = find_splits(names)
+    for name in found.pop("", []):
+        found.setdefault(split_on_the_hub(name) or "", []).append(name)
+    shards.files += [listing.folder / name for name in names]
+    splits = placed(found, root, shards.problems, lambda names: names)
+    return {split: [listing.folder / name for name in own] for split, own in splits.items()}
 
 
 def divided(
@@ -63,9 +66,9 @@ def told_apart(names: list[str]) -> list[str]:
 def _without_vectors(parts: _Parts, names: list[str] | None) -> tuple[_Parts, list[str] | None]:
     """Lists of 0 and 1 that all have one length hold a mark for each class. They become the marked places."""
     lists = [label for _, labels in parts.values() for label in labels if isinstance(label, list) and label]
-    length = len(lists[0]) if lists else 0
-    if length < 2 or not all(len(own) == length and all(mark in (0, 1) for mark in own) for own in lists):
+    if not are_vectors(lists) or isinstance(lists[0][0], str):
         return parts, names
+    length = len(lists[0])
     one_hot = all(sum(own) == 1 for own in lists)
 
     def marked(label: Any) -> Any:
@@ -76,15 +79,17 @@ def _without_vectors(parts: _Parts, names: list[str] | None) -> tuple[_Parts, li
     return {split: (store, list(map(marked, labels))) for split, (store, labels) in parts.items()}, names
 
 
-def labelled_source(parts: _Parts, names: list[str] | None, problems: list[Problem]) -> Source:
-    """A label is a name, a number, or a list of those. With `names`, a number is a place among them."""
-    parts, names = _without_vectors(parts, names)
+def labelled_source(shards: Shards, root: str, are_known_as_classes: bool) -> Source:
+    """A label is a name, a number, or a list of those. If the set lists its classes, a number is a place among them."""
+    problems = shards.problems
+    parts, names = _without_vectors(shards.parts, shards.classes)
     are_tags = any(isinstance(label, list) for _, labels in parts.values() for label in labels)
     known: dict[Any, str | None] = {}
 
     def name_of(label: Any, store: Store, index: int) -> str | None:
         if isinstance(label, dict | list | bytes):
-            raise UserError(f"{store.names[index]} has the label {str(label)[:60]}, which is no name or number.")
+            seems = " It seems to be a mask, and masks are no classes." if "bytes" in str(label)[:20] else ""
+            raise UserError(f"{store.names[index]} has the label {str(label)[:60]}, which is no name or number.{seems}")
         if label not in known:
             text = "" if label is None else whole_number(class_name(str(label)))
             if names and text.isdecimal() and text not in names and int(text) >= len(names):
@@ -95,7 +100,7 @@ def labelled_source(parts: _Parts, names: list[str] | None, problems: list[Probl
             known[label] = None if text in ("", "-1", "nan") else names[int(text)] if names and is_place else text
         return known[label]
 
-    source = Source({}, problems)
+    source = Source({}, problems, label_files=list(shards.files))
     for split, (store, labels) in parts.items():
         lists = (label if isinstance(label, list) else [label] for label in labels) if are_tags else ()
         tags = [[name for one in own if (name := name_of(one, store, i))] for i, own in enumerate(lists)]
@@ -111,8 +116,8 @@ def labelled_source(parts: _Parts, names: list[str] | None, problems: list[Probl
         classes = list(dict.fromkeys([*(names or ()), *used]))
         places = {name: place for place, name in enumerate(classes)}
         targets = np.fromiter((places[name] for name in single if name), np.int64, len(single))
-        made = source.splits[split] = (
-            TagSplit.of(store, tags, classes) if are_tags else PhotoSplit(store, targets, classes)
-        )
-        source.counts[split] = {"images": len(made), "annotations": made.annotation_count()}
+        if split == "train" and not (are_known_as_classes or are_tags or names):
+            refuse_what_is_no_class(used, len(store), root)
+        problems += near_twin_notes(classes) if split == "train" else []
+        source.add(split, TagSplit.of(store, tags, classes) if are_tags else PhotoSplit(store, targets, classes))
     return source

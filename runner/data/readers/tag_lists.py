@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from runner.data.readers.sheet import NOT_A_LABEL, whole_number
+from runner.data.readers.class_names import whole_number
+from runner.data.readers.columns import NOT_A_LABEL
 from runner.errors import Problem, UserError, some
 
 _BRACKETS = re.compile(r"\[.*\]")
@@ -53,12 +54,30 @@ def _sure_separator(cells: Collection[str]) -> str | None:
 
 
 def tags_in(cell: str, separator: str | None) -> list[str]:
+    return list(dict.fromkeys(_parts(cell, separator)))
+
+
+def tags_by_cell(cells: Collection[str], separator: str | None) -> dict[str, list[str]]:
+    """Returns the labels in each distinct cell. Where the cells are vectors, the labels are the marked places."""
+    parts = {cell: _parts(cell, separator) for cell in cells}
+    if are_vectors(list(parts.values())) and any(len(set(own)) < len(own) for own in parts.values()):
+        return {cell: [str(place) for place, mark in enumerate(own) if mark == "1"] for cell, own in parts.items()}
+    return {cell: list(dict.fromkeys(own)) for cell, own in parts.items()}
+
+
+def are_vectors(lists: Sequence[Sequence[object]]) -> bool:
+    """Lists of 0 and 1 that all have one length hold a mark for each class."""
+    length = len(lists[0]) if lists else 0
+    return length > 1 and all(len(own) == length and all(mark in (0, 1, "0", "1") for mark in own) for own in lists)
+
+
+def _parts(cell: str, separator: str | None) -> list[str]:
     if separator == "," and _BRACKETS.fullmatch(cell):  # as Python or JSON prints a list, or NumPy with spaces
         inner = cell[1:-1] if "," in cell or "'" in cell or '"' in cell else ",".join(cell[1:-1].split())
         parts = ["".join(found) for found in _ITEM.findall(inner)]
     else:
         parts = cell.split(separator) if separator else [cell]
-    return list(dict.fromkeys(whole_number(part.strip()) for part in parts if not NOT_A_LABEL.fullmatch(part.strip())))
+    return [whole_number(part.strip()) for part in parts if not NOT_A_LABEL.fullmatch(part.strip())]
 
 
 def _surely_combined(sets: set[frozenset[str]]) -> bool:

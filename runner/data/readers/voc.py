@@ -1,11 +1,12 @@
 """Reads Pascal VOC's XML files. Corners are taken as written, with no shift by one pixel."""
 
 import math
-import os
+import posixpath
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+from runner.data.listing import Listing, composed
 from runner.data.readers.boxes import (
     NO_IMAGE,
     ROTATED,
@@ -17,27 +18,28 @@ from runner.data.readers.boxes import (
     number,
     turned_corners,
 )
+from runner.data.readers.foreign_formats import files_with
 from runner.data.readers.sidecars import MAX_SIDECAR_BYTES, Sidecars
-from runner.data.readers.survey import Survey, split_of, start_of
-from runner.data.splits import SPLIT_NAMES, Source
+from runner.data.readers.split_finding import SPLIT_NAMES, split_of
+from runner.data.splits import Source
 from runner.errors import UserError
 from runner.text import class_name, read_text
 
 _LIST = re.compile(r"(?i)(.*?)imagesets/(?:main/)?(train|val|valid|validation|test|trainval)\.txt")
 
 
-def recognises(survey: Survey) -> bool:
-    return any(re.search(rb"<annotation[\s>]", start_of(file)) for file in survey.files(".xml"))
+def recognises(listing: Listing) -> bool:
+    return any(files_with(listing, listing.ending_in(".xml"), rb"<annotation[\s>]"))
 
 
-def voc(root: str, iou_type: str) -> Source:
+def voc(root: str, iou_type: str, drop_repeats: bool = True) -> Source:
     files = Sidecars(Path(root), ".xml")
-    lists = [match for name in files.files if (match := _LIST.fullmatch(name))]
+    lists = [match for name in files.listing.ending_in(".txt") if (match := _LIST.fullmatch(name))]
 
     def read(found: Labelled) -> None:
         listed = _listed(files.root, lists, set(map(_name_in_lists, files.labels)))
         for label in files.labels:
-            annotation = _parsed(files.root / label)
+            annotation = _parsed(f"{files.root}/{label}")
             if annotation.tag != "annotation":
                 found.note("XML file(s) are not VOC's, and are left out", label)
             elif image := files.image_of(label, annotation.findtext("filename") or ""):
@@ -50,20 +52,23 @@ def voc(root: str, iou_type: str) -> Source:
                 home = max((home for home in listed if label.startswith(home)), key=len, default=None)
                 name, splits = _name_in_lists(label), [split_of(label) or split_of(image) or ""]
                 if home is not None:
-                    splits = listed[home].pop(name if name in listed[home] else os.path.basename(name), [""])
+                    splits = listed[home].pop(name if name in listed[home] else posixpath.basename(name), [""])
                 for split in splits:
-                    found.add(split, image, size, objects)
+                    found.add(split, image, size, list(map(dict, objects)))
             else:
                 found.note(NO_IMAGE, label)
         found.note(
             "listed image(s) have no labels or no file, and are left out", *(n for own in listed.values() for n in own)
         )
 
-    return as_source(files.read("voc", read, (match.string for match in lists)), files.root, iou_type)
+    names = [match.string for match in lists]
+    source = as_source(files.read("voc", read, names), files.root, iou_type, drop_repeats)
+    source.label_files += files.paths(names)
+    return source
 
 
 def _name_in_lists(label: str) -> str:
-    return re.sub(r"(?i)(.*/)?annotations/", "", os.path.splitext(label)[0])
+    return re.sub(r"(?i)(.*/)?annotations/", "", composed(posixpath.splitext(label)[0]))
 
 
 def _listed(root: Path, lists: list[re.Match[str]], known: set[str]) -> dict[str, dict[str, list[str]]]:
@@ -72,7 +77,7 @@ def _listed(root: Path, lists: list[re.Match[str]], known: set[str]) -> dict[str
     for match in sorted(lists, key=lambda match: match.group(2).lower() == "trainval"):
         own, split = listed.setdefault(match.group(1), {}), SPLIT_NAMES.get(match.group(2).lower())
         for line in filter(None, map(str.strip, read_text(root / match.string, MAX_SIDECAR_BYTES).splitlines())):
-            name = re.sub(r"(?i)\.(jpe?g|png|bmp|xml)$|\s+-?[01]$", "", line.replace("\\", "/"))
+            name = re.sub(r"(?i)\.(jpe?g|png|bmp|xml)$|\s+-?[01]$", "", composed(line).replace("\\", "/"))
             name = name if name in known else name.rpartition("/")[2]
             splits = own.setdefault(name, [])
             if (split or "train") not in splits and (split or "val" not in splits):
@@ -80,7 +85,7 @@ def _listed(root: Path, lists: list[re.Match[str]], known: set[str]) -> dict[str
     return {home: own for home, own in listed.items() if own}
 
 
-def _parsed(file: Path) -> ElementTree.Element:
+def _parsed(file: str) -> ElementTree.Element:
     text = read_text(file, MAX_SIDECAR_BYTES)
     if "<!ENTITY" in text:
         raise UserError(f"{file} defines XML entities, which are never expanded. Write their values out.")

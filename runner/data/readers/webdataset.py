@@ -1,54 +1,53 @@
-"""Reads WebDataset's tars in place. A sample is the members that share a name up to its first dot."""
+"""Reads WebDataset's tars in place. A sample is the members that share a name, but for its extensions."""
 
 import itertools
 import json
 import logging
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runner.data.listing import is_image_name, is_litter
+from runner.data.listing import Listing, is_image_name, is_litter
 from runner.data.readers.archives import TARS, plain_tar, reading
-from runner.data.readers.memo import remembered
-from runner.data.readers.shard_sets import divided, labelled_source, shards_by_split, told_apart
-from runner.data.readers.survey import Survey
+from runner.data.readers.columns import in_order, label_field
+from runner.data.readers.index_cache import remembered
+from runner.data.readers.shard_sets import Shards, divided, labelled_source, shards_by_split, told_apart
+from runner.data.readers.split_finding import SPLIT_NAMES
 from runner.data.shards import ShardIndex, ShardStore, Slice
-from runner.data.splits import SPLIT_NAMES, Source
-from runner.data.stores import Store
+from runner.data.splits import Source
 from runner.errors import Problem, UserError, some
 from runner.text import class_name, read_text
 
 log = logging.getLogger(__name__)
 
 _LABEL_FILES = ("cls", "cls.txt", "class", "label", "label.txt", "cls2")
-_LABEL_KEYS = ("label", "cls", "class", "labels", "category", "target")
+_LABEL = in_order("label cls class labels category target")
+_LABELS = (*_LABEL_FILES, "json")
 _MAX_LABEL_BYTES = 2**20
 
 
-def recognises(survey: Survey) -> bool:
-    return any(map(is_shard, survey.files(*TARS)[:3]))
+def recognises(listing: Listing) -> bool:
+    return any(is_shard(listing.folder / name) for name in listing.ending_in(*TARS))
 
 
 def is_shard(file: Path) -> bool:
-    """Whether its first members are images with labels, and not a folder that was packed."""
+    """Returns whether its first members are images with labels, and not a folder that was packed."""
     with suppress(tarfile.TarError, OSError, EOFError), tarfile.open(file, "r|*") as tar:
-        kinds: dict[str, set[str]] = {}
+        names = []
         for member in itertools.islice(_files_in(tar), 12):
-            key, kind = _key_and_kind(member.name)
-            if kind == "json" and b'"shapes"' in tar.extractfile(member).read(_MAX_LABEL_BYTES):  # type: ignore[union-attr]
+            names.append(member.name)
+            if member.name.lower().endswith(".json") and b'"shapes"' in tar.extractfile(member).read(_MAX_LABEL_BYTES):  # type: ignore[union-attr]
                 return False  # LabelMe's
-            kinds.setdefault(key, set()).add("image" if is_image_name(f".{kind}") else kind)
-        return any("image" in own and own & {*_LABEL_FILES, "json"} for own in kinds.values())
+        return any(_images_of(kinds) and kinds.keys() & _LABELS for kinds in _samples(names, _LABELS).values())
     return False
 
 
-def webdataset(root: str, label_column: str | None) -> Source:
-    problems: list[Problem] = []
-    parts: dict[str, tuple[Store, list[Any]]] = {}
-    by_split = shards_by_split(Path(root), TARS, problems)
+def webdataset(root: str, label_column: str | None, labels: str | None = "single") -> Source:
+    found = Shards()
+    by_split, problems = shards_by_split(Path(root), TARS, found), found.problems
     for split, files in by_split.items():
         shards = map(plain_tar, files)
         indexes = {
@@ -59,17 +58,13 @@ def webdataset(root: str, label_column: str | None) -> Source:
             problems.append(
                 Problem("warning", f"{len(bare):,} sample(s) have no image, and are left out: {some(bare)}.")
             )
-        labels, stated = ([value for index in indexes.values() for value in index[key]] for key in ("labels", "splits"))
-        parts |= divided(
-            split, ShardStore.of(indexes), labels, stated if len(by_split) == 1 else (), Path(root), problems
-        )
-    listed = (Path(root) if Path(root).is_dir() else Path(root).parent) / "classnames.txt"
-    names = (
-        [class_name(line) for line in read_text(listed, 2**24).splitlines() if line.strip()]
-        if listed.is_file()
-        else None
-    )
-    return labelled_source(parts, names and told_apart(names), problems)
+        written, stated = ([one for index in indexes.values() for one in index[key]] for key in ("labels", "splits"))
+        stated = stated if len(by_split) == 1 else []
+        found.parts |= divided(split, ShardStore.of(indexes), written, stated, Path(root), problems)
+    if (listed := Listing(Path(root)).folder / "classnames.txt").is_file():
+        found.classes = told_apart([class_name(line) for line in read_text(listed, 2**24).splitlines() if line.strip()])
+        found.files.append(listed)
+    return labelled_source(found, root, labels is not None)
 
 
 def _files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -78,28 +73,49 @@ def _files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
             yield member
 
 
-def _key_and_kind(name: str) -> tuple[str, str]:
-    folder, slash, base = name.rpartition("/")
-    stem, _, kind = base.partition(".")
-    return f"{folder}{slash}{stem}", kind.lower()
+def _samples(names: Iterable[str], labels: Collection[str]) -> dict[str, dict[str, str]]:
+    """Returns the members of each sample, by their extensions.
+
+    WebDataset's rule is that a key ends at the first dot, as in 1.left.jpg and 1.cls. Where that leaves a sample with
+    no label and no plain image, the dots are part of the key, as in Roboflow's a_jpg.rf.1f.jpg and a_jpg.rf.1f.cls.
+    """
+    by_first_dot: dict[str, dict[str, str]] = {}
+    for name in names:
+        folder, slash, base = name.rpartition("/")
+        stem, _, kind = base.partition(".")
+        by_first_dot.setdefault(f"{folder}{slash}{stem}", {})[kind.lower()] = name
+    samples: dict[str, dict[str, str]] = {}
+    for key, members in by_first_dot.items():
+        if any(kind in labels or "." not in kind for kind in members):
+            samples[key] = members
+            continue
+        for name in members.values():
+            ending = next((one for one in labels if name.lower().endswith(f".{one}")), name.rpartition(".")[2])
+            samples.setdefault(name[: -len(ending) - 1], {})[ending.lower()] = name
+    return samples
+
+
+def _images_of(kinds: Collection[str]) -> list[str]:
+    """1.jpg is the image, and 1.mask.png beside it is not."""
+    images = [kind for kind in kinds if is_image_name(f".{kind}")]
+    return [kind for kind in images if "." not in kind] or images
 
 
 def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
     log.info(f"Indexing {shard}, once.", extra={"file_only": shard.stat().st_size < 2**27})
-    samples: dict[str, dict[str, Slice]] = {}
+    parts: dict[str, Slice] = {}
     with reading(shard), tarfile.open(shard, "r:") as tar:
         for member in _files_in(tar):
-            key, kind = _key_and_kind(member.name)
-            part = Slice(member.name, shard, member.offset_data, member.size)
-            if samples.setdefault(key, {}).setdefault(kind, part) is not part:
+            if member.name in parts:
                 raise UserError(f"{shard} has two members named {member.name}.")
+            parts[member.name] = Slice(member.name, shard, member.offset_data, member.size)
         with Slice("", shard, tar.offset, 512).open("rb") as end:  # tarfile takes a cut at a header for the end
             if end.read() != bytes(512):
                 raise tarfile.ReadError("it has no end mark")
     index, labels, splits, bare = ShardIndex(), [], [], []
-    for key, members in samples.items():
-        images = [part for kind, part in members.items() if is_image_name(f".{kind}")]
-        images = [part for kind, part in members.items() if part in images and "." not in kind] or images
+    for key, names in _samples(parts, (label_key, *_LABELS) if label_key else _LABELS).items():
+        members = {kind: parts[name] for kind, name in names.items()}
+        images = [members[kind] for kind in _images_of(members)]
         if len(images) > 1:
             raise UserError(f"{shard}: the sample {key} has several images: {some([part.name for part in images])}.")
         if images:
@@ -122,5 +138,6 @@ def _label(members: dict[str, Slice], key: str | None) -> Any:
         found = json.loads(text) if kind == "json" else text
     except (ValueError, RecursionError) as error:
         raise UserError(f"{members[kind]} cannot be read as a label: {error}.") from error
-    keys = [key] if key else _LABEL_KEYS
-    return next((found[one] for one in keys if one in found), None) if isinstance(found, dict) else found
+    if not isinstance(found, dict):
+        return found
+    return found.get(key or label_field(tuple(found), _LABEL, None, members[kind]))

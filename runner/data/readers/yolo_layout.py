@@ -1,18 +1,18 @@
 """Where a YOLO or Darknet set keeps its images and class names, whatever machine its paths were written on."""
 
 import os
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from runner.config.source import MAX_CONFIG_BYTES
-from runner.data.listing import Finder, is_image_name, walk_files
+from runner.config.source import MAX_CONFIG_BYTES, refuse_many_aliases
+from runner.data.listing import Listing, is_image_name, name_in, stem_of, unicode_forms, walk_files
 from runner.data.readers.boxes import Labelled
-from runner.data.readers.survey import Survey, split_of, start_of
-from runner.data.splits import SPLIT_NAMES, split_named_in
+from runner.data.readers.finder import Finder
+from runner.data.readers.foreign_formats import files_with
+from runner.data.readers.split_finding import SPLIT_NAMES, find_splits, split_named_in, split_of
 from runner.errors import UserError, some
 from runner.text import class_name, read_text
 
@@ -28,60 +28,72 @@ class Layout:
     keypoints: list[str] = field(default_factory=list)
     values_a_point: int = 3
     twins: list[int] | None = None
+    files: list[Path] = field(default_factory=list)  # the descriptions and lists that were read
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.root, name)
 
 
-def descriptions_in(survey: Survey) -> list[Path]:
-    """Ultralytics' YAML files, or else Darknet's .data files."""
+def descriptions_in(listing: Listing) -> list[Path]:
+    """Returns the outermost of Ultralytics' YAML files, or else of Darknet's .data files."""
     wanted = {(".yaml", ".yml"): rb"\b(names|nc)\W*:", (".data",): rb"\b(names|classes)\s*="}
     for suffixes, mark in wanted.items():
-        starts = {file: start_of(file, 2**16) for file in survey.files(*suffixes)}
-        if found := [
-            f
-            for f, text in starts.items()
-            if re.search(mark, text) and re.search(rb"\b(train|val|valid)\W*[:=]", text, re.I)
-        ]:
-            return [file for file in found if len(file.parts) == len(found[0].parts)]
+        with_names = list(files_with(listing, listing.ending_in(*suffixes), mark, 2**16))
+        if found := list(files_with(listing, with_names, rb"(?i)\b(train|val|valid)\W*[:=]", 2**16)):
+            depth = min(name.count("/") for name in found)
+            return [listing.folder / name for name in found if name.count("/") == depth]
     return []
 
 
 def layout_of(root: Path, found: Labelled) -> Layout:
-    survey = Survey(root)
-    described = descriptions_in(survey)
+    listing = Listing(root)
+    described = descriptions_in(listing)
     if len({file.read_bytes() for file in described}) > 1:
         raise UserError(f"{root} has several YOLO descriptions: {some(described)}. Give one as data.root.")
     if not described and not root.is_dir():
         raise UserError(f"{root} is neither a folder nor a YOLO description with train and names.")
-    layout = Layout(root if root.is_dir() else root.parent)
+    layout = Layout(listing.folder)
     if described:
         _follow(described[0], layout, found)
-    elif lists := [file for file in survey.files(".txt") if _is_list(file)]:
-        for file in lists:
-            layout.images.setdefault(SPLIT_NAMES[file.stem.lower()], []).extend(_images_at(file, root, [root], found))
-    else:
-        for name in filter(is_image_name, walk_files(root)):
-            layout.images.setdefault(split_of(name) or "", []).append(name)
-    if not described:  # a YAML may name the classes and leave the splits to the folders
-        named = [f for f in survey.files(".yaml", ".yml") if re.search(rb"(?m)^\W{0,3}names\W*:", start_of(f, 2**16))]
+    else:  # a YAML may name the classes and leave the splits to lists or folders
+        _splits_from_lists_and_folders(listing, layout, found)
+        yamls = files_with(listing, listing.ending_in(".yaml", ".yml"), rb"(?m)^\W{0,3}names\W*:", 2**16)
+        named = [root / name for name in yamls]
         if len({file.read_bytes() for file in named}) > 1:
             raise UserError(f"These lists of classes disagree: {some(named)}. Keep one.")
         for file in named[:1]:
             _classes(_settings(file), file, layout)
-    if layout.classes is None and (lists := survey.files(*NAME_FILES)):
-        options = {tuple(_names_in(file)) for file in lists}
+    if layout.classes is None and (lists := [root / name for name in listing.ending_in(*NAME_FILES)]):
+        options = {tuple(map(class_name, _names_in(file))) for file in lists}
         if len(options) > 1:
             raise UserError(f"These lists of classes disagree: {some(lists)}. Keep one.")
         layout.classes = _checked(list(options.pop()), lists[0])
+        layout.files += lists
     return layout
 
 
-def _is_list(file: Path) -> bool:
-    return file.stem.lower() in SPLIT_NAMES and bool(re.search(rb"(?i)\.(jpe?g|png|bmp|webp|tiff?)\b", start_of(file)))
+def _splits_from_lists_and_folders(listing: Listing, layout: Layout, found: Labelled) -> None:
+    """Lists such as train.txt come first. Where training has none, the other images go by their folders."""
+    named = [name for name in listing.standalone(".txt") if split_named_in(stem_of(name))]
+    lists = list(files_with(listing, named, rb"(?i)\A\s*[^\n]*\.(jpe?g|png|bmp|webp|tiff?)\W*?(\n|\Z)"))
+    for split, names in find_splits(lists).items():
+        for name in [name for name in names if stem_of(name).lower() in SPLIT_NAMES] or names:
+            _add_images(split, listing.folder / name, layout, [listing.folder], found)
+    listed = {image for own in layout.images.values() for image in own}
+    unlisted = [image for image in listing.images if image not in listed]
+    if "train" in layout.images:
+        found.note("image(s) are in no list, and are left out", *unlisted)
+        return
+    for image in unlisted:
+        layout.images.setdefault(split_of(image) or "", []).append(image)
 
 
 def _classes(settings: dict[str, Any], file: Path, layout: Layout) -> None:
+    layout.files.append(file)
     names = settings.get("names")
     if isinstance(names, str) and (listed := _located(names, [file.parent, layout.root])) and listed.is_file():
         names = _names_in(listed)
+        layout.files.append(listed)
     if isinstance(names, dict):
         if sorted(names, key=lambda key: (len(key), key)) != list(map(str, range(len(names)))):
             raise UserError(f"{file}: names must be numbered from 0 with no gap, but has {some(list(names), 10)}.")
@@ -101,6 +113,8 @@ def _follow(file: Path, layout: Layout, found: Labelled) -> None:
     home = settings.get("path") if isinstance(settings.get("path"), str) else ""
     elsewhere = [file.parent / os.path.expanduser(str(home).replace("\\", "/")), file.parent]
     near = [*(base for base in elsewhere if Path(os.path.normpath(base)).is_relative_to(layout.root)), layout.root]
+    if home and (moved := _located(str(home), [file.parent, layout.root])):
+        near.append(moved)
     paths = {
         (key, written): _located(written, [], elsewhere)
         for key, places in settings.items()
@@ -113,7 +127,7 @@ def _follow(file: Path, layout: Layout, found: Labelled) -> None:
     for (key, written), as_written in paths.items():
         split = SPLIT_NAMES[key]
         place = as_written if as_written and is_at_home else _located(written, near, elsewhere)
-        if place and place != as_written and _lost_its_split(split, written, os.path.relpath(place, layout.root)):
+        if place and place != as_written and _lost_its_split(split, written, name_in(layout.root, place)):
             place = as_written
         if place is None and split == "train":
             raise UserError(f"{file}: {key} is {written!r}, but there is no such folder or list in {layout.root}.")
@@ -126,7 +140,7 @@ def _follow(file: Path, layout: Layout, found: Labelled) -> None:
             found.note("path(s) lead out of the set, and its own folder of that name is read", as_written)
         elif is_at_home and not place.is_relative_to(layout.root):
             found.note("path(s) lead out of the set, and are followed", place)
-        layout.images.setdefault(split, []).extend(_images_at(place, layout.root, elsewhere, found))
+        _add_images(split, place, layout, elsewhere, found)
 
 
 def _lost_its_split(split: str, written: str, found: str) -> bool:
@@ -141,6 +155,7 @@ def _settings(file: Path) -> dict[str, Any]:
         pairs = (line.partition("=") for line in text.splitlines() if not line.lstrip().startswith("#"))
         return {key.strip().lower(): value.strip() for key, _, value in pairs}
     try:
+        refuse_many_aliases(text, file)
         settings = yaml.load(text, yaml.BaseLoader)  # all as text, so that the classes `no` and `1` keep their names
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{file} is not valid YAML: {' '.join(str(error).split())[:300]}") from error
@@ -181,32 +196,35 @@ def _located(written: str, near: list[Path], far: list[Path] | None = None) -> P
     In a copy of a set, the path as written would lead to the original.
     """
     parts = _parts(written)
-    whole = [base / os.path.expanduser(written.replace("\\", "/")) for base in far or ()]
-    ends = [[base.joinpath(*parts[start:]) for base in near] for start in range(max(1, len(parts)))]
-    options = [*(place for end in ends for place in end), *whole]
+    whole = [(base, os.path.expanduser(written.replace("\\", "/"))) for base in far or ()]
+    ends = [(base, "/".join(parts[start:])) for start in range(max(1, len(parts))) for base in near]
+    options = (base / spelling for base, end in [*ends, *whole] for spelling in unicode_forms(end))
     return next((Path(os.path.normpath(place)) for place in options if os.path.exists(place)), None)
 
 
-def _images_at(place: Path, root: Path, far: list[Path], found: Labelled) -> list[str]:
-    def named(file: Path) -> str:
-        return str(file.relative_to(root) if file.is_relative_to(root) else file)
+def _add_images(split: str, place: Path, layout: Layout, far: list[Path], found: Labelled) -> None:
+    """Adds the images that a folder holds or that a list names."""
+    root, images = layout.root, layout.images.setdefault(split, [])
+
+    def prefix_of(folder: Path) -> str:
+        return "" if folder == root else f"{name_in(root, folder)}/"
 
     if place.is_dir():
-        prefix = "" if place == root else f"{named(place)}/"
-        return [prefix + name for name in walk_files(place) if is_image_name(name)]
-    finder, images = Finder(root), []
-    folders: dict[str, Path | None] = {}
+        images += filter(is_image_name, walk_files(place, prefix_of(place)))
+        return
+    layout.files.append(place)
+    finder, prefixes = Finder(root), dict[str, str | None]()
     for number, line in enumerate(read_text(place, _MAX_LIST_BYTES).splitlines(), 1):
         if line := line.strip().strip('"').replace("\\", "/"):
             folder, _, name = line.rpartition("/")
-            if folder not in folders:
-                folders[folder] = _located(folder or ".", [place.parent, root], [place.parent, *far])
-            file = home / name if (home := folders[folder]) else None
-            if image := named(file) if file and os.path.isfile(file) else finder.find(line):
+            if folder not in prefixes:
+                home = _located(folder or ".", [place.parent, root], [place.parent, *far])
+                prefixes[folder] = prefix_of(home) if home else None
+            near = (f"{prefixes[folder]}{one}" for one in unicode_forms(name) if prefixes[folder] is not None)
+            if image := next((one for one in near if os.path.isfile(layout.path(one))), None) or finder.find(line):
                 images.append(image)
             else:
                 found.note("listed image(s) are not there, and are left out", f"{place.name}, line {number}")
-    return list(dict.fromkeys(images))
 
 
 def _names_in(file: Path) -> list[str]:

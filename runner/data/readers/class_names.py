@@ -1,0 +1,82 @@
+"""Tells whether what a set calls its labels are the names of classes."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator
+
+from runner.data.listing import is_image_name
+from runner.errors import Problem, UserError, some
+
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d")
+_NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)([eE][-+]?\d+)?")
+_FEW_CLASSES = 20
+
+
+def whole_number(cell: str) -> str:
+    """Undoes what spreadsheets, pandas and NumPy make of the label 3, which is 3.0, 3,00 or 3.00E+00."""
+    if not (match := _WHOLE.fullmatch(cell)):
+        return cell
+    if match.group(1):
+        return match.group(1)
+    value = float(cell.replace(",", "."))
+    return str(int(value)) if value.is_integer() else cell
+
+
+def are_fractions(labels: Collection[str]) -> bool:
+    """Returns whether all are numbers, and not all whole ones."""
+    return all(map(_NUMBER.fullmatch, labels)) and not all(label.lstrip("+-").isdecimal() for label in labels)
+
+
+def refuse_what_is_no_class(labels: Collection[str], images: int, origin: object) -> None:
+    """Refuses the distinct `labels` of that many images if they are masks, measurements, ids or captions."""
+    if not labels:
+        return
+    shown = some(sorted(labels), 4)
+    if all(map(is_image_name, labels)):
+        raise UserError(
+            f"The labels of {origin} are images ({shown}), so it seems to be a set for semantic segmentation. The "
+            "runner trains on classes or on objects, not on masks as pictures."
+        )
+    are_numbers = all(map(_NUMBER.fullmatch, labels))
+    if are_fractions(labels):
+        seems = "measurements"
+    elif len(labels) > max(_FEW_CLASSES, images * (0.5 if are_numbers else 0.9)):
+        seems = "measurements or ids" if are_numbers else "ids or captions"
+    else:
+        return
+    raise UserError(
+        f"The labels of {origin} seem to be {seems}, not classes: {images:,} images have {len(labels):,} different "
+        f"ones ({shown}). The runner does no regression. Sort the values into named classes, or choose another "
+        "column with data.label_column. If each value really is a class, set data.labels=single."
+    )
+
+
+def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:
+    """Refuses labels that people typed one by one, each with its place, if two seem to be the same word."""
+    for label, place, twin, earlier in _near_twins(labels):
+        raise UserError(
+            f"{place}: the label {label!r} differs only in case, spacing, punctuation or letter width from {twin!r} "
+            f"({earlier}). Spell it one way, or give different classes different names."
+        )
+
+
+def near_twin_notes(classes: Iterable[str]) -> list[Problem]:
+    """Names such pairs among classes that were each made on purpose, as a folder or in a list of names."""
+    pairs = [f"{twin!r} and {label!r}" for label, _, twin, _ in _near_twins((name, "") for name in classes)]
+    message = f"These classes have nearly the same name, and count as two: {some(pairs)}."
+    return [Problem("warning", message)] if pairs else []
+
+
+def _near_twins(labels: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str, str]]:
+    first: dict[str, tuple[str, str]] = {}
+    for label, place in labels:
+        # Single characters that look alike are how sets of letters and symbols are labelled.
+        twin, earlier = first.setdefault(_skeleton(label) or label, (label, place))
+        if twin != label and max(len(label), len(twin)) > 1:
+            yield label, place, twin, earlier
+
+
+def _skeleton(label: str) -> str:
+    """Keeps the signs that tell classes apart, as in A+, A- and C#."""
+    letters = "".join(c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")
+    return " ".join(letters.casefold().replace("_", " ").split()).rstrip(" .,;:!?\u3002").strip(" \"'")
