@@ -143,13 +143,13 @@ def test_other_spellings_of_a_precision(typed, meant):
         "trainer.clip.threshold=2",
         "sampler.subset_ratio=0.1",
         "optimizer.eps=0.1",
-        "data.root=photos",
+        "data=digits data.root=photos",
         "logger.wandb.project=p",
         "task.mixup_off_epoch=1",
     ],
 )
 def test_a_setting_with_no_effect_is_warned_of(idle):
-    assert "has no effect" in train(idle).text
+    assert "has no effect" in train(*idle.split()).text
 
 
 def test_help_lists_groups_but_no_internals():

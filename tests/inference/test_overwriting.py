@@ -131,10 +131,11 @@ def test_the_training_table_is_never_written_under_any_name():
     run, table = table_run(), Path("set/labels.csv")
     labels = table.read_bytes()
     Path("soft.csv").symlink_to(table)
+    Path("hard.csv").hardlink_to(table)
     Path("door").symlink_to("set")
     Path("out").mkdir()
     Path("out/predictions.csv").symlink_to(table.absolute())
-    for name in (table, "soft.csv", "door/labels.csv", "out/../set/labels.csv"):
+    for name in (table, "soft.csv", "hard.csv", "door/labels.csv", "out/../set/labels.csv"):
         assert "never" in refused("predict", run, "set/red0.png", "--out", name, "--overwrite")
         assert "never" in refused("compare", run, "--csv", name, "--overwrite")
     refused("predict", run / "checkpoints/best.pt", "set/red0.png", "--out", table, "--overwrite")
