@@ -6,5 +6,6 @@ wandb:
   group: null       # null: WANDB_RUN_GROUP, else the sweep's name
   job_type: null    # null: WANDB_JOB_TYPE, else a sweep job's role
   tags: []          # empty: WANDB_TAGS
+  images: false     # send pictures of validation images, and their file names
   log_model: false  # upload a finished run's best checkpoint as an artifact
   mode: auto        # auto (WANDB_MODE, else online when logged in), online, offline or disabled

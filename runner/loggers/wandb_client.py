@@ -12,6 +12,7 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
+from runner.config.secrets import redact
 from runner.errors import RunError, UserError
 from runner.status import Status
 
@@ -55,6 +56,8 @@ class Patience:
 
 
 def client_settings() -> Any:
+    # The client would send its own crash reports to a third party, also from an offline run.
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
     return wandb.setup(wandb.Settings(silent=True)).settings
@@ -124,6 +127,8 @@ def start(
     """`identity` holds the run's id, name, project, entity, group, tags, job type and notes, and any W&B sweep."""
     import wandb
 
+    # Also here, because an older run saved what is hidden today, and only the client knows the key of its login.
+    identity, config = redact([dict(identity), dict(config)], known=[client_settings().api_key])
     settings = wandb.Settings(
         silent=True,
         console="off",
@@ -135,6 +140,8 @@ def start(
         # W&B's metadata holds the raw command line and git remote, which can carry credentials.
         x_disable_meta=True,
         x_save_requirements=False,
+        host="",
+        save_code=False,
         disable_git=True,
         disable_code=True,
         disable_job_creation=True,

@@ -43,14 +43,14 @@ def identity_of(
         asked |= {key: variables[key] for key in PLACE if variables[key]}  # its sweep lives there
     elif identity["uploaded"] is not None or identity.get("sweep"):  # the run stays where it is on the server
         asked |= dict.fromkeys(PLACE)
-    return identity | {key: value for key, value in asked.items() if value}
+    return redact(identity | {key: value for key, value in asked.items() if value})
 
 
 def _from_the_agent(takes_id: bool) -> Identity:
     file, given = os.environ.get("WANDB_SWEEP_PARAM_PATH"), os.environ.get("WANDB_RUN_ID")
     entries = load_yaml(Path(file).read_text(encoding="utf-8")) if file else {}
     swept = {key: entry["value"] for key, entry in entries.items() if isinstance(entry, dict) and "value" in entry}
-    found = {"sweep": os.environ["WANDB_SWEEP_ID"], "swept": redact(swept)}
+    found = {"sweep": os.environ["WANDB_SWEEP_ID"], "swept": swept}
     if takes_id and given and given not in _taken_ids:
         _taken_ids.add(given)
         found["id"] = given

@@ -36,8 +36,9 @@ class WandbLogger:
         name: str | None = None,
         job_type: str | None = None,
         log_model: bool = False,
+        images: bool = False,
     ) -> None:
-        self._directory, self._log_model = RunDirectory(run_dir), log_model
+        self._directory, self._log_model, self._images = RunDirectory(run_dir), log_model, images
         self._mark = sweep_dir / UNREACHABLE_MARK if sweep_dir else None
         options = {"project": project, "entity": entity, "group": group, "tags": list(tags), "name": name}
         options |= {"job_type": job_type, "notes": config.get("notes")}
@@ -100,11 +101,14 @@ class WandbLogger:
         self._send(lambda: {"step": step, **metrics})
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
-        self._send(lambda: {"step": step, "val/predictions": images_of(files)})
+        if self._images:
+            self._send(lambda: {"step": step, "val/predictions": images_of(files)})
 
     def show_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
         if self._upload or self._offline:
-            write_mistakes(self._directory.path, make())
+            write_mistakes(self._directory.path, make())  # also for a later `sync` that is asked for them
+        if not self._images:
+            return
         if self._upload:
             self._upload.show_mistakes()
         elif self._offline:
@@ -122,7 +126,7 @@ class WandbLogger:
         if not self._upload:
             return
         try:
-            lack = self._upload.finish(status, self._log_model)
+            lack = self._upload.finish(status, self._log_model, self._images)
         except TimeoutError:
             self._give_up(_SILENT)
             lack = "was not finished in time"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from runner.config.secrets import redact
 from runner.errors import RunError
 from runner.loggers import wandb_client
 from runner.loggers.wandb_identity import PLACE, Identity, identity_of, replacement_of
@@ -10,6 +11,7 @@ from runner.loggers.wandb_upload import Upload, contents_of, lines_of, unsent_ro
 from runner.storage.directory import RunDirectory
 
 _SECONDS_IN_ALL = 1800  # a large model may be on its way
+_EXTRAS = ("log_model", "images")  # the options that send more than numbers and settings
 
 
 def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> str:
@@ -17,11 +19,10 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
     meta, settings, status = directory.meta(), directory.settings(), directory.summary()["status"]
     options, sweep = (settings.get("logger") or {}).get("wandb", {}), meta.get("sweep", {})
     config = settings | {"choices": meta.get("choices", {})} | {k: v for k, v in sweep.items() if k in ("arm", "role")}
-    saved = {"notes": settings.get("notes")} | (
-        meta.get("wandb") or identity_of(None, options, directory.path.name, sweep)
-    )
+    recorded = meta.get("wandb") or identity_of(None, options, directory.path.name, sweep)
+    saved = redact({"notes": settings.get("notes")} | recorded)
     identity = _changed(saved, changes, directory.path.name if sweep else "")
-    log_model = changes.get("log_model", options.get("log_model", False))
+    log_model, images = (changes.get(key, options.get(key, False)) for key in _EXTRAS)
     patience, seconds = wandb_client.Patience(_SECONDS_IN_ALL), wandb_client.client_settings().init_timeout
 
     rows, receipt = directory.rows(), saved["uploaded"] or {}
@@ -30,8 +31,8 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
         unsent = None if force else unsent_rows(identity, rows, lines)
         is_same = all(
             receipt.get(key) == value
-            for key, value in contents_of(directory, status, log_model).items()
-            if key != "model" or value
+            for key, value in contents_of(directory, status, log_model, images).items()
+            if value or key not in ("model", "images")
         )
         if unsent == [] and is_same and identity == saved:
             directory.update_meta(wandb=identity | {"uploaded": receipt | {"clean": True}})
@@ -46,11 +47,12 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
             f"W&B refused {directory.path}: {str(error) or 'no answer in time'}\nlogger.wandb.entity=NAME or "
             "logger.wandb.project=NAME sends it elsewhere, and --force under a new id."
         ) from error
-    if pictures := sorted(p for p in (directory.path / "pictures").glob("*.jpg") if not p.is_symlink()):
-        upload.show(pictures)
-    upload.show_mistakes()
+    if images:
+        if pictures := sorted(p for p in (directory.path / "pictures").glob("*.jpg") if not p.is_symlink()):
+            upload.show(pictures)
+        upload.show_mistakes()
     try:
-        lack = upload.finish(status, log_model)
+        lack = upload.finish(status, log_model, images)
     except TimeoutError:
         raise RunError(f"W&B stopped answering while {directory.path} was sent. Repeat the command.") from None
     if lack:
@@ -61,9 +63,9 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
 
 
 def _changed(identity: Identity, changes: Mapping[str, Any], job: str) -> Identity:
-    changed = identity | {key: value for key, value in changes.items() if key != "log_model"}
+    changed = identity | {key: value for key, value in changes.items() if key not in _EXTRAS}
     if job and changes.get("name"):
         changed["name"] = f"{changes['name']} {job}"
     if any(changed[key] != identity[key] for key in PLACE):  # a W&B sweep stays in its project
         changed.pop("sweep", None)
-    return changed
+    return redact(changed)

@@ -39,7 +39,7 @@ def unsent_rows(identity: Identity, rows: list[Metrics], lines: int | None) -> l
     return rows[receipt["rows"] :] if holds_them else None
 
 
-def contents_of(run: RunDirectory, status: str, log_model: bool) -> dict[str, Any]:
+def contents_of(run: RunDirectory, status: str, log_model: bool, images: bool) -> dict[str, Any]:
     """The part of a receipt that says what a whole copy of the run holds."""
     rows, best = run.rows(), run.summary()["best"]
     has_model = log_model and status == Status.FINISHED and best and (run.checkpoints / "best.pt").is_file()
@@ -49,6 +49,7 @@ def contents_of(run: RunDirectory, status: str, log_model: bool) -> dict[str, An
         "status": status,
         "arm": run.meta().get("sweep", {}).get("arm"),
         "model": best["step"] if has_model else None,
+        "images": images,
     }
 
 
@@ -90,9 +91,9 @@ class Upload:
         with suppress(TimeoutError):
             self._patience.wait(lambda: show_mistakes(self.run, self._directory.path), self._patience.left * 0.2)
 
-    def finish(self, status: str, log_model: bool) -> str:
+    def finish(self, status: str, log_model: bool, images: bool) -> str:
         """What the server's copy lacks, or nothing. Raises TimeoutError if the server has stopped answering."""
-        summary, contents = self._directory.summary(), contents_of(self._directory, status, log_model)
+        summary, contents = self._directory.summary(), contents_of(self._directory, status, log_model, images)
         sent = {"clean": False} | (contents | {"lines": self._lines} if self._is_whole else {})
         why = ""
         if contents["model"] not in (None, self._model):

@@ -67,7 +67,7 @@ def test_drawn_predictions_reach_wandb_at_one_size():
     document["images"][1]["height"] = 100
     for split, seed in [("train", 0), ("val", 9)]:
         write_coco(f"set/{split}/_annotations.coco.json", document, f"set/{split}", seed)
-    run = train("logger=wandb", base=("data=coco", "data.root=set", *TINY_DETECTOR[5:]))
+    run = train("logger=wandb", "logger.wandb.images=true", base=("data=coco", "data.root=set", *TINY_DETECTOR[5:]))
     drawn, sent = (
         [Image.open(file).size for file in run.path.glob(pattern)]
         for pattern in ("pictures/*.jpg", "wandb/offline-run-*/files/media/images/**/*.jpg")

@@ -15,6 +15,7 @@ from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, refused, train
 RUN = Path("outputs/run")
 ONLINE = (*TINY, "logger=wandb", "name=run", "trainer.log_every_steps=1")
 OFFLINE = (*ONLINE, "logger.wandb.mode=offline")
+IMAGES = "logger.wandb.images=true"
 STEPS = list(range(1, 9))
 
 
@@ -193,7 +194,7 @@ def fill_the_disk_for_pictures():
 
 
 def test_a_history_that_a_picture_cut_short_is_not_called_delivered(server):
-    options = ("logger=wandb", "name=run", "trainer.epochs=2", "trainer.log_every_steps=1")
+    options = ("logger=wandb", "name=run", "trainer.epochs=2", "trainer.log_every_steps=1", IMAGES)
     Process(*TINY_DETECTOR, *options, before=fill_the_disk_for_pictures).finish()
     assert not state()["uploaded"]["clean"] and "digest" not in state()["uploaded"]
 
@@ -210,7 +211,9 @@ def test_a_slow_model_does_not_take_the_sweep_offline(server):
     assert not (RUN / ".wandb-unreachable").exists()
 
 
-@pytest.mark.parametrize("commands", [[ONLINE], [OFFLINE, ("sync", RUN)]])
+@pytest.mark.parametrize(
+    "commands", [[(*ONLINE, IMAGES)], [(*OFFLINE, IMAGES), ("sync", RUN)], [ONLINE, ("sync", RUN, IMAGES)]]
+)
 def test_the_mistakes_arrive_as_a_table_of_images(server, commands):
     for command in commands:
         assert "Warning" not in Process(*command).finish()

@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+_RECEIVING = threading.Lock()
+
 
 class Refusal(Exception):
     """An HTTP status and its message."""
@@ -33,6 +35,7 @@ class WandbServer(ThreadingHTTPServer):
         self.deleted = set()
         self.artifacts, self.uploads = [], {}
         self.agent_commands = []
+        self.received = b""  # the address and the body of every request
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
@@ -172,6 +175,8 @@ class WandbServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with _RECEIVING:
+            self.server.received += self.path.encode() + (gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
         if self.server.dead:
             self.server.requests_while_dead.append(raw)
             self.close_connection = True

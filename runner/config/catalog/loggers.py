@@ -18,6 +18,7 @@ ENTRIES = [
             "group": _NAME,
             "name": Key(optional(text), spelling=Spelling.TEXT, released=None),
             "job_type": Key(optional(text), spelling=Spelling.TEXT, released=None),
+            "images": Key(boolean, released=False),  # older runs sent pictures unasked, and must stop
             "log_model": Key(boolean, released=False),
             "tags": Key(list_of(matching(r".{1,64}", "of at most 64 characters"))),
             "mode": Key(one_of("auto", "online", "offline", "disabled")),
