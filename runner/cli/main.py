@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 
 from runner.errors import Interrupted, RunError, UserError, explained
@@ -20,6 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         remember_program(sys.argv[0])
         arguments = sys.argv[1:]
         collect_garbage_seldom()
+        warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF data")  # Pillow reads the picture all the same
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
                 stream.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal

@@ -6,21 +6,21 @@ bits if it has more, and converted to RGB or grey. The format comes from the con
 
 import math
 import os
-import warnings
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import IO
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from runner.data.stores import ImageFile
 from runner.errors import UserError
 
 MAX_PIXELS = 250_000_000
-# Pillow refuses at twice its limit, and its default would refuse a 200-megapixel phone photograph.
-Image.MAX_IMAGE_PIXELS = max(Image.MAX_IMAGE_PIXELS or 0, MAX_PIXELS) if Image.MAX_IMAGE_PIXELS else None
 
 # Named, because some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -50,6 +50,7 @@ def read_image(
     """
     mode = "L" if channels == 1 else "RGB"
     with _opened(file) as image:
+        _make_room(image)
         if at_least and min(image.size) >= 2 * at_least:
             scale = at_least / min(image.size)
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
@@ -69,6 +70,7 @@ def read_image(
 def brightest_of_sixteen_bits(file: ImageFile) -> int | None:
     """None for an image of another depth."""
     with _opened(file) as image:
+        _make_room(image)
         values = _sixteen_bits(image, file)
     return None if values is None else int(values.max())
 
@@ -111,12 +113,12 @@ def size_mismatch(file: ImageFile, size: tuple[int, int], stated: tuple[int, int
 @contextmanager
 def _opened(file: ImageFile) -> Iterator[Image.Image]:
     try:
-        with file.open("rb") as stream, Image.open(stream, formats=_FORMATS) as image:
+        with file.open("rb") as stream, _identified(stream) as image:
             if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
+                raise UnreadableImage(f"{file} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.")
             yield image
-    except Image.DecompressionBombError:
-        raise UnreadableImage(f"{file} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.") from None
+    except Image.DecompressionBombError as error:  # the plugins for GIF and WebP apply Pillow's limit themselves
+        raise UnreadableImage(f"{file} is too large for its format: {error} Shrink or tile it.") from None
     except FileNotFoundError:
         raise UnreadableImage(f"{file} is missing.") from None
     except UnidentifiedImageError:
@@ -125,6 +127,29 @@ def _opened(file: ImageFile) -> Iterator[Image.Image]:
         raise UnreadableImage(f"{file} {why}.{hint}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UnreadableImage(f"{file} cannot be read: {error}.") from error
+
+
+def _identified(stream: IO[bytes]) -> Image.Image:
+    """Does what `Image.open` does, but for its pixel limit.
+
+    That limit refuses a 200-megapixel photograph, and it belongs to the whole process, so it is not ours to change.
+    """
+    Image.init()
+    prefix = stream.read(16)
+    for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
+        with suppress(
+            SyntaxError, IndexError, TypeError, struct.error
+        ):  # a plugin's ways to say that it is not its own
+            if accepts is None or ((answer := accepts(prefix)) and not isinstance(answer, str)):
+                stream.seek(0)
+                return factory(stream, "")
+    raise UnidentifiedImageError
+
+
+def _make_room(image: Image.Image) -> None:
+    """Allocates a TIFF's pixels. Left to do that itself, its plugin would apply Pillow's limit."""
+    if isinstance(image, TiffImageFile):
+        image.im = Image.new(image.mode, (image.tag_v2[IMAGEWIDTH], image.tag_v2[IMAGELENGTH]), None).im
 
 
 def _last_bytes(file: ImageFile) -> bytes:
@@ -156,7 +181,3 @@ def _eight_bit_opaque(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image
-
-
-warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
-warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF data")

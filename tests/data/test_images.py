@@ -1,6 +1,7 @@
 import json
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -83,3 +84,23 @@ def test_real_awkward_images(real_data):
             assert image.max() == round(facts["max_value"] / 257), name
     assert np.abs(pixels(root / "pillow/pil_sample_cmyk.jpg") - pixels(root / "pillow/pil_sample_rgb.jpg")).mean() < 30
     assert len(cli("predict", train().path, root, "--json").json) == len(expected)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photograph_is_read_by_several_threads():
+    limit = Image.MAX_IMAGE_PIXELS
+    Image.new("L", (16_320, 12_240), 90).save("large.jpg")
+    with ThreadPoolExecutor(2) as pool:
+        for image in pool.map(lambda _: read_image(Path("large.jpg"), 1, at_least=224), range(2)):
+            assert image.shape == (1, 1530, 2040) and image.unique().tolist() == [90]
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open("large.jpg")
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+@pytest.mark.parametrize(("mode", "file"), [("RGB", "a.png"), ("RGB", "a.tif"), ("P", "a.tif"), ("RGB", "a.bmp")])
+def test_pillows_own_limit_plays_no_part(monkeypatch, mode, file):
+    Image.open(picture("plain.png")).convert(mode).save(file)
+    wanted = np.array(Image.open(file).convert("RGB"))
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    assert np.array_equal(pixels(file), wanted)
