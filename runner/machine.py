@@ -1,14 +1,16 @@
-"""What this machine gives the process: cores, memory and a parent."""
+"""What this machine gives the process: cores, memory, addresses and a parent."""
 
 import atexit
 import contextlib
 import ctypes
 import gc
+import ipaddress
 import math
 import multiprocessing
 import os
 import platform
 import shutil
+import socket
 import sys
 import threading
 import time
@@ -74,6 +76,19 @@ def free_shared_mb() -> float:
 def open_file_limit() -> int:
     limit = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else -1
     return limit if limit > 0 else sys.maxsize
+
+
+def host_name_is_loopback() -> bool:
+    """Debian gives the host name 127.0.1.1. A name that has no address counts too, since gloo then takes loopback."""
+    try:
+        return ipaddress.ip_address(socket.getaddrinfo(socket.gethostname(), None)[0][4][0]).is_loopback
+    except OSError:
+        return True
+
+
+def network_addresses() -> list[str]:
+    cards = psutil.net_if_addrs().values()
+    return sorted(entry.address for card in cards for entry in card if entry.family == socket.AF_INET)
 
 
 @contextlib.contextmanager

@@ -30,9 +30,9 @@ def joined(job: Job) -> Iterator[Session]:
     )
     place = (job.sweep.slot if job.sweep else 0) * local_size + local_rank
     trainer = job.config.trainer
-    world = join_world(
-        hardware.choose_device(trainer.device, place).type == "cuda", timedelta(minutes=trainer.timeout_minutes)
-    )
+    device = hardware.choose_device(trainer.device, place)
+    world = join_world(device.type == "cuda", timedelta(minutes=trainer.timeout_minutes))
+    hardware.require_a_gpu_each(world, device)
 
     # Each rank has made up its own timestamped name, and after a restart makes up another.
     note = _launcher_note()

@@ -1,7 +1,9 @@
 """One invocation of a run: train it, and leave its record in order however it ends."""
 
+import gc
 import logging
 import math
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -54,6 +56,21 @@ class Session:
     def run(self) -> Outcome:
         if self._start.over:
             return self._world.lead(lambda: revisit(self._job, self._start, self._run))
+        try:
+            return self._train()
+        finally:
+            self._free_tensors()
+
+    def _free_tensors(self) -> None:
+        """A model with a reference cycle, as Hugging Face's detectors have, would stay through a sweep's next jobs."""
+        if hasattr(self, "experiment"):
+            weights = [weakref.ref(parameter) for parameter in self.experiment.state.model.parameters()]
+            for name in ("experiment", "_scorer", "_recorder"):
+                vars(self).pop(name, None)
+            if any(weight() is not None for weight in weights):  # a search takes longer than a small job
+                gc.collect()
+
+    def _train(self) -> Outcome:
         with self._prepared(), self._recording_the_end():
             e = self.experiment
             with self._training() as batches:

@@ -9,11 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _aten = torch.ops.aten
 _HALF = (torch.bfloat16, torch.float16)
 _ATTENTION = _aten._scaled_dot_product_flash_attention_for_cpu.default
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d, torch.conv3d)
+_CONVOLUTION_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _SLOW = {
     _aten.convolution.default,
     _aten.convolution_backward.default,
@@ -79,6 +82,30 @@ class NarrowGradientsInFp32(Fp32Kernels):
             return False
         gradient, inputs, _, _, stride, *_ = args
         return stride[-1] > 1 and 1 in (gradient.shape[-1], inputs.shape[-1])  # the input, if it is transposed
+
+
+class NarrowConvolutionsInFp32(TorchFunctionMode):
+    """For the forward pass on a CPU with 16-bit instructions.
+
+    oneDNN's bf16 output can be wrong for such a convolution too, as for a transformer's patches of an image that is
+    one patch wide. Unlike a dispatch mode, this one leaves `torch.compile` working.
+    """
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func not in _CONVOLUTIONS or result.dtype not in _HALF or result.shape[-1] != 1:
+            return result
+        given = dict(zip(_CONVOLUTION_ARGUMENTS, args, strict=False)) | (kwargs or {})
+        stride = given.get("stride", 1)
+        if (stride if isinstance(stride, int) else stride[-1]) == 1:
+            return result
+        for name in ("input", "weight", "bias"):
+            if given.get(name) is not None:
+                given[name] = given[name].to(result.dtype).float()
+        with torch.autocast("cpu", enabled=False):
+            return func(**given).to(result.dtype)
 
 
 def _widen(value: Any) -> Any:

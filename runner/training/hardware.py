@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 from dataclasses import dataclass, field
 
 import torch
@@ -43,9 +44,41 @@ def choose_device(name: str, place: int = 0) -> torch.device:
             raise UserError(f"trainer.device={name}, but torch finds {count} CUDA device(s). Use trainer.device=auto.")
         device = torch.device("cuda", place % count if device.index is None else device.index)
         torch.cuda.set_device(device)
+        _require_kernels(device)
     elif device.type == "mps" and not torch.backends.mps.is_available():
         raise UserError("trainer.device=mps, but torch finds no MPS device. Use trainer.device=auto.")
     return device
+
+
+def _require_kernels(device: torch.device) -> None:
+    """torch calls a GPU available even if it has no code for it, and then fails at the first operator."""
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # empty for AMD's GPUs
+    if not built or not torch.cuda.is_available():
+        return
+    has = torch.cuda.get_device_capability(device)
+    for kind, major, minor in built:
+        # Machine code runs on later GPUs of its own generation, and PTX on all later ones.
+        if (int(major), int(minor)) <= has and (kind == "compute" or int(major) == has[0]):
+            return
+    raise UserError(
+        f"torch {torch.__version__} has no kernels for {device_name(device)}, whose compute capability is "
+        f"{has[0]}.{has[1]}. It was built for {', '.join(torch.cuda.get_arch_list())}. Install a build for this GPU "
+        "from pytorch.org (an older GPU needs one for an older CUDA, such as cu126), or set trainer.device=cpu."
+    )
+
+
+def require_a_gpu_each(world: World, device: torch.device) -> None:
+    """Every rank must call this. GPUs are told apart by their ids, because Slurm may show each task its own as 0."""
+    if world.size == 1 or device.type != "cuda":
+        return
+    gpus = world.gather((platform.node(), str(torch.cuda.get_device_properties(device).uuid)))
+    for rank, gpu in enumerate(gpus):
+        if (first := gpus.index(gpu)) != rank:
+            raise UserError(
+                f"Ranks {first} and {rank} would share one GPU of {gpu[0]}, which NCCL refuses. Start no more ranks on "
+                "a node than it has GPUs (Slurm: --gpus-per-node as large as --ntasks-per-node), and give "
+                "trainer.device no number. trainer.accumulate splits a batch on one GPU."
+            )
 
 
 def device_name(device: torch.device) -> str:

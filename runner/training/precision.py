@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from runner.errors import UserError
-from runner.training.cpu_half import Fp32Kernels, NarrowGradientsInFp32, has_native_kernels
+from runner.training.cpu_half import Fp32Kernels, NarrowConvolutionsInFp32, NarrowGradientsInFp32, has_native_kernels
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -24,7 +24,8 @@ class Precision:
         # Before Ampere a GPU only stores bf16, and computes with it more slowly than with fp32.
         on_cuda = name == "bf16" and device.type == "cuda"
         self.emulated_by_cuda = on_cuda and not torch.cuda.is_bf16_supported(including_emulation=False)
-        self.backward_kernels = NarrowGradientsInFp32 if half_on_cpu and not self.emulated else nullcontext
+        self._native_on_cpu = half_on_cpu and not self.emulated
+        self.backward_kernels = NarrowGradientsInFp32 if self._native_on_cpu else nullcontext
         # Without the device argument the scaler would turn itself off on a CPU.
         self.scaler = torch.amp.GradScaler(device.type, init_scale=initial_scale, enabled=name == "fp16")
         self.gate_on_device = device.type == "cuda"
@@ -36,6 +37,8 @@ class Precision:
 
     def kernels(self) -> AbstractContextManager[Any]:
         """Must wrap the backward pass as well as the forward one."""
+        if self._native_on_cpu:
+            return NarrowConvolutionsInFp32()
         return Fp32Kernels() if self.emulated else nullcontext()
 
     def backward(self, loss: torch.Tensor) -> None:

@@ -1,7 +1,9 @@
 """The ranks of a run. A single process is a world of one, so that nothing else needs a branch."""
 
 import inspect
+import json
 import os
+import platform
 import time
 import uuid
 import warnings
@@ -16,7 +18,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from runner.errors import UserError
+from runner.errors import UserError, some
+from runner.machine import host_name_is_loopback, network_addresses
 
 T = TypeVar("T")
 
@@ -109,10 +112,28 @@ def join_world(cuda: bool, timeout: timedelta) -> World:
     if not dist.is_initialized():
         store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
         store = dist.PrefixStore(_fresh_prefix(store, world), store)
+        _require_reachable_nodes(store, world)
         # Numbers and objects always travel over gloo, so that agreeing on them never stalls a GPU.
         backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
         dist.init_process_group(backend, store=store, rank=world.rank, world_size=size, timeout=timeout)
     return world
+
+
+def _require_reachable_nodes(store: Any, world: World) -> None:
+    """gloo tells the other ranks the address of this node's host name, and they would wait at a loopback one."""
+    if world.size == world.local_size:
+        return
+    unreachable = "GLOO_SOCKET_IFNAME" not in os.environ and host_name_is_loopback()
+    # Machines that were cloned from one image have the same name, but not the same addresses.
+    store.set(f"node/{world.rank}", json.dumps([platform.node(), network_addresses(), unreachable]))
+    nodes = {store.get(f"node/{rank}") for rank in range(world.size)}
+    names = sorted(name for name, _, is_loopback in map(json.loads, nodes) if is_loopback)
+    if len(nodes) > 1 and names:
+        raise UserError(
+            f"The host name of {some(names)} stands for a loopback address there, so the other nodes cannot reach it. "
+            "On every node, set GLOO_SOCKET_IFNAME to the network interface that joins them (`ip address` lists them), "
+            "or mend /etc/hosts."
+        )
 
 
 def leave_world() -> None:

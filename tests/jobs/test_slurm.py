@@ -98,9 +98,10 @@ def test_the_example_script_survives_its_time_limit_and_pre_emption(cluster, mon
     Path("slow").touch()
     monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")  # the nodes' names are made up
     arguments = (*own(noisy=True), *LONG)
-    job = cluster.run(
-        "sbatch", "--parsable", "-N2", "--ntasks-per-node=1", ROOT / "examples/train.sbatch", *arguments
-    ).strip()
+    lines = (ROOT / "examples/train.sbatch").read_text().splitlines(keepends=True)
+    Path("train.sbatch").write_text("".join(line for line in lines if "--gpus" not in line and "--mem" not in line))
+    small = ("-N2", "--ntasks-per-node=1", "--cpus-per-task=1")  # these nodes have two cores and no GPU
+    job = cluster.run("sbatch", "--parsable", *small, "train.sbatch", *arguments).strip()
     cluster.wait_for(rows)
     cluster.run("scancel", "--signal=USR1", job)
     cluster.wait_for(cluster.waiting)
