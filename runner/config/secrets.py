@@ -32,7 +32,7 @@ _TOKEN = re.compile(rf"(?<![A-Za-z0-9])(?:{'|'.join(_TOKEN_SHAPES)})")
 # that holds them, give them away.
 _LABELLED = re.compile(
     r"((?:(?:api|access|account|wandb)[ _-]?key|token|secret|password)['\"]?\s*[=:]\s*['\"]?|bearer\s+|wandb login\s+)"
-    r"[\w+/.~-]{20,}=*",
+    r"(?=\S*\d)[\w+/.~-]{20,}=*",
     re.IGNORECASE,
 )
 _VARIABLES = ("WANDB_API_KEY", "HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "KAGGLE_KEY")

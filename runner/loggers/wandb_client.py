@@ -141,6 +141,7 @@ def start(
         x_disable_meta=True,
         x_save_requirements=False,
         host="",
+        program="runner",  # in place of the path of the user's script
         save_code=False,
         disable_git=True,
         disable_code=True,

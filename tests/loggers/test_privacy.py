@@ -48,6 +48,7 @@ def test_a_credential_with_no_shape_is_hidden_by_its_place(text):
         "sk-learn-baseline-with-a-long-name",
         "ASIAN_ELEPHANTS_2024",
         "token: cls",
+        "model.pool_token=average_of_the_patches",
     ],
 )
 def test_an_ordinary_value_stays(value):
@@ -79,6 +80,7 @@ def test_a_plain_run_sends_only_numbers_and_settings(server, monkeypatch, detect
     assert_only_numbers_and_settings(server)
     (run,) = server.runs.values()
     assert (run["notes"], run["tags"]) == (f"see {HIDDEN} and {HIDDEN} at {COMMIT}", ["a", HIDDEN])
+    assert run["program"] == "runner"
 
 
 def test_an_older_run_continues_and_syncs_without_its_pictures(server):
