@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import formats, gpu, overheads, scaling, throughput
+from benchmarks import formats, gpu, overheads, readers, scaling, throughput
 from benchmarks.measuring import Setup, hardware
 
 CASES = {
@@ -26,7 +26,8 @@ CASES = {
     "memory": overheads.memory,
     "annotations": scaling.annotations,
     "indexing": scaling.indexing,
-    "yolo": formats.yolo,
+    "readers": readers.readers,
+    "large_sets": readers.large_sets,
     "shard_index": formats.shard_index,
     "shards": formats.shards,
     "long_run": scaling.long_run,

@@ -1,4 +1,4 @@
-"""Reading many label files, and images in shards."""
+"""Reading images in shards."""
 
 import io
 import os
@@ -21,31 +21,6 @@ _SAMPLES, _IN_A_SHARD = 1_300_000, 10_000
 def _tiny_image() -> bytes:
     Image.new("L", (8, 8)).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()
-
-
-def _read_yolo(root: Path, cache: Path) -> float:
-    os.environ["XDG_CACHE_HOME"] = str(cache)
-    return seconds(partial(components.yolo, str(root), None, "bbox"))
-
-
-def yolo(setup: Setup) -> Rows:
-    """Seven boxes an image."""
-    image, lines = _tiny_image(), "".join(f"{n} 0.{n + 2}12345 0.5 0.1 0.2\n" for n in range(7))
-    for count in (10_000, 100_000):
-        for folder, suffix, content in [("images", "png", image), ("labels", "txt", lines.encode())]:
-            (place := setup.scratch / f"{count}/{folder}").mkdir(parents=True)
-            for index in range(count):
-                (place / f"{index:07}.{suffix}").write_bytes(content)
-    small, large, again = (
-        [
-            isolated(partial(_read_yolo, setup.scratch / name, setup.scratch / f"cache{repeat}"))
-            for repeat in range(setup.repeats)
-        ]
-        for name in ("10000", "100000", "100000")
-    )
-    yield row("100,000 label files, s", large)
-    yield ratio("over 10,000", large, small)
-    yield ratio("a second start, over the first", again, large)
 
 
 def _write_tar(file: Path, samples: Iterable[tuple[str, bytes, str]]) -> None:

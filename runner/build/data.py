@@ -15,11 +15,11 @@ from runner.config.tree import Settings, get
 from runner.config.validate import validate
 from runner.data.advice import crowded_images, dark_images, long_images, small_boxes
 from runner.data.assembly import Data, Splitting, assemble
-from runner.data.listing import is_no_data
+from runner.data.listing import is_no_data, listing_once
 from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Sizes
 from runner.data.readers.own import as_source
-from runner.data.readers.recognition import packed_set, read_as_found
+from runner.data.readers.recognition import packed_set, read_as_found, refuse_rival_table
 from runner.data.splits import Source
 from runner.errors import Problem, RunError, UserError
 from runner.seeds import derive, seed_globals
@@ -56,7 +56,11 @@ def read_source(config: Config) -> Source:
         return _read(config.with_values({"data": keys}))
 
     has_named_files = any(get(config.settings, key) for key in DATA_PATHS if key.endswith("_annotations"))
-    return read_as_found(root, entry, read, may_hand_on=entry.is_general and not has_named_files)
+    with listing_once():
+        source = read_as_found(root, entry, read, may_hand_on=entry.is_general and not has_named_files)
+        if source.format == "image_folder" and "train" in source.splits and config.node("data")["labels"] is None:
+            refuse_rival_table(root, source, read)
+    return source
 
 
 def _read(config: Config) -> Source:

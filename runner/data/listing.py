@@ -66,6 +66,11 @@ def name_in(root: Path, file: Path) -> str:
     return (file.relative_to(root) if file.is_relative_to(root) else file.absolute()).as_posix()
 
 
+def path_of(root: Path, name: str) -> str:
+    """Undoes `name_in`. It returns text, because making a Path takes longer than reading a small file."""
+    return name if os.path.isabs(name) else f"{root}/{name}"
+
+
 @dataclass(frozen=True)
 class Contents:
     """What lies directly in a folder, without litter, in an order that does not depend on the file system."""
@@ -183,7 +188,7 @@ class Listing:
     def start_of(self, name: str, size: int = 2**14) -> bytes:
         """Returns a file's first bytes, to tell its format by. They lack NULs, so that words show in UTF-16 too."""
         try:
-            with open(os.path.join(self.folder, name), "rb") as stream:
+            with open(path_of(self.folder, name), "rb") as stream:
                 return stream.read(size).replace(b"\0", b"")
         except OSError:
             return b""

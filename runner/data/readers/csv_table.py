@@ -131,7 +131,10 @@ def _rows(text: str, separator: str, path: Path, strict: bool) -> Iterator[tuple
     elif separator == " ":  # file names and labels have spaces too, so the name's extension shows where it ends
         for number, line in enumerate(text.splitlines(), 1):
             match = _FILE_THEN_LABEL.fullmatch(line)
-            yield number, list(match.groups()) if match else line.split()
+            if match:
+                yield number, list(match.groups())
+            else:
+                yield number, [line] if is_image_name(line.strip()) else line.split()
     else:
         yield from _delimited(text, separator, path)
 

@@ -24,7 +24,10 @@ _IMAGES = re.compile(
     rf"(?i)(({_SPLIT})[\W_]?)?((jpeg)?images?|imgs?)([\W_]?({_SPLIT}))?[\W_]?\d*|.*images[\W_]part[\W_]?\d+"
 )
 _LAYOUT = re.compile(rf"(?i)segmentation(class|object)|obj_\w+_data|labels?|annotations?|({_SPLIT})(\d{{4}})?")
-_SERIES = re.compile(r"(?i)(clip|video|vid|seq|sequence|scene|batch|part|shard|patient|case|cam|camera|fold)[\W_]?\d+")
+_SERIES = re.compile(
+    r"(?i)(clip|video|vid|seq|sequence|scene|shot|rec|recording|session|batch|part|chunk|shard|folder|fold|patient|case|"
+    r"study|slide|site|cam|camera)[\W_]?\d+"
+)
 
 
 def image_folder(root: str) -> Source:

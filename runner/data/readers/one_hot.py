@@ -70,7 +70,7 @@ def _holds_marks(counts: Counter[str]) -> bool:
         cell: n for cell, n in counts.items() if not NOT_A_LABEL.fullmatch(cell) and cell.lower() not in ("na", "?")
     }
     total = sum(known.values())
-    numbers_the_rows = len(known) == total > 2
+    numbers_the_rows = len({cell if _mark(cell) is None else _mark(cell) for cell in known}) == total > 2
     return not numbers_the_rows and sum(n for cell, n in known.items() if _mark(cell) in (-1, 0, 1)) >= 0.6 * total > 0
 
 

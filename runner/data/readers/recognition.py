@@ -13,10 +13,11 @@ from runner.data.readers.split_finding import refuse_unread_training_images, spl
 from runner.data.readers.webdataset import is_shard
 from runner.data.splits import Source
 from runner.data.stores import DiskStore
-from runner.errors import Problem, UserError
+from runner.errors import Problem, UserError, some
 from runner.terminal import command
 
 _RECIPES = {"class": ("classification", "probe"), "objects": ("detection", "detect")}
+_MANY_FOLDERS = 10
 
 
 def packed_set(root: Path) -> Path | None:
@@ -52,7 +53,6 @@ def formats_at(root: Path) -> list[Entry]:
     return found
 
 
-@listing_once()
 def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source], may_hand_on: bool) -> Source:
     """Reads the data at the path that the user has `typed`, with that entry's reader or the one that fits.
 
@@ -77,6 +77,29 @@ def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source
         files = (store.file(index) for index in range(len(store)))
         refuse_unread_training_images(listing, (name_in(listing.folder, file) for file in files))
     return own
+
+
+def refuse_rival_table(typed: str, by_folder: Source, read: Callable[[Entry, Path], Source]) -> None:
+    """Refuses many folders as classes if a table sorts all their images into a few, since they may then be clips."""
+    folders, listing = by_folder.splits["train"].classes, Listing(opened(Path(typed)))
+    if len(folders) < _MANY_FOLDERS or not table.recognises(listing):
+        return
+    try:
+        by_table = read(_table_reader(), listing.root)
+    except UserError:
+        return
+    classes = next(iter(by_table.splits.values())).classes
+    listed, sorted_in = (sum(map(len, source.splits.values())) for source in (by_table, by_folder))
+    if listed >= 0.9 * sorted_in and 2 <= len(classes) <= len(folders) / 3 and not set(classes) & set(folders):
+        raise UserError(
+            f"The classes of {typed} could be its {len(folders):,} folders ({some(folders, 3)}) or the labels in "
+            f"{by_table.label_files[0]} ({some(classes, 3)}). Add data=csv for the table, or data.labels=single for "
+            "the folders."
+        )
+
+
+def _table_reader() -> Entry:
+    return next(entry for entry in ENTRIES.values() if entry.file == "csv")
 
 
 def _recognises(entry: Entry, listing: Listing) -> bool:
@@ -113,5 +136,5 @@ def _other_reader(
         fits = command(f"experiment={recipe}", f"data.root={typed}")
         raise UserError(f"{typed} holds {found[0].format}, for {task}. This command fits it:\n  {fits}")
     if entry.labels == "class" and table.could_be_meant(listing):
-        return next(one for one in ENTRIES.values() if one.file == "csv")
+        return _table_reader()
     return None

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
-from runner.data.listing import Listing, folded, stem_of
+from runner.data.listing import Listing, folded, path_of, stem_of
 from runner.data.readers.boxes import NO_LABELS, Labelled
 from runner.data.readers.finder import AmbiguousName, Finder
 from runner.data.readers.index_cache import remembered
@@ -83,7 +83,7 @@ class Sidecars:
         return image
 
     def paths(self, also: Iterable[str] = ()) -> list[str]:
-        return [name if os.path.isabs(name) else f"{self.root}/{name}" for name in (*self.labels, *also)]
+        return [path_of(self.root, name) for name in (*self.labels, *also)]
 
     def read(self, kind: object, read: Callable[[Labelled], None], also: Iterable[str] = ()) -> Labelled:
         """Returns what `read` fills in, from the cache if no label file and none of the files `also` has changed."""

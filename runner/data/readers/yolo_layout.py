@@ -1,6 +1,7 @@
 """Where a YOLO or Darknet set keeps its images and class names, whatever machine its paths were written on."""
 
 import os
+import posixpath
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import yaml
 
 from runner.config.source import MAX_CONFIG_BYTES, refuse_many_aliases
-from runner.data.listing import Listing, is_image_name, name_in, stem_of, unicode_forms, walk_files
+from runner.data.listing import Listing, is_image_name, name_in, path_of, stem_of, unicode_forms, walk_files
 from runner.data.readers.boxes import Labelled
 from runner.data.readers.finder import Finder
 from runner.data.readers.foreign_formats import files_with
@@ -31,7 +32,7 @@ class Layout:
     files: list[Path] = field(default_factory=list)  # the descriptions and lists that were read
 
     def path(self, name: str) -> str:
-        return os.path.join(self.root, name)
+        return path_of(self.root, name)
 
 
 def descriptions_in(listing: Listing) -> list[Path]:
@@ -112,7 +113,7 @@ def _follow(file: Path, layout: Layout, found: Labelled) -> None:
     _classes(settings, file, layout)
     home = settings.get("path") if isinstance(settings.get("path"), str) else ""
     elsewhere = [file.parent / os.path.expanduser(str(home).replace("\\", "/")), file.parent]
-    near = [*(base for base in elsewhere if Path(os.path.normpath(base)).is_relative_to(layout.root)), layout.root]
+    near = [*(base for base in elsewhere if _tidied(base).is_relative_to(layout.root)), layout.root]
     if home and (moved := _located(str(home), [file.parent, layout.root])):
         near.append(moved)
     paths = {
@@ -186,6 +187,10 @@ def _poses(settings: dict[str, Any], file: Path, layout: Layout) -> None:
         layout.twins = twins
 
 
+def _tidied(path: Path) -> Path:
+    return Path(posixpath.normpath(path.as_posix()))
+
+
 def _parts(written: str) -> list[str]:
     return [part for part in written.replace("\\", "/").split("/") if part not in ("", ".", "..")]
 
@@ -199,7 +204,7 @@ def _located(written: str, near: list[Path], far: list[Path] | None = None) -> P
     whole = [(base, os.path.expanduser(written.replace("\\", "/"))) for base in far or ()]
     ends = [(base, "/".join(parts[start:])) for start in range(max(1, len(parts))) for base in near]
     options = (base / spelling for base, end in [*ends, *whole] for spelling in unicode_forms(end))
-    return next((Path(os.path.normpath(place)) for place in options if os.path.exists(place)), None)
+    return next((_tidied(place) for place in options if os.path.exists(place)), None)
 
 
 def _add_images(split: str, place: Path, layout: Layout, far: list[Path], found: Labelled) -> None:
