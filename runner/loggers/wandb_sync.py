@@ -1,6 +1,7 @@
 """`sync`, which makes a run's copy on W&B whole from the local record."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from runner.config.secrets import redact
@@ -8,6 +9,7 @@ from runner.errors import RunError
 from runner.loggers import wandb_client
 from runner.loggers.wandb_identity import PLACE, Identity, identity_of, replacement_of
 from runner.loggers.wandb_upload import Upload, contents_of, lines_of, unsent_rows
+from runner.storage.authorship import Authorship
 from runner.storage.directory import RunDirectory
 
 _SECONDS_IN_ALL = 1800  # a large model may be on its way
@@ -48,7 +50,7 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
             "logger.wandb.project=NAME sends it elsewhere, and --force under a new id."
         ) from error
     if images:
-        if pictures := sorted(p for p in (directory.path / "pictures").glob("*.jpg") if not p.is_symlink()):
+        if pictures := _drawn_pictures(directory):
             upload.show(pictures)
         upload.show_mistakes()
     try:
@@ -60,6 +62,12 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
             f"W&B's copy of {directory.path} {lack}. Check that you may write there, and repeat the command."
         )
     return f"{action}: {upload.url}"
+
+
+def _drawn_pictures(directory: RunDirectory) -> list[Path]:
+    """Returns the pictures that the run drew, without any that the user has put beside them."""
+    files, training = sorted((directory.path / "pictures").glob("[0-9]_*.jpg")), Authorship("training")
+    return list(filter(training.is_ours, files)) or list(filter(training.predates_record, files))
 
 
 def _changed(identity: Identity, changes: Mapping[str, Any], job: str) -> Identity:

@@ -10,7 +10,7 @@ import yaml
 
 from runner.config.secrets import HIDDEN, redact
 from support import TINY, TINY_DETECTOR, Process, SavedRun, cli
-from support.data import PHOTOS, photo_folder
+from support.data import PHOTOS, photo_folder, picture
 
 RUN = Path("outputs/run")
 FILLER = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xYzC5eF7gH"  # made up; the tokens are joined here so that no scanner finds them
@@ -98,6 +98,17 @@ def test_an_older_run_continues_and_syncs_without_its_pictures(server):
     assert SavedRun(RUN).summary["status"] == "finished" and len(SavedRun(RUN).meta["resumes"]) == 1
     Process("sync", RUN, "--force").finish()
     assert_only_numbers_and_settings(server)
+
+
+def test_sync_sends_the_runs_own_pictures_alone(server):
+    Process(
+        *TINY_DETECTOR, "logger=wandb", "logger.wandb.images=true", "logger.wandb.mode=offline", "name=run"
+    ).finish()
+    drawn = [file.stem for file in sorted(RUN.glob("pictures/*.jpg"))]
+    picture(RUN / "pictures/1_holiday.jpg")
+    Process("sync", RUN).finish()
+    (run,) = server.runs.values()
+    assert drawn and run["summary"]["val/predictions"]["captions"] == drawn
 
 
 @pytest.mark.parametrize("sweep", [(), ("-m", "seed=0,1")])
