@@ -16,7 +16,7 @@ from runner.config.compose import Composer, resolve
 from runner.config.overrides import key_of, prepare
 from runner.config.released import completed
 from runner.config.schema import Config
-from runner.config.secrets import HIDDEN
+from runner.config.secrets import HIDDEN, is_label
 from runner.config.tree import Settings, flatten, get, put
 from runner.config.validate import validate
 from runner.errors import UserError, some
@@ -112,5 +112,5 @@ def require_secrets(settings: Settings, *groups: str) -> None:
 
 
 def refuse_hidden(keys: Sequence[str]) -> None:
-    if keys:
-        raise UserError(f"Credentials are never saved, so give these again as key=value: {some(keys)}.")
+    if needed := [key for key in keys if not is_label(key)]:
+        raise UserError(f"Credentials are never saved, so give these again as key=value: {some(needed)}.")

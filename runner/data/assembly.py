@@ -1,7 +1,8 @@
 """From what a reader found to the splits that a run uses."""
 
 import logging
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from runner.data.checks import damaged_images, identical_images, shared_groups, thin_classes
 from runner.data.copies import merged_keys, originals_of
 from runner.data.folds import with_fold_held_out
-from runner.data.splits import Source, Split
+from runner.data.splits import Source, Split, numbered
 from runner.data.subsets import fixed_subset, hold_out
 from runner.errors import Problem, UserError
 
@@ -68,6 +69,18 @@ class Data:
     def _classes_not_in_fold(self) -> int:
         train, val = self.splits["train"], self.splits["val"]
         return int(((train.class_counts() > 0) & (val.class_counts() == 0)).sum()) if train.label_kind else 0
+
+    def as_fingerprinted(self, recorded: dict[str, Any]) -> "Data":
+        """Returns the data with numbers for its classes' names, if that is how the `recorded` description knew it."""
+        if self.splits["train"].label_kind == "objects" and recorded.get("fingerprint") != self.fingerprints:
+            with suppress(UserError):
+                classes = numbered(recorded.get("classes", 0))
+                splits = {name: split.with_classes(classes, name) for name, split in self.splits.items()}
+                if (renamed := replace(self, classes=classes, splits=splits)).fingerprints == recorded.get(
+                    "fingerprint"
+                ):
+                    return renamed
+        return self
 
     def log_problems(self) -> None:
         for problem in self.problems:

@@ -186,9 +186,9 @@ class Listing:
         return alone if len(names) - len(alone) > 3 else names
 
     def start_of(self, name: str, size: int = 2**14) -> bytes:
-        """Returns a file's first bytes, to tell its format by. They lack NULs, so that words show in UTF-16 too."""
+        """Returns a file's first bytes, to tell its format by. They have no NULs or carriage returns."""
         try:
             with open(path_of(self.folder, name), "rb") as stream:
-                return stream.read(size).replace(b"\0", b"")
+                return stream.read(size).replace(b"\0", b"").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         except OSError:
             return b""

@@ -17,7 +17,7 @@ from runner.data.augmentation import transformed_objects
 from runner.data.cache import ImageCache
 from runner.data.images import read_image, size_mismatch, upright_size
 from runner.data.preprocessing import Prepared, Preprocessing, Sizes, View
-from runner.data.splits import Split, class_mapping, digest
+from runner.data.splits import Split, class_mapping, digest, numbered
 from runner.data.stores import DiskStore, Store, joined_stores
 from runner.errors import UserError
 from runner.packed import Names
@@ -94,8 +94,15 @@ class ObjectSplit(Split):
 
     def with_classes(self, classes: list[str], name: str) -> Self:
         truth = self.annotations
-        ids = dict(zip(truth.classes, truth.category_ids, strict=True))
-        labels = class_mapping(truth.classes, truth.labels, classes, name)[truth.labels]
+        own = truth.classes
+        if (
+            truth.category_ids == list(range(len(own)))
+            and classes == numbered(len(classes))
+            and set(own).isdisjoint(classes)
+        ):
+            own = numbered(len(own))  # the model was trained on YOLO labels before they had a list of names
+        ids = dict(zip(own, truth.category_ids, strict=True))
+        labels = class_mapping(own, truth.labels, classes, name)[truth.labels]
         return replace(
             self, annotations=replace(truth, classes=classes, labels=labels, category_ids=[ids.get(c) for c in classes])
         )

@@ -126,6 +126,11 @@ def sorted_classes(labels: Iterable[str]) -> list[str]:
     return sorted(set(labels), key=lambda name: (len(name) * name.isdecimal(), name))
 
 
+def numbered(count: int) -> list[str]:
+    """Returns the names of classes that have none."""
+    return list(map(str, range(count)))
+
+
 def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], name: str) -> np.ndarray:
     """For each of `own`, its index in `classes`. Refuses a class that is in use and not there."""
     index = {label: position for position, label in enumerate(classes)}

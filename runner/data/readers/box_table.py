@@ -52,7 +52,7 @@ def holds_boxes(file: Path) -> bool:
     start = Listing(file).start_of(file.name)
     if file.suffix.lower() == ".jsonl":
         return b'"bbox' in start
-    return any(box_columns(re.split(r"[,;\t|]", line)) for line in start.decode("latin-1").splitlines()[:30])
+    return any(box_columns(re.split(r"[,;\t|]", line)) for line in start.decode(errors="ignore").splitlines()[:30])
 
 
 def box_table(

@@ -104,7 +104,8 @@ def label_files(root: Path, given: dict[str, Path], iou_type: str, problems: lis
     by_split |= {split: [str(file)] for split, file in given.items()}
     chosen = one_file_a_split(by_split, root, "COCO files", "Choose with data.{split}_annotations=FILE.", problems)
     if not chosen:
-        others = f" These do not look like one: {some(candidates)}." if candidates else ""
+        passed_over = listing.ending_in(".json", ".xml", ".csv", ".tsv", ".jsonl", ".txt", ".yaml")
+        others = f" These are none of those: {some(passed_over)}." if passed_over else ""
         raise UserError(
             f"No COCO annotation file was found in {root}, and no YOLO, Pascal VOC or LabelMe files or table of boxes."
             f"{others} Name a COCO file with data.train_annotations=FILE."

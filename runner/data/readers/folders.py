@@ -30,6 +30,10 @@ _SERIES = re.compile(
 )
 
 
+class NoClassFolders(UserError):
+    """The data is not sorted into class folders at all, so its labels may be elsewhere."""
+
+
 def image_folder(root: str) -> Source:
     source = Source({})
     for name, folder in _split_folders(Path(root), source.problems).items():
@@ -69,7 +73,7 @@ def are_a_series(names: Collection[str]) -> bool:
 def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:
     if not root.is_dir():
         hint = " For a table of labels, add data=csv." if root.is_file() else ""
-        raise UserError(f"data.root={root} is not a folder.{hint}")
+        raise NoClassFolders(f"data.root={root} is not a folder.{hint}")
     # Unpacking an archive often leaves one folder inside another.
     while len(inner := _subfolders(root)) == 1 and not _loose_images(root) and not _loose_images(root / inner[0]):
         if inner[0].lower() in SPLIT_NAMES or not _subfolders(root / inner[0]) or (root / inner[0]).is_symlink():
@@ -122,15 +126,17 @@ def _read_split(folder: Path, problems: list[Problem]) -> PhotoSplit:
 
 def _without_classes(folder: Path, others: list[str]) -> UserError:
     if _has_images(folder):
-        return UserError(
+        return NoClassFolders(
             f"{folder} has images but no class folders. Sort them into one folder for each class, or list their labels "
             "and use data=csv."
         )
     if zips := [name for name in contents(folder).files if name.lower().endswith(".zip")]:
-        return UserError(f"{folder} holds no images, but {some(zips)}. Unpack them there, or give one as data.root.")
+        return NoClassFolders(
+            f"{folder} holds no images, but {some(zips)}. Unpack them there, or give one as data.root."
+        )
     if files := [*contents(folder).files, *others]:
-        return UserError(f"{folder} holds no images in a format that the runner reads, but {some(files, 3)}.")
-    return UserError(f"{folder} holds no images. It should hold one folder of images for each class.")
+        return NoClassFolders(f"{folder} holds no images in a format that the runner reads, but {some(files, 3)}.")
+    return NoClassFolders(f"{folder} holds no images. It should hold one folder of images for each class.")
 
 
 def _without_masks(folder: Path, by_class: dict[str, list[str]], problems: list[Problem]) -> dict[str, list[str]]:

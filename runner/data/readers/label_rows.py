@@ -21,11 +21,11 @@ from runner.data.readers.columns import (
     resolve_columns,
     stated_splits,
 )
-from runner.data.readers.csv_table import Table, previews
+from runner.data.readers.csv_table import MAX_TABLE_BYTES, Table, json_lines, previews
 from runner.data.readers.one_hot import class_columns, marked_classes, roboflows_classes
 from runner.data.readers.split_finding import SPLIT_NAMES
 from runner.errors import UserError, nearest, some
-from runner.text import class_name
+from runner.text import class_name, read_text
 
 Named = Mapping[str, str | None]  # the column that the user has named for each role
 _ROLES = ("file", "label", "split", "group")
@@ -133,6 +133,8 @@ def _layout(path: Path, named: Named, in_full: bool, label_follows_file: bool) -
     for table in tables:
         if not is_named and (columns := _columns_by_content(table, label_follows_file)):
             return _Layout(whole(table), columns, {})
+    if in_full and path.suffix.lower() == ".jsonl":
+        list(json_lines(read_text(path, MAX_TABLE_BYTES), path))  # this names a broken line
     raise NoColumns(_what_is_missing(path, tables, named))
 
 

@@ -10,6 +10,7 @@ from runner.data.readers import folders, table
 from runner.data.readers.archives import lone_archive, unpacked
 from runner.data.readers.foreign_formats import refuse_foreign_labels
 from runner.data.readers.split_finding import refuse_unread_training_images, split_named_in
+from runner.data.readers.table_finding import TABLES
 from runner.data.readers.webdataset import is_shard
 from runner.data.splits import Source
 from runner.data.stores import DiskStore
@@ -66,6 +67,8 @@ def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source
         own = error
     if listing.root.exists() and (isinstance(own, UserError) or _is_doubtful(own, entry)):
         found = formats_at(listing.root) if may_hand_on or not _recognises(entry, listing) else [entry]
+        if not found and entry.file == "image_folder" and type(own) is UserError:
+            raise own  # the folders are classes, and this says what is wrong with them
         if not found:
             refuse_foreign_labels(listing)
         if may_hand_on and (other := _other_reader(listing, typed, entry, own, found)):
@@ -135,6 +138,6 @@ def _other_reader(
         task, recipe = _RECIPES[str(found[0].labels)]
         fits = command(f"experiment={recipe}", f"data.root={typed}")
         raise UserError(f"{typed} holds {found[0].format}, for {task}. This command fits it:\n  {fits}")
-    if entry.labels == "class" and table.could_be_meant(listing):
-        return _table_reader()
+    if isinstance(own, folders.NoClassFolders) and listing.standalone(*TABLES):
+        return _table_reader()  # which says what the table lacks
     return None

@@ -72,11 +72,6 @@ def recognises(listing: Listing) -> bool:
     return any(not holds_boxes(listing.folder / name) for name in _with_labels(listing, {}))
 
 
-def could_be_meant(listing: Listing) -> bool:
-    """Returns whether a table lists images, so that reading it gives their labels or says which column it lacks."""
-    return bool(tables_in(listing, lists_images))
-
-
 def _with_labels(listing: Listing, named: Named) -> list[str]:
     """Text files are of so many kinds that they count only where there is no other table of labels."""
     fits = partial(has_labels, named=named)
