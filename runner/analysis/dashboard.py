@@ -14,6 +14,7 @@ from runner.analysis.comparison import compare_runs
 from runner.analysis.runs import Record, load_records
 from runner.analysis.tables import tables_of
 from runner.analysis.verdict import verdict_of
+from runner.config.secrets import redact
 from runner.errors import RunError, UserError
 from runner.loggers import wandb_client
 from runner.terminal import command
@@ -35,7 +36,7 @@ def save_dashboard(folder: Path) -> str:
         )
     wandb_client.require_server()
     (entity, project), _ = Counter((state["entity"], state["project"]) for state in uploaded).most_common(1)[0]
-    workspace = build_workspace(folder.name, entity, project, records, _verdict(folder))
+    workspace = build_workspace(redact(folder.name), entity, project, records, redact(_verdict(folder)))
     try:
         return workspace.save().url
     except Exception as error:

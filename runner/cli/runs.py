@@ -58,7 +58,7 @@ def _wandb_options(overrides: list[str]) -> dict[str, Any]:
     from runner.config.overrides import key_of, prepare
     from runner.config.validate import validate
 
-    names = ("entity", "project", "name", "group", "tags", "job_type", "log_model")
+    names = ("entity", "project", "name", "group", "tags", "job_type", "log_model", "images")
     lines, allowed = prepare(overrides, sweeping=False), {f"logger.wandb.{name}": name for name in names}
     if others := [key_of(line) for line in lines if key_of(line) not in allowed]:
         raise UserError(f"sync cannot change {others[0]}.{nearest(others[0], allowed)} It takes {', '.join(allowed)}.")

@@ -82,7 +82,7 @@ def chosen_before(requested: Settings, saved: Settings) -> Settings:
 
 
 def differences(old: Settings, new: Settings) -> list[Change]:
-    before, after = flatten(old), flatten(redact(new))
+    before, after = flatten(redact(old)), flatten(redact(new))
     return [
         Change(key, before.get(key), after.get(key))
         for key in dict.fromkeys([*before, *after])

@@ -24,7 +24,7 @@ from runner.jobs.job import Job, Membership, Outcome, is_rank
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.slurm import tasks_as_ranks
 from runner.jobs.start import run_job
-from runner.machine import available_cores
+from runner.machine import available_cores, exit_with_parent
 from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory
 from runner.storage.occupancy import require_room
@@ -166,6 +166,8 @@ class Dispatcher:
         launcher = Plugins.instance().instantiate_launcher(
             hydra_context=self.context, task_function=function, config=config
         )
+        if self._pooled:  # a worker that has no job yet must end with the sweep too
+            launcher.joblib |= {"initializer": exit_with_parent, "initargs": (os.getpid(),)}  # type: ignore[attr-defined]
         overrides = [
             [
                 *point.overrides,
