@@ -150,11 +150,12 @@ def test_compare_refuses_a_run_that_changed_its_data_in_mid_run():
         runner.compare("outputs")
 
 
-def test_compare_refuses_folds_that_were_dealt_from_other_labels():
-    photo_folder("whole", [("", 4)])
+@pytest.mark.parametrize("splits", [[("train", 4)], [("train", 3), ("val", 1)]])
+def test_compare_refuses_folds_that_were_dealt_from_other_labels(splits):
+    photo_folder("whole", splits)
     folds = (*PROJECT, "data.root=whole", "data.folds=2")
     train("data.fold=0", base=folds, name="a")
-    Path("whole/red/0.jpg").rename("whole/blue/was-red.jpg")
+    mend_a_label("whole")
     train("data.fold=1", base=folds, name="b")
     with pytest.raises(Unlike):
         runner.compare("outputs")
