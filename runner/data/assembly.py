@@ -152,7 +152,11 @@ def assemble(
         problems += [
             Problem("warning" if skip_unreadable else "error", f"{reason}{hint}") for reason in damaged.values()
         ]
-    problems += thin_classes(splits) + identical_images(splits) + shared_groups(splits)
+    problems += (
+        thin_classes(splits, "val" in source.splits and not options.folds)
+        + identical_images(splits)
+        + shared_groups(splits)
+    )
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None

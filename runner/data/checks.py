@@ -63,7 +63,7 @@ def shared_groups(splits: dict[str, Split]) -> list[Problem]:
     return problems
 
 
-def thin_classes(splits: dict[str, Split]) -> list[Problem]:
+def thin_classes(splits: dict[str, Split], has_own_validation: bool) -> list[Problem]:
     problems = [
         Problem("error", f"The {name} split has no samples.") for name, split in splits.items() if not len(split)
     ]
@@ -83,7 +83,7 @@ def thin_classes(splits: dict[str, Split]) -> list[Problem]:
                 f"Classification needs two classes or more, but the data has only {classes[0]!r}. Check data.root.",
             )
         ]
-    if "val" in counts and not ((counts["train"] > 0) & (counts["val"] > 0)).any():
+    if has_own_validation and "val" in counts and not ((counts["train"] > 0) & (counts["val"] > 0)).any():
         message = (
             f"No class of the val split ({some(list(classes[counts['val'] > 0]))}) has a sample in training "
             f"({some(list(classes[counts['train'] > 0]))}), so nothing that is scored can be learned. Name the classes "

@@ -20,6 +20,7 @@ _RECORD_FILES = (
     "summary.json",
     "metrics.jsonl",
     "jackknife.json",
+    "ingredients.json",
     "divergence.json",
     "trained-images.bin",
     "train.log",

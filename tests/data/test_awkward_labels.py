@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 from runner.data.assembly import Splitting, assemble
 from runner.errors import RunError, UserError
-from support import cli, refused, train
+from support import TINY_DETECTOR, assert_same_weights, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_files
 from support.labels import boxes_of, read, said, write_tar
 
@@ -156,6 +156,7 @@ def test_measurements_in_shards_are_no_classes():
         ("train/images/{}.jpg", "train/labels/{}"),
         ("photos/{}.jpg", "ground_truth/{}_mask"),
         ("JPEGImages/{}.jpg", "outlines/{}"),
+        ("train/{}.jpg", "train/{}_mask"),
     ],
 )
 def test_a_folder_of_masks_is_no_class(photograph, of_it):
@@ -163,6 +164,20 @@ def test_a_folder_of_masks_is_no_class(photograph, of_it):
         picture(SET / photograph.format(number), seed=number)
         mask(SET / of_it.format(number))
     assert "segmentation" in refused("data.root=set", "logger=none")
+
+
+def test_splits_with_folders_of_masks_beside_them_are_no_classes():
+    for split in ("train", "val"):
+        picture(SET / f"{split}/{split}.png")
+        mask(SET / f"{split}annot/{split}")
+    assert "segmentation" in refused("data.root=set", "logger=none")
+
+
+def test_a_foreign_file_is_named_beside_class_folders_and_beside_stray_labels():
+    write_files({photo_folder("folders") / "annotations.xml": "<annotations><meta/></annotations>"})
+    assert "CVAT" in said(read("folders", detecting=False))
+    with pytest.raises(UserError, match="Keras"):
+        read(made({"a.txt": "9 .5 .5 .2 .2", "classes.txt": "cat", "_annotations.txt": "b.jpg 1,2,30,40,0"}))
 
 
 def test_a_column_of_masks_is_no_class():
@@ -212,6 +227,22 @@ def test_faces_with_and_without_masks_are_classes():
 def test_a_format_that_is_not_read_is_named(name, content, kind, detecting):
     with pytest.raises(UserError, match=f"{name} is .*{kind}"):
         read(made({name: content}, ["images/a.jpg", "images/b.jpg"]), detecting=detecting)
+
+
+def test_a_fault_of_class_folders_is_not_put_down_to_a_file_beside_them():
+    photo_folder(SET, [("train", 1), ("val", 1), ("valid", 1)])
+    with pytest.raises(UserError, match="both val/ and valid/"):
+        read(made({"notes.xlsx": "x", "sizes.csv": "a,b\n1,2\n"}, []), detecting=False)
+
+
+def test_a_broken_line_of_json_is_named():
+    with pytest.raises(UserError, match="line 1 is not valid JSON"):
+        read(made({"metadata.jsonl": '{"file_name": "a.jpg", "label": "cat",}'}), detecting=False)
+
+
+def test_a_table_of_boxes_may_end_its_lines_in_carriage_returns():
+    made({"a.csv": "\ufeffxmin,ymin,xmax,ymax,file,label\r1,2,30,40,a.jpg,cat\r"}, ["a.jpg"])
+    assert boxes_of(read(SET)) == {"train": {"a.jpg": [("cat", 1, 2, 29, 38)]}}
 
 
 def test_a_foreign_file_beside_a_known_one_is_no_obstacle():
@@ -314,6 +345,20 @@ def test_a_stored_run_keeps_the_split_that_parts_roboflows_copies():
     config.write_text(config.read_text().replace("  group_copies: false\n", ""))
     cli("resume", "outputs/run")
     assert train("init_from=outputs/run", base=command, name="next").meta["data"] == old != new
+
+
+def test_a_run_that_knew_its_classes_by_number_goes_on_once_they_have_names():
+    made({f"{name}.txt": "0 .5 .5 .2 .2\n1 .3 .3 .2 .2" for name in "abc"})
+    command = (
+        *(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_"))),
+        "data=yolo",
+    )
+    command += ("data.root=set", "data.batch_size=1")
+    unbroken = train(base=command, name="unbroken")
+    train("trainer.stop_after_steps=1", base=command)
+    Path("set/classes.txt").write_text("cat\ndog\n")
+    assert_same_weights(train(base=command).weights, unbroken.weights)
+    assert "already" in train(base=command).text and cli("eval", "outputs/run", "--json").json["metrics"]
 
 
 def copies():

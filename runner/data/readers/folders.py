@@ -10,7 +10,7 @@ import numpy as np
 from runner.data.listing import Listing, contents, folded, is_image_name, stem_of, walk_files
 from runner.data.photos import PhotoSplit
 from runner.data.readers.class_names import near_twin_notes
-from runner.data.readers.masks import masks_among
+from runner.data.readers.masks import masks_among, segmentation_refusal
 from runner.data.readers.split_finding import SPLIT_NAMES, split_folders
 from runner.data.readers.table import listed_split
 from runner.data.splits import Source
@@ -144,6 +144,7 @@ def _without_masks(folder: Path, by_class: dict[str, list[str]], problems: list[
     masks = masks_among(folder, [file for images in by_class.values() for file in images])
     known = set(masks)
     of_masks = [name for name, images in by_class.items() if len(known.intersection(images)) > 0.7 * len(images)]
+    of_masks += [name for name in by_class if name.lower() == "masks" and not known.isdisjoint(by_class[name])]
     for photographs in filter(_IMAGES.fullmatch, by_class):  # images/ beside depth/ or sketches/, with the same names
         stems = {folded(stem_of(image)) for image in by_class[photographs]}
         for name in by_class:
@@ -151,11 +152,7 @@ def _without_masks(folder: Path, by_class: dict[str, list[str]], problems: list[
             if not _IMAGES.fullmatch(name) and shared > len(by_class[name]) / 2:
                 of_masks.append(name)
     if of_masks:
-        raise UserError(
-            f"{folder / of_masks[0]} holds masks of the images beside it, such as {by_class[of_masks[0]][0]}, so this "
-            "seems to be a set for semantic segmentation, and its folders are no classes. The runner does not train on "
-            "masks as pictures. To find objects, export the labels as COCO or YOLO polygons and use experiment=detect."
-        )
+        raise segmentation_refusal(folder / by_class[of_masks[0]][0])
     if masks:
         message = f"{len(masks):,} image(s) in {folder} are masks of the others, and are left out: {some(masks)}."
         problems.append(Problem("warning", message))

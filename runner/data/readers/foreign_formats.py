@@ -1,11 +1,10 @@
 """Names the label formats that the runner does not read, and says what to export in their place."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from runner.data.listing import Listing
-from runner.errors import UserError
 
 _IMAGE = rb"\.(?i:jpe?g|png|bmp|tiff?|webp)"
 _NUMBER = rb"-?\d+(\.\d+)?"
@@ -19,6 +18,7 @@ class ForeignFormat:
     endings: tuple[str, ...]
     marks: tuple[bytes, ...]  # patterns that are all in the file's start
     advice: str
+    is_for_one_image: bool = False  # whether the file must have an image's name, since numbers alone tell too little
 
 
 _LABEL_STUDIO = "In Label Studio, export boxes as COCO or YOLO, and choices as CSV."
@@ -82,10 +82,13 @@ _FORMATS = [
         (".txt",),
         (rb"\A\w[^\n]{0,40}?(?=[^\n]* [1-9]\d)( " + _NUMBER + rb"){4}\s*?(\n|\Z)",),
         "YOLO's lines hold a class's number and fractions of the image's size. Export the labels as YOLO or COCO.",
+        is_for_one_image=True,
     ),
     ForeignFormat("TFRecord", (".tfrecord", ".tfrecords", ".record"), (), "Export it as COCO or as class folders."),
     ForeignFormat("a workbook", (".xlsx", ".xls", ".ods", ".numbers"), (), "Save its sheet as CSV."),
-    ForeignFormat("MATLAB's format", (".mat",), (), f"Write its boxes out as COCO. {_TO_CSV}"),
+    ForeignFormat(
+        "MATLAB's format", (".mat",), (), f"If it holds boxes or outlines, write them out as COCO. {_TO_CSV}"
+    ),
 ]
 _LABELME_FLAGS = ForeignFormat(
     "LabelMe's flags",
@@ -109,9 +112,11 @@ def files_with(listing: Listing, names: list[str], mark: bytes, size: int = 2**1
             yield name
 
 
-def refuse_foreign_labels(listing: Listing) -> None:
-    """Refuses the data if it has such a file. Call it only when no reader has found labels."""
+def foreign_labels(listing: Listing, names: Iterable[str] | None = None) -> str | None:
+    """Returns a message about the first file, of all or of those `names`, that is in such a format."""
     endings = dict.fromkeys(ending for kind in _FORMATS for ending in kind.endings)
-    for name in listing.ending_in(*endings):
-        if kind := foreign_format_of(name, listing.start_of(name)):
-            raise UserError(f"{listing.folder / name} is {kind.name}, which the runner does not read. {kind.advice}")
+    for name in listing.ending_in(*endings) if names is None else names:
+        kind = foreign_format_of(name, listing.start_of(name))
+        if kind and (not kind.is_for_one_image or listing.is_named_after_an_image(name)):
+            return f"{listing.folder / name} is {kind.name}, which the runner does not read. {kind.advice}"
+    return None

@@ -179,5 +179,6 @@ def _what_is_missing(path: Path, tables: list[Table], named: Named) -> str:
         if name and name not in first
     ]
     return f"{path} has no header that names a file column and a label column. It starts with: {some(first, 10)}. " + (
-        " ".join(absent) or "Name them file and label, or add data=csv and set data.file_column and data.label_column."
+        " ".join(absent)
+        or "Name them file and label, or give their names to data=csv as data.file_column and data.label_column."
     )

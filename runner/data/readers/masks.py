@@ -9,24 +9,25 @@ import numpy as np
 from runner.data.images import UnreadableImage, read_image
 from runner.data.listing import folded, stem_of
 from runner.data.readers.index_cache import remembered
+from runner.errors import UserError
 from runner.machine import in_threads
 
 _WORD = (
-    r"masks?|labels?|labelids|annotations?|gt|ground[\W_]?truths?|trimaps?|"
+    r"masks?|labels?|labelids|annot(ation)?s?|gt|ground[\W_]?truths?|trimaps?|"
     r"seg(mentation|map)?s?|segmentation(class|object)"
 )
-_MASK_FOLDER = re.compile(rf"(.*[\W_])?({_WORD})([\W_].*)?")
+_MASK_FOLDER = re.compile(rf"(.*[\W_]|train|valid|val|test)?({_WORD})([\W_].*)?")
 _MASK_FILE = re.compile(rf"(.+?)[\W_]({_WORD})([\W_]?\d)?|({_WORD})[\W_](.+)")
 _PHOTO_WORD = re.compile(r"^(image|img)[\W_]|[\W_](image|img|sat|rgb)$")
 _LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm", ".pbm")
 
 
-def masks_among(root: Path, images: Sequence[str]) -> list[str]:
-    """Returns the images that are named after another and look like its mask.
+def masks_among(root: Path, images: Sequence[str], most: int | None = None) -> list[str]:
+    """Returns the images that are named after another and look like its mask, among the `most` first suspects.
 
     Names alone do not tell, since mask/1.jpg and no_mask/1.jpg are faces of two classes.
     """
-    pairs = _suspects(images)
+    pairs = _suspects(images)[:most]
     if not pairs:
         return []
 
@@ -36,8 +37,16 @@ def masks_among(root: Path, images: Sequence[str]) -> list[str]:
     def look() -> list[bool]:
         return list(in_threads(is_mask, range(len(pairs))))
 
-    found = remembered(("masks", str(root)), (root / name for pair in pairs for name in pair), look)
+    found = remembered(("masks", str(root), most), (root / name for pair in pairs for name in pair), look)
     return [mask for (mask, _), is_one in zip(pairs, found, strict=True) if is_one]
+
+
+def segmentation_refusal(mask: Path) -> UserError:
+    return UserError(
+        f"{mask} is a mask of another image, so this seems to be a set for semantic segmentation, and the runner does "
+        "not train on masks as pictures. To find objects, export the labels as COCO or YOLO polygons and use "
+        "experiment=detect."
+    )
 
 
 def _suspects(images: Sequence[str]) -> list[tuple[str, str]]:

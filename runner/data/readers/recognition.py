@@ -8,7 +8,8 @@ from runner.config.catalog import ENTRIES, Entry
 from runner.data.listing import Listing, contents, listing_once, name_in
 from runner.data.readers import folders, table
 from runner.data.readers.archives import lone_archive, unpacked
-from runner.data.readers.foreign_formats import refuse_foreign_labels
+from runner.data.readers.foreign_formats import foreign_labels
+from runner.data.readers.masks import masks_among, segmentation_refusal
 from runner.data.readers.split_finding import refuse_unread_training_images, split_named_in
 from runner.data.readers.table_finding import TABLES
 from runner.data.readers.webdataset import is_shard
@@ -70,12 +71,19 @@ def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source
         if not found and entry.file == "image_folder" and type(own) is UserError:
             raise own  # the folders are classes, and this says what is wrong with them
         if not found:
-            refuse_foreign_labels(listing)
+            _refuse_what_is_not_read(listing)
         if may_hand_on and (other := _other_reader(listing, typed, entry, own, found)):
-            own = read(other, listing.root)
+            try:
+                own = read(other, listing.root)
+            except UserError as error:  # a few stray files may be all that this reader has recognised
+                if foreign := foreign_labels(listing):
+                    raise UserError(f"{error}\n{foreign}") from error
+                raise
             own.problems.insert(0, Problem("info", f"Read {typed} as {other.format} (data={other.file})."))
     if isinstance(own, UserError):
         raise own
+    if own.format == "image_folder" and (foreign := foreign_labels(listing, listing.standalone(".xml", ".json"))):
+        own.problems.append(Problem("warning", f"The classes are the folders. {foreign}"))
     if list(own.splits) == ["train"] and isinstance(store := own.splits["train"].store, DiskStore):
         files = (store.file(index) for index in range(len(store)))
         refuse_unread_training_images(listing, (name_in(listing.folder, file) for file in files))
@@ -99,6 +107,13 @@ def refuse_rival_table(typed: str, by_folder: Source, read: Callable[[Entry, Pat
             f"{by_table.label_files[0]} ({some(classes, 3)}). Add data=csv for the table, or data.labels=single for "
             "the folders."
         )
+
+
+def _refuse_what_is_not_read(listing: Listing) -> None:
+    if foreign := foreign_labels(listing):
+        raise UserError(foreign)
+    if masks := masks_among(listing.folder, listing.images, most=20):
+        raise segmentation_refusal(listing.folder / masks[0])
 
 
 def _table_reader() -> Entry:
@@ -134,7 +149,7 @@ def _other_reader(
         return None  # with no table that says otherwise, they are the classes
     if found:
         if found[0].is_general and found[0].labels == "class":
-            refuse_foreign_labels(listing)
+            _refuse_what_is_not_read(listing)
         task, recipe = _RECIPES[str(found[0].labels)]
         fits = command(f"experiment={recipe}", f"data.root={typed}")
         raise UserError(f"{typed} holds {found[0].format}, for {task}. This command fits it:\n  {fits}")

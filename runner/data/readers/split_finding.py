@@ -116,9 +116,9 @@ def split_folders(root: Path, inside: Mapping[str, Collection[str]], problems: l
     """
     named = _named_as_splits(inside)
     others = [name for name in inside if name not in named]
-    # "train" is also a vehicle: among other folders, one is a split only if it holds class folders.
+    # "train" is also a vehicle: among other folders, a lone one is a split only if it holds class folders.
     with_classes = [name for name in named if inside[name]]
-    if not with_classes and (others or not named):
+    if not with_classes and (not named or (others and len(set(named.values())) < 2)):
         return {}
     if others and len(named) == 1:
         raise UserError(

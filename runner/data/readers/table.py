@@ -46,7 +46,7 @@ def label_table(
                 raise UserError(f"{table} has a box in each row. Use data=box_table or experiment=detect.") from None
             if split != "test" or len(tables) == 1:
                 raise
-            problems.append(Problem("warning", f"{table} has no file and label columns, so it is not scored."))
+            problems.append(Problem("warning", f"{table} has no labels, so it is not scored."))
     if labels != "single" and (boxes := next(filter(holds_boxes, map(listing.folder.joinpath, read)), None)):
         message = (
             f"{boxes} has a box in each row. To find the objects, use data=box_table or experiment=detect. To classify "
