@@ -16,7 +16,7 @@ from runner.terminal import command, shell_path
 # These say how images are presented, so they cannot account for other images or labels.
 _TRAINING_KEYS = ("batch_size", "eval_batch_size", "augment", "flip", "transforms", "crop_padding", "scale_range")
 _SIZE_KEYS = ("image_size", "max_size", "eval_size", "eval_crop", "resize", "min_crop_area", "shrink", "channels")
-_SPLITTING_KEYS = ("val_fraction", "split_by", "folds", "fold", "eval_subset")
+_SPLITTING_KEYS = ("val_fraction", "split_by", "group_copies", "folds", "fold", "eval_subset")
 
 
 class Unlike(UserError):
@@ -28,7 +28,7 @@ def require_same_data(records: Sequence[Record]) -> None:
     # Each part of the data, and the keys that cannot change it.
     parts: list[tuple[Callable[[Record], object], Collection[str]]] = [
         (lambda record: record.ingredients.data.splits, ()),
-        (lambda record: record.ingredients.data.labels, ()),
+        (lambda record: record.ingredients.data.closer, ()),
         (_training_data, ["eval_subset"]),
         (lambda record: record.ingredients.data.splits.get("test"), _SPLITTING_KEYS),
         (lambda record: get(record.meta, "data.unsplit"), _SPLITTING_KEYS),

@@ -79,7 +79,8 @@ def _comparable(records: Sequence[Record]) -> list[Record]:
             }
         if fingerprint := get(record.meta, "data.fingerprint"):  # the same splits, however they were reached
             twin = first_with.setdefault(str(fingerprint), record)
-            settings |= {key: twin.settings.get(key) for key in (*DATA_PATHS, "data.split_by") if key in settings}
+            ways = (*DATA_PATHS, "data.split_by", "data.group_copies", "data.drop_repeats")
+            settings |= {key: twin.settings.get(key) for key in ways if key in settings}
         for sources in record.ingredients.accepted[:1]:  # So are the same weights, wherever they lay.
             for key, digest in sources.weights.items():
                 settings[key] = weights_at.setdefault((key, digest), record.settings.get(key))

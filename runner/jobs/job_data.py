@@ -2,6 +2,7 @@
 
 import logging
 import os
+from typing import Any
 
 from runner import build
 from runner.config.catalog import entry_of
@@ -9,8 +10,9 @@ from runner.config.changes import DATA_PATHS
 from runner.config.schema import Config
 from runner.config.tree import get
 from runner.data.assembly import Data
-from runner.data.own_labels import label_digests
+from runner.data.closer_digests import closer_digests
 from runner.errors import UserError
+from runner.storage.directory import RunDirectory
 from runner.storage.ingredients import Fingerprints
 
 log = logging.getLogger(__name__)
@@ -31,22 +33,22 @@ def read_data(config: Config, invocation: str | None) -> Data:
 
 
 def fingerprints_of(data: Data) -> Fingerprints:
-    return Fingerprints(data.fingerprints, label_digests(data.splits))
+    return Fingerprints(data.fingerprints, closer_digests(data.splits))
 
 
-def todays_fingerprints(config: Config, invocation: str | None) -> Fingerprints | None:
+def todays_fingerprints(config: Config, invocation: str | None, run: RunDirectory) -> Fingerprints | None:
     """Returns None if the data is out of reach. A result can then be shown, since nothing can be trained beside it."""
     if invocation is None:
-        return _read_fingerprints(config, None)
+        return _read_fingerprints(config, None, run.meta().get("data", {}))
     key = invocation + build.data_identity(config)
     if key not in _fingerprints:
-        _fingerprints[key] = _read_fingerprints(config, invocation)
+        _fingerprints[key] = _read_fingerprints(config, invocation, {})
     return _fingerprints[key]
 
 
-def _read_fingerprints(config: Config, invocation: str | None) -> Fingerprints | None:
+def _read_fingerprints(config: Config, invocation: str | None, recorded: dict[str, Any]) -> Fingerprints | None:
     try:
-        return fingerprints_of(read_data(config, invocation))
+        return fingerprints_of(read_data(config, invocation).as_fingerprinted(recorded))
     except (UserError, FileNotFoundError) as error:
         places = [place for key in DATA_PATHS if (place := get(config.settings, key))]
         if places and all(map(os.path.exists, places)):

@@ -32,7 +32,7 @@ _NOTABLE_JUMP = 1.2
 
 
 def review_of(job: Job, config: Config, run: RunDirectory) -> Review:
-    return staleness.review(run, config.settings, job.cwd, todays_fingerprints(config, job.invocation))
+    return staleness.review(run, config.settings, job.cwd, todays_fingerprints(config, job.invocation, run))
 
 
 def _stale(run: RunDirectory, found: Review, can_be_allowed: bool) -> UserError:
@@ -61,6 +61,8 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
     earlier = None if checkpoint else build.earlier_run(start.config)
     config = start.config if start.resuming else build.settle_start(start.config, earlier)
     data = read_data(config, job.invocation)
+    if checkpoint:
+        data = data.as_fingerprinted(checkpoint["data"])
     data.raise_errors()
     data.log_problems()
     for problem in build.advice_on(config, data) if world.leads and not checkpoint else ():

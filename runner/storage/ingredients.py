@@ -28,14 +28,14 @@ class Fingerprints:
     """Digests of a run's data, by the split's name."""
 
     splits: dict[str, str] = field(default_factory=dict)
-    labels: dict[str, str] = field(default_factory=dict)  # only for the user's own datasets
+    closer: dict[str, str] = field(default_factory=dict)  # of what those only sample
 
     def differences(self, other: "Fingerprints") -> list[str]:
         splits = differing(self.splits, other.splits, {*self.splits, *other.splits})
-        return sorted({*splits, *differing(self.labels, other.labels)})
+        return sorted({*splits, *differing(self.closer, other.closer)})
 
     def of(self, split: str) -> str | None:
-        return self.splits[split] + self.labels.get(split, "") if split in self.splits else None
+        return self.splits[split] + self.closer.get(split, "") if split in self.splits else None
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def _parsed(saved: dict[str, Any], file: Path) -> Ingredients:
             Sources(dict(one["weights"]), dict(one["code"])) for one in [saved["made_with"], *saved["allowed"]]
         )
         folders = list(map(str, saved["import_folders"]))
-        data = Fingerprints(dict(saved["data"]["splits"]), dict(saved["data"]["labels"]))
+        data = Fingerprints(dict(saved["data"]["splits"]), dict(saved["data"]["closer"]))
         return Ingredients(data, made_with, allowed, list(saved["earlier_data"]), folders)
     except (KeyError, TypeError, ValueError) as error:
         raise Damaged(f"{file} is damaged ({error!r}).") from error

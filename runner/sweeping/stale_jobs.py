@@ -113,7 +113,7 @@ class _Reviewer:
         if not self._trust and not _reader_code(config) <= self._typed_code:
             log.warning(f"The data of {run.path.name} is not checked, because its own reader needs `resume --trust`.")
             return None
-        return todays_fingerprints(config, self._invocation)
+        return todays_fingerprints(config, self._invocation, run)
 
 
 def _reader_code(config: Config) -> set[str]:

@@ -174,7 +174,7 @@ def test_splits_with_folders_of_masks_beside_them_are_no_classes():
 
 
 def test_a_foreign_file_is_named_beside_class_folders_and_beside_stray_labels():
-    write_files({photo_folder("folders") / "annotations.xml": "<annotations><meta/></annotations>"})
+    write_files({photo_folder("folders") / "annotations.xml": "<annotations><meta></meta></annotations>"})
     assert "CVAT" in said(read("folders", detecting=False))
     with pytest.raises(UserError, match="Keras"):
         read(made({"a.txt": "9 .5 .5 .2 .2", "classes.txt": "cat", "_annotations.txt": "b.jpg 1,2,30,40,0"}))

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from runner.storage.weight_files import weight_digests
 from support import SavedRun, assert_same_run, cli, refused, train
-from support.data import write_files
+from support.data import PHOTOS, write_files
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("project")
@@ -152,3 +153,15 @@ def test_a_damaged_record_costs_neither_the_run_nor_the_check_of_its_data():
     (RUN / "ingredients.json").write_text('{"format_version": 1, "data": 3}')
     cli("resume", RUN)
     assert SavedRun(RUN).read("ingredients.json")["data"]["splits"] == SavedRun(RUN).meta["data"]["fingerprint"]
+
+
+def test_an_image_that_is_edited_and_keeps_its_size_is_a_change(monkeypatch):
+    monkeypatch.setattr("runner.data.stores._HASHED_FILES", 1)  # as in a set that is too large to hash in full
+    for number in range(8):
+        Path(f"set/{number % 2}").mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), number).save(f"set/{number % 2}/{number}.bmp")
+    shutil.copytree("set", "all/train")
+    shutil.copytree("set", "all/val")
+    train("data.root=all", base=PHOTOS)
+    Image.new("L", (8, 8), 99).save("all/train/1/5.bmp")
+    assert "data fingerprint (train)" in refused(*PHOTOS, "data.root=all", "name=run")
