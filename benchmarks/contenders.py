@@ -19,7 +19,7 @@ from torchvision.transforms import functional as TF
 
 import runner
 from runner import components
-from runner.config import shipped
+from runner.config import builtin
 from runner.machine import reusing_memory
 
 
@@ -39,7 +39,7 @@ class Work:
             return models.get_model(self.model, num_classes=self.classes)
         if self.model == "own_cnn":
             return own_cnn(self.classes, self.shape[0])
-        options = {key: value for key, value in shipped.option("model", self.model).items() if key != "_target_"}
+        options = {key: value for key, value in builtin.option("model", self.model).items() if key != "_target_"}
         given = {"input_shape": self.shape} if self.model == "mlp" else {"in_channels": self.shape[0]}
         return getattr(components, self.model)(num_classes=self.classes, **given, **options)
 
@@ -266,7 +266,7 @@ def torchvision_loop(work: Work, root: Path, workers: int) -> float:
         ["train_annotations", "val_annotations", "test_annotations", "images", "keypoint_sigmas"]
     )
     split: Any = components.coco(str(root), iou_type="bbox", **unset).splits["train"]
-    options = {key: value for key, value in shipped.option("model", work.model).items() if key != "_target_"}
+    options = {key: value for key, value in builtin.option("model", work.model).items() if key != "_target_"}
     model: Any = components.backbone_detector(num_classes=len(split.classes), num_keypoints=0, **options).to(device())
     del model.transform.resize
     model.transform.min_size, model.transform.max_size = (work.shape[1],), work.shape[1] * 5 // 3

@@ -9,10 +9,10 @@ from pathlib import Path
 from benchmarks import label_sets
 from benchmarks.label_sets import Sample, Writer, generated
 from benchmarks.measuring import Rows, Setup, isolated, ratio, row, seconds
-from runner.build.data import read_source
 from runner.config.compose import Composer
 from runner.jobs.single import make_job
 from runner.machine import resident_mb
+from runner.setup.data import read_source
 
 
 def _start(root: Path, cache: Path, detecting: bool) -> tuple[float, float, dict[str, dict[str, int]]]:

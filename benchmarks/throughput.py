@@ -149,7 +149,7 @@ def detector(setup: Setup) -> Rows:
 
 def _without_test_split(setup: Setup) -> float:
     """Scoring it would take longer than the steps that are timed."""
-    from runner.data.readers.coco import label_files
+    from runner.formats.boxes.coco import label_files
 
     assert setup.coco
     files = label_files(setup.coco, {}, "bbox", [])
@@ -190,7 +190,7 @@ def _timm_loading(folder: Path, workers: int) -> tuple[float, ...]:
 
 
 def runner_experiment(folder: Path, workers: int) -> Any:
-    from runner import build
+    from runner import setup as building
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
     from runner.jobs.single import make_job
@@ -201,7 +201,7 @@ def runner_experiment(folder: Path, workers: int) -> Any:
         sweeping=False,
     )
     config = make_job(composer := Composer(), composer.compose(overrides), []).config
-    return build.build_experiment(config, build.load_data(config), Placement(contenders.device()))
+    return building.build_experiment(config, building.load_data(config), Placement(contenders.device()))
 
 
 def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:

@@ -10,9 +10,9 @@ from functools import cache, partial
 
 import numpy as np
 
-from runner.analysis.rounds import Decision, Finding, Rule, judge
-from runner.analysis.statistics import Sample, group_effects
 from runner.coco.subsets import ClassMatches, average_precisions
+from runner.stats.rounds import Decision, Finding, Rule, judge
+from runner.stats.statistics import Sample, group_effects
 from runner.training.jackknife import group_numbers
 
 LOOKS = (5, 10, 20)

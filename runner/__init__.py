@@ -11,8 +11,8 @@ from runner.version import VERSION
 
 if TYPE_CHECKING:
     from runner.api import Run, Verdict, compare, load, sweep, train
-    from runner.data.samplers import Sampler
     from runner.errors import RunError, UserError
+    from runner.loading.samplers import Sampler
     from runner.loggers.interface import Logger
     from runner.tasks.task import Task
 

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     import torch
     from torch import nn
 
-    from runner.analysis.comparison import Comparison
     from runner.inference.load import Trained
+    from runner.reports.comparison import Comparison
 
 PathLike = str | os.PathLike[str]
 
@@ -135,7 +135,7 @@ class Verdict:
     @cached_property
     def document(self) -> dict[str, Any]:
         """What `runner compare --json` prints."""
-        from runner.analysis.document import as_document
+        from runner.reports.document import as_document
 
         return json.loads(json.dumps(strict_json(as_document(self._comparison))))
 
@@ -160,7 +160,7 @@ class Verdict:
         return f"Verdict({str(self)!r})"
 
     def _repr_html_(self) -> str:
-        from runner.analysis.report import tables_as_html
+        from runner.reports.report import tables_as_html
 
         return tables_as_html(self._comparison)
 
@@ -232,8 +232,8 @@ def compare(
     overwrite: bool = False,
 ) -> Verdict:
     """Compares the runs in these folders. The keywords are the options of `runner compare`."""
-    from runner.analysis.comparison import Question
     from runner.jobs.comparing import Exports, compare_and_export
+    from runner.reports.comparison import Question
 
     if not directories or not all(isinstance(one, str | os.PathLike | Run) for one in directories):
         raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")

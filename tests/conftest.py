@@ -43,8 +43,9 @@ pytest.register_assert_rewrite("support")
 
 
 QUICK = (
-    *("analysis/*", "coco/*", "tasks/*", "config/test_job_configs.py", "inference/test_predict.py"),
-    *(f"data/test_{name}.py" for name in ("folders", "images", "loading", "objects", "samplers", "table", "tensors")),
+    *("reports/*", "stats/*", "coco/*", "tasks/*", "config/test_job_configs.py", "inference/test_predict.py"),
+    *(f"data/test_{name}.py" for name in ("images", "objects", "tensors")),
+    *("formats/test_folders.py", "formats/test_table.py", "loading/test_loading.py", "loading/test_samplers.py"),
     *(f"training/test_{name}.py" for name in ("divergence", "groups_and_schedules", "loop", "precision")),
     *(f"tests/test_{name}.py" for name in ("arithmetic", "clock", "private_names", "text")),
     *("models/test_own_models.py", "storage/test_released_formats.py"),

@@ -17,7 +17,7 @@ import yaml
 import runner
 from runner import components
 from runner.cli.commands import parsers
-from runner.config import shipped
+from runner.config import builtin
 from runner.training import loop
 from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
 from support.data import COLOURS, photo_folder, picture, tagged, write_files
@@ -37,11 +37,11 @@ def test_the_layers_hold():
 def test_a_relative_import_upwards_and_a_circle_break_them():
     shutil.copytree(ROOT / "runner", "runner")
     shutil.copy(ROOT / "pyproject.toml", ".")
-    for file, line in [("data/order.py", "from ..cli import main"), ("jobs/job.py", "from . import session")]:
+    for file, line in [("loading/order.py", "from ..cli import main"), ("jobs/job.py", "from . import session")]:
         with Path("runner", file).open("a") as source:
             print(line, file=source)
     text = lint_imports(".").stdout
-    assert "runner.data.order -> runner.cli.main" in text and "folders BROKEN" in text
+    assert "runner.loading.order -> runner.cli.main" in text and "folders BROKEN" in text
 
 
 def test_at_most_five_frames_lie_between_run_py_and_the_loop(monkeypatch):
@@ -53,13 +53,13 @@ def test_at_most_five_frames_lie_between_run_py_and_the_loop(monkeypatch):
 
 
 def public_surface():
-    lines = {f"key {key}" for key in shipped.known_keys()}
-    for file in shipped.SWEEPS.iterdir():
+    lines = {f"key {key}" for key in builtin.known_keys()}
+    for file in builtin.SWEEPS.iterdir():
         content = yaml.safe_load(file.read_text())
         lines |= {f"key {name}.{key}" for name in ("tune", "decide") for key in content.get(name, ())}
     lines |= {
         f"option {file.parent.name}={file.stem}"
-        for file in [*shipped.CONF.glob("*/[!_]*.yaml"), *shipped.SWEEPS.iterdir()]
+        for file in [*builtin.CONF.glob("*/[!_]*.yaml"), *builtin.SWEEPS.iterdir()]
     }
     for name, parser in parsers().items():
         lines |= {

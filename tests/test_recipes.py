@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 from runner.config.compose import Composer, resolve
-from runner.data import workers
+from runner.loading import workers
 from runner.training import hardware
 from support import ROOT, cli, train
 from support.data import coco_document, photo_folder, write_coco

@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
-from runner.analysis import tables
-from runner.analysis.comparison import Question
-from runner.analysis.document import as_document
 from runner.jobs.comparing import Exports, compare_and_export
+from runner.reports import tables
+from runner.reports.comparison import Question
+from runner.reports.document import as_document
 from runner.terminal import say, shell_path
 
 

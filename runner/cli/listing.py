@@ -6,11 +6,11 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from runner.analysis.comparison import compare_runs
-from runner.analysis.runs import Record, load_records
-from runner.analysis.scores import choose_measure
 from runner.config.overrides import key_of
 from runner.errors import UserError
+from runner.reports.comparison import compare_runs
+from runner.reports.runs import Record, load_records
+from runner.reports.scores import choose_measure
 from runner.status import ENDED, Status
 from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
 from runner.terminal import figure, say, shell_path

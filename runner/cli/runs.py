@@ -28,7 +28,7 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
 
 
 def dashboard(args: argparse.Namespace) -> tuple[int, Any]:
-    from runner.analysis.dashboard import save_dashboard
+    from runner.reports.dashboard import save_dashboard
 
     say(f"Saved the workspace: {save_dashboard(args.directory)}")
     return 0, None

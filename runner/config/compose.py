@@ -17,7 +17,7 @@ from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from runner import extras
-from runner.config import catalog, shipped
+from runner.config import builtin, catalog
 from runner.config.hydra_internals import new_hydra
 from runner.config.overrides import key_of
 from runner.config.sections import GLOBAL_GROUPS, no_package_line, unknown_key
@@ -43,7 +43,7 @@ class Composer:
         Plugins.instance().register(FolderSource)
         if absent := [folder for folder in self.config_dirs if not folder.is_dir()]:
             raise UserError(f"The config folder {absent[0]} does not exist.")
-        places = [*(("command-line", folder) for folder in self.config_dirs), ("main", shipped.CONF)]
+        places = [*(("command-line", folder) for folder in self.config_dirs), ("main", builtin.CONF)]
         self.hydra = new_hydra([(provider, f"runner://{folder}") for provider, folder in places])
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
@@ -88,7 +88,7 @@ class Composer:
                 return no_package_line(package)
             group = key.partition(".")[0]
             chosen = [o.partition("=")[2] for o in overrides if key_of(o) == group]
-            if chosen and group in shipped.GROUPS and chosen[-1] not in shipped.options(group):
+            if chosen and group in builtin.GROUPS and chosen[-1] not in builtin.options(group):
                 return UserError(
                     f"{group}={chosen[-1]} has no key {key}. If its _target_ takes that argument, write +{key}=..."
                 )
@@ -99,8 +99,8 @@ class Composer:
 
 def _may_be_known(key: str, settings: Settings) -> bool:
     group, _, rest = key.partition(".")
-    is_own = group in shipped.COMPONENT_GROUPS and not (rest and catalog.entry_of(group, settings[group]))
-    return is_own or group == "logger" or key.endswith("_target_") or under(key, *shipped.known_keys())
+    is_own = group in builtin.COMPONENT_GROUPS and not (rest and catalog.entry_of(group, settings[group]))
+    return is_own or group == "logger" or key.endswith("_target_") or under(key, *builtin.known_keys())
 
 
 def _references(composed: DictConfig) -> Iterator[str]:

@@ -11,9 +11,9 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from runner.config import rules
+from runner.config.builtin import OPEN_MAPPINGS, known_keys
 from runner.config.catalog import keys_with
 from runner.config.keys import Spelling
-from runner.config.shipped import OPEN_MAPPINGS, known_keys
 from runner.config.tree import flatten, under
 from runner.errors import UserError
 

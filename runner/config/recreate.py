@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from runner.config import shipped
+from runner.config import builtin
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, chosen_options, resolve
 from runner.config.keys import UNSET
@@ -31,7 +31,7 @@ def overrides_for(saved: Settings, choices: Mapping[str, str], typed: Sequence[s
     A group that is typed anew brings its own values, and the options that it chooses for other groups.
     """
     changed = {key_of(line) for line in typed}
-    options = _deliberate({g: o for g, o in choices.items() if g in (*shipped.GROUPS, "experiment")}, composer)
+    options = _deliberate({g: o for g, o in choices.items() if g in (*builtin.GROUPS, "experiment")}, composer)
     plain = flatten(resolve(composer.compose(_lines(options))))
     dropped = [
         *_NOT_CARRIED,

@@ -6,7 +6,7 @@ A key that a saved config lacks takes its `released` value, or else its default.
 
 from collections.abc import Collection
 
-from runner.config import catalog, shipped
+from runner.config import builtin, catalog
 from runner.config.keys import UNSET
 from runner.config.schema import Config
 from runner.config.sections import defaults_for, fillers
@@ -61,19 +61,19 @@ def _former_values(raw: Settings, typed: Collection[str]) -> dict[str, Settings]
             found[name] = {name: key.released}
     model = catalog.entry_of("model", _section(raw, "model"))
     if model and model.released_file:
-        filled = flatten(shipped.option("model", model.released_file), "model.")
+        filled = flatten(builtin.option("model", model.released_file), "model.")
         found[_MODEL_FILES] = {name: value for name, value in filled.items() if get(raw, name, UNSET) is UNSET}
     return found
 
 
 def _defaults(settings: Settings) -> Settings:
     """Today's defaults for the keys of these settings' components."""
-    defaults = shipped.root()
-    for group in (*shipped.COMPONENT_GROUPS, "scheduler", "trainer"):
+    defaults = builtin.root()
+    for group in (*builtin.COMPONENT_GROUPS, "scheduler", "trainer"):
         if found := defaults_for(group, _section(settings, group)):
             defaults[group] = found if group != "optimizer" else {n: found[n] for n in fillers(group, found)}
     if "data" not in defaults and "_target_" in _section(settings, "data") and _section(settings, "task"):
-        defaults["data"] = shipped.defaults_of(catalog.reader_of(settings))
+        defaults["data"] = builtin.defaults_of(catalog.reader_of(settings))
     return defaults
 
 

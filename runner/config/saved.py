@@ -10,7 +10,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config import catalog, shipped
+from runner.config import builtin, catalog
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, resolve
 from runner.config.overrides import key_of, prepare
@@ -76,14 +76,14 @@ def reopen(
         require_trust(foreign, origin)
     settings = completed(copy.deepcopy(saved))
     for key in ONE_TIME:
-        put(settings, key, get({**shipped.root(), "trainer": shipped.option("trainer", "default")}, key))
+        put(settings, key, get({**builtin.root(), "trainer": builtin.option("trainer", "default")}, key))
     prepared = prepare(overrides, sweeping=False)
-    choices = [override for override in prepared if key_of(override) in shipped.GROUPS]
+    choices = [override for override in prepared if key_of(override) in builtin.GROUPS]
     if choices:
         fresh = resolve(Composer(config_dirs).compose(choices))
         for group in map(key_of, choices):
             if group == "trainer":  # its options are presets, so only what they set over the default is taken
-                plain = flatten(shipped.option("trainer", "default"))
+                plain = flatten(builtin.option("trainer", "default"))
                 for key, value in flatten(fresh[group]).items():
                     if value != plain.get(key) or key == "amp":
                         put(settings[group], key, value)

@@ -9,8 +9,8 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSou
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config.builtin import CONF, SWEEPS
 from runner.config.hydra_internals import file_header
-from runner.config.shipped import CONF, SWEEPS
 from runner.errors import UserError
 from runner.text import read_text
 

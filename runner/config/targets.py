@@ -47,7 +47,7 @@ def accepts(node: Settings, key: str, argument: str) -> bool:
     return argument in _parameters(locate(node, key))
 
 
-def shipped_parent(node: Settings, key: str) -> catalog.Entry | None:
+def builtin_parent(node: Settings, key: str) -> catalog.Entry | None:
     """The entry of the node's own class, or of the shipped class that it inherits from."""
     if entry := catalog.entry_of(key.partition(".")[0], node):
         return entry
@@ -98,7 +98,7 @@ def takes_over(node: Settings, group: str, name: str) -> bool:
 
 def _without_dormant(node: Settings, key: str) -> Settings:
     """A later version's key, at the value that does nothing, came from the defaults and not from the user."""
-    if catalog.entry_of(key.partition(".")[0], node) or not (key == "data" or shipped_parent(node, key)):
+    if catalog.entry_of(key.partition(".")[0], node) or not (key == "data" or builtin_parent(node, key)):
         return node
     later = {name: found.released for name in node if (found := catalog.KEYS.get(f"{key}.{name}"))}
     required = required_arguments(node, key)

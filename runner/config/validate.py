@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from runner import extras
-from runner.config import catalog, shipped, targets
+from runner.config import builtin, catalog, targets
 from runner.config.catalog import Entry
 from runner.config.catalog.entry import rank_count
-from runner.config.idle import idle_keys
+from runner.config.ineffective_keys import ineffective_keys
 from runner.config.keys import UNSET, Key
 from runner.config.schema import SHARED_KEYS, Config
 from runner.config.sections import fill_sections
@@ -38,8 +38,8 @@ def validate(raw: Settings, typed: Collection[str] = (), settle_subclass: bool =
     if settings["trainer"]["clip"]["mode"] == "auto":  # no task has asked for clipping
         settings["trainer"]["clip"]["mode"] = "none"
     config = Config.of(settings)
-    idle = idle_keys(config, entries)
-    return config, warnings + [f"{key} has no effect {why}." for key, why in idle.items() if key in typed]
+    ineffective = ineffective_keys(config, entries)
+    return config, warnings + [f"{key} has no effect {why}." for key, why in ineffective.items() if key in typed]
 
 
 def _stand_ins(settings: Settings, settle_subclass: bool) -> list[Entry]:
@@ -50,9 +50,9 @@ def _stand_ins(settings: Settings, settle_subclass: bool) -> list[Entry]:
         ours = {name: key for name, key in reader.keys.items() if not targets.takes_over(data, "data", name)}
         found.append(replace(reader, keys=ours))
     task = settings["task"]
-    if settle_subclass and not catalog.entry_of("task", task) and (parent := targets.shipped_parent(task, "task")):
+    if settle_subclass and not catalog.entry_of("task", task) and (parent := targets.builtin_parent(task, "task")):
         required = targets.required_arguments(task, "task")
-        task |= {key: value for key, value in shipped.defaults_of(parent).items() if key in required} | task
+        task |= {key: value for key, value in builtin.defaults_of(parent).items() if key in required} | task
         found.append(
             replace(
                 parent,
@@ -122,5 +122,5 @@ def _check_fit(entries: dict[str, Entry]) -> None:
 
 def _options_for(group: str, labels: str | None) -> list[str]:
     return [
-        name for name, found in shipped.options(group).items() if catalog.ENTRIES[found["_target_"]].labels == labels
+        name for name, found in builtin.options(group).items() if catalog.ENTRIES[found["_target_"]].labels == labels
     ]

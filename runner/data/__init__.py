@@ -1,1 +1,1 @@
-"""Readers, image decoding, augmentation, samplers and loading."""
+"""Splits of images and labels: holding out, checking, decoding and augmenting them."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from runner import build
+from runner import setup
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
 from runner.config.tree import get
@@ -66,10 +66,10 @@ def calibrated(trained: Trained) -> Trained:
 
 
 def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> Evaluation:
-    build.require_fit(trained.task, split)
+    setup.require_fit(trained.task, split)
     predictions = []
     preprocessing = _preprocessing(trained, split)
-    build.require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
+    setup.require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
     with trained.running(split, preprocessing, cached=True) as batches, progress_bar(len(batches)) as bar:
         for predicted in predictions_of(trained.model, trained.task, batches, trained.precision, trained.place.world):
             predictions.append(predicted)
@@ -84,11 +84,11 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     require_secrets(config.settings, "data")
     elsewhere = any(get(config.settings, key) != get(trained.checkpoint["config"], key) for key in DATA_PATHS)
     try:
-        source = build.read_source(config)
+        source = setup.read_source(config)
     except UserError as error:
         hint = "" if elsewhere or not config.data.root else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
-    options = build.data_options(Splitting, config)
+    options = setup.data_options(Splitting, config)
 
     if elsewhere and list(source.splits) == ["train"]:
         # Other data with no splits is scored whole, unless it is the training data in a new place.
@@ -114,7 +114,7 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
             "comparable with the recorded one."
         )
-    build.past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
+    setup.past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
     if data.splits[split_name].details().get("keypoints") != trained.checkpoint["class_details"].get("keypoints"):
         raise UserError(
             f"This data's keypoints are not the model's: {trained.checkpoint['class_details'].get('keypoints')}."
@@ -133,5 +133,5 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
         )
     log.warning("The image size differs from training, so the score is not comparable with the recorded one.")
     return replace(
-        split.preprocessing(build.data_options(Sizes, trained.config)), channels=recorded.channels
+        split.preprocessing(setup.data_options(Sizes, trained.config)), channels=recorded.channels
     ).normalised_like(recorded)

@@ -22,8 +22,8 @@ from runner.inference.load import Trained
 from runner.inference.onnx_file import finished, joined, network
 from runner.inference.onnx_steps import preparing
 from runner.storage.outputs import require_writable
+from runner.tasks.builtin import require_shipped
 from runner.tasks.exported import Exported
-from runner.tasks.shipped import require_shipped
 
 log = logging.getLogger(__name__)
 

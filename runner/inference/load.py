@@ -11,9 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from runner import build
-from runner.build.sources import read_among
-from runner.config import shipped
+from runner import setup
+from runner.config import builtin
 from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of, prepare
@@ -21,17 +20,18 @@ from runner.config.saved import foreign_code, reopen, require_secrets, require_t
 from runner.config.schema import Config
 from runner.config.targets import allow_saved_imports
 from runner.config.tree import Settings, get, put, under
-from runner.data.loading import EvalBatches
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
+from runner.loading.batches import EvalBatches
 from runner.machine import available_cores
 from runner.metrics import of_split
 from runner.models.probe import Probe
+from runner.setup.sources import read_among
 from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint
 from runner.storage.directory import RunDirectory
 from runner.storage.outputs import Outputs
-from runner.tasks.shipped import ShippedTask
+from runner.tasks.builtin import BuiltinTask
 from runner.tasks.task import Task
 from runner.training import hardware
 from runner.training.hardware import Placement
@@ -80,7 +80,7 @@ class Trained:
     @property
     def uncalibrated(self) -> list[str]:
         """The validation scores that the task needs and the checkpoint lacks, as those of version 0.1.0 do."""
-        needed = self.task.calibration if isinstance(self.task, ShippedTask) else ()
+        needed = self.task.calibration if isinstance(self.task, BuiltinTask) else ()
         return [name for name in needed if name not in _validation_scores(self.checkpoint)]
 
     def context(self, **options: Any) -> dict[str, Any]:
@@ -105,17 +105,17 @@ class Trained:
         """
         threads = min(self.config.trainer.threads or 1, available_cores())
         with (
-            build.build_switches(self.config, threads, training=False).applied(),
-            closing(build.build_workers(self.config, self.place, len(split))) as workers,
+            setup.build_torch_flags(self.config, threads, training=False).applied(),
+            closing(setup.build_workers(self.config, self.place, len(split))) as workers,
         ):
-            batches = build.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
-            if cached and isinstance(self.model, Probe) and split.label_kind and build.takes_features(self.task):
+            batches = setup.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
+            if cached and isinstance(self.model, Probe) and split.label_kind and setup.takes_features(self.task):
                 definition = self.checkpoint.get("definition")
-                maker = build.FeatureMaker(
+                maker = setup.FeatureMaker(
                     self.config, self.model, preprocessing, definition, self.task, self.place, workers
                 )
                 (features,) = maker.of({"uncached": split}).values()
-                batches.loader = build.feature_loader(split, features, self.place.device)
+                batches.loader = setup.feature_loader(split, features, self.place.device)
             yield batches
 
 
@@ -157,10 +157,10 @@ def open_trained(
     require_secrets(config.settings, "model", "task")
 
     device = hardware.choose_device(config.trainer.device)
-    config = build.with_recorded_layout(config, checkpoint, device)
-    model = build.trained_model(config, checkpoint, file)
-    build.place_model(config, model, device)
-    task = build.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
+    config = setup.with_recorded_layout(config, checkpoint, device)
+    model = setup.trained_model(config, checkpoint, file)
+    setup.place_model(config, model, device)
+    task = setup.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
     resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
     resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
     return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized, trust)
@@ -168,7 +168,7 @@ def open_trained(
 
 def _for_inference(saved: Settings) -> Settings:
     """Without the components that only training uses, so that they need neither trust nor their libraries."""
-    unused = {"optimizer": shipped.option("optimizer", "sgd"), "sampler": shipped.option("sampler", "epoch")}
+    unused = {"optimizer": builtin.option("optimizer", "sgd"), "sampler": builtin.option("sampler", "epoch")}
     settings: Settings = copy.deepcopy(saved | unused | {"logger": {}})
     if get(settings, "data.transforms") and entry_of("data", settings["data"]):
         settings["data"]["transforms"] = []

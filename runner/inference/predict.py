@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from runner import build
+from runner import setup
 from runner.data.assembly import Splitting
 from runner.data.checks import damaged_images
 from runner.data.images import UnreadableImage, read_image
@@ -20,8 +20,8 @@ from runner.errors import RunError, UserError
 from runner.inference.load import Trained
 from runner.inference.writing import Prediction, file_of_results
 from runner.storage.outputs import require_writable
+from runner.tasks.builtin import require_shipped
 from runner.tasks.review import as_jpeg
-from runner.tasks.shipped import require_shipped
 from runner.text import file_stem
 from runner.training.display import progress_bar
 from runner.training.evaluation import predictions_of
@@ -72,7 +72,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     if options.draw:
         outputs.check(options.draw / name for name in pictures)
     context = trained.context(min_score=options.min_score)
-    store.white = build.data_options(Splitting, trained.config).pixel_max
+    store.white = setup.data_options(Splitting, trained.config).pixel_max
     damaged = _damaged(store, options.skip_unreadable)
     readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store
     log.info(f"Predicting on {len(readable):,} image(s).")

@@ -12,20 +12,20 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from runner.analysis.charts import COLOURS, Chart, inline_svg
-from runner.analysis.report import PAGES
-from runner.analysis.statistics import interval_over_images
 from runner.data.features import Features
 from runner.errors import UserError
 from runner.inference.evaluate import Evaluation
 from runner.inference.held_out import held_out_predictions
 from runner.metrics import Metrics, is_finite, natural_mode
+from runner.reports.charts import COLOURS, Chart, inline_svg
+from runner.reports.report import PAGES
+from runner.stats.statistics import interval_over_images
 from runner.storage.checkpoints import home_of
 from runner.storage.directory import RunDirectory
 from runner.storage.files import csv_bytes
 from runner.storage.outputs import Outputs
+from runner.tasks.builtin import BuiltinTask, review_by
 from runner.tasks.review import Plot, Review, as_jpeg
-from runner.tasks.shipped import ShippedTask, review_by
 from runner.tasks.task import Task
 from runner.terminal import figure
 from runner.text import printable
@@ -38,7 +38,7 @@ _CLASSES, _POINTS, _TEXT = 200, 400, 160
 
 def report_names(task: Task) -> list[str]:
     """Returns the files that are known before the scoring. A task of the user's own may add others."""
-    if isinstance(task, ShippedTask):
+    if isinstance(task, BuiltinTask):
         return ["report.html", "predictions.csv", "per_class.csv", *task.report_names]
     return ["report.html"]
 

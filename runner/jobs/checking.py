@@ -9,16 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runner import build
-from runner.build.sources import read_among
+from runner import setup
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.advice import unequal_classes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
-from runner.jobs.sheets import draw_sheets, sheets_in
+from runner.jobs.contact_sheets import draw_sheets, sheets_in
 from runner.machine import available_cores
-from runner.models.earlier import EarlierRun
+from runner.models.init_from import InitialRun
+from runner.setup.sources import read_among
 from runner.storage.outputs import Outputs
 from runner.terminal import collected_log
 from runner.text import file_stem
@@ -71,26 +71,26 @@ class Checker:
 
     def _check(self, config: Config, label: str) -> None:
         with self.noting(f"{label}: " if label else ""):
-            earlier = build.earlier_run(config)
-            config = build.settle_start(config, earlier)
-            key = build.data_identity(config)
+            earlier = setup.initial_run(config)
+            config = setup.settle_start(config, earlier)
+            key = setup.data_identity(config)
             if key not in self._data:
                 self._data[key] = None
                 self._data[key] = self._check_data(config)
             if data := self._data[key]:
                 if earlier:
-                    build.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
-                for problem in [*build.advice_on(config, data), *unequal_classes(data, config.settings)]:
+                    setup.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
+                for problem in [*setup.advice_on(config, data), *unequal_classes(data, config.settings)]:
                     self.note(problem.level, problem.message)
                 self._try_step(config, data, earlier, self._folders.get(label))
 
     def _check_data(self, config: Config) -> Data | None:
-        source = build.read_source(config)
+        source = setup.read_source(config)
         first = not self.report["splits"]
         if first:
             self.report["classes"] = next((split.classes for split in source.splits.values()), [])
             self.report |= {"splits": source.counts, "format": source.format}
-        data = assemble(source, build.data_options(Splitting, config), thorough=True)
+        data = assemble(source, setup.data_options(Splitting, config), thorough=True)
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
@@ -102,7 +102,7 @@ class Checker:
                     )
         return None if any(problem.level == "error" for problem in data.problems) else data
 
-    def _try_step(self, config: Config, data: Data, earlier: EarlierRun | None, draw: Path | None) -> None:
+    def _try_step(self, config: Config, data: Data, earlier: InitialRun | None, draw: Path | None) -> None:
         trainer = config.trainer
         # One process takes every rank's share in turn, so that a micro-batch has its real size.
         alone = config.with_values(
@@ -110,10 +110,10 @@ class Checker:
         )
         for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
-        with build.build_switches(
+        with setup.build_torch_flags(
             config, trainer.threads or hardware.choose_threads(available_cores()), False
         ).applied():
-            experiment = build.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
+            experiment = setup.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
             if draw:  # a sweep's arms may augment differently
                 sheets = {draw / name: content for name, content in draw_sheets(experiment).items()}
                 self._outputs.write(sheets, durable=False)

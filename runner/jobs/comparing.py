@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from runner.analysis.comparison import Comparison, Question, compare_runs
-from runner.analysis.document import as_csv
-from runner.analysis.latex import as_latex
-from runner.analysis.runs import load_records
 from runner.errors import UserError
+from runner.reports.comparison import Comparison, Question, compare_runs
+from runner.reports.document import as_csv
+from runner.reports.latex import as_latex
+from runner.reports.runs import load_records
 from runner.storage.authorship import real_place
 from runner.storage.outputs import Outputs, require_writable
 
@@ -57,12 +57,12 @@ def compare_and_export(folders: Sequence[Path], question: Question, exports: Exp
 
     contents: dict[Path, bytes] = {}
     if exports.figures:
-        from runner.analysis.charts import figure_files  # matplotlib takes a while to import
+        from runner.reports.charts import figure_files  # matplotlib takes a while to import
 
         contents |= {exports.figures / name: content for name, content in figure_files(comparison).items()}
     figures = list(contents)
     if exports.html:
-        from runner.analysis.report import report_page
+        from runner.reports.report import report_page
 
         contents[exports.html] = report_page(comparison, folders[0].name)
     if exports.csv:
@@ -74,6 +74,6 @@ def compare_and_export(folders: Sequence[Path], question: Question, exports: Exp
 
 
 def _read_by(runs: Sequence[Path], files: Sequence[Path]) -> list[Path]:
-    from runner.build.sources import read_among  # It imports torch, which only an existing file makes necessary.
+    from runner.setup.sources import read_among  # It imports torch, which only an existing file makes necessary.
 
     return read_among(files, runs=runs)

@@ -4,7 +4,7 @@ import logging
 import os
 from typing import Any
 
-from runner import build
+from runner import setup
 from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
 from runner.config.schema import Config
@@ -24,11 +24,11 @@ _fingerprints: dict[str, Fingerprints | None] = {}
 def read_data(config: Config, invocation: str | None) -> Data:
     entry = entry_of("data", config.node("data"))
     if invocation is None or not (entry and entry.shareable):
-        return build.load_data(config)
-    key = invocation + build.data_identity(config)
+        return setup.load_data(config)
+    key = invocation + setup.data_identity(config)
     if key not in _last_read:
         _last_read.clear()
-        _last_read[key] = build.load_data(config)
+        _last_read[key] = setup.load_data(config)
     return _last_read[key]
 
 
@@ -40,7 +40,7 @@ def todays_fingerprints(config: Config, invocation: str | None, run: RunDirector
     """Returns None if the data is out of reach. A result can then be shown, since nothing can be trained beside it."""
     if invocation is None:
         return _read_fingerprints(config, None, run.meta().get("data", {}))
-    key = invocation + build.data_identity(config)
+    key = invocation + setup.data_identity(config)
     if key not in _fingerprints:
         _fingerprints[key] = _read_fingerprints(config, invocation, {})
     return _fingerprints[key]

@@ -3,8 +3,7 @@
 import logging
 from dataclasses import replace
 
-from runner import build
-from runner.build import Experiment
+from runner import setup
 from runner.config.catalog import entry_of, keys_in, keys_with
 from runner.config.changes import DATA_PATHS, Change, differences
 from runner.config.keys import Role
@@ -17,6 +16,7 @@ from runner.jobs.job import Job, Outcome
 from runner.jobs.job_data import fingerprints_of, read_data, todays_fingerprints
 from runner.jobs.resume_rules import Start, refusal
 from runner.jobs.staleness import Review
+from runner.setup import Experiment
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoint, Checkpoints
 from runner.storage.directory import RunDirectory
@@ -58,14 +58,14 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
 def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple[Experiment, list[Change]]:
     world, changes, files = place.world, list(start.changes), Checkpoints(run.path)
     checkpoint = world.lead(lambda: files.latest(run.summary())) if start.resuming else None
-    earlier = None if checkpoint else build.earlier_run(start.config)
-    config = start.config if start.resuming else build.settle_start(start.config, earlier)
+    earlier = None if checkpoint else setup.initial_run(start.config)
+    config = start.config if start.resuming else setup.settle_start(start.config, earlier)
     data = read_data(config, job.invocation)
     if checkpoint:
         data = data.as_fingerprinted(checkpoint["data"])
     data.raise_errors()
     data.log_problems()
-    for problem in build.advice_on(config, data) if world.leads and not checkpoint else ():
+    for problem in setup.advice_on(config, data) if world.leads and not checkpoint else ():
         log.warning(problem.message)
     fingerprints, found = fingerprints_of(data), None
     if checkpoint:
@@ -80,7 +80,7 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
             f"{run.path} was trained on other classes ({some(checkpoint['classes'])}). Use another name with "
             f"init_from={run.path}."
         )
-    experiment = build.build_experiment(config, data, place, earlier, checkpoint)
+    experiment = setup.build_experiment(config, data, place, earlier, checkpoint)
     if checkpoint and checkpoint["step"] > experiment.state.clock.total_steps:
         raise UserError(
             f"{run.path} has taken {checkpoint['step']} steps, so its schedule cannot shrink to "
@@ -95,14 +95,14 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
         )
     past = None
     if checkpoint:
-        past = build.past_training(config, checkpoint, run.path)
+        past = setup.past_training(config, checkpoint, run.path)
     elif earlier:
-        past = build.past_training(config, earlier.checkpoint, earlier.folder)
+        past = setup.past_training(config, earlier.checkpoint, earlier.folder)
     if past:
         past.warn_of_overlap(data)
     if start.resuming:
         _restore(experiment, run, files, checkpoint, changes)
-    experiment = build.with_features(experiment, place)  # of the restored weights
+    experiment = setup.with_features(experiment, place)  # of the restored weights
     if world.leads:
         run.write_trained_images(trained_images(data, past))
         if found:
@@ -182,7 +182,7 @@ def _warn_of_a_jump(experiment: Experiment, then: Config, run: RunDirectory) -> 
     """The lr is a function of the step and the whole schedule, so a longer schedule takes it back up."""
     state = experiment.state
     last = max(0, state.progress.step - 1)
-    before = build.build_schedule(then, build.build_clock(then, state.clock.pass_length))(last)
+    before = setup.build_schedule(then, setup.build_clock(then, state.clock.pass_length))(last)
     after = state.schedule(last)
     if before and after and max(after / before, before / after) > _NOTABLE_JUMP:
         how = f"rises {after / before:,.1f}-fold" if after > before else f"falls {before / after:,.1f}-fold"

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from runner.config.builtin import GROUPS
 from runner.config.overrides import key_of
 from runner.config.saved import reopen, require_secrets
-from runner.config.shipped import GROUPS
 from runner.config.targets import allow_saved_imports
 from runner.errors import UserError
 from runner.jobs.job import Job, Membership

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from runner.build import Experiment
 from runner.metrics import Metrics, is_finite, of_split
+from runner.setup import Experiment
 from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
 from runner.storage.directory import RunDirectory
 from runner.storage.mistakes import Mistake
+from runner.tasks.builtin import BuiltinTask, review_by
 from runner.tasks.review import as_jpeg
-from runner.tasks.shipped import ShippedTask, review_by
 from runner.tasks.task import Task
 from runner.training.evaluation import evaluate
 from runner.training.jackknife import group_numbers, jackknife
@@ -93,7 +93,7 @@ class Scorer:
         data, task = self._experiment.data, self._tasks.get(prefix, self._state.task)
         split = data.splits[prefix.removesuffix("_ema")]
         found: dict[str, list[Any]] = jackknife(task, predictions, self._dataset(prefix), scores, split.groups)
-        if data.folds and prefix != "test" and isinstance(task, ShippedTask) and (answers := task.answers(predictions)):
+        if data.folds and prefix != "test" and isinstance(task, BuiltinTask) and (answers := task.answers(predictions)):
             found["answers"] = [part.tolist() for part in (*answers, group_numbers(len(split), split.groups))]
         return found
 

@@ -9,8 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from runner import build
-from runner.build import Experiment
+from runner import setup
 from runner.config.schema import Config
 from runner.errors import Interrupted, RunError, UserError, describe
 from runner.jobs.invocation import record_start
@@ -19,13 +18,14 @@ from runner.jobs.restore import revisit, set_up
 from runner.jobs.resume_rules import Start
 from runner.jobs.scoring import Scorer
 from runner.loggers.interface import Loggers
+from runner.setup import Experiment
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
 from runner.storage.summary import summary_of
 from runner.terminal import collected_log
-from runner.training import hardware, switches
+from runner.training import hardware, torch_flags
 from runner.training.display import Display, progress_bar
 from runner.training.divergence import account_of, diagnose
 from runner.training.hardware import Placement
@@ -91,7 +91,7 @@ class Session:
         default = 1 if job.sweep and job.sweep.one_thread else hardware.choose_threads(cores)
         threads = world.share(trainer.threads or default)
         start = replace(self._start, config=self._start.config.with_values({"trainer.threads": threads}))
-        with build.build_switches(start.config, threads).applied(), ExitStack() as stack:
+        with setup.build_torch_flags(start.config, threads).applied(), ExitStack() as stack:
             with collected_log() as notes, self._recording_a_failed_set_up(start.config):
                 for warning in job.warnings:
                     log.warning(warning)
@@ -110,7 +110,7 @@ class Session:
                     "channels_last": e.channels_last,
                     "data": e.data.description(),
                     "emulated": e.state.precision.emulated or e.state.precision.emulated_by_cuda,
-                    **switches.in_effect(device),
+                    **torch_flags.in_effect(device),
                 }
                 record_start(job, e.config, run, facts, start.resuming, e.state.progress.step, changes)
                 stack.enter_context(run.keeping_log(notes))
@@ -237,7 +237,7 @@ class Session:
     def _build_loggers(self, config: Config, start_step: int) -> Loggers:
         job, sweep = self._job, self._job.sweep
         labels = {"choices": job.choices} | ({"arm": sweep.arm, "role": sweep.role} if sweep else {})
-        return build.build_loggers(config, job.directory, labels, sweep.directory if sweep else None, start_step)
+        return setup.build_loggers(config, job.directory, labels, sweep.directory if sweep else None, start_step)
 
 
 def _announcement(experiment: Experiment) -> str:

@@ -51,7 +51,7 @@ def with_data_chosen(composer: Composer, config: DictConfig, mode: RunMode) -> D
     if not root.exists():
         siblings = [str(one) for one in root.parent.iterdir()] if root.parent.is_dir() else []
         raise UserError(f"data.root={root} does not exist.{nearest(str(root), siblings)}")
-    from runner.data.readers.recognition import formats_at, opened
+    from runner.formats.recognition import formats_at, opened
 
     kinds = {entry.labels: entry.format for entry in formats_at(opened(root))}
     if len(kinds) > 1:

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from runner.config.builtin import load_yaml
 from runner.config.secrets import redact
-from runner.config.shipped import load_yaml
 from runner.config.tree import flatten
 
 Identity = dict[str, Any]

@@ -14,8 +14,8 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
+from runner.config.builtin import GROUPS, load_yaml
 from runner.config.released import completed
-from runner.config.shipped import GROUPS, load_yaml
 from runner.errors import UserError
 from runner.metrics import Metrics
 from runner.status import Status

@@ -275,7 +275,7 @@ def _mixed_splits(plan: Plan) -> list[str]:
         return []
     return [
         "Where validation images are held out, each job holds them out as its init_from did. If those runs differ in "
-        "data.split_by (path, for version 0.1.0), set it, so that all arms are scored on the same images."
+        "data.split_by, set it, so that all arms are scored on the same images."
     ]
 
 

@@ -10,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig
 
-from runner.config import shipped
+from runner.config import builtin
 from runner.config.compose import Composer, overrides_in
 from runner.config.overrides import key_of, prepare
 from runner.config.saved import foreign_code, refuse_hidden, require_trust
@@ -91,12 +91,12 @@ def foreign_overrides(overrides: Iterable[str]) -> list[str]:
         key, value = key_of(line), line.partition("=")[2]
         if key.startswith("hydra"):
             plain = bool(_PLAIN_HYDRA.fullmatch(line))
-        elif key in (*shipped.GROUPS, "experiment", "sweeps"):
+        elif key in (*builtin.GROUPS, "experiment", "sweeps"):
             plain = is_plain_option(value)
         elif key == "data.transforms":
             plain = not any(foreign_code(_values_of(line), key))
         else:
-            known = key in shipped.known_keys() or key.startswith(
+            known = key in builtin.known_keys() or key.startswith(
                 ("tune.", "decide.", "param_groups.", "model.options.", "task.class_weights.")
             )
             plain = known and not re.search(r"\{|_target_|_args_", line) and not any(foreign_code(value, key))

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from runner.analysis.tuning import EDGE
 from runner.config import rules
 from runner.config.tree import flatten
+from runner.reports.tuning import EDGE
 
 
 def factor_ranges(value: Any) -> dict[str, list[float]]:

@@ -10,10 +10,6 @@ from pathlib import Path
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from runner.analysis import tables
-from runner.analysis.alike import Unlike
-from runner.analysis.comparison import Comparison, compare_runs
-from runner.analysis.runs import Record, load_records
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer
 from runner.config.overrides import key_of, quoted
@@ -22,6 +18,10 @@ from runner.jobs import slurm
 from runner.jobs.job import is_rank
 from runner.jobs.saved_job import refuse_links
 from runner.loggers.wandb_logger import UNREACHABLE_MARK
+from runner.reports import tables
+from runner.reports.alike import Unlike
+from runner.reports.comparison import Comparison, compare_runs
+from runner.reports.runs import Record, load_records
 from runner.status import ENDED, SCORED
 from runner.storage.directory import RunDirectory, claimed
 from runner.storage.occupancy import require_room
@@ -130,7 +130,7 @@ def _keys_in(arm: str) -> list[str]:
 
 def _conclude(plan: Plan, records: list[Record], earlier: list[str]) -> Comparison | None:
     """Prints the verdict and writes the report."""
-    from runner.analysis.report import write_report  # matplotlib takes a while to import
+    from runner.reports.report import write_report  # matplotlib takes a while to import
 
     try:
         comparison = compare_runs(records)

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from torch import nn
 from torch.nn import functional as F
 
-from runner.class_means import class_means
+from runner.stats.class_means import class_means
 from runner.tasks.confusion import confusion_picture
 from runner.tasks.drawing import draw_label
 from runner.tasks.exported import Exported, Scores

@@ -22,12 +22,12 @@ from runner.coco.subsets import average_precisions, class_matches
 from runner.data.splits import LabelledObjects
 from runner.errors import UserError
 from runner.storage.files import csv_bytes
+from runner.tasks.builtin import BuiltinTask
 from runner.tasks.confusion import confusion_picture
 from runner.tasks.detection_review import NOTHING, by_score, review_of
 from runner.tasks.drawing import draw_objects
 from runner.tasks.exported import Exported, Objects, same_objects
 from runner.tasks.review import Review
-from runner.tasks.shipped import ShippedTask
 from runner.tasks.task import Task
 
 _OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}
@@ -38,7 +38,7 @@ class _Dataset(Protocol):
     split: LabelledObjects
 
 
-class Detection(ShippedTask):
+class Detection(BuiltinTask):
     label_kind = "objects"
     calibration = ("threshold",)
     report_names = ("confusion.png", "results.json", "thresholds.csv")

@@ -10,12 +10,12 @@ from PIL.Image import Image
 from torch import nn
 
 from runner.errors import UserError, nearest, some
+from runner.tasks.builtin import BuiltinTask
 from runner.tasks.drawing import thumbnail
-from runner.tasks.shipped import ShippedTask
 from runner.tasks.task import Task
 
 
-class Labelling(ShippedTask):
+class Labelling(BuiltinTask):
     top_k = 0
 
     def __init__(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from runner.data.loading import TrainBatches
 from runner.errors import some
+from runner.loading.batches import TrainBatches
 from runner.training.precision import Precision
 from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged
 from runner.training.state import TrainState

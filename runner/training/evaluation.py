@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.data.loading import EvalBatches
 from runner.errors import UserError
+from runner.loading.batches import EvalBatches
 from runner.metrics import Metrics
 from runner.tasks.task import Task
 from runner.training.precision import Precision

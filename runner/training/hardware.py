@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from runner.data.workers import batches_ahead, start_method
 from runner.errors import UserError
+from runner.loading.workers import batches_ahead, start_method
 from runner.machine import available_cores, free_mb, free_shared_mb, open_file_limit
 from runner.training.world import World
 

@@ -70,7 +70,7 @@ def train(
     def save() -> None:
         with timer("saving"):
             t.check_finite()
-            t.refresh_offered()
+            t.refresh_eval_weights()
             recorder.save(t.state_dict, progress)
         stopper.saved()
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.torch_version import TorchVersion
 from torchvision.ops import MultiScaleRoIAlign
 
-from runner.data.loading import move
+from runner.loading.batches import move
 
 
 def breaks_channels_last(device: torch.device) -> bool:

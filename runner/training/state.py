@@ -15,11 +15,11 @@ from runner.clock import Clock
 from runner.seeds import derive, seed_globals
 from runner.tasks.task import Task
 from runner.training.ema import Ema
-from runner.training.offered import OfferedWeights
+from runner.training.eval_weights import EvalWeights
 from runner.training.optimizer import Optimizer
 from runner.training.precision import Precision
 from runner.training.progress import Diverged, Progress
-from runner.training.readings import Readings
+from runner.training.step_metrics import StepMetrics
 from runner.training.world import World
 
 
@@ -34,13 +34,13 @@ class TrainState:
     clock: Clock
     world: World
     seed: int
-    offered: OfferedWeights | None = None
+    eval_weights: EvalWeights | None = None
     compile: bool = False
     find_unused: bool = True  # whether DDP must look for parameters without a gradient at every step
 
     def __post_init__(self) -> None:
         self.progress = Progress()
-        self.readings = Readings(self.progress, self.world, each_step=self.precision.device.type != "cuda")
+        self.readings = StepMetrics(self.progress, self.world, each_step=self.precision.device.type != "cuda")
         self._replica = self.world.replicate(self.model, self.precision.device, self.find_unused)
         self.network: Any = torch.compile(self._replica) if self.compile else self._replica
 
@@ -56,14 +56,14 @@ class TrainState:
 
     def candidates(self) -> dict[str, nn.Module]:
         """The models to validate, by the prefix of their metrics."""
-        self.refresh_offered()
-        return {"val": self.offered.model if self.offered else self.model} | (
+        self.refresh_eval_weights()
+        return {"val": self.eval_weights.model if self.eval_weights else self.model} | (
             {"val_ema": self.ema.model} if self.ema else {}
         )
 
-    def refresh_offered(self) -> None:
-        if self.offered:
-            self.offered.refresh(self.progress.step)
+    def refresh_eval_weights(self) -> None:
+        if self.eval_weights:
+            self.eval_weights.refresh(self.progress.step)
 
     def check_finite(self) -> None:
         """Raises Diverged unless every step so far, and the weights that they left, are finite."""
@@ -82,8 +82,8 @@ class TrainState:
             "scaler": self.precision.scaler.state_dict(),
             "progress": self.progress.state_dict(),
         }
-        if self.offered:  # `model` is always what was evaluated
-            state |= {"model": _portable(self.offered.model), "training_model": state["model"]}
+        if self.eval_weights:  # `model` is always what was evaluated
+            state |= {"model": _portable(self.eval_weights.model), "training_model": state["model"]}
         return state | ({"ema": _portable(self.ema.model), "ema_updates": self.ema.updates} if self.ema else {})
 
     def load_state_dict(self, state: dict[str, Any], changed: Collection[str] | None = None) -> None:

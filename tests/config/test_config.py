@@ -7,7 +7,7 @@ import pytest
 import yaml
 from hydra.utils import get_object
 
-from runner.config import catalog, shipped
+from runner.config import builtin, catalog
 from runner.config.secrets import redact, redact_argument
 from runner.config.tree import flatten
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train
@@ -17,18 +17,18 @@ from support.repositories import repository
 SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
 
 
-@pytest.mark.parametrize("choice", [f"{group}={name}" for group in SMALL_GROUPS for name in shipped.options(group)])
+@pytest.mark.parametrize("choice", [f"{group}={name}" for group in SMALL_GROUPS for name in builtin.options(group)])
 def test_every_option_takes_a_step(choice):
     assert train(choice, "trainer.max_steps=1").summary["step"] == 1
 
 
-@pytest.mark.parametrize("name", shipped.options("model"))
+@pytest.mark.parametrize("name", builtin.options("model"))
 def test_every_model_takes_a_step(name):
     options = ["model.options={box_batch_size_per_image:4,box_detections_per_img:2,rpn_post_nms_top_n_test:4}"]
     base = TINY[:2]
-    if "detector" in shipped.option("model", name)["_target_"]:
+    if "detector" in builtin.option("model", name)["_target_"]:
         base = (*TINY_DETECTOR[:7], "data.val_images=1", *(options if "rcnn" in name or "detector" in name else []))
-    if "huggingface" in (target := shipped.option("model", name)["_target_"]):  # even their definitions download
+    if "huggingface" in (target := builtin.option("model", name)["_target_"]):  # even their definitions download
         base = (
             *(line for line in base if "options" not in line),
             f"model.name={repository('detr' if 'detector' in target else 'dinov2')}",
@@ -65,11 +65,11 @@ def test_recipes_leave_the_optimizer_and_precision_to_the_sweep():
 
 
 def test_every_key_has_a_rule_and_every_target_an_entry():
-    assert shipped.known_keys() == set(catalog.KEYS)
-    named = {v for group in shipped.GROUPS for k, v in flatten(shipped.options(group)).items() if "_target_" in k}
+    assert builtin.known_keys() == set(catalog.KEYS)
+    named = {v for group in builtin.GROUPS for k, v in flatten(builtin.options(group)).items() if "_target_" in k}
     assert named == set(catalog.ENTRIES)
     for target, entry in catalog.ENTRIES.items():
-        component, defaults = get_object(target), shipped.defaults_of(entry)
+        component, defaults = get_object(target), builtin.defaults_of(entry)
         assert defaults["_target_"] == target
         assert set(entry.keys) <= {*defaults, *inspect.signature(component).parameters}
         assert all(catalog.KEYS[name].spelling == key.spelling for name, key in catalog.keys_of(entry).items())

@@ -10,10 +10,10 @@ from sklearn import metrics
 
 import runner
 from runner import components
-from runner.analysis.cautions import cautions_of
-from runner.analysis.comparison import Question, compare_runs
-from runner.analysis.verdict import verdict_of
 from runner.data.assembly import Splitting, assemble
+from runner.reports.cautions import cautions_of
+from runner.reports.comparison import Question, compare_runs
+from runner.reports.verdict import verdict_of
 from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
 from support.records import record, with_images

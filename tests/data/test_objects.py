@@ -8,9 +8,9 @@ from PIL import Image
 
 from runner.data.objects import mirrored_keypoints
 from runner.data.preprocessing import Preprocessing, View
-from runner.data.readers.coco import coco
-from runner.data.readers.shapes import shapes
 from runner.errors import UserError
+from runner.formats.boxes.coco import coco
+from runner.formats.builtin.shapes import shapes
 from support import TINY_DETECTOR, cli, refused, train
 from support.data import coco_document, picture, write_coco
 

@@ -17,9 +17,9 @@ from torchvision.transforms.v2 import functional as TF
 
 from runner import components
 from runner.data.preprocessing import Preprocessing, View
-from runner.data.readers import fashion_mnist
 from runner.data.subsets import hold_out
 from runner.data.tensors import DRAWS_PER_SAMPLE, TensorSplit
+from runner.formats.builtin import fashion_mnist
 from support import refused, train
 
 

@@ -119,7 +119,7 @@ def test_a_page_stays_small_with_many_noisy_images_and_classes():
 
 @pytest.mark.parametrize("right", [0, 170, 199, 200])
 def test_the_interval_of_an_accuracy_is_near_wilsons(right):
-    from runner.analysis.statistics import interval_over_images
+    from runner.stats.statistics import interval_over_images
 
     outcomes = np.arange(200) < right
     left_out = [np.delete(outcomes, index).mean() for index in range(200)]

@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import runner
-from runner.data.workers import Workers
 from runner.errors import RunError, UserError
+from runner.loading.workers import Workers
 from support import Process, SavedRun, alive, assert_same_run, cli, train, wait_for
 from support.data import PHOTOS, photo_folder, write_files
 from support.parts import own
@@ -105,7 +105,7 @@ def test_no_command_keeps_a_worker(stage, monkeypatch):
 
 
 def test_a_script_that_never_closes_its_workers_still_exits(nothing_is_left):
-    script = "from runner.data.workers import Workers\nworkers = Workers(2)\n"
+    script = "from runner.loading.workers import Workers\nworkers = Workers(2)\n"
     write_files({"script.py": f"{script}batches = workers.made(workers.add(abs), range(99))\nnext(batches)\n1 / 0\n"})
     assert subprocess.run([sys.executable, "script.py"], capture_output=True, timeout=100).returncode == 1
 

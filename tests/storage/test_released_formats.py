@@ -108,7 +108,7 @@ def test_a_later_version_with_more_keys_trains_nothing_again_and_compares_as_bef
     replace_in(
         "later/runner/config/schema.py", "    epochs:", "    gain: float = key(positive, released=1.0)\n    epochs:"
     )
-    replace_in("later/runner/build/state.py", "config.lr_scale", "config.lr_scale * trainer.gain")
+    replace_in("later/runner/setup/state.py", "config.lr_scale", "config.lr_scale * trainer.gain")
     compare = ["compare", "saved/fair", "--json"]
     commands = [
         FAIR,

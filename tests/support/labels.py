@@ -14,10 +14,10 @@ CLASSES = ["R&D <1>", "big dog", "cat", "émeu"]
 
 def read(root, *overrides, detecting=True):
     """The splits as the runner reads them from data.root alone, before it holds any out."""
-    from runner.build.data import read_source
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
     from runner.jobs.single import make_job
+    from runner.setup.data import read_source
 
     composer = Composer([])
     lines = ["experiment=detect" if detecting else "experiment=finetune", f"data.root={root}", *overrides]

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.analysis.runs import Record
 from runner.config.tree import put
+from runner.reports.runs import Record
 
 CLEAR = {"a": [0.90, 0.92, 0.91, 0.93, 0.90], "b": [0.80, 0.83, 0.80, 0.84, 0.81], "c": [0.85, 0.88, 0.85, 0.87, 0.86]}
 

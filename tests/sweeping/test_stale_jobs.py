@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import runner
-from runner.analysis.alike import Unlike
+from runner.reports.alike import Unlike
 from support import Process, SavedRun, assert_same_run, cli, refused, train
 from support.data import photo_folder
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
@@ -19,7 +19,7 @@ GRID = ("-m", *PROJECT, "name=study")
 
 @pytest.fixture(autouse=True)
 def _without_the_slow_report(monkeypatch):
-    monkeypatch.setattr("runner.analysis.report.write_report", lambda *arguments: False)
+    monkeypatch.setattr("runner.reports.report.write_report", lambda *arguments: False)
 
 
 def seeds_by_arm(*folders):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.config import shipped
+from runner.config import builtin
 from runner.training.hardware import choose_device
 from support import TINY, Process, SavedRun, alive, assert_same_run, cli, refused, rows_logged, train, wait_for
 from support.data import PHOTOS, photo_folder
@@ -36,13 +36,13 @@ def stamps():
     [("optimizers", 15), ("precision", 9), ("samplers", 15), ("seeds", 5), ("fair_optimizers", 50), ("search", 20)],
 )
 def test_every_shipped_sweep_checks(name, count):
-    assert len(list(shipped.SWEEPS.iterdir())) == 8  # decide and study need an axis, and are tested with their rounds
+    assert len(list(builtin.SWEEPS.iterdir())) == 8  # decide and study need an axis, and are tested with their rounds
     report = cli("check", *TINY, f"sweeps={name}", "--json").json
     assert report["jobs"] == count and [p for p in report["problems"] if p["level"] != "info"] == []
 
 
 def test_a_job_equals_the_same_run_alone_and_data_is_read_once(monkeypatch):
-    from runner.build import data
+    from runner.setup import data
 
     reads, real = [], data.read_source
     monkeypatch.setattr(data, "read_source", lambda config: reads.append(1) or real(config))

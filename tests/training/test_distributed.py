@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from runner import build
+from runner import setup
 from runner.config.compose import Composer
 from runner.config.overrides import prepare
 from runner.jobs.single import make_job
@@ -186,7 +186,7 @@ def test_ddp_searches_for_unused_parameters_only_where_it_must(monkeypatch, over
     config = make_job(
         composer := Composer(), composer.compose(prepare([o for o in overrides if "widths" not in o], False)), []
     ).config
-    build.build_experiment(config, build.load_data(config), Placement(torch.device("cpu"), World(0, ranks)))
+    setup.build_experiment(config, setup.load_data(config), Placement(torch.device("cpu"), World(0, ranks)))
     assert asked == [searches]
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from runner.training.cpu_half import Fp32Kernels
 from runner.training.precision import Precision
 from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged, Progress, StepReading
-from runner.training.readings import Readings
+from runner.training.step_metrics import StepMetrics
 from support import assert_same_run, assert_same_weights, train
 from support.parts import own
 
@@ -129,7 +129,7 @@ def test_reading_late_as_on_a_gpu_gives_the_same_run_and_names_the_same_step(mon
 
     prompt, prompt_bad = runs("prompt")
     monkeypatch.setattr(
-        "runner.training.state.Readings", lambda progress, world, each_step: Readings(progress, world, False)
+        "runner.training.state.StepMetrics", lambda progress, world, each_step: StepMetrics(progress, world, False)
     )
     late, late_bad = runs("late")
     assert_same_run(prompt, late)

@@ -3,7 +3,7 @@
 from functools import partial
 
 from runner.config import rules
-from runner.config.catalog.entry import Entry, IdleCases
+from runner.config.catalog.entry import Entry, IneffectiveKeys
 from runner.config.keys import Key, Role, Spelling
 from runner.config.rules import boolean, list_of, number, one_of, optional, or_auto, positive, share, whole
 from runner.config.schema import POLICIES
@@ -85,37 +85,39 @@ def _needs_datasets(settings: Settings) -> None:
             raise UserError(f"data=custom needs data.{split} to be a node with a _target_ that builds a dataset.")
 
 
-def _in_memory(settings: Settings) -> IdleCases:
+def _in_memory(settings: Settings) -> IneffectiveKeys:
     data = settings["data"]
     by_sample = data["augment"] in POLICIES or data["transforms"]
     return [(data["workers"] != 0 and not by_sample, "data.workers", "on data that lives in memory")]
 
 
-def _uncropped(settings: Settings) -> IdleCases:
+def _uncropped(settings: Settings) -> IneffectiveKeys:
     resize = settings["data"]["resize"]
     return [(resize in ("squash", "pad"), "data.eval_crop", f"with data.resize={resize}, which keeps the whole image")]
 
 
-def _without_files(name: str) -> IdleCases:
+def _without_files(name: str) -> IneffectiveKeys:
     return [(True, "data.root", f"with data={name}: choose data=image_folder, csv or coco for your own files")]
 
 
-def _as_they_come(settings: Settings) -> IdleCases:
+def _as_they_come(settings: Settings) -> IneffectiveKeys:
     return [(True, "data.augment data.image_size data.val_fraction", "on custom datasets, which are used as they come")]
 
 
 _reader = partial(Entry, "data")
-_tensors = partial(_reader, keys=_TENSORS, labels="class", idle=_in_memory, is_small=True)
+_tensors = partial(_reader, keys=_TENSORS, labels="class", ineffective=_in_memory, is_small=True)
 _boxes = partial(_reader, labels="objects", settle=_needs_root)
-_shards = partial(_reader, keys=_SHARDS, labels="class", settle=_needs_root, idle=_uncropped)
+_shards = partial(_reader, keys=_SHARDS, labels="class", settle=_needs_root, ineffective=_uncropped)
 
 ENTRIES = [
-    _tensors("runner.data.readers.digits.digits", "digits", idle=lambda s: _in_memory(s) + _without_files("digits")),
-    _tensors("runner.data.readers.fashion_mnist.fashion_mnist", "fashion_mnist"),
-    _tensors("runner.data.readers.cifar.cifar10", "cifar10"),
-    _tensors("runner.data.readers.cifar.cifar100", "cifar100"),
+    _tensors(
+        "runner.formats.builtin.digits.digits", "digits", ineffective=lambda s: _in_memory(s) + _without_files("digits")
+    ),
+    _tensors("runner.formats.builtin.fashion_mnist.fashion_mnist", "fashion_mnist"),
+    _tensors("runner.formats.builtin.cifar.cifar10", "cifar10"),
+    _tensors("runner.formats.builtin.cifar.cifar100", "cifar100"),
     _reader(
-        "runner.data.readers.folders.image_folder",
+        "runner.formats.folders.image_folder",
         "image_folder",
         _LABELLED,
         "class",
@@ -125,7 +127,7 @@ ENTRIES = [
         is_general=True,
     ),
     _reader(
-        "runner.data.readers.table.label_table",
+        "runner.formats.tables.label_table.label_table",
         "csv",
         _TABLE,
         "class",
@@ -133,19 +135,19 @@ ENTRIES = [
         _uncropped,
         format="a table of labels",
     ),
-    _reader("runner.data.readers.coco.coco", "coco", _COCO, "objects", format="COCO files", is_general=True),
-    _boxes("runner.data.readers.yolo.yolo", "yolo", _LISTED_BOXES | _SIGMAS, format="YOLO labels"),
-    _boxes("runner.data.readers.voc.voc", "voc", _LISTED_BOXES, format="Pascal VOC files"),
-    _boxes("runner.data.readers.labelme.labelme", "labelme", _LISTED_BOXES, format="LabelMe files"),
-    _boxes("runner.data.readers.box_table.box_table", "box_table", _BOX_TABLE, format="a table of boxes"),
-    _shards("runner.data.readers.webdataset.webdataset", "webdataset", format="WebDataset shards"),
-    _shards("runner.data.readers.parquet.parquet", "parquet", format="Parquet files", extra=("pyarrow", "parquet")),
+    _reader("runner.formats.boxes.coco.coco", "coco", _COCO, "objects", format="COCO files", is_general=True),
+    _boxes("runner.formats.boxes.yolo.yolo", "yolo", _LISTED_BOXES | _SIGMAS, format="YOLO labels"),
+    _boxes("runner.formats.boxes.voc.voc", "voc", _LISTED_BOXES, format="Pascal VOC files"),
+    _boxes("runner.formats.boxes.labelme.labelme", "labelme", _LISTED_BOXES, format="LabelMe files"),
+    _boxes("runner.formats.boxes.box_table.box_table", "box_table", _BOX_TABLE, format="a table of boxes"),
+    _shards("runner.formats.shards.webdataset.webdataset", "webdataset", format="WebDataset shards"),
+    _shards("runner.formats.shards.parquet.parquet", "parquet", format="Parquet files", extra=("pyarrow", "parquet")),
     _reader(
-        "runner.data.readers.shapes.shapes",
+        "runner.formats.builtin.shapes.shapes",
         "shapes",
         _OBJECTS | {"train_images": Key(whole()), "val_images": Key(whole(0)), "test_images": Key(whole(0))},
         "objects",
-        idle=lambda settings: _without_files("shapes"),
+        ineffective=lambda settings: _without_files("shapes"),
     ),
     _reader(
         "runner.data.custom.custom_data",

@@ -8,7 +8,7 @@ from runner.config.keys import Key
 from runner.config.tree import Settings
 
 # For each case: whether it applies, the keys that then do nothing, and the end of "... has no effect".
-IdleCases = list[tuple[object, str, str]]
+IneffectiveKeys = list[tuple[object, str, str]]
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Entry:
     keys: Mapping[str, Key] = field(default_factory=dict)
     labels: str | None = None  # the kind of label that it reads, takes or predicts: class or objects
     settle: Callable[[Settings], None] = lambda settings: None  # refuses combinations, and fills in what follows
-    idle: Callable[[Settings], IdleCases] = lambda settings: []
+    ineffective: Callable[[Settings], IneffectiveKeys] = lambda settings: []
     alias: str | None = None  # a name in runner.components for another library's class
     extra: tuple[str, str] | None = None  # the module that it needs, and the extra that provides it
     released_file: str | None = None  # the YAML that version 0.1.0 took the left-out keys from, if not `file`

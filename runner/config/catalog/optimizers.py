@@ -1,6 +1,6 @@
 """The optimizers."""
 
-from runner.config.catalog.entry import Entry, IdleCases
+from runner.config.catalog.entry import Entry, IneffectiveKeys
 from runner.config.keys import Key, Role
 from runner.config.rules import anything, boolean, list_of, number, optional, positive
 from runner.config.tree import Settings
@@ -34,7 +34,7 @@ def _settle_sgd(settings: Settings) -> None:
         raise UserError("optimizer.dampening needs optimizer.nesterov=false.")
 
 
-def _without_momentum(settings: Settings) -> IdleCases:
+def _without_momentum(settings: Settings) -> IneffectiveKeys:
     return [(settings["optimizer"].get("momentum") == 0, "optimizer.nesterov", "with optimizer.momentum=0")]
 
 
@@ -45,7 +45,7 @@ ENTRIES = [
         "sgd",
         _SGD | _left_to_torch("dampening maximize foreach fused"),
         settle=_settle_sgd,
-        idle=_without_momentum,
+        ineffective=_without_momentum,
     ),
     Entry("optimizer", "torch.optim.Adam", "adam", _ADAM | _left_to_torch("decoupled_weight_decay")),
     Entry("optimizer", "torch.optim.AdamW", "adamw", _ADAM),

@@ -3,7 +3,7 @@
 import re
 
 from runner.config.catalog.data import ENTRIES as READERS
-from runner.config.catalog.entry import Entry, IdleCases
+from runner.config.catalog.entry import Entry, IneffectiveKeys
 from runner.config.catalog.models import ENTRIES as MODELS
 from runner.config.keys import Key, Role
 from runner.config.rules import class_weights, number, one_of, optional, whole
@@ -49,7 +49,7 @@ def _has_labels_key(settings: Settings) -> bool:
     return any(entry.target == settings["data"]["_target_"] and "labels" in entry.keys for entry in READERS)
 
 
-def _mixing(settings: Settings) -> IdleCases:
+def _mixing(settings: Settings) -> IneffectiveKeys:
     task = settings["task"]
     mixes = task.get("mixup_alpha") or task.get("cutmix_alpha")
     return [(not mixes, "task.mixup_off_epoch", "without mixup or cutmix")]

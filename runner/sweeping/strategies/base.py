@@ -4,11 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from runner.analysis.runs import load_records
-from runner.analysis.scores import choose_measure
 from runner.config.rules import Rule
 from runner.errors import UserError, nearest, some
 from runner.jobs.job import Outcome
+from runner.reports.runs import load_records
+from runner.reports.scores import choose_measure
 from runner.status import Status
 from runner.sweeping.launching import Dispatcher
 from runner.sweeping.plan import Plan, Point

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from runner.analysis.comparison import compare_runs, find_arm
-from runner.analysis.runs import load_records
 from runner.config import rules
 from runner.config.tree import Settings, get
 from runner.errors import UserError, some
+from runner.reports.comparison import compare_runs, find_arm
+from runner.reports.runs import load_records
 from runner.status import SCORED
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point

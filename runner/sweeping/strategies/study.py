@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any
 
-from runner.config import rules, shipped
+from runner.config import builtin, rules
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
 from runner.jobs.job import Outcome
@@ -74,8 +74,8 @@ class Study(Decide):
         self._space, self._batches = tune["space"], [tune["trials"], *[max(3, tune["trials"] // 2)] * _WIDENINGS]
         self.refuse_axes(set(self._space), "tune.space")
         for key in self._space:
-            if key not in shipped.known_keys() and all(get(arm.config.settings, key) is None for arm in plan.samples):
-                raise UserError(f"tune.space names {key}, which no arm has.{nearest(key, shipped.known_keys())}")
+            if key not in builtin.known_keys() and all(get(arm.config.settings, key) is None for arm in plan.samples):
+                raise UserError(f"tune.space names {key}, which no arm has.{nearest(key, builtin.known_keys())}")
         self._spans = [self._spans_of(arm) for arm in self.arms]
 
     @staticmethod

@@ -1,1 +1,0 @@
-"""Statistics, reports and the W&B workspace. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Readers: the files of a data set become splits."""

@@ -1,0 +1,1 @@
+"""The formats of boxes, masks and keypoints."""

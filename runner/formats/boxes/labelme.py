@@ -1,0 +1,148 @@
+"""Reads LabelMe's JSON files."""
+
+import base64
+import hashlib
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from runner.coco import masks
+from runner.coco.json_file import load_json
+from runner.data.images import read_image
+from runner.data.listing import Listing
+from runner.data.splits import Source
+from runner.data.stores import Blob
+from runner.errors import UserError, using_cache
+from runner.formats.boxes.records import (
+    NO_IMAGE,
+    ROTATED,
+    Labelled,
+    Record,
+    an_object,
+    as_source,
+    hull,
+    measured,
+    number,
+)
+from runner.formats.boxes.sidecars import Sidecars
+from runner.formats.downloads import download_folder
+from runner.formats.foreign_formats import files_with
+from runner.formats.split_finding import split_of
+from runner.storage.files import write_atomically
+from runner.text import class_name
+
+_SHAPES = "polygon rectangle circle mask rotation oriented_rectangle point points line linestrip".split()  # noqa: SIM905
+_NO_OBJECTS = ("__ignore__", "_background_")
+_CIRCLE_POINTS = 32  # a multiple of four, so that its hull is exact
+
+
+def recognises(listing: Listing) -> bool:
+    """Looks for a file with shapes. Those may lie behind a long picture, but an empty list of them does not count."""
+    mark = rb'"shapes"\s*:\s*\[\s*\{|\A(?s:(?!.*"shapes").*)"imageData"\s*:'
+    return any(files_with(listing, listing.ending_in(".json"), mark))
+
+
+def labelme(root: str, iou_type: str, drop_repeats: bool = True) -> Source:
+    files = Sidecars(Path(root), ".json")
+
+    def read(found: Labelled) -> None:
+        for label in files.labels:
+            document = load_json(files.root / label)
+            if not isinstance(document, dict) or not isinstance(document.get("shapes"), list):
+                found.note("JSON file(s) are not LabelMe's, and are left out", label)
+            elif image := files.image_of(label, str(document.get("imagePath") or "")) or _embedded(document, label):
+                size = [number(document.get(key) or 0, f"{root}/{label}", key) for key in ("imageWidth", "imageHeight")]
+                size = size if all(size) else list(measured(files.root / image))
+                found.add(
+                    split_of(label) or split_of(image if not os.path.isabs(image) else label),
+                    image,
+                    size,
+                    _objects(document["shapes"], label, root, size, found),
+                )
+            else:
+                found.note(NO_IMAGE, label)
+
+    source = as_source(files.read("labelme", read, [str(_copies().absolute())]), files.root, iou_type, drop_repeats)
+    source.label_files += files.paths()
+    return source
+
+
+def _decoded(text: Any, place: str) -> bytes:
+    try:
+        return base64.b64decode(text)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"{place}: its embedded picture is not base64 ({error}).") from error
+
+
+def _copies() -> Path:
+    return download_folder() / "indexes/embedded"
+
+
+def _embedded(document: dict[str, Any], label: str) -> str | None:
+    """The copy of the image that the file holds, put into the cache. Its name keeps the files' order."""
+    if not document.get("imageData"):
+        return None
+    content = _decoded(document["imageData"], label)
+    file = _copies() / f"{os.path.splitext(label)[0]}-{hashlib.sha256(content).hexdigest()[:16]}"
+    if not file.exists():
+        with using_cache(download_folder(), "XDG_CACHE_HOME"):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(file, content)
+    return str(file)
+
+
+def _objects(shapes: list[Any], file: str, root: str, size: list[float], found: Labelled) -> list[Record]:
+    """The shapes of one label and group are one object."""
+    objects: dict[object, Record] = {}
+    for index, shape in enumerate(shapes, 1):
+        place = f"{file}, shape {index}"
+        where = f"{root}/{place}"
+        points = shape.get("points") if isinstance(shape, dict) else None
+        if not isinstance(points, list) or not all(isinstance(point, list) and len(point) == 2 for point in points):
+            raise UserError(f"{where} has no list of points, each an x and a y.")
+        if shape.get("label") is None or not (label := class_name(str(shape["label"]))):
+            raise UserError(f"{where} has no label.")
+        kind, flat = shape.get("shape_type") or "polygon", [number(v, where, "a point") for p in points for v in p]
+        if kind not in _SHAPES:
+            raise UserError(f"{where} has the shape_type {str(kind)[:40]!r}, which is none of {', '.join(_SHAPES)}.")
+        if label in _NO_OBJECTS:
+            found.note(f"shape(s) are labelled {' or '.join(_NO_OBJECTS)}, and are left out", place)
+            continue
+        if not (outline := _outline(kind, flat)):
+            found.note("shape(s) have no area, such as points and lines, and are left out", place)
+            continue
+        if kind in ("rotation", "oriented_rectangle"):
+            found.note(ROTATED, place)
+        one = an_object(place, label, hull(outline), segmentation=[outline], iscrowd=shape.get("difficult") is True)
+        if kind == "mask" and shape.get("mask") and all(size):
+            one["segmentation"] = _painted(_decoded(shape["mask"], where), where, one["bbox"], size)
+        is_part = shape.get("group_id") is not None and kind != "mask"
+        whole = objects.setdefault((label, str(shape["group_id"])) if is_part else index, one)
+        if whole is not one:
+            whole["segmentation"].append(outline)
+            whole["bbox"] = hull([value for part in whole["segmentation"] for value in part])
+    return list(objects.values())
+
+
+def _outline(kind: str, points: list[float]) -> list[float]:
+    if kind in ("rectangle", "mask") and len(points) in (4, 8):
+        x, y, width, height = hull(points)
+        return [x, y, x + width, y, x + width, y + height, x, y + height]
+    if kind == "circle" and len(points) == 4:  # its centre, and a point on it
+        radius, angles = math.dist(points[:2], points[2:]), np.linspace(0, 2 * np.pi, _CIRCLE_POINTS, endpoint=False)
+        return (points[:2] + radius * np.column_stack([np.cos(angles), np.sin(angles)])).ravel().tolist()
+    return points if kind in ("polygon", "rotation", "oriented_rectangle") and len(points) >= 6 else []
+
+
+def _painted(picture: bytes, place: str, box: list[float], size: list[float]) -> Record:
+    """A mask shape holds a picture of its box."""
+    patch, (width, height) = read_image(Blob(place, picture), 1)[0].numpy() > 0, map(int, size)
+    rows, columns = np.nonzero(patch)
+    rows, columns = rows + int(box[1]), columns + int(box[0])
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    whole = np.zeros((height, width), dtype=bool)
+    whole[rows[inside], columns[inside]] = True
+    return masks.encode(whole)

@@ -1,0 +1,1 @@
+"""The data sets that the runner downloads or generates."""

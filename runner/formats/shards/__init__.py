@@ -1,0 +1,1 @@
+"""Images that lie inside tars and Parquet files."""

@@ -1,0 +1,143 @@
+"""Reads WebDataset's tars in place. A sample is the members that share a name, but for its extensions."""
+
+import itertools
+import json
+import logging
+import tarfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runner.data.listing import Listing, is_image_name, is_litter
+from runner.data.splits import Source
+from runner.errors import Problem, UserError, some
+from runner.formats.archives import TARS, plain_tar, reading
+from runner.formats.index_cache import remembered
+from runner.formats.shards.shard_sets import Shards, divided, labelled_source, shards_by_split, told_apart
+from runner.formats.shards.shard_store import ShardIndex, ShardStore, Slice
+from runner.formats.split_finding import SPLIT_NAMES
+from runner.formats.tables.columns import in_order, label_field
+from runner.text import class_name, read_text
+
+log = logging.getLogger(__name__)
+
+_LABEL_FILES = ("cls", "cls.txt", "class", "label", "label.txt", "cls2")
+_LABEL = in_order("label cls class labels category target")
+_LABELS = (*_LABEL_FILES, "json")
+_MAX_LABEL_BYTES = 2**20
+
+
+def recognises(listing: Listing) -> bool:
+    return any(is_shard(listing.folder / name) for name in listing.ending_in(*TARS))
+
+
+def is_shard(file: Path) -> bool:
+    """Returns whether its first members are images with labels, and not a folder that was packed."""
+    with suppress(tarfile.TarError, OSError, EOFError), tarfile.open(file, "r|*") as tar:
+        names = []
+        for member in itertools.islice(_files_in(tar), 12):
+            names.append(member.name)
+            if member.name.lower().endswith(".json") and b'"shapes"' in tar.extractfile(member).read(_MAX_LABEL_BYTES):  # type: ignore[union-attr]
+                return False  # LabelMe's
+        return any(_images_of(kinds) and kinds.keys() & _LABELS for kinds in _samples(names, _LABELS).values())
+    return False
+
+
+def webdataset(root: str, label_column: str | None, labels: str | None = "single") -> Source:
+    found = Shards()
+    by_split, problems = shards_by_split(Path(root), TARS, found), found.problems
+    for split, files in by_split.items():
+        shards = map(plain_tar, files)
+        indexes = {
+            tar: remembered(("tar", str(tar)), [tar], partial(_index, tar, label_column), repr(label_column))
+            for tar in shards
+        }
+        if bare := [key for index in indexes.values() for key in index["bare"]]:
+            problems.append(
+                Problem("warning", f"{len(bare):,} sample(s) have no image, and are left out: {some(bare)}.")
+            )
+        written, stated = ([one for index in indexes.values() for one in index[key]] for key in ("labels", "splits"))
+        stated = stated if len(by_split) == 1 else []
+        found.parts |= divided(split, ShardStore.of(indexes), written, stated, Path(root), problems)
+    if (listed := Listing(Path(root)).folder / "classnames.txt").is_file():
+        found.classes = told_apart([class_name(line) for line in read_text(listed, 2**24).splitlines() if line.strip()])
+        found.files.append(listed)
+    return labelled_source(found, root, labels is not None)
+
+
+def _files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := tar.next():
+        if member.isfile() and not any(map(is_litter, filter(None, member.name.removeprefix("./").split("/")))):
+            yield member
+
+
+def _samples(names: Iterable[str], labels: Collection[str]) -> dict[str, dict[str, str]]:
+    """Returns the members of each sample, by their extensions.
+
+    WebDataset's rule is that a key ends at the first dot, as in 1.left.jpg and 1.cls. Where that leaves a sample with
+    no label and no plain image, the dots are part of the key, as in Roboflow's a_jpg.rf.1f.jpg and a_jpg.rf.1f.cls.
+    """
+    by_first_dot: dict[str, dict[str, str]] = {}
+    for name in names:
+        folder, slash, base = name.rpartition("/")
+        stem, _, kind = base.partition(".")
+        by_first_dot.setdefault(f"{folder}{slash}{stem}", {})[kind.lower()] = name
+    samples: dict[str, dict[str, str]] = {}
+    for key, members in by_first_dot.items():
+        if any(kind in labels or "." not in kind for kind in members):
+            samples[key] = members
+            continue
+        for name in members.values():
+            ending = next((one for one in labels if name.lower().endswith(f".{one}")), name.rpartition(".")[2])
+            samples.setdefault(name[: -len(ending) - 1], {})[ending.lower()] = name
+    return samples
+
+
+def _images_of(kinds: Collection[str]) -> list[str]:
+    """1.jpg is the image, and 1.mask.png beside it is not."""
+    images = [kind for kind in kinds if is_image_name(f".{kind}")]
+    return [kind for kind in images if "." not in kind] or images
+
+
+def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
+    log.info(f"Indexing {shard}, once.", extra={"file_only": shard.stat().st_size < 2**27})
+    parts: dict[str, Slice] = {}
+    with reading(shard), tarfile.open(shard, "r:") as tar:
+        for member in _files_in(tar):
+            if member.name in parts:
+                raise UserError(f"{shard} has two members named {member.name}.")
+            parts[member.name] = Slice(member.name, shard, member.offset_data, member.size)
+        with Slice("", shard, tar.offset, 512).open("rb") as end:  # tarfile takes a cut at a header for the end
+            if end.read() != bytes(512):
+                raise tarfile.ReadError("it has no end mark")
+    index, labels, splits, bare = ShardIndex(), [], [], []
+    for key, names in _samples(parts, (label_key, *_LABELS) if label_key else _LABELS).items():
+        members = {kind: parts[name] for kind, name in names.items()}
+        images = [members[kind] for kind in _images_of(members)]
+        if len(images) > 1:
+            raise UserError(f"{shard}: the sample {key} has several images: {some([part.name for part in images])}.")
+        if images:
+            index.add(images[0].name, images[0], images[0].size, images[0].start)
+            labels.append(_label(members, label_key))
+            splits.append(next(filter(None, map(SPLIT_NAMES.get, key.lower().split("/")[:-1])), None))
+        else:
+            bare.append(key)
+    return index.plain() | {"labels": labels, "splits": splits, "bare": bare}
+
+
+def _label(members: dict[str, Slice], key: str | None) -> Any:
+    """From a member of its own, or from the sample's JSON. `key` names either."""
+    kind = next((kind for kind in (*([key] if key else _LABEL_FILES), "json") if kind in members), None)
+    if kind is None:
+        return None
+    try:
+        with members[kind].open("rb") as stream:
+            text = stream.read(_MAX_LABEL_BYTES).decode("utf-8-sig").strip()
+        found = json.loads(text) if kind == "json" else text
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{members[kind]} cannot be read as a label: {error}.") from error
+    if not isinstance(found, dict):
+        return found
+    return found.get(key or label_field(tuple(found), _LABEL, None, members[kind]))

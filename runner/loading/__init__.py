@@ -1,0 +1,1 @@
+"""Splits become batches: samplers, workers and the way to the device."""

@@ -1,0 +1,246 @@
+"""The loader processes of a run. They serve training and every evaluation in turn."""
+
+import copy
+import errno
+import multiprocessing
+import pickle
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from multiprocessing import connection, resource_tracker
+from multiprocessing.process import BaseProcess
+from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import Finalize
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from runner.errors import MAIN_GUARD, RunError, UserError
+from runner.loading.batch_packing import pack, unpack
+from runner.machine import exit_with_parent
+from runner.signals import STOP_SIGNALS, deferred
+
+_END = object()
+_COULD_NOT_START = f"A loader process could not start; its own error is above. {MAIN_GUARD}"
+_NO_SHARED_MEMORY = (
+    "The loader processes have filled /dev/shm, through which they send their batches. Enlarge it (docker run "
+    "--shm-size=8g), or use fewer, such as data.workers=0: the result is the same."
+)
+_SECONDS_TO_END = 3
+
+
+def start_method() -> str:
+    """The program's own choice, unless that is a launcher's private kind, as joblib's is.
+
+    On Linux the default is fork, also where Python's is not: it shares the data, and starts at once.
+    """
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    if chosen in ("fork", "spawn", "forkserver"):
+        return chosen
+    return "fork" if sys.platform == "linux" else "spawn"
+
+
+@dataclass
+class _Stream:
+    requests: Iterator[tuple[int, Any]]
+    ready: deque[Any] = field(default_factory=deque)  # made before another stream took the workers
+
+
+class _Feed:
+    """The DataLoader's sampler. A pass over it ends early when another stream takes over."""
+
+    def __init__(self) -> None:
+        self.stream: _Stream | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        while self.stream and (request := next(self.stream.requests, None)):
+            yield request
+
+
+class _Pickled:
+    """A value that is pickled at once, and arrives in the other process as the value itself.
+
+    A queue pickles in a background thread, which drops what it cannot send and leaves the reader waiting for ever.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self._bytes = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._bytes,)
+
+
+@dataclass
+class _Makers(Dataset[Any]):
+    makers: list[Callable[[Any], Any]]
+
+    def __getitem__(self, request: tuple[int, Any]) -> Any:
+        try:
+            return _sendable(self.makers[request[0]](request[1]))
+        except Exception as error:
+            _Pickled(type(error))  # torch sends the error's class, which fails if a function defined it
+            raise
+
+
+def _sendable(batch: Any) -> _Pickled:
+    try:
+        return _Pickled(pack(batch))
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        return _Pickled(
+            UserError(
+                f"A loader process cannot send its batch ({error}). Have the dataset return only what can be pickled, "
+                "or set data.workers=0."
+            )
+        )
+
+
+class Workers:
+    """The processes start when the first batch is asked for, and again if one is asked for after `close`."""
+
+    def __init__(self, count: int, pin_memory: bool = False) -> None:
+        self.count, self._pin_memory = count, pin_memory
+        self._makers: list[Callable[[Any], Any]] = []
+        self._makers_sent = 0  # how many of them the running processes have a copy of
+        self._feed = _Feed()
+        self._loader: DataLoader[Any] | None = None
+        self._batches: Any = None
+        self._processes: list[BaseProcess] = []
+        self._has_served = False
+        self._kill_all: Callable[[], object] = lambda: None
+
+    def add(self, maker: Callable[[Any], Any]) -> int:
+        """Returns the maker's number. Workers copy the makers as they start, so a later one makes them start anew."""
+        self._makers.append(maker)
+        return len(self._makers) - 1
+
+    def made(self, maker: int, requests: Iterable[Any]) -> Generator[Any, None, None]:
+        """What that maker gives for each request, in order."""
+        stream = _Stream((maker, request) for request in requests)
+        while True:
+            with self._naming_the_cause():
+                if not stream.ready and self._feed.stream is not stream:
+                    self._turn_to(stream)
+                batch = stream.ready.popleft() if stream.ready else next(self._batches, _END)
+            self._has_served = True
+            if batch is _END:
+                return
+            yield unpack(batch)
+
+    def close(self) -> None:
+        """Ends the processes within seconds, whatever they are doing."""
+        batches, self._batches, self._loader, self._feed.stream = self._batches, None, None, None
+        deadline = threading.Timer(_SECONDS_TO_END, _kill, [self._processes])  # torch would wait 10 s for each
+        try:
+            if batches is not None:
+                deadline.start()
+                with suppress(RuntimeError):  # torch reports a killed worker from its SIGCHLD handler
+                    batches._shutdown_workers()
+        finally:
+            deadline.cancel()
+            self._kill_all()
+            for process in self._processes:
+                if process.pid is not None:
+                    process.join()
+            self._processes = []
+
+    def _turn_to(self, stream: _Stream) -> None:
+        earlier, self._feed.stream = self._feed.stream, None
+        if earlier:
+            earlier.ready.extend(self._batches)  # what it had asked for ahead
+        if self._makers_sent < len(self._makers):
+            self.close()
+        self._feed.stream = stream
+        if self._loader is None:
+            self._start()
+        else:
+            self._batches = iter(self._loader)
+
+    def _start(self) -> None:
+        self._makers_sent = len(self._makers)
+        # At exit, multiprocessing sends its children SIGTERM, which workers ignore, and then waits for them.
+        # Its own finalizers are the one hook that is sure to run before that.
+        self._kill_all = Finalize(None, _kill, [self._processes], exitpriority=0)
+        self._loader = DataLoader(
+            _Makers(self._makers),
+            batch_size=None,
+            sampler=self._feed,
+            collate_fn=_unchanged,
+            num_workers=self.count,
+            worker_init_fn=_start_worker,
+            pin_memory=self._pin_memory,
+            prefetch_factor=batches_ahead(self.count),
+            persistent_workers=True,
+            multiprocessing_context=_noting_context(self._processes),
+            generator=torch.Generator(),  # or starting it would draw from the global generator
+        )
+        if start_method() != "fork" and sys.platform != "win32":
+            resource_tracker.ensure_running()  # starting it later would unblock the signals
+        with deferred():  # a worker inherits that, and so survives a signal that comes before it can ignore one
+            try:
+                self._batches = iter(self._loader)
+            except OSError as error:
+                if error.errno not in (errno.EAGAIN, errno.ENOMEM, errno.EMFILE):
+                    raise
+                raise RunError(
+                    f"This machine cannot start {self.count} loader processes ({error.strerror}). Use fewer, such as "
+                    "data.workers=0: the result is the same."
+                ) from error
+
+    @contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if "DataLoader worker (pid" in str(error) and not self._has_served and start_method() != "fork":
+                raise RunError(_COULD_NOT_START) from error
+            if "/torch_" in str(error) and "No space left" in str(error):  # torch's name for a shared tensor
+                raise RunError(_NO_SHARED_MEMORY) from error
+            raise
+        except (ConnectionError, EOFError, FileNotFoundError) as error:
+            if self._batches is None:  # it ended before it had read its copy of the data
+                raise RunError(_COULD_NOT_START) from error
+            # A batch is fetched through its worker's socket, which breaks a moment before torch sees the death.
+            pids: dict[Any, int | None] = {worker.sentinel: worker.pid for worker in self._processes}
+            if dead := connection.wait(list(pids), timeout=2):
+                raise RuntimeError(f"DataLoader worker (pid {pids[dead[0]]}) exited unexpectedly") from error
+            raise
+
+
+def batches_ahead(workers: int) -> int:
+    """Returns how many batches each of that many workers makes before they are needed."""
+    return 4 if workers < 8 else 2
+
+
+def _noting_context(processes: list[BaseProcess]) -> Any:
+    """Returns a multiprocessing context that lists its processes. torch loses them if one of them cannot start."""
+    context: Any = copy.copy(multiprocessing.get_context(start_method()))
+    make = context.Process
+
+    def noted(**options: Any) -> BaseProcess:
+        processes.append(make(**options))
+        return processes[-1]
+
+    context.Process = noted
+    return context
+
+
+def _kill(processes: list[BaseProcess]) -> None:
+    for process in processes:
+        if process.pid is not None:
+            process.kill()
+
+
+def _start_worker(worker: int) -> None:
+    # A terminal or Slurm signals the whole group. The main process needs its workers until it has saved.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    exit_with_parent()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch

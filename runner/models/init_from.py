@@ -1,0 +1,62 @@
+"""The run that `init_from` names."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from runner.config.changes import differences
+from runner.data.preprocessing import Preprocessing
+from runner.errors import UserError, some
+from runner.models.probe import Probe, without_probe
+from runner.models.weights import State, load_weights
+from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint, selected_weights
+
+log = logging.getLogger(__name__)
+
+
+def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
+    return all(checkpoint["config"]["model"].get(key) == model.get(key) for key in ("_target_", "name"))
+
+
+class InitialRun:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.file = find_checkpoint(path, "best" if (path / "checkpoints/best.pt").is_file() else "last")
+        self.checkpoint = read_checkpoint(self.file)
+        self.folder = home_of(self.file)
+        self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
+        self.is_probe = bool(self.checkpoint["config"]["trainer"]["probe"])
+
+    def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
+        keypoints = self.checkpoint["class_details"].get("keypoints")
+        return self.checkpoint["classes"] == classes and keypoints == details.get("keypoints")
+
+    def warn_of_other_settings(self, model: dict[str, Any]) -> None:
+        """An option can change what the weights compute, and still leave them fitting."""
+        changes = differences({"model": self.checkpoint["config"]["model"]}, {"model": model})
+        if changes := [
+            change for change in changes if change.key not in ("model.pretrained", "model.dropout", "model.revision")
+        ]:
+            log.warning(f"{self.path} was trained with other model settings: {some(changes)}.")
+
+    def load_into(
+        self, model: nn.Module, head: Callable[[], set[str]], keeps_head: bool, convert: Callable[[State], State] | None
+    ) -> None:
+        """`head` gives the entries that depend on the classes."""
+        new_head = set() if keeps_head else head()
+        if new_head:
+            log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
+        weights, own = selected_weights(self.checkpoint), model.state_dict()
+        if self.is_probe and not isinstance(model, Probe):
+            weights = without_probe(weights, model, head())
+            if not new_head and (new_head := head() - weights.keys()):
+                log.info("A probe's head does not fit this model's last layers, so they start anew.")
+        if unused := [name for name in weights if name not in own and not name.endswith("num_batches_tracked")]:
+            raise UserError(
+                f"init_from={self.path} has weights that this model lacks, such as {unused[0]}. It was trained with "
+                f"model: {self.checkpoint['config']['model']}"
+            )
+        load_weights(model, weights, f"init_from={self.path}", new_head, convert=convert)

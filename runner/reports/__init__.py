@@ -1,0 +1,1 @@
+"""Comparisons of runs, as tables, charts, pages, LaTeX and a W&B workspace."""

@@ -1,0 +1,67 @@
+"""Where two or more keys vary in every combination: each key's main effect, and where they interact."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from runner.reports.comparison import Arm, Comparison
+from runner.stats.statistics import Estimate, Sample, average, difference
+
+
+@dataclass(frozen=True)
+class Effect:
+    """Of giving the key this value in place of the reference's, averaged over the other keys."""
+
+    key: str
+    value: str
+    reference: str
+    estimate: Estimate
+
+
+@dataclass(frozen=True)
+class Ablation:
+    levels: dict[str, list[str]]  # each key's values, the reference arm's first
+    cells: dict[tuple[str, ...], Arm]
+    effects: list[Effect]
+    interactions: list[str]
+
+
+def ablation_of(c: Comparison) -> Ablation | None:
+    if not c.scored or len(c.reference.parts) < 2:
+        return None
+    levels = {
+        key: list(dict.fromkeys([own, *sorted({arm.parts[key] for arm in c.scored}, key=_by_value)]))
+        for key, own in c.reference.parts.items()
+    }
+    cells = {tuple(arm.parts.values()): arm for arm in c.scored}
+    if len(cells) != math.prod(map(len, levels.values())) or not average([arm.sample for arm in c.scored]).scores:
+        return None
+    seeds = average([arm.sample for arm in c.scored]).scores.keys()  # a dropped arm has the first round's only
+
+    def mean_at(*places: dict[str, str]) -> Sample:
+        arms = [arm for arm in c.scored if any(place.items() <= arm.parts.items() for place in places)]
+        return average([arm.sample.only(seeds) for arm in arms])
+
+    steps = [(key, value, values[0]) for key, values in levels.items() for value in values[1:]]
+    effects = [
+        Effect(key, value, own, difference(mean_at({key: value}), mean_at({key: own}))) for key, value, own in steps
+    ]
+    pairs = [(one, other) for one, other in itertools.combinations(steps, 2) if one[0] != other[0]]
+    interactions: dict[tuple[str, str], str] = {}
+    for (a, a1, a0), (b, b1, b0) in pairs:
+        contrast = difference(mean_at({a: a1, b: b1}, {a: a0, b: b0}), mean_at({a: a1, b: b0}, {a: a0, b: b1}))
+        if abs(contrast.value) > contrast.half_width(c.rule.alpha / len(pairs)):
+            here, there = (mean_at({a: a1, b: level}).mean - mean_at({a: a0, b: level}).mean for level in (b0, b1))
+            interactions.setdefault(
+                (a, b),
+                f"{a} and {b} interact: {a}={a1} in place of {a0} changes the score by {c.words(here)} with {b}={b0}, "
+                f"and by {c.words(there)} with {b}={b1}. Their main effects are only averages.",
+            )
+    return Ablation(levels, cells, effects, list(interactions.values()))
+
+
+def _by_value(text: str) -> tuple[float, str]:
+    try:
+        return float(text), text
+    except ValueError:
+        return math.inf, text

@@ -1,0 +1,192 @@
+"""The report's charts, also as files for a paper."""
+
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullFormatter
+
+from runner.metrics import is_finite
+from runner.reports.comparison import Arm, Comparison
+from runner.reports.tuning import lr_curves
+from runner.status import SCORED, Status
+from runner.text import file_stem, printable
+
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#555555", "#8c6d31", "#a6a600"]
+_POINTS = 400  # of a curve, so that a long run does not make a heavy page
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "report",
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.color": "#e6e6e6",
+    "axes.axisbelow": True,
+}
+
+
+@dataclass(frozen=True)
+class Chart:
+    name: str  # of its file
+    caption: str
+    draw: Callable[[Any], None]
+    size: tuple[float, float] = (5.2, 3.1)  # in inches
+
+
+def charts_of(c: Comparison) -> list[Chart]:
+    """The first is the picture of the verdict. Arms beyond the colours are left to the tables."""
+    arms, metric = c.arms[: len(COLOURS)], c.measure.metric
+    height = 1.0 + sum(0.22 + 0.16 * len(_lines(arm.label)) for arm in arms)
+    found = []
+    if len(c.scored) > 1 and c.reference.sample.scores:
+        caption = f"Differences in {metric} from {c.reference.label}, with their 95% intervals"
+        found.append(
+            Chart(
+                "differences", caption + " and the margin" * bool(c.rule.margin), partial(_differences, c), (8, height)
+            )
+        )
+    if c.scored:
+        caption = f"{metric} of each seed, with the mean and its 95% interval"
+        found.append(Chart("scores", caption, partial(_scores, c), (5.2, max(3.1, height))))
+    if curves := lr_curves(c):
+        found.append(Chart("tuning", f"{metric} against lr", partial(_lr_curves, c, curves)))
+    histories = [[record.history for record in arm.records if record.status in SCORED] for arm in arms]
+    names = {name: None for runs in histories for rows in runs for row in rows for name in row}
+    monitored = next((name for arm in arms for r in arm.records if (name := r.settings.get("monitor.metric"))), "")
+    scaled = ["train/loss_scale"] * any(r.settings.get("trainer.amp") == "fp16" for arm in arms for r in arm.records)
+    lr = next((name for name in names if name.startswith("lr/")), "")
+    for name in dict.fromkeys([monitored, "train/loss", "train/grad_norm", *scaled, lr]):
+        if name in names:
+            found.append(Chart(file_stem(name), name, partial(_bands, c, histories, name)))
+    return found
+
+
+def rendered(chart: Chart, kind: str, legend: bool = False) -> bytes:
+    """`kind` is svg or pdf. A file that stands alone needs its own `legend`."""
+    buffer = io.BytesIO()
+    with rc_context(_STYLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # missing glyphs: the browser draws the text
+        figure = Figure(chart.size, layout="constrained")
+        chart.draw(axes := figure.subplots())
+        if legend and axes.get_legend_handles_labels()[0]:
+            axes.legend(fontsize=7, frameon=False)
+        undated = ["Date", "Creator", "Format", "Type"] if kind == "svg" else ["CreationDate"]
+        figure.savefig(buffer, format=kind, metadata=dict.fromkeys(undated))
+    return buffer.getvalue()
+
+
+def inline_svg(chart: Chart) -> str:
+    """Inside a page it needs no prolog, and no namespace addresses."""
+    text = rendered(chart, "svg").decode()
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text[text.index("<svg") :], count=2)
+
+
+def figure_files(c: Comparison) -> dict[str, bytes]:
+    """Returns each chart as PDF and as SVG, by the name of its file."""
+    return {
+        f"{chart.name}.{kind}": rendered(chart, kind, legend=True) for chart in charts_of(c) for kind in ("pdf", "svg")
+    }
+
+
+def _log_scale(axis: Any, set_scale: Callable[[str], None]) -> None:
+    set_scale("log")
+    axis.set_major_formatter(lambda value, _: f"{value:g}")  # the default formats are mathtext, which is off
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _name_rows(axes: Any, arms: Sequence[Arm]) -> None:
+    axes.set_yticks(range(len(arms)), ["\n".join(_lines(arm.label)) for arm in arms])
+    axes.set_ylim(len(arms) - 0.5, -0.5)
+    axes.grid(axis="y", visible=False)
+
+
+def _differences(c: Comparison, axes: Any) -> None:
+    arms, scale = c.arms[: len(COLOURS)], 100 if c.is_share else 1
+    if c.rule.margin:
+        axes.axvspan(
+            -scale * c.rule.margin, scale * c.rule.margin, color="#eef1f4", zorder=0, label="within the margin"
+        )
+    axes.axvline(0, color="#59636e", linewidth=0.8)
+    for place, (arm, colour) in enumerate(zip(arms, COLOURS, strict=False)):
+        gap = c.gap(arm, c.reference)
+        if interval := c.gap_interval(gap):
+            axes.plot(scale * np.array(interval), [place, place], "|-", color=colour, linewidth=2.5, markersize=8)
+        if gap or arm is c.reference:
+            value = scale * gap.value if gap else 0
+            axes.plot(value, place, "o", color=colour, markerfacecolor=colour if gap else "white")
+            text = f"{value:+z.{'2f' if c.is_share else '3g'}}" if gap else "reference"
+            axes.annotate(
+                text, (value, place), (4, 6), textcoords="offset points", ha="center" if gap else "left", size=8
+            )
+    _name_rows(axes, arms)
+    axes.margins(x=0.08)
+    better = "higher" if c.measure.mode == "max" else "lower"
+    axes.set_xlabel(f"difference in {printable(c.measure.metric)}{', in points' * c.is_share} ({better} is better)")
+
+
+def _scores(c: Comparison, axes: Any) -> None:
+    arms = c.arms[: len(COLOURS)]
+    for place, (arm, colour) in enumerate(zip(arms, COLOURS, strict=False)):
+        if interval := c.interval(arm):
+            axes.plot(interval, [place, place], color=colour, linewidth=7, alpha=0.25, solid_capstyle="butt")
+        if scores := list(arm.sample.scores.values()):
+            offsets = np.linspace(-0.14, 0.14, len(scores) + 2)[1:-1]
+            axes.plot(scores, place + offsets, "o", color=colour, markersize=4, alpha=0.8)
+            axes.plot(arm.sample.mean, place, "|", color=colour, markersize=16, markeredgewidth=2)
+    _name_rows(axes, arms)
+    axes.set_xlabel(printable(c.measure.metric))
+    axes.locator_params(axis="x", nbins=5)
+
+
+def _lr_curves(c: Comparison, curves: dict[str, dict[float, float | None]], axes: Any) -> None:
+    arms = {arm.label: place for place, arm in enumerate(c.arms[: len(COLOURS)])}
+    for index, (label, curve) in enumerate(list(curves.items())[: len(COLOURS)]):
+        colour, scores = COLOURS[arms.get(label, index)], [np.nan if s is None else s for s in curve.values()]
+        # A study's trials differ in more than the lr, so no line joins them.
+        axes.plot(
+            list(curve), scores, "o" if c.rule.looks else "o-", color=colour, markersize=4, label=printable(label)
+        )
+        diverged = [lr for lr, score in curve.items() if score is None]
+        pruned = [t.lr for t in (c.arms[arms[label]].trials if label in arms else ()) if t.status == Status.PRUNED]
+        for mark, lrs in {"x": diverged, "|": list(filter(None, pruned))}.items():
+            axes.plot(lrs, [0.03] * len(lrs), mark, color=colour, transform=axes.get_xaxis_transform())
+    _log_scale(axes.xaxis, axes.set_xscale)
+    axes.margins(y=0.12)
+    axes.set_xlabel(f"lr (a cross marks divergence{', and a tick a pruned trial' * bool(c.rule.looks)})")
+    axes.set_ylabel(printable(c.measure.metric))
+    if not curves.keys() <= arms.keys():  # these colours are not the page's
+        axes.legend(fontsize=7, frameon=False)
+
+
+def _bands(c: Comparison, histories: Sequence[Sequence[list[dict[str, Any]]]], metric: str, axes: Any) -> None:
+    everything = []
+    for arm, runs, colour in zip(c.arms, histories, COLOURS, strict=False):
+        by_step: dict[int, list[float]] = {}
+        for row in (row for rows in runs for row in rows if is_finite(row.get(metric))):
+            by_step.setdefault(row["step"], []).append(row[metric])
+        steps = sorted(by_step, reverse=True)[:: 1 + len(by_step) // _POINTS]
+        low, middle, high = ([reduce(by_step[step]) for step in steps] for reduce in (min, np.mean, max))
+        axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
+        axes.plot(
+            steps, middle, "o-" if len(steps) < 3 else "-", color=colour, linewidth=1.5, label=printable(arm.label)
+        )
+        everything += low + high
+    if metric.startswith(("train/", "lr/")) and everything and max(everything) > 20 * min(everything) > 0:
+        _log_scale(axes.yaxis, axes.set_yscale)
+    axes.set(xlabel="step", ylabel=printable(metric))
+
+
+def _lines(label: str) -> list[str]:
+    """Whole, with a line for each key where it is long."""
+    return textwrap.wrap(printable(label), 36, break_on_hyphens=False, max_lines=6)

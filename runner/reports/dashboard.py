@@ -1,0 +1,102 @@
+"""A W&B workspace that compares a sweep's arms."""
+
+import logging
+import re
+import unicodedata
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from runner import extras
+from runner.config.secrets import redact
+from runner.errors import RunError, UserError
+from runner.loggers import wandb_client
+from runner.reports.arms import varying_keys
+from runner.reports.cautions import cautions_of
+from runner.reports.comparison import compare_runs
+from runner.reports.runs import Record, load_records
+from runner.reports.tables import tables_of
+from runner.reports.verdict import verdict_of
+from runner.terminal import command
+from runner.text import printable
+
+log = logging.getLogger(__name__)
+
+
+def save_dashboard(folder: Path) -> str:
+    """Returns the workspace's address."""
+    extras.ensure("wandb_workspaces", "dashboard", "`dashboard`")
+    records = [record for record in load_records([folder]) if record.settings]
+    uploaded = [record.meta["wandb"] for record in records if (record.meta.get("wandb") or {}).get("uploaded")]
+    if not uploaded:
+        raise UserError(f"No run of {folder} is on W&B yet. Upload them first: {command('sync', folder)}")
+    if len(uploaded) < len(records):
+        log.warning(
+            f"{len(records) - len(uploaded)} run(s) are not on W&B yet. To upload them: {command('sync', folder)}"
+        )
+    wandb_client.require_server()
+    (entity, project), _ = Counter((state["entity"], state["project"]) for state in uploaded).most_common(1)[0]
+    workspace = build_workspace(redact(folder.name), entity, project, records, redact(_verdict(folder)))
+    try:
+        return workspace.save().url
+    except Exception as error:
+        raise RunError(f"W&B did not save the workspace: {error}") from error
+
+
+def _verdict(folder: Path) -> str:
+    """As Markdown, in which the arms' names stay text."""
+    try:
+        comparison = compare_runs(load_records([folder]))
+    except UserError as error:
+        return _escaped(str(error))
+    lines = [f"**{_escaped(verdict_of(comparison))}**"]
+    for table in tables_of(comparison, 30)[:1]:
+        rows = [table.header, *([text for text, _ in row] for row in table.rows)]
+        head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in rows)
+        lines += ["", _escaped(table.title), "", head, "|---" * len(table.header) + "|", *body]
+    return "\n".join([*lines, "", *(f"- {_escaped(warning)}" for warning in cautions_of(comparison))])
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|#!$~&]", r"\\\g<0>", printable(text).replace("\n", " "))
+
+
+def build_workspace(name: str, entity: str, project: str, records: list[Record], verdict: str) -> Any:
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as spaces
+
+    metric = next((r.settings["monitor.metric"] for r in records if r.settings.get("monitor.metric")), "val/best")
+    lrs = sorted({key for record in records for key in record.summary["metrics"] if key.startswith("lr/")})
+    # Tuning trials would be averaged into their arm's curves, so they are left out once there are finals.
+    shown = [record for record in records if record.role != "trial"] or records
+    ids = [record.meta["wandb"]["id"] for record in shown if record.meta.get("wandb")]
+
+    def curves(*metrics: str, log_y: bool = False) -> list[Any]:
+        grouped: Any = {"groupby": panels.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
+        return [panels.LinePlot(title=one, x="step", y=[one], log_y=log_y, **grouped) for one in metrics]
+
+    axes: list[Any] = [
+        panels.Config("arm"),
+        *(panels.Config(key) for key in varying_keys(shown)[:8]),
+        panels.SummaryMetric("val/best"),
+    ]
+    comparers = [
+        panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(metric=axis) for axis in axes]),
+        panels.RunComparer(diff_only="split"),
+    ]
+    sections: dict[str, Any] = {
+        "Verdict": [panels.MarkdownPanel(markdown=verdict)],
+        "Scores": curves(metric, "train/loss"),
+        "Stability": curves("train/grad_norm", "train/loss_scale", log_y=True)
+        + curves("train/skipped_steps", *lrs[:3]),
+        "Arms": comparers,
+    }
+    return spaces.Workspace(
+        # The library refuses every symbol as an emoji, a plus sign too.
+        name="".join(" " if unicodedata.category(char)[0] in "SC" else char for char in f"Sweep {name}"),
+        entity=entity,
+        project=project,
+        sections=[spaces.Section(name=title, panels=content, is_open=True) for title, content in sections.items()],
+        settings=spaces.WorkspaceSettings(x_axis="step"),
+        runset_settings=spaces.RunsetSettings(filters=[spaces.Metric("ID").isin(ids)], groupby=[spaces.Config("arm")]),
+    )

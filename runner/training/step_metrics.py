@@ -1,0 +1,42 @@
+"""Carries each step's numbers from the device to the run's record."""
+
+import torch
+
+from runner.training.progress import Progress, StepReading
+from runner.training.world import World
+
+
+class StepMetrics:
+    """On a GPU the numbers wait on the device until `settle`, so that a step never stalls the queue.
+
+    They reach the record one step at a time in any case, so when they are read cannot change it.
+    """
+
+    def __init__(self, progress: Progress, world: World, each_step: bool) -> None:
+        self.each_step = each_step
+        self._progress = progress
+        self._world = world
+        self._waiting: list[tuple[int, list[str], torch.Tensor]] = []
+
+    def add(
+        self,
+        losses: dict[str, torch.Tensor],
+        norm: torch.Tensor,
+        scale: torch.Tensor,
+        skipped: torch.Tensor | bool,
+    ) -> None:
+        flag = skipped.float() if isinstance(skipped, torch.Tensor) else norm.new_zeros(())
+        values = torch.stack([norm, scale, flag, *losses.values()])
+        self._waiting.append((self._progress.step, list(losses), values))
+        if self.each_step:
+            self.settle()
+
+    def settle(self) -> None:
+        """Raises Diverged, on every rank, at the first step that was not finite."""
+        if not self._waiting:
+            return
+        waiting, self._waiting = self._waiting, []
+        numbers = iter(self._world.mean(torch.cat([values for _, _, values in waiting])))
+        for step, names, _ in waiting:
+            norm, scale, skipped = next(numbers), next(numbers), next(numbers)
+            self._progress.record(StepReading(step, {name: next(numbers) for name in names}, norm, scale, skipped > 0))
