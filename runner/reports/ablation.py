@@ -1,4 +1,4 @@
-"""Where two or more keys vary in every combination: each key's main effect, and where they interact."""
+"""Finds each key's main effect, and the keys that interact, when two or more keys vary in every combination."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ from runner.stats.statistics import Estimate, Sample, average, difference
 
 @dataclass(frozen=True)
 class Effect:
-    """Of giving the key this value in place of the reference's, averaged over the other keys."""
+    """The change in score when `key` has `value` in place of `reference`, averaged over the other keys."""
 
     key: str
     value: str
@@ -27,6 +27,7 @@ class Ablation:
 
 
 def ablation_of(c: Comparison) -> Ablation | None:
+    """Returns None unless the scored arms form a full grid over two or more keys, and have a seed in common."""
     if not c.scored or len(c.reference.parts) < 2:
         return None
     levels = {
@@ -36,9 +37,10 @@ def ablation_of(c: Comparison) -> Ablation | None:
     cells = {tuple(arm.parts.values()): arm for arm in c.scored}
     if len(cells) != math.prod(map(len, levels.values())) or not average([arm.sample for arm in c.scored]).scores:
         return None
-    seeds = average([arm.sample for arm in c.scored]).scores.keys()  # a dropped arm has the first round's only
+    seeds = average([arm.sample for arm in c.scored]).scores.keys()  # A dropped arm lacks the later seeds.
 
     def mean_at(*places: dict[str, str]) -> Sample:
+        """Returns the average of the arms that match any of these sets of key values."""
         arms = [arm for arm in c.scored if any(place.items() <= arm.parts.items() for place in places)]
         return average([arm.sample.only(seeds) for arm in arms])
 
@@ -61,6 +63,7 @@ def ablation_of(c: Comparison) -> Ablation | None:
 
 
 def _by_value(text: str) -> tuple[float, str]:
+    """Returns a sort key that puts numbers in numeric order, before any other text."""
     try:
         return float(text), text
     except ValueError:

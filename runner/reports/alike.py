@@ -24,8 +24,9 @@ class Unlike(UserError):
 
 
 def require_same_data(records: Sequence[Record]) -> None:
+    """Raises Unlike if two scored runs had different data, and no data setting explains the difference."""
     scored = [record for record in records if record.status in SCORED and record.ingredients.data.splits]
-    # Each part of the data, and the keys that cannot change it.
+    # Each pair holds a fingerprint of one part of the data, and the keys that cannot change that part.
     parts: list[tuple[Callable[[Record], object], Collection[str]]] = [
         (lambda record: record.ingredients.data.splits, ()),
         (lambda record: record.ingredients.data.closer, ()),
@@ -43,7 +44,10 @@ def require_same_data(records: Sequence[Record]) -> None:
 
 
 def require_same_sources(records: Sequence[Record]) -> None:
-    """The records are those of one arm. A run that has no record of its code and weights is not held against any."""
+    """Raises Unlike if the runs of one arm were made with different code or weight files.
+
+    A run that has no record of its code and weights is not checked.
+    """
     distinct: dict[str, Record] = {}
     for record in records:
         if record.status in SCORED and (accepted := record.ingredients.accepted):
@@ -59,6 +63,7 @@ def require_same_sources(records: Sequence[Record]) -> None:
 
 
 def _conflicts(first: Record, second: Record, its: Sources, theirs: Sources) -> list[str]:
+    """Returns the modules that differ, and the weight files that differ although their setting is the same."""
     weights = differing(its.weights, theirs.weights)
     return [
         *(f"weights ({key})" for key in weights if first.settings.get(key) == second.settings.get(key)),
@@ -67,13 +72,14 @@ def _conflicts(first: Record, second: Record, its: Sources, theirs: Sources) -> 
 
 
 def _training_data(record: Record) -> list[str | None]:
+    """Returns the fingerprints of all the training splits that the run has had, with the current one last."""
     return [*record.ingredients.earlier_data, record.ingredients.data.splits.get("train")]
 
 
 def _data_settings(record: Record, unrelated: Collection[str]) -> str:
     """Returns the settings that choose the images and labels. A reader of the user's own may take a size."""
-    is_shipped = entry_of("data", {"_target_": record.settings.get("data._target_")})
-    ignored = [f"data.{name}" for name in (*_TRAINING_KEYS, *(_SIZE_KEYS if is_shipped else ()), *unrelated)]
+    is_builtin = entry_of("data", {"_target_": record.settings.get("data._target_")})
+    ignored = [f"data.{name}" for name in (*_TRAINING_KEYS, *(_SIZE_KEYS if is_builtin else ()), *unrelated)]
     chosen = {
         key: value
         for key, value in record.settings.items()
@@ -103,4 +109,5 @@ def _how_to_redo(*records: Record) -> str:
 
 
 def _home_of(run: Path) -> Path:
+    """Returns the folder of the run's sweep, or the run's own folder if it is not in a sweep."""
     return run.parent if (run.parent / SWEEP_FILE).is_file() else run

@@ -13,9 +13,9 @@ from runner.status import Status
 
 Parts = dict[str, str]  # an arm's value of each key or group that varies
 
-# Groups first, because a group's option accounts for the keys that it sets.
+# A label names these groups before single keys, because a group's option accounts for the keys that it sets.
 _GROUPS = ("optimizer", "model", "data", "task", "sampler", "scheduler", "trainer")
-# The other settings follow from these.
+# These keys follow from the other settings, so they do not tell arms apart.
 _DERIVED = ("monitor.mode", "task.iou_type")
 
 
@@ -24,13 +24,15 @@ def label_of(parts: Parts) -> str:
 
 
 def arms_of(records: Sequence[Record], by: Sequence[str] = (), ignore: Sequence[str] = ()) -> list[Parts]:
-    """Each record's arm. Two share one exactly when they differ only in the seed, the fold and what tuning chose.
+    """Returns the arm of each record.
 
-    With `by`, only those keys and groups count.
+    Two records share an arm exactly when they differ only in the seed, the fold, what tuning chose and the keys in
+    `ignore`. With `by`, only those keys and groups count.
     """
     records = _comparable(records)
+    # A user's reader may have a `fold` key of its own, which is then a setting like any other.
     own_folds = any(record.fold is None and record.settings.get("data.fold") is not None for record in records)
-    repeats = ["seed", *["data.fold"] * (not own_folds)]  # a reader of the user's own may have a key of that name
+    repeats = ["seed"] if own_folds else ["seed", "data.fold"]
     keys = [key for key in varying_keys(records) if not under(key, *repeats, *_DERIVED, *ignore)]
     if by:
         known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}
@@ -49,11 +51,12 @@ def arms_of(records: Sequence[Record], by: Sequence[str] = (), ignore: Sequence[
     if not by and "optimizer" in columns and "scheduler" in columns and _is_chosen_by_the_optimizer(records, columns):
         keys = [key for key in keys if not under(key, "scheduler")]
         del columns["scheduler"]
-    for key in () if by else keys:
-        shown = call_text if key == "data.transforms" else _text
-        values, group = [shown(record.settings.get(key)) for record in records], columns.get(key.partition(".")[0])
-        if group is None or not _follows(values, group):
-            columns[key] = values
+    if not by:
+        for key in keys:
+            shown = call_text if key == "data.transforms" else _text
+            values, group = [shown(record.settings.get(key)) for record in records], columns.get(key.partition(".")[0])
+            if group is None or not _follows(values, group):
+                columns[key] = values
     return [{name: values[index] for name, values in columns.items()} for index in range(len(records))]
 
 
@@ -63,25 +66,26 @@ def varying_keys(records: Sequence[Record]) -> list[str]:
 
 
 def _comparable(records: Sequence[Record]) -> list[Record]:
-    """With the differences that make no arm taken out of their settings."""
-    model = next((record for record in records if "data" in record.meta), None)
+    """Returns copies of the records, without the differences in settings that must not make separate arms."""
+    resolved_run = next((record for record in records if "data" in record.meta), None)
     first_with: dict[str, Record] = {}
     weights_at: dict[tuple[str, str], Any] = {}
-    # Version 0.1.0 tuned lr_scale alone, and did not record the arm's own.
+    # A tuned run that has no `untuned` entry lacks its arm's own lr_scale, which is the only key that was tuned.
     only_tuned = all(record.role in ("trial", "final") for record in records)
     only_tuned = only_tuned and not all("untuned" in record.sweep for record in records)
     result = []
     for record in records:
         settings = record.settings | record.sweep.get("untuned", {}) | ({"lr_scale": 1.0} if only_tuned else {})
-        if model and "data" not in record.meta and record.status == Status.FAILED:  # it never resolved these
+        if resolved_run and "data" not in record.meta and record.status == Status.FAILED:
+            # The run failed before it resolved its open values, so it borrows those of another run.
             settings |= {
-                k: model.settings.get(k) for k, value in RESOLVED.items() if is_open(settings.get(k, ""), value)
+                k: resolved_run.settings.get(k) for k, value in RESOLVED.items() if is_open(settings.get(k, ""), value)
             }
-        if fingerprint := get(record.meta, "data.fingerprint"):  # the same splits, however they were reached
+        if fingerprint := get(record.meta, "data.fingerprint"):  # Equal splits are the same data, whatever their path.
             twin = first_with.setdefault(str(fingerprint), record)
             ways = (*DATA_PATHS, "data.split_by", "data.group_copies", "data.drop_repeats")
             settings |= {key: twin.settings.get(key) for key in ways if key in settings}
-        for sources in record.ingredients.accepted[:1]:  # So are the same weights, wherever they lay.
+        for sources in record.ingredients.accepted[:1]:  # Likewise, equal weight files are the same weights.
             for key, digest in sources.weights.items():
                 settings[key] = weights_at.setdefault((key, digest), record.settings.get(key))
         result.append(replace(record, settings=settings))
@@ -92,23 +96,27 @@ def _comparable(records: Sequence[Record]) -> list[Record]:
 
 
 def _options(records: Sequence[Record], group: str, keys: list[str]) -> list[str]:
-    """Each run's option of the group. One that has lost it takes that of a run with the same settings."""
+    """Returns each run's option of the group. A run that records none takes that of a run with equal settings."""
     contents, options = _contents(records, keys), [record.meta.get("choices", {}).get(group) for record in records]
     known = {content: option for content, option in zip(contents, options, strict=True) if option}
     return [str(option or known.get(content, "")) for content, option in zip(contents, options, strict=True)]
 
 
 def _contents(records: Sequence[Record], keys: list[str]) -> list[str]:
+    """Returns each run's values of the keys, as one string for each run."""
     return [_text([record.settings.get(key) for key in keys]) for record in records]
 
 
 def _follows(values: Sequence[str], causes: Sequence[str]) -> bool:
-    """Whether each cause goes with one value. An option does not follow from the settings if two spell the same."""
+    """Returns whether `causes` determine `values`, so that equal causes always go with equal values.
+
+    For example, a group's option does not follow from the settings if two options give the same settings.
+    """
     return len(set(zip(causes, values, strict=True))) == len(set(causes))
 
 
 def _is_chosen_by_the_optimizer(records: Sequence[Record], columns: dict[str, list[str]]) -> bool:
-    """As optimizer=schedule_free chooses its own."""
+    """Returns whether the scheduler varies only because an optimizer chooses it, as optimizer=schedule_free does."""
     keys = [key for key in varying_keys(records) if under(key, "scheduler")]
     swept = any("scheduler=" in record.sweep.get("arm", "scheduler=") for record in records)
     return not swept and _follows(_contents(records, keys), columns["optimizer"])

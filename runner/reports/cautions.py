@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a comparison."""
+"""The warnings that a reader must see before trusting a comparison."""
 
 import math
 from collections import Counter
@@ -19,11 +19,11 @@ _BUDGET_KEYS = ("trainer.epochs", "trainer.max_steps", "trainer.steps_per_epoch"
 
 def cautions_of(comparison: Comparison) -> list[str]:
     records = [r for arm in comparison.arms for r in arm.records if r.status != Status.FAILED or "data" in r.meta]
-    conditions = _conditions(comparison, records) if len(comparison.arms) > 1 else ()
-    return [*_of_arms(comparison), *conditions, *_of_the_method(comparison, records), *comparison.notes]
+    conditions = _unequal_conditions(comparison, records) if len(comparison.arms) > 1 else ()
+    return [*_arm_cautions(comparison), *conditions, *_method_cautions(comparison, records), *comparison.notes]
 
 
-def _of_arms(c: Comparison) -> Iterator[str]:
+def _arm_cautions(c: Comparison) -> Iterator[str]:
     for arm in c.arms:
         for record in arm.finished:
             if c.measure.of(record) is None:
@@ -45,11 +45,15 @@ def _of_arms(c: Comparison) -> Iterator[str]:
             yield f"Within the arm {arm.label} of --by, other settings vary too, and are averaged over."
 
 
-def _conditions(c: Comparison, records: list[Record]) -> Iterator[str]:
+def _unequal_conditions(c: Comparison, records: list[Record]) -> Iterator[str]:
+    """Yields a warning for each way in which the arms' data, code, budget or number of evaluations differ."""
+
     def differs(key: str, among: list[Record] = records) -> bool:
         return len({str(value) for record in among if (value := get(record.meta, key))}) > 1
 
-    by_targets: dict[str, list[Record]] = {}  # An older run has one `code`, for the runner and its own targets.
+    # A stored run may have only one `code` digest, which covers both the runner and the run's targets. It can be
+    # compared only among runs with the same targets.
+    by_targets: dict[str, list[Record]] = {}
     for record in records:
         by_targets.setdefault(str([v for k, v in record.settings.items() if k.endswith("_target_")]), []).append(record)
     made_with = [sources for record in records for sources in record.ingredients.accepted[:1]]
@@ -62,8 +66,9 @@ def _conditions(c: Comparison, records: list[Record]) -> Iterator[str]:
         "runner's version": differs("runner_code"),
         "torch version": differs("versions.torch"),
     }
-    for name in (name for name, applies in facts.items() if applies):
-        yield f"The {name} differs between these runs, so a difference may not come from their settings."
+    for name, applies in facts.items():
+        if applies:
+            yield f"The {name} differs between these runs, so a difference may not come from their settings."
     finished = [record for record in records if record.status == Status.FINISHED]
     budgets = [key for key in _BUDGET_KEYS if key in varying_keys(records)]
     steps = {record.summary["step"] for record in finished if not record.settings.get("monitor.patience")}
@@ -80,18 +85,19 @@ def _conditions(c: Comparison, records: list[Record]) -> Iterator[str]:
 
 
 def _evaluations(record: Record) -> int:
+    """Estimates how many times the run was evaluated, from its number of epochs."""
     return max(
         1, math.ceil(record.summary["metrics"].get("epoch", 1) / record.settings.get("trainer.eval_every_epochs", 1))
     )
 
 
 def _was_changed(record: Record) -> bool:
-    """Files that have only moved are no change."""
+    """Returns whether a setting was changed in mid-run. A new path to the data or the weights does not count."""
     places = [*DATA_PATHS, *(key for sources in record.ingredients.accepted for key in sources.weights)]
     return any(one["key"] in record.settings and one["key"] not in places for one in record.meta.get("changes", []))
 
 
-def _of_the_method(c: Comparison, records: list[Record]) -> Iterator[str]:
+def _method_cautions(c: Comparison, records: list[Record]) -> Iterator[str]:
     changed = [record.path.name for record in records if _was_changed(record)]
     if changed:
         yield f"Settings were changed in mid-run in {some(changed)}."

@@ -1,4 +1,4 @@
-"""The report's charts, also as files for a paper."""
+"""Draws the report's charts, which can also be saved as files for a paper."""
 
 import io
 import re
@@ -21,11 +21,11 @@ from runner.status import SCORED, Status
 from runner.text import file_stem, printable
 
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a51a3", "#555555", "#8c6d31", "#a6a600"]
-_POINTS = 400  # of a curve, so that a long run does not make a heavy page
+_POINTS = 400  # A curve is thinned to this many points, so that a long run does not make a heavy page.
 _STYLE: Any = {
     "svg.fonttype": "none",
     "svg.hashsalt": "report",
-    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "pdf.fonttype": 42,  # This embeds TrueType fonts, because publishers refuse Type 3.
     "text.parse_math": False,
     "font.size": 9,
     "axes.spines.top": False,
@@ -38,24 +38,25 @@ _STYLE: Any = {
 
 @dataclass(frozen=True)
 class Chart:
-    name: str  # of its file
+    name: str  # the file's name, without its extension
     caption: str
     draw: Callable[[Any], None]
     size: tuple[float, float] = (5.2, 3.1)  # in inches
 
 
 def charts_of(c: Comparison) -> list[Chart]:
-    """The first is the picture of the verdict. Arms beyond the colours are left to the tables."""
+    """Returns the charts, starting with the differences that the verdict rests on, if there are any.
+
+    They show only as many arms as there are colours. The tables hold the rest.
+    """
     arms, metric = c.arms[: len(COLOURS)], c.measure.metric
     height = 1.0 + sum(0.22 + 0.16 * len(_lines(arm.label)) for arm in arms)
     found = []
     if len(c.scored) > 1 and c.reference.sample.scores:
         caption = f"Differences in {metric} from {c.reference.label}, with their 95% intervals"
-        found.append(
-            Chart(
-                "differences", caption + " and the margin" * bool(c.rule.margin), partial(_differences, c), (8, height)
-            )
-        )
+        if c.rule.margin:
+            caption += " and the margin"
+        found.append(Chart("differences", caption, partial(_differences, c), (8, height)))
     if c.scored:
         caption = f"{metric} of each seed, with the mean and its 95% interval"
         found.append(Chart("scores", caption, partial(_scores, c), (5.2, max(3.1, height))))
@@ -64,7 +65,8 @@ def charts_of(c: Comparison) -> list[Chart]:
     histories = [[record.history for record in arm.records if record.status in SCORED] for arm in arms]
     names = {name: None for runs in histories for rows in runs for row in rows for name in row}
     monitored = next((name for arm in arms for r in arm.records if (name := r.settings.get("monitor.metric"))), "")
-    scaled = ["train/loss_scale"] * any(r.settings.get("trainer.amp") == "fp16" for arm in arms for r in arm.records)
+    uses_fp16 = any(r.settings.get("trainer.amp") == "fp16" for arm in arms for r in arm.records)
+    scaled = ["train/loss_scale"] if uses_fp16 else []
     lr = next((name for name in names if name.startswith("lr/")), "")
     for name in dict.fromkeys([monitored, "train/loss", "train/grad_norm", *scaled, lr]):
         if name in names:
@@ -73,10 +75,10 @@ def charts_of(c: Comparison) -> list[Chart]:
 
 
 def rendered(chart: Chart, kind: str, legend: bool = False) -> bytes:
-    """`kind` is svg or pdf. A file that stands alone needs its own `legend`."""
+    """Returns the chart as a file of that `kind`, svg or pdf. A chart outside the report needs its own `legend`."""
     buffer = io.BytesIO()
     with rc_context(_STYLE), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # missing glyphs: the browser draws the text
+        warnings.simplefilter("ignore", UserWarning)  # Missing glyphs do not matter, as a browser draws the text.
         figure = Figure(chart.size, layout="constrained")
         chart.draw(axes := figure.subplots())
         if legend and axes.get_legend_handles_labels()[0]:
@@ -87,7 +89,7 @@ def rendered(chart: Chart, kind: str, legend: bool = False) -> bytes:
 
 
 def inline_svg(chart: Chart) -> str:
-    """Inside a page it needs no prolog, and no namespace addresses."""
+    """Returns the chart as an <svg> element, without the XML prolog and namespaces, which HTML does not need."""
     text = rendered(chart, "svg").decode()
     return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text[text.index("<svg") :], count=2)
 
@@ -101,7 +103,7 @@ def figure_files(c: Comparison) -> dict[str, bytes]:
 
 def _log_scale(axis: Any, set_scale: Callable[[str], None]) -> None:
     set_scale("log")
-    axis.set_major_formatter(lambda value, _: f"{value:g}")  # the default formats are mathtext, which is off
+    axis.set_major_formatter(lambda value, _: f"{value:g}")  # The default formatter needs mathtext, which is off.
     axis.set_minor_formatter(NullFormatter())
 
 
@@ -132,7 +134,8 @@ def _differences(c: Comparison, axes: Any) -> None:
     _name_rows(axes, arms)
     axes.margins(x=0.08)
     better = "higher" if c.measure.mode == "max" else "lower"
-    axes.set_xlabel(f"difference in {printable(c.measure.metric)}{', in points' * c.is_share} ({better} is better)")
+    unit = ", in points" if c.is_share else ""
+    axes.set_xlabel(f"difference in {printable(c.measure.metric)}{unit} ({better} is better)")
 
 
 def _scores(c: Comparison, axes: Any) -> None:
@@ -158,18 +161,21 @@ def _lr_curves(c: Comparison, curves: dict[str, dict[float, float | None]], axes
             list(curve), scores, "o" if c.rule.looks else "o-", color=colour, markersize=4, label=printable(label)
         )
         diverged = [lr for lr, score in curve.items() if score is None]
-        pruned = [t.lr for t in (c.arms[arms[label]].trials if label in arms else ()) if t.status == Status.PRUNED]
+        trials = c.arms[arms[label]].trials if label in arms else []
+        pruned = [trial.lr for trial in trials if trial.status == Status.PRUNED]
         for mark, lrs in {"x": diverged, "|": list(filter(None, pruned))}.items():
             axes.plot(lrs, [0.03] * len(lrs), mark, color=colour, transform=axes.get_xaxis_transform())
     _log_scale(axes.xaxis, axes.set_xscale)
     axes.margins(y=0.12)
-    axes.set_xlabel(f"lr (a cross marks divergence{', and a tick a pruned trial' * bool(c.rule.looks)})")
+    ticks = ", and a tick a pruned trial" if c.rule.looks else ""
+    axes.set_xlabel(f"lr (a cross marks divergence{ticks})")
     axes.set_ylabel(printable(c.measure.metric))
-    if not curves.keys() <= arms.keys():  # these colours are not the page's
+    if not curves.keys() <= arms.keys():  # The curves are not the arms, so the page's legend does not apply.
         axes.legend(fontsize=7, frameon=False)
 
 
 def _bands(c: Comparison, histories: Sequence[Sequence[list[dict[str, Any]]]], metric: str, axes: Any) -> None:
+    """Draws each arm's mean of the metric by step, in a band from its lowest run to its highest."""
     everything = []
     for arm, runs, colour in zip(c.arms, histories, COLOURS, strict=False):
         by_step: dict[int, list[float]] = {}
@@ -188,5 +194,5 @@ def _bands(c: Comparison, histories: Sequence[Sequence[list[dict[str, Any]]]], m
 
 
 def _lines(label: str) -> list[str]:
-    """Whole, with a line for each key where it is long."""
+    """Returns the label wrapped into at most six short lines."""
     return textwrap.wrap(printable(label), 36, break_on_hyphens=False, max_lines=6)

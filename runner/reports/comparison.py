@@ -1,4 +1,4 @@
-"""From runs to arms, their differences and a decision."""
+"""Groups runs into arms, estimates their differences and reaches a decision."""
 
 import math
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ DEFAULT_MARGIN = 0.01  # for a score from 0 to 1
 
 @dataclass(frozen=True)
 class Question:
-    """The options of `compare`. What is left open follows from the runs."""
+    """The options of `compare`. An option that is left unset is inferred from the runs."""
 
     by: Sequence[str] = ()
     metric: str | None = None
@@ -48,7 +48,7 @@ class Question:
 @dataclass
 class Arm:
     parts: Parts
-    records: list[Record] = field(default_factory=list)  # those that decide
+    records: list[Record] = field(default_factory=list)  # the runs that are compared, without tuning trials
     trials: list[Record] = field(default_factory=list)
     sample: Sample = field(default_factory=lambda: Sample({}))
     test: Sample | None = None
@@ -63,6 +63,7 @@ class Arm:
 
     @property
     def lr(self) -> float | None:
+        """The lr of the arm's runs, or None unless they all have the same one."""
         lrs = {record.lr for record in self.records}
         return lrs.pop() if len(lrs) == 1 else None
 
@@ -70,7 +71,7 @@ class Arm:
         return sum(record.status == status for record in self.records)
 
     def typical(self, key: str) -> float | None:
-        """The mean of a summary's entry over the finished runs."""
+        """Returns the mean of a summary's entry over the finished runs."""
         values = [value for record in self.finished if is_finite(value := get(record.summary, key))]
         return float(np.mean(values)) if values else None
 
@@ -82,11 +83,11 @@ class Comparison:
     records: list[Record]
     rule: Rule
     decision: Decision
-    is_share: bool
+    is_share: bool  # whether the score is a fraction from 0 to 1
     worst: float  # the score of a diverged run
     by: Sequence[str] = ()
     baseline: Arm | None = None
-    notes: list[str] = field(default_factory=list)  # warnings from whoever asked for it
+    notes: list[str] = field(default_factory=list)  # extra warnings that the caller adds
 
     @cached_property
     def scored(self) -> list[Arm]:
@@ -103,11 +104,12 @@ class Comparison:
 
     @property
     def counts_images(self) -> bool:
+        """Whether the intervals include the sampling error of the images."""
         return any(arm.sample.groups for arm in self.arms)
 
     @property
     def unscored(self) -> list[Record]:
-        """The deciding runs that have failed, or have yet to end."""
+        """The runs, apart from tuning trials, that have failed or have yet to end."""
         return [record for record in self.records if record.status not in ENDED and record.role != "trial"]
 
     def arm(self, label: str) -> Arm:
@@ -118,26 +120,26 @@ class Comparison:
         return (max(0.0, found[0]), min(1.0, found[1])) if found and self.is_share else found
 
     def gap(self, arm: Arm, other: Arm, test: bool = False) -> Estimate | None:
-        """The first arm's score less the other's."""
+        """Returns the score of `arm` minus that of `other`, or None if they are one arm or either has no score."""
         first, second = (arm.test, other.test) if test else (arm.sample, other.sample)
         usable = arm is not other and first and second and first.scores and second.scores
         return statistics.difference(first, second) if usable and first and second else None
 
     def words(self, amount: float, unit: bool = True) -> str:
-        """A difference as a sentence gives it: for a share, in points out of a hundred."""
+        """Formats a difference for a sentence. If the score is a fraction, it is given in percentage points."""
         if not self.is_share:
             return f"{amount:.3g}"
         number = f"{100 * amount:.{2 if 0 < abs(amount) < 0.001 else 1}f}"
         return f"{number} points" if unit else number
 
     def gap_interval(self, gap: Estimate | None) -> tuple[float, float] | None:
-        """At the level of the decision, so that the two agree."""
+        """Returns the interval of a difference at the level that the decision uses, so that the two agree."""
         found = gap and gap.interval(self.rule.alpha)
         return (max(-1.0, found[0]), min(1.0, found[1])) if found and self.is_share else found or None
 
     @cached_property
     def bound(self) -> float | None:
-        """No arm is better than the leader by more than this."""
+        """The one-sided confidence bound on how much better than the leader any arm is, or None if it is unknown."""
         if self.decision.finding in (Finding.NONE, Finding.WINNER):
             return 0.0 if self.winner else None
         leader, *others = (self.decision.samples[label] for label in self.decision.survivors)
@@ -154,16 +156,17 @@ def compare_runs(records: Sequence[Record], question: Question = Question()) -> 
     for record, parts in _with_arms(deciding, [record for record in started if record.role == "trial"], question.keys):
         arm = by_label.setdefault(label_of(parts), Arm(parts))
         (arm.trials if record.role == "trial" else arm.records).append(record)
-    arms, share, worst = list(by_label.values()), is_share(measure, deciding), diverged_score(measure, deciding)
+    arms = list(by_label.values())
+    is_fraction, worst = is_share(measure, deciding), diverged_score(measure, deciding)
     require_same_data([record for arm in arms for record in arm.records + arm.trials])
     for arm in arms:
         require_same_sources(arm.records + arm.trials)
     _take_samples(arms, measure, worst, "data.fold" not in question.keys)
 
     rounds = _shared_rounds(deciding)
-    is_own = measure.metric == next((record.settings.get("monitor.metric") for record in deciding), None)
-    margin = question.margin or (is_own and rounds.get("margin")) or (DEFAULT_MARGIN if share else None)
-    if share and margin and margin >= 1:
+    is_monitored = measure.metric == next((record.settings.get("monitor.metric") for record in deciding), None)
+    margin = question.margin or (is_monitored and rounds.get("margin")) or (DEFAULT_MARGIN if is_fraction else None)
+    if is_fraction and margin and margin >= 1:
         raise UserError(f"The margin is in the score's own units, so {margin:g} points is {margin / 100:g}.")
     rule = Rule(margin, tuple(rounds.get("seeds", ())), rounds.get("first_seed", 0))
     decision = _decide(arms, measure, rule, records)
@@ -175,7 +178,7 @@ def compare_runs(records: Sequence[Record], question: Question = Question()) -> 
             arm.label,
         )
     )
-    comparison = Comparison(measure, arms, list(records), rule, decision, share, worst, question.keys)
+    comparison = Comparison(measure, arms, list(records), rule, decision, is_fraction, worst, question.keys)
     if question.baseline:
         comparison.baseline = arms[find_arm([names_of(arm) for arm in arms], question.baseline, "--baseline")]
     elif rounds.get("baseline"):
@@ -184,7 +187,10 @@ def compare_runs(records: Sequence[Record], question: Question = Question()) -> 
 
 
 def folds_of(arm: Arm, arms: Sequence[Arm]) -> set[int | None]:
-    """Those that any arm of its cross-validation has, so that all are scored on the same images."""
+    """Returns the folds that each seed of the arm must have, so that all arms are scored on the same images.
+
+    These are the folds of every run, in any arm, that has the same `data.folds`.
+    """
     counts = {record.settings.get("data.folds") for record in arm.records} - {None}
     return (
         {r.fold for other in arms for r in other.records if r.settings.get("data.folds") in counts} if counts else set()
@@ -192,12 +198,16 @@ def folds_of(arm: Arm, arms: Sequence[Arm]) -> set[int | None]:
 
 
 def names_of(arm: Arm) -> list[str]:
-    """Its label here, and those that its sweep gave it."""
+    """Returns the arm's label in this comparison, followed by the names that its sweep gave it."""
     return list(dict.fromkeys([arm.label, *filter(None, (record.sweep.get("arm") for record in arm.records))]))
 
 
 def find_arm(names: Sequence[Sequence[str]], wanted: str, key: str) -> int:
-    """The one arm that has this name, or all of its words: key=value, or the value alone."""
+    """Returns the index of the one arm that has the name `wanted`, or else has all of its words.
+
+    A word is key=value, or the value alone. `key` names the option in the error that is raised unless exactly one arm
+    fits.
+    """
 
     def fits(name: str) -> bool:
         words = {*name.split(), *(word.partition("=")[2] for word in name.split())}
@@ -213,26 +223,35 @@ def find_arm(names: Sequence[Sequence[str]], wanted: str, key: str) -> int:
 
 
 def _with_arms(deciding: list[Record], trials: list[Record], by: Sequence[str]) -> list[tuple[Record, Parts]]:
-    """Trials join the arms of a tuned sweep. Beside other runs they would make arms of their own, so they stay out."""
+    """Returns each record with its arm.
+
+    Trials are included only if all the other runs are the finals of a tuned sweep. Beside any other run, they would
+    make arms of their own.
+    """
     records = deciding + trials if all(record.role == "final" for record in deciding) else deciding
     return list(zip(records, arms_of(records, by), strict=True))
 
 
 def _take_samples(arms: list[Arm], measure: Measure, worst: float, pooling: bool) -> None:
+    """Sets each arm's `sample`, and its `test` if it has test scores. With `pooling`, a seed needs all the folds."""
     tested = replace(measure, metric=f"test/{measure.metric.partition('/')[2]}")
     for arm in arms:
         folds = folds_of(arm, arms) if pooling else ()
         arm.sample = sample_of(arm.records, measure, worst, folds)
         if measure.split == "val" and any(tested.of(record) is not None for record in arm.records):
             arm.test = sample_of(arm.records, tested, worst, folds)
-    # Counting the images for some pairs only would make one table mean two things.
+    # The images' sampling error counts for all arms or for none, so that the intervals of a table mean one thing.
     if not all(arm.sample.groups for arm in arms if set(arm.sample.scores) - arm.sample.diverged):
         for arm in arms:
             arm.sample, arm.test = replace(arm.sample, groups={}), arm.test and replace(arm.test, groups={})
 
 
 def _shared_rounds(deciding: list[Record]) -> dict[str, Any]:
-    """What a sweep saved before its first run. With other runs beside it, each look still costs its share."""
+    """Returns the plan of rounds that the runs' sweep saved before its first run.
+
+    If the runs have different plans, the result keeps only the largest number of rounds, with no seed counts. The arms
+    are then compared on all their seeds, but the error rate is still divided among that many rounds.
+    """
     saved = [record.sweep.get("rounds") for record in deciding]
     if all(one == saved[0] for one in saved):
         return (saved and saved[0]) or {}
@@ -246,5 +265,5 @@ def _decide(arms: list[Arm], measure: Measure, rule: Rule, records: Sequence[Rec
     waiting = [record for record in records if record.status not in SCORED and record.role != "trial"]
     decision = judge(samples, rule, bool(waiting))
     if len(samples) < len(arms) or (not rule.looks and any(not record.settings for record in waiting)):
-        return replace(decision, finding=Finding.UNDECIDED)  # an arm that has yet to run could beat them all
+        return replace(decision, finding=Finding.UNDECIDED)  # An arm that has yet to run could beat them all.
     return decision

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def save_dashboard(folder: Path) -> str:
-    """Returns the workspace's address."""
+    """Saves a workspace for the sweep on W&B, and returns its URL."""
     extras.ensure("wandb_workspaces", "dashboard", "`dashboard`")
     records = [record for record in load_records([folder]) if record.settings]
     uploaded = [record.meta["wandb"] for record in records if (record.meta.get("wandb") or {}).get("uploaded")]
@@ -44,7 +44,7 @@ def save_dashboard(folder: Path) -> str:
 
 
 def _verdict(folder: Path) -> str:
-    """As Markdown, in which the arms' names stay text."""
+    """Returns the verdict, the first table and the warnings as Markdown, escaped so that arms' names stay text."""
     try:
         comparison = compare_runs(load_records([folder]))
     except UserError as error:
@@ -92,7 +92,7 @@ def build_workspace(name: str, entity: str, project: str, records: list[Record],
         "Arms": comparers,
     }
     return spaces.Workspace(
-        # The library refuses every symbol as an emoji, a plus sign too.
+        # wandb_workspaces takes every symbol in a name for an emoji, even a plus sign, and refuses it.
         name="".join(" " if unicodedata.category(char)[0] in "SC" else char for char in f"Sweep {name}"),
         entity=entity,
         project=project,

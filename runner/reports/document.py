@@ -17,10 +17,18 @@ _COLUMNS += "difference_high test test_difference test_low test_high train_secon
 
 
 def arm_row(c: Comparison, arm: Arm) -> dict[str, Any]:
+    """Returns the arm's figures, which the JSON document, the CSV file and the tables share."""
     scores, gap, tested = arm.sample.scores, c.gap(arm, c.reference), c.gap(arm, c.reference, test=True)
     against_leader, reach = c.gap(arm, c.arms[0]), time_to_reach(c, arm)
     p = against_leader.p() if against_leader else None
-    is_reference = arm is c.reference and bool(scores)
+    without_gap = 0.0 if arm is c.reference and scores else None  # The reference arm differs from itself by 0.
+    test = None
+    if arm.test:
+        test = {
+            "mean": arm.test.mean,
+            "difference": tested.value if tested else without_gap,
+            "difference_interval": c.gap_interval(tested),
+        }
     return {
         "label": arm.label,
         "n": len(scores),
@@ -29,19 +37,14 @@ def arm_row(c: Comparison, arm: Arm) -> dict[str, Any]:
         if len(scores) > 1
         else None,
         "interval": c.interval(arm),
-        "difference": gap.value if gap else 0.0 if is_reference else None,
+        "difference": gap.value if gap else without_gap,
         "difference_interval": c.gap_interval(gap),
         "p": None if p is None else min(1.0, p * max(1, len(c.rule.looks))),
-        "test": arm.test
-        and {
-            "mean": arm.test.mean,
-            "difference": tested.value if tested else 0.0 if is_reference else None,
-            "difference_interval": c.gap_interval(tested),
-        },
+        "test": test,
         "lr": arm.lr,
         "seconds": arm.typical("perf.seconds"),
         "train_seconds": typical_seconds(arm),
-        "reach": reach and {"runs": reach.runs, "seconds": reach.seconds},
+        "reach": {"runs": reach.runs, "seconds": reach.seconds} if reach else None,
         "emulated": is_emulated(arm),
         "tf32": in_tf32(arm),
         "memory_mb": arm.typical("perf.peak_memory_mb"),
@@ -53,6 +56,7 @@ def arm_row(c: Comparison, arm: Arm) -> dict[str, Any]:
 
 def as_document(c: Comparison) -> dict[str, Any]:
     ablation, broken = ablation_of(c), (Status.FAILED, Status.DIVERGED)
+    effects, interactions = (ablation.effects, ablation.interactions) if ablation else ([], [])
     return {
         "metric": c.measure.metric,
         "mode": c.measure.mode,
@@ -69,11 +73,11 @@ def as_document(c: Comparison) -> dict[str, Any]:
         "effects": [
             {"key": e.key, "value": e.value, "reference": e.reference}
             | {"difference": e.estimate.value, "difference_interval": c.gap_interval(e.estimate)}
-            for e in (ablation.effects if ablation else ())
+            for e in effects
         ],
         "failed": [str(record.path) for record in c.records if record.status in broken],
         "unfinished": [str(record.path) for record in c.records if record.status not in (*ENDED, *broken)],
-        "warnings": [*cautions_of(c), *(ablation.interactions if ablation else ())],
+        "warnings": [*cautions_of(c), *interactions],
     }
 
 

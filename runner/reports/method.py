@@ -17,8 +17,12 @@ def method_of(c: Comparison) -> str:
         _tuning(c),
         f"Each arm was trained with {seeds} seed(s), and scored by {c.measure.metric} at the {steps} step"
         f"{f' on {images:,} images' if images else ''}.",
-        f"A seed's score is the mean over {len(folds)} cross-validation folds, weighted by their images."
-        * (len(folds) > 1),
+    ]
+    if len(folds) > 1:
+        sentences.append(
+            f"A seed's score is the mean over {len(folds)} cross-validation folds, weighted by their images."
+        )
+    sentences += [
         "Differences are paired by seed where the arms share seeds.",
         "Their intervals combine a t interval over the seeds with the sampling error of the images, estimated by a "
         "jackknife over fixed groups of images."
@@ -44,6 +48,7 @@ def method_of(c: Comparison) -> str:
 
 
 def _tuning(c: Comparison) -> str:
+    """Returns the sentences on how the arms were tuned, or an empty string if there were no trials."""
     if not (trials := [trial for arm in c.arms for trial in arm.trials]):
         return ""
     keys = " and ".join(dict.fromkeys(key for trial in trials for key in trial.sweep.get("untuned", ["lr_scale"])))

@@ -1,4 +1,4 @@
-"""report.html: one file that works offline."""
+"""Renders report.html, a single file that works offline."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ PAGES = Environment(
 
 
 def write_report(comparison: Comparison, path: Path, title: str) -> bool:
-    """Writes a sweep's own report, unless the user has made that file theirs. Returns whether it did."""
+    """Writes a sweep's report, unless the user has edited or replaced that file. Returns whether it was written."""
     try:
         Outputs("compare").write({path: report_page(comparison, title)})
     except Refused:
@@ -61,7 +61,7 @@ def report_page(comparison: Comparison, title: str) -> bytes:
 
 
 def tables_as_html(comparison: Comparison) -> str:
-    """For a notebook, which brings its own style."""
+    """Returns the tables, verdict and warnings as HTML for a notebook, which brings its own style."""
     return PAGES.get_template("notebook.html").render(
         tables=tables_of(comparison), verdict=verdict_of(comparison), warnings=cautions_of(comparison)
     )

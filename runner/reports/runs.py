@@ -1,4 +1,4 @@
-"""The runs to compare, and what tells them apart."""
+"""Reads the runs to compare from their folders."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,12 +17,14 @@ from runner.storage.ingredients import Ingredients, read_ingredients
 
 @dataclass(frozen=True)
 class Record:
+    """What a comparison knows about one run, or about a job of a sweep that has not started."""
+
     path: Path
-    status: str  # the summary's; or pending or failed for a job that never started
-    settings: Settings  # flat, and only those that define the experiment
+    status: str  # This comes from the summary. A job that never started is pending or failed.
+    settings: Settings  # the settings that define the experiment, by dotted key
     meta: dict[str, Any]
     summary: dict[str, Any]
-    role: str = "run"  # a trial only tunes its arm; run and final count
+    role: str = "run"  # A "run" or a "final" is compared, and a "trial" only tunes its arm.
     notes: str | None = None
 
     @property
@@ -31,13 +33,13 @@ class Record:
 
     @property
     def fold(self) -> int | None:
-        """Of the folds that the runner dealt."""
+        """The run's cross-validation fold, or None if the runner did not split its data into folds."""
         folds = self.meta["data"].get("folds") if "data" in self.meta else self.settings.get("data.folds")
         return self.settings.get("data.fold") if folds else None
 
     @property
     def sweep(self) -> dict[str, Any]:
-        """Its place in its sweep, as the run itself recorded it."""
+        """The run's place in its sweep, as the run itself recorded it."""
         return self.meta.get("sweep", {})
 
     @cached_property
@@ -46,6 +48,7 @@ class Record:
 
     @cached_property
     def jackknife(self) -> dict[str, Any]:
+        """The scores with each group of images left out. It is empty unless they were saved at the last step."""
         saved = RunDirectory(self.path).jackknife()
         return saved if saved.get("step") == self.summary.get("step") else {}
 
@@ -60,6 +63,10 @@ class Record:
 
 
 def load_records(folders: Sequence[Path]) -> list[Record]:
+    """Returns a record for each run in the folders, and for each job that their sweeps have yet to start.
+
+    A run that cannot be read counts as failed. Superseded jobs are left out.
+    """
     records, sweeps = [], {}
     for folder in folders:
         if (folder / SWEEP_FILE).is_file():
@@ -70,7 +77,7 @@ def load_records(folders: Sequence[Path]) -> list[Record]:
         job, run = sweeps[path.parent].get(path.name, {}), RunDirectory(path)
         try:
             summary = run.summary()
-            # It failed before it could say so.
+            # The sweep saw the job fail, but the run may not have lived to record that.
             if job.get("error") and summary["status"] not in SCORED:
                 summary |= {"status": Status.FAILED, "error": job["error"]}
             settings, meta = run.settings(), run.meta()
@@ -82,7 +89,9 @@ def load_records(folders: Sequence[Path]) -> list[Record]:
             records.append(Record(path, Status.FAILED, {}, {}, {"error": str(error)}))
     seen = {record.path for record in records}
     for folder, jobs in sweeps.items():
-        for name, job in jobs.items() if any(folder.is_relative_to(given) for given in folders) else ():
+        if not any(folder.is_relative_to(given) for given in folders):
+            continue  # Only single runs of this sweep were asked for.
+        for name, job in jobs.items():
             if folder / name not in seen and job["role"] != "superseded":
                 records.append(
                     Record(

@@ -1,4 +1,4 @@
-"""Which number stands for a run, and an arm's runs as a sample."""
+"""Chooses the number that scores a run, and turns an arm's runs into a sample."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -20,7 +20,7 @@ from runner.status import Status
 class Measure:
     metric: str
     mode: str
-    at: str | None = None  # last or best; None is last, or best for a run that may stop early
+    at: str | None = None  # This is last or best. None means last, or best for a run that may stop early.
 
     @property
     def sign(self) -> int:
@@ -31,7 +31,11 @@ class Measure:
         return self.metric.partition("/")[0].removesuffix("_ema")
 
     def step_of(self, record: Record) -> str:
-        """last or best. The best of many evaluations is too high by chance, and more so for a noisy arm."""
+        """Returns the step at which the run is scored: "last" or "best".
+
+        The default is the last, because the best of many evaluations is too high by chance, and more so for a noisy
+        arm.
+        """
         if self.metric == "val/best" or self.split == "test":
             return "best"
         if self.split != "val":
@@ -39,7 +43,10 @@ class Measure:
         return self.at or ("best" if record.settings.get("monitor.patience") else "last")
 
     def name_in(self, record: Record, averaged: bool = False) -> str:
-        """The metric's name for the weights that are scored: at the best step, those that the run chose."""
+        """Returns the metric's name for the live weights, or for the EMA weights if `averaged`.
+
+        At the best step `averaged` is ignored, and the weights that the run itself chose are scored.
+        """
         best = record.summary.get("best") or {}
         name = best.get("metric", self.metric) if self.metric == "val/best" else self.metric
         if self.step_of(record) == "best":
@@ -47,6 +54,7 @@ class Measure:
         return name.replace("val/", "val_ema/", 1) if averaged else name
 
     def of(self, record: Record, averaged: bool = False) -> float | None:
+        """Returns the run's score, or None if it has not finished or has no finite value of the metric."""
         if record.status != Status.FINISHED:
             return None
         at_best = self.step_of(record) == "best" and self.split == "val"
@@ -55,7 +63,7 @@ class Measure:
         return value if is_finite(value) else None
 
     def prefers_average(self, records: Sequence[Record]) -> bool:
-        """Whether the arm does better with its EMA weights. Choosing run by run would flatter it."""
+        """Returns whether the arm does better with its EMA weights. Choosing run by run would bias its score."""
         pairs = [(self.of(record), self.of(record, averaged=True)) for record in records]
         return self.sign * sum(ema - live for live, ema in pairs if live is not None and ema is not None) > 0
 
@@ -81,13 +89,13 @@ def choose_measure(records: Sequence[Record], metric: str | None, mode: str | No
 
 
 def is_share(measure: Measure, records: Sequence[Record]) -> bool:
-    """Whether the score runs from 0 to 1, as an accuracy or an AP does."""
+    """Returns whether the score is a fraction from 0 to 1 where higher is better, as an accuracy or an AP is."""
     scores = [score for record in records if (score := measure.of(record)) is not None]
     return measure.mode == "max" and all(0 <= score <= 1 for score in scores)
 
 
 def diverged_score(measure: Measure, records: Sequence[Record]) -> float:
-    """As bad as can be: 0 for a share, and otherwise beyond the worst finished run."""
+    """Returns the score of a diverged run: 0 for a fraction, and otherwise worse than any finished run's."""
     if is_share(measure, records):
         return 0.0
     seen = [score for record in records if (score := measure.of(record)) is not None] or [0.0]
@@ -96,9 +104,10 @@ def diverged_score(measure: Measure, records: Sequence[Record]) -> float:
 
 
 def sample_of(records: Sequence[Record], measure: Measure, worst: float, folds: Collection[int | None] = ()) -> Sample:
-    """A seed's folds are pooled, and it counts only if it has all of `folds`. Repeats of one run are averaged.
+    """Returns one arm's runs as a sample, with a score for each seed. A diverged run scores `worst`.
 
-    The sample has groups only if every finished run saved them.
+    A seed's folds are pooled, and the seed counts only if it has all of `folds`. Repeats of one run are averaged. The
+    sample has jackknife groups only if every finished run saved them.
     """
     averaged = measure.prefers_average(records)
     by_seed: dict[int, dict[int | None, list[Record]]] = {}
@@ -139,19 +148,24 @@ def sample_of(records: Sequence[Record], measure: Measure, worst: float, folds: 
             )
         if exact := _from_answers([run for runs in own.values() for run in runs], measure, averaged):
             scores[seed] = exact[0]
-            groups |= {seed: exact[1]} if seed in groups else {}
+            if seed in groups:
+                groups[seed] = exact[1]
     count = image_count(records, measure)
     return Sample(
         scores,
         groups,
         "".join(sorted({key for _, key in images})),
-        1 / count if count and measure.metric.endswith(("top1", "top5")) else 0.0,  # an accuracy moves by one image
+        1 / count if count and measure.metric.endswith(("top1", "top5")) else 0.0,  # Accuracy moves by one image.
         frozenset(r.seed for r in records if r.status == Status.DIVERGED and r.seed in by_seed),
     )
 
 
 def _from_answers(runs: list[Record], measure: Measure, averaged: bool) -> tuple[float, np.ndarray] | None:
-    """A mean over classes on all of one seed's folds together, with its groups' effects. A fold may lack a class."""
+    """Returns a mean over classes, and its group effects, from the pooled predictions of one seed's folds.
+
+    Averaging the folds' own scores would be biased, because a fold may lack a class. The result is None unless there
+    are several folds, each with one run whose saved predictions reproduce its score.
+    """
     if len(runs) < 2 or len({run.fold for run in runs}) < len(runs):
         return None
     folds, start = [], 0
@@ -162,7 +176,7 @@ def _from_answers(runs: list[Record], measure: Measure, averaged: bool) -> tuple
             return None
         labels, predicted, numbers = np.array(saved)
         if not math.isclose(class_means(labels, predicted).get(name, math.nan), own):
-            return None  # another metric, or a subclass's own
+            return None  # The metric is not a class mean, or a subclass computes it in its own way.
         folds.append([labels, predicted, start + numbers])
         start += numbers.max() + 1
     labels, predicted, numbers = np.concatenate(folds, axis=1)
@@ -171,7 +185,7 @@ def _from_answers(runs: list[Record], measure: Measure, averaged: bool) -> tuple
 
 
 def image_count(records: Sequence[Record], measure: Measure) -> int | None:
-    """Of all folds together, where each has its own."""
+    """Returns how many images the measure scores, if that is known. The folds' validation sets are added up."""
     by_fold: dict[int | None, list[int]] = {}
     for record in records:
         if count := get(record.meta, f"data.images.{measure.split}"):
@@ -180,4 +194,5 @@ def image_count(records: Sequence[Record], measure: Measure) -> int | None:
 
 
 def _images_of(record: Record, measure: Measure) -> str:
+    """Returns the fingerprint of the split that the measure scores."""
     return str(get(record.meta, f"data.fingerprint.{measure.split}"))

@@ -41,14 +41,19 @@ def tables_of(c: Comparison, most_arms: int | None = None) -> list[Table]:
     if not rows:
         return []
     tables = [_scores(c, arms, rows), _tested(c, arms, rows), _costs(c, arms, rows)]
-    tables += [_grid(c, ablation), _effects(c, ablation)] if ablation else []
+    if ablation:
+        tables += [_grid(c, ablation), _effects(c, ablation)]
     return [table for table in tables if len(table.header) > table.keys]
 
 
 def _by_arm(
     name: str, title: str, arms: Sequence[Arm], columns: dict[str, list[Cell]], notes: Sequence[str] = ()
 ) -> Table:
-    """With a column for each key that varies, and without the columns that say nothing."""
+    """Returns a table with a row for each arm, without the columns that have no values.
+
+    A row starts with a column for each key that varies. If none varies, or more than three do, it starts with the arm's
+    label.
+    """
     keys = list(arms[0].parts) if 0 < len(arms[0].parts) <= 3 else []
     names = {key: [(arm.parts[key],) * 2 for arm in arms] for key in keys} or {"arm": [(a.label,) * 2 for a in arms]}
     every = [
@@ -60,7 +65,7 @@ def _by_arm(
 
 
 def _score(c: Comparison, value: float | None, sign: str = "") -> Cell:
-    """A share is given in percent, so that a difference is in points."""
+    """Returns the cell of a score. A fraction is shown in percent, so that a difference is in points."""
     if value is None:
         return _EMPTY
     return format(100 * value, f"{sign}z.2f") if c.is_share else format(value, f"{sign}.4g"), value
@@ -101,7 +106,8 @@ def _scores(c: Comparison, arms: Sequence[Arm], rows: list[dict[str, Any]]) -> T
     source = f"; differences from {c.reference.label}" if len(arms) > 1 else ""
     averaged = [arm.label for arm in arms if c.measure.prefers_average(arm.records)]
     notes = [f"Scored with the EMA weights: {', '.join(averaged)}." if averaged else ""]
-    return _by_arm("arms", f"{c.measure.metric}{where}{', in %' * c.is_share}{source}", arms, columns, notes)
+    unit = ", in %" if c.is_share else ""
+    return _by_arm("arms", f"{c.measure.metric}{where}{unit}{source}", arms, columns, notes)
 
 
 def _tested(c: Comparison, arms: Sequence[Arm], rows: list[dict[str, Any]]) -> Table:
@@ -113,7 +119,7 @@ def _tested(c: Comparison, arms: Sequence[Arm], rows: list[dict[str, Any]]) -> T
 def _costs(c: Comparison, arms: Sequence[Arm], rows: list[dict[str, Any]]) -> Table:
     tuned = [tuned_values(arm) for arm in arms]
     columns = {key: [_number(own.get(key), ".3g") for own in tuned] for own in tuned for key in own}
-    marks = ["*" * row["emulated"] for row in rows]
+    marks = ["*" if row["emulated"] else "" for row in rows]
     columns["train (s)"] = [_seconds(row["train_seconds"], mark) for row, mark in zip(rows, marks, strict=True)]
     notes = [trial_counts(c)]
     if len(c.scored) > 1 and any(row["reach"] and row["reach"]["seconds"] for row in rows):
@@ -154,7 +160,7 @@ def _effects(c: Comparison, ablation: Ablation) -> Table:
 
 
 def troubled(c: Comparison) -> list[Record]:
-    """A trial that diverged or was pruned is part of tuning."""
+    """Returns the runs that have not finished, apart from diverged and pruned trials, which are normal in tuning."""
     return [r for r in c.records if r.status not in (ENDED if r.role == "trial" else (Status.FINISHED,))]
 
 

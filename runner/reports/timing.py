@@ -12,29 +12,36 @@ from runner.reports.runs import Record
 from runner.stats.rounds import ALPHA
 from runner.stats.statistics import Sample, difference
 
-_NOTABLE = 1.05
+_NOTABLE = 1.05  # the smallest ratio of speeds that is reported
 _HARDWARE = ("device", "ranks", "threads")
 
 
 @dataclass(frozen=True)
 class Reach:
-    runs: int  # that reached the score
-    of: int
-    seconds: float | None  # their median
+    runs: int  # how many runs reached the score
+    of: int  # how many seeds the arm has
+    seconds: float | None  # the median time of the runs that reached it
 
 
 def training_seconds(record: Record) -> float | None:
-    """Without evaluating and saving, which depend on settings that are seldom what is compared."""
+    """Returns the time spent on data and compute, or None if the run did not record it.
+
+    Evaluating and saving are left out, because they depend on settings that are seldom what is compared.
+    """
     return sum(get(record.summary, f"perf.phases.{phase}") or 0 for phase in ("data", "compute")) or None
 
 
 def typical_seconds(arm: Arm) -> float | None:
+    """Returns the median training time of the arm's finished runs."""
     seconds = list(filter(None, map(training_seconds, arm.finished)))
     return float(np.median(seconds)) if seconds else None
 
 
 def speed_ratio(arm: Arm, other: Arm) -> float | None:
-    """How many times as fast the arm trains, if the runs show that it differs and their hardware was the same."""
+    """Returns how many times as fast `arm` trains as `other`.
+
+    The result is None unless they ran on the same hardware, and the difference is both significant and notable.
+    """
     records = [*arm.finished, *other.finished]
     if len({str([record.meta.get(key) for key in _HARDWARE]) for record in records}) != 1:
         return None
@@ -50,7 +57,7 @@ def speed_ratio(arm: Arm, other: Arm) -> float | None:
 
 
 def is_emulated(arm: Arm) -> bool:
-    """Whether its 16-bit arithmetic ran in fp32. Version 0.1.0 did not record that, so on a CPU it is assumed."""
+    """Returns whether the arm's 16-bit arithmetic ran in fp32. A CPU run with no record of that is assumed to have."""
     return any(
         record.meta.get("emulated", record.meta.get("device") == "cpu" and record.settings.get("trainer.amp") != "fp32")
         for record in arm.finished
@@ -58,23 +65,25 @@ def is_emulated(arm: Arm) -> bool:
 
 
 def emulator(*arms: Arm) -> str:
-    """CPU or GPU, if any of the arms' 16-bit arithmetic was emulated."""
+    """Returns "CPU" or "GPU" for the device that emulated any arm's 16-bit arithmetic, or "" if none did."""
     devices = [str(record.meta.get("device")) for arm in arms if is_emulated(arm) for record in arm.finished]
-    return "" if not devices else "GPU" if devices[0].startswith("cuda") else "CPU"
+    if not devices:
+        return ""
+    return "GPU" if devices[0].startswith("cuda") else "CPU"
 
 
 def in_tf32(arm: Arm) -> list[str]:
-    """The kinds of operation that an fp32 arm's GPU computed in TF32."""
+    """Returns the kinds of operation that an fp32 arm's GPU computed in TF32."""
     plain = [record for record in arm.finished if record.settings.get("trainer.amp") == "fp32"]
     return sorted({str(kind) for record in plain for kind in record.meta.get("tf32", ())})
 
 
 def time_to_reach(comparison: Comparison, arm: Arm) -> Reach | None:
-    """Training time up to the first evaluation that is as good as the reference arm's mean score."""
+    """Returns how long the arm trains until an evaluation is first as good as the reference arm's mean score."""
     measure, reference = comparison.measure, comparison.reference.sample
     if measure.split != "val" or not reference.scores or not arm.finished:
         return None
-    if len({record.fold for record in arm.finished}) > 1:  # one fold's score is not comparable with that of all
+    if len({record.fold for record in arm.finished}) > 1:  # A fold's score is not comparable with a pooled one.
         return None
     averaged, times = measure.prefers_average(arm.records), []
     for record in arm.finished:

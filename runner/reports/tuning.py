@@ -1,4 +1,4 @@
-"""What a sweep's tuning trials show."""
+"""Summarises a sweep's tuning trials."""
 
 import math
 
@@ -8,11 +8,14 @@ from runner.reports.arms import arms_of, label_of
 from runner.reports.comparison import Arm, Comparison
 from runner.status import SCORED, Status
 
-EDGE = 0.15  # the share of a range, on a log scale, that counts as its end
+EDGE = 0.15  # the fraction of a range, on a log scale, that counts as its end
 
 
 def lr_curves(comparison: Comparison) -> dict[str, dict[float, float | None]]:
-    """Each arm's score by lr, or None where it diverged. Without trials, arms that differ in lr form the curves."""
+    """Returns each arm's mean score at each lr, with None where a run diverged or has no score.
+
+    Without tuning trials, the arms that differ only in lr form a curve. A curve needs at least two lrs.
+    """
     labelled = [(arm.label, trial) for arm in comparison.arms for trial in arm.trials]
     if not labelled:
         records = [record for arm in comparison.arms for record in arm.records]
@@ -29,17 +32,18 @@ def lr_curves(comparison: Comparison) -> dict[str, dict[float, float | None]]:
 
 
 def is_at_edge(arm: Arm) -> bool:
-    """Whether the lr that the arm runs with lies at an end of those that were tried."""
+    """Returns whether the arm's lr lies at an end of the range that its trials covered."""
     tried = [math.log(trial.lr) for trial in arm.trials if trial.lr]
     if not arm.lr or len(set(tried)) < 2:
         return False
     place = (math.log(arm.lr) - min(tried)) / (max(tried) - min(tried))
-    on_a_list = not any(record.sweep.get("rounds") for record in arm.records)  # of factors, as in fair_optimizers
+    # A sweep without rounds, such as fair_optimizers, tries a list of factors. Only its first and last are edges.
+    on_a_list = not any(record.sweep.get("rounds") for record in arm.records)
     return min(place, 1 - place) < (1e-9 if on_a_list else EDGE)
 
 
 def tuned_values(arm: Arm) -> dict[str, float]:
-    """What tuning chose for the arm, with the lr in place of its factor."""
+    """Returns the values that tuning chose for the arm, with the lr itself in place of lr_scale."""
     if not arm.trials or not arm.records:
         return {}
     record = arm.records[0]

@@ -15,7 +15,7 @@ from runner.reports.tuning import is_at_edge
 from runner.stats.rounds import Finding
 from runner.stats.statistics import Estimate, difference
 
-_POWER = 1.43  # a gap of this many half-widths is found four times in five
+_POWER = 1.43  # A true difference of this many half-widths is detected four times in five.
 _MOST_SEEDS = 1000
 
 
@@ -30,15 +30,13 @@ def verdict_of(comparison: Comparison) -> str:
             sentences.append(
                 "This counts the seeds alone: these runs did not save how the score depends on the images."
             )
-    missing = Counter(record.status for record in comparison.unscored)
-    sentences.append(
-        f"Runs without a score: {', '.join(f'{n} {status}' for status, n in missing.items())}." * bool(missing)
-    )
+    if missing := Counter(record.status for record in comparison.unscored):
+        sentences.append(f"Runs without a score: {', '.join(f'{n} {status}' for status, n in missing.items())}.")
     return " ".join(filter(None, sentences))
 
 
 def _name(arm: Arm) -> str:
-    """A tuned arm's result is true of the lr that it was given."""
+    """Returns the arm's label. A tuned arm's lr is added, because its result holds only for that lr."""
     return f"{arm.label} (lr {arm.lr:.3g})" if arm.trials and arm.lr else arm.label
 
 
@@ -54,7 +52,7 @@ def _nothing(c: Comparison) -> str:
 
 
 def _lead(c: Comparison, gap: Estimate) -> str:
-    """The amount by which one arm is better, with its interval."""
+    """Returns the words for the amount by which one arm is better, with its interval."""
     sign, interval = c.measure.sign, c.gap_interval(gap)
     low, high = sorted(sign * end for end in interval or (0, 0))
     within = f" (95% interval {c.words(low, False)} to {c.words(high, False)})" if interval else ""
@@ -62,7 +60,7 @@ def _lead(c: Comparison, gap: Estimate) -> str:
 
 
 def _speed(arm: Arm, other: Arm) -> str:
-    """How the arm's time compares, to follow "trains"; nothing if the runs show no difference."""
+    """Returns words such as "1.5 times as fast", or an empty string if the runs show no difference in speed."""
     if not (ratio := speed_ratio(arm, other)):
         return ""
     caveat = f" on this {name}, which emulates 16-bit arithmetic" if (name := emulator(arm, other)) else ""
@@ -70,7 +68,7 @@ def _speed(arm: Arm, other: Arm) -> str:
 
 
 def _tf32(c: Comparison) -> str:
-    """Where precisions are compared, an arm that is called fp32 may be less than that."""
+    """Returns a sentence for each fp32 arm that used TF32, which matters only where precisions are compared."""
     if not {"trainer.amp", "trainer.tf32"} & {*varying_keys([r for arm in c.arms for r in arm.finished])}:
         return ""
     return " ".join(
@@ -93,19 +91,21 @@ def _winner(c: Comparison) -> list[str]:
 
 
 def _equivalent(c: Comparison) -> list[str]:
-    level = [c.arm(label) for label in c.decision.survivors]
-    # Rounded up, so that the words claim no more than the interval.
+    tied = [c.arm(label) for label in c.decision.survivors]
+    # The bound is rounded up, so that the sentence claims no more than the interval does.
     step = 10 ** (-4 if c.decision.within < 0.001 else -3) if c.is_share else 1e-12
     within = c.words(math.ceil(c.decision.within / step) * step)
-    if len(level) == 2:
-        arm, other = level[::-1] if c.baseline is level[0] or (speed_ratio(*level) or 1) < 1 else level
+    if len(tied) == 2:
+        # The baseline is named second. If neither arm is the baseline, the faster one is named first.
+        arm, other = tied[::-1] if c.baseline is tied[0] or (speed_ratio(*tied) or 1) < 1 else tied
         arm, other = (other, arm) if c.baseline is arm else (arm, other)
         speed = _speed(arm, other)
-        sentences = [f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{f', and {speed}' * bool(speed)}."]
+        and_speed = f", and {speed}" if speed else ""
+        sentences = [f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{and_speed}."]
     else:
-        sentences = [f"Equivalent: {_names(level)} are within {within} of each other."]
-        arm = min(level, key=lambda one: typical_seconds(one) or math.inf)
-        ratios = {other.label: speed_ratio(arm, other) or 1 for other in level if other is not arm}
+        sentences = [f"Equivalent: {_names(tied)} are within {within} of each other."]
+        arm = min(tied, key=lambda one: typical_seconds(one) or math.inf)
+        ratios = {other.label: speed_ratio(arm, other) or 1 for other in tied if other is not arm}
         if min(ratios.values()) > 1:
             nearest = c.arm(min(ratios, key=ratios.__getitem__))
             sentences.append(f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}.")
@@ -137,7 +137,11 @@ def _undecided(c: Comparison) -> list[str]:
 
 
 def _outlook(c: Comparison) -> str:
-    """What it would take, by the nearer of the two ways to an answer, if the differences are as they look."""
+    """Returns advice on how many seeds or images a decision would take, if the observed differences are true.
+
+    There are two ways to a decision, a winner and an equivalence, and the advice is for the cheaper one. Each way is a
+    list of tests: a difference, the room that its half-width must fit in, and the test's level.
+    """
     leader, *rivals = seen = [c.decision.samples[label] for label in c.decision.survivors[:20]]
     ways = [[(gap, gap.value, c.rule.alpha) for gap in (difference(leader, rival) for rival in rivals)]]
     if c.rule.margin:
@@ -148,7 +152,7 @@ def _outlook(c: Comparison) -> str:
     if seeds <= _MOST_SEEDS:
         how = f"a new sweep with 'decide.seeds=[{seeds}]'" if c.rule.looks else "sweeps=decide"
         return f"It would take about {seeds} seeds. Run {how}: adding seeds until an arm wins finds false winners."
-    # With half of the room for each source of noise.
+    # The factor 2 leaves half of the allowed variance to the images, and half to the seeds.
     factor = min((max(2 * (_POWER * gap.image_term(a) / room) ** 2 for gap, room, a in way) for way in ways), default=0)
     if factor > 1 and (images := image_count(c.records, c.measure)):
         needed = float(f"{factor * images:.2g}")
@@ -161,7 +165,7 @@ def _outlook(c: Comparison) -> str:
 
 
 def _folds(c: Comparison, images: int) -> str:
-    """Cross-validation scores the training images too."""
+    """Returns a sentence that suggests cross-validation, which scores the training images too, if it applies."""
     plain = [record for record in c.records if record.settings.get("data.folds", 0) is None]
     spare = min((get(record.meta, "data.images.train") or 0 for record in plain), default=0)
     if not spare or c.measure.split != "val":
@@ -170,6 +174,7 @@ def _folds(c: Comparison, images: int) -> str:
 
 
 def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:
+    """Returns how many seeds would probably fit the half-width into `room`, or infinity if it takes too many."""
     for seeds in range(gap.seeds + 1, _MOST_SEEDS + 1):
         variance = gap.seed_variance * gap.seeds / seeds
         later = Estimate(0, seeds, variance, seeds - 1, gap.image_variance, gap.image_freedom)
@@ -185,7 +190,7 @@ def _edges(c: Comparison) -> str:
 
 
 def _test_split(c: Comparison) -> str:
-    """It never chooses, but it may disagree."""
+    """Returns a sentence if the test split disagrees with the decision, which it never takes part in."""
     leader, finding = c.arms[0], c.decision.finding
     for arm in c.scored[1:]:
         if not (gap := c.gap(arm, leader, test=True)):
