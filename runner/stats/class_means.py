@@ -4,12 +4,16 @@ import numpy as np
 
 
 def class_means(labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
-    """Means over the classes that occur: for F1 in the labels or the answers, and for recall in the labels."""
+    """Returns macro-F1 and balanced accuracy.
+
+    F1 is averaged over the classes that occur in the labels or the predictions, and recall over those in the labels.
+    """
     size = max(labels.max(), predicted.max()) + 1
-    right, true, said = (
+    correct, support, called = (
         np.bincount(part, minlength=size) for part in (labels[labels == predicted], labels, predicted[predicted >= 0])
     )
+    # For each class, `support` counts its labels and `called` counts its predictions.
     return {
-        "macro_f1": float(np.mean(2 * right[true + said > 0] / (true + said)[true + said > 0])),
-        "balanced_accuracy": float(np.mean(right[true > 0] / true[true > 0])),
+        "macro_f1": float(np.mean(2 * correct[support + called > 0] / (support + called)[support + called > 0])),
+        "balanced_accuracy": float(np.mean(correct[support > 0] / support[support > 0])),
     }

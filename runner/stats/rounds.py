@@ -1,4 +1,4 @@
-"""The decision: which arms are beaten, and whether one wins or the rest are equivalent. Higher scores are better."""
+"""Decides which arms are beaten, and whether one wins or the rest are equivalent. Higher scores are better."""
 
 import itertools
 import math
@@ -15,18 +15,18 @@ class Finding(StrEnum):
     WINNER = auto()
     EQUIVALENT = auto()
     UNDECIDED = auto()
-    NONE = auto()  # there is nothing to compare
+    NONE = auto()  # There is nothing to compare.
 
 
 @dataclass(frozen=True)
 class Rule:
     margin: float | None
-    looks: tuple[int, ...] = ()  # the numbers of seeds at which the arms are compared; none is one look at all runs
+    looks: tuple[int, ...] = ()  # The arms are compared after each of these numbers of seeds, or once if it is empty.
     first_seed: int = 0
 
     @property
     def alpha(self) -> float:
-        """Each look gets its share of the errors."""
+        """The significance level of one comparison. ALPHA is divided equally among the planned comparisons."""
         return ALPHA / max(1, len(self.looks))
 
 
@@ -34,39 +34,44 @@ class Rule:
 class Decision:
     finding: Finding
     survivors: list[str]  # the leader first
-    samples: dict[str, Sample]  # of the survivors, as the deciding look saw them
-    dropped: dict[str, int] = field(default_factory=dict)  # after how many seeds
-    needs_images: bool = False  # more seeds cannot decide
+    samples: dict[str, Sample]  # the survivors' samples, with the seeds that the last comparison used
+    dropped: dict[str, int] = field(default_factory=dict)  # how many seeds each beaten arm had when it was dropped
+    needs_images: bool = False  # True means that no number of seeds can decide.
     within: float = math.inf  # the most by which two survivors may differ
 
     @property
     def is_open(self) -> bool:
+        """Whether more seeds could still lead to a decision."""
         return self.finding is Finding.UNDECIDED and not self.needs_images
 
 
 def judge(samples: Mapping[str, Sample], rule: Rule, waiting: bool = False) -> Decision:
-    """Takes the looks in turn, as the sweep did. While it is `waiting` for runs, only whole looks count."""
+    """Returns the decision, by repeating the sweep's comparisons in order until one of them settles it.
+
+    While the sweep is `waiting` for runs, a comparison counts only if every surviving arm has all of its seeds.
+    """
     decision = Decision(Finding.UNDECIDED, _ranked(samples), dict(samples))
     for count in rule.looks or (0,):
         seeds = range(rule.first_seed, rule.first_seed + count)
         seen = {label: samples[label] for label in decision.survivors}
-        whole = all(seed in sample.scores for sample in seen.values() for seed in seeds)
-        if waiting and not whole:
+        complete = all(seed in sample.scores for sample in seen.values() for seed in seeds)
+        if waiting and not complete:
             break
-        if count and whole:
+        if count and complete:
             seen = {label: sample.only(seeds) for label, sample in seen.items()}
-        later = _look(seen, len(samples), rule)
+        later = _compare_once(seen, len(samples), rule)
         decision = replace(later, dropped=decision.dropped | later.dropped)
-        if not decision.is_open or not whole:
+        if not decision.is_open or not complete:
             break
     return decision
 
 
 def beats(first: Sample, second: Sample, alpha: float, plain: Estimate | None = None) -> bool:
-    """A diverged run's very low score widens the spread, and so would shield its arm from losing.
+    """Returns whether `first` is significantly better than `second`. `plain` is their difference, if already known.
 
-    So that arm also loses if it would with such runs at its worst finished score, which flatters it. Each of the two
-    chances gets half of the level.
+    A diverged run's very low score widens the spread, and so would shield its arm from losing. So `second` is also
+    tested with such runs at its worst finished score, which can only favour it. Each of the two tests then gets half of
+    `alpha`.
     """
     estimates = [plain or difference(first, second)]
     finished = [score for seed, score in second.scores.items() if seed not in second.diverged]
@@ -76,10 +81,11 @@ def beats(first: Sample, second: Sample, alpha: float, plain: Estimate | None = 
     return any(one.value > one.half_width(alpha / len(estimates)) for one in estimates)
 
 
-def _look(samples: dict[str, Sample], arms: int, rule: Rule) -> Decision:
+def _compare_once(samples: dict[str, Sample], arms: int, rule: Rule) -> Decision:
+    """Returns the decision of one comparison. `arms` counts the dropped arms too, for the Bonferroni correction."""
     ranked, alpha = _ranked(samples), rule.alpha
     leader = ranked[0]
-    # Against every better arm, but among hundreds of arms only against the best of them.
+    # Each arm is tested against the better ones, but only the best 20, because a sweep may have hundreds of arms.
     pairs = [(better, arm) for place, arm in enumerate(ranked) for better in ranked[: min(place, 20)]]
     gaps = {(better, arm): difference(samples[better], samples[arm]) for better, arm in pairs}
     dropped = {
@@ -99,7 +105,7 @@ def _look(samples: dict[str, Sample], arms: int, rule: Rule) -> Decision:
     )
     if not among:
         return decision
-    # Two one-sided tests, so the interval has twice the level.
+    # Equivalence takes two one-sided tests at alpha, which match a two-sided interval at twice alpha.
     decision.within = max(gap.value + gap.half_width(2 * alpha) for gap in among)
     if rule.margin is None:
         return decision

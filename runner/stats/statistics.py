@@ -1,11 +1,11 @@
-"""Estimates with two sources of noise: the seeds, and the luck of the images that all runs are scored on."""
+"""Estimates that count two sources of noise: the seeds, and the sample of images that all runs are scored on."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy import special  # scipy.stats has the same distribution, and takes a second longer to import
+from scipy import special  # scipy.stats has the same distribution, and takes a second longer to import.
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Sample:
 
     scores: Mapping[int, float]
     groups: Mapping[int, np.ndarray] = field(default_factory=dict)  # what each group of images adds to the score
-    images: str = ""  # equal for two samples exactly when their groups hold the same images
+    images: str = ""  # This is equal for two samples exactly when their groups hold the same images.
     resolution: float = 0.0  # the step in which the scores move
     diverged: frozenset[int] = frozenset()
 
@@ -23,7 +23,10 @@ class Sample:
         return math.fsum(self.scores.values()) / len(self.scores)
 
     def signed(self, sign: int) -> "Sample":
-        """Turned so that higher is better. The groups count only by their spread."""
+        """Returns the sample with its scores multiplied by `sign`, so that higher is better.
+
+        The groups are left as they are, because only their spread counts.
+        """
         return replace(self, scores={seed: sign * score for seed, score in self.scores.items()})
 
     def only(self, seeds: Collection[int]) -> "Sample":
@@ -36,13 +39,13 @@ class Sample:
 class Estimate:
     value: float
     seeds: int
-    seed_variance: float  # infinite if the seeds cannot tell it
-    seed_freedom: float = 1
+    seed_variance: float  # This is infinite if there are too few seeds to estimate it.
+    seed_freedom: float = 1  # degrees of freedom
     image_variance: float = 0.0
     image_freedom: float = 1
 
     def image_term(self, alpha: float) -> float:
-        """The part of the half-width that no number of seeds removes."""
+        """Returns the part of the half-width that comes from the images, which no number of seeds removes."""
         return _t(self.image_freedom, alpha) * math.sqrt(self.image_variance)
 
     def half_width(self, alpha: float) -> float:
@@ -53,7 +56,7 @@ class Estimate:
         return (self.value - half, self.value + half) if math.isfinite(half) else None
 
     def p(self) -> float | None:
-        """The lowest level at which the interval leaves out zero."""
+        """Returns the p-value: the lowest alpha at which the interval excludes zero, found by bisection."""
         if not math.isfinite(self.seed_variance):
             return None
         low, high = -30.0, 0.0  # powers of ten
@@ -64,16 +67,21 @@ class Estimate:
 
 
 def group_effects(left_out: Sequence[float] | np.ndarray) -> np.ndarray:
-    """From a run's score without each group: the jackknife's pseudo-values, less their mean.
+    """Returns the jackknife's pseudo-values minus their mean, given a run's score with each group left out.
 
-    For an accuracy these are the groups' own accuracies. They play that part for AP too, which is no mean over images.
+    For an accuracy the pseudo-values are the groups' own accuracies. They play that part for AP too, although AP is not
+    a mean over images.
     """
     values = np.asarray(left_out, dtype=np.float64)
     return (len(values) - 1) * (values.mean() - values)
 
 
 def interval_over_images(value: float, left_out: Sequence[float], images: int, is_share: bool) -> tuple[float, float]:
-    """At 95%, for one run. A share gets Wilson's, which keeps a width at 100%, with the jackknife's variance."""
+    """Returns the 95% interval of one run's score, from its score with each group of images left out.
+
+    A fraction (`is_share`) gets Wilson's interval with the jackknife's variance, which keeps a width at a score of
+    100%.
+    """
     effects = group_effects(left_out)
     variance, t = float(effects.var(ddof=1)) / len(effects), _t(len(effects) - 1, 0.05)
     if not (is_share and 0 <= value <= 1):
@@ -84,7 +92,7 @@ def interval_over_images(value: float, left_out: Sequence[float], images: int, i
 
 
 def pooled_effects(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndarray:
-    """The groups of several sets of images as those of their union, whose score is the sets' mean by size."""
+    """Returns the group effects of a union of image sets, whose score is the sets' mean weighted by `sizes`."""
     groups = sum(map(len, parts))
     return np.concatenate(
         [part * size / sum(sizes) * groups / len(part) for part, size in zip(parts, sizes, strict=True)]
@@ -92,15 +100,19 @@ def pooled_effects(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndar
 
 
 def level(sample: Sample) -> Estimate:
+    """Returns the estimate of one arm's mean score."""
     count = len(sample.scores)
     seed_variance = math.inf
-    if count > 1:  # scores that are equal only by rounding still get a width
+    if count > 1:  # The variance is at least that of rounding, so that equal scores still get a width.
         seed_variance = max(_mean_square(_stacked(sample.scores)), sample.resolution**2 / 12) / count
     return Estimate(sample.mean, count, seed_variance, max(1, count - 1), *_own_image_noise(sample))
 
 
 def difference(first: Sample, second: Sample) -> Estimate:
-    """Of the means of all runs. Shared seeds and shared images take out what they have in common."""
+    """Returns the estimate of the first mean minus the second, over all their runs.
+
+    Shared seeds and shared images are paired, which removes the noise that the two samples have in common.
+    """
     value, seeds = first.mean - second.mean, min(len(first.scores), len(second.scores))
     if seeds < 2:
         return Estimate(value, seeds, math.inf)
@@ -108,7 +120,7 @@ def difference(first: Sample, second: Sample) -> Estimate:
     # An accuracy often gives equal differences by chance, which must not pass for a spread of zero.
     variance = max(variance, max(first.resolution, second.resolution) ** 2 / 6 / seeds)
     if seeds == 2 and value and variance <= (1e-7 * value) ** 2:
-        variance = math.inf  # nor do two equal ones show that there is no noise
+        variance = math.inf  # Two equal differences are too few to show that there is no noise.
 
     if first.images == second.images and min(len(first.groups), len(second.groups)) > 1:
         effects = _stacked(first.groups).mean(axis=0) - _stacked(second.groups).mean(axis=0)
@@ -120,27 +132,27 @@ def difference(first: Sample, second: Sample) -> Estimate:
 
 
 def average(samples: Sequence[Sample], weights: Sequence[float] | None = None) -> Sample:
-    """Seed by seed, over the seeds that all have."""
-    shares = np.array(weights if weights is not None else [1 / len(samples)] * len(samples))
+    """Returns the weighted average of the samples, seed by seed, over the seeds that they all have."""
+    factors = np.array(weights if weights is not None else [1 / len(samples)] * len(samples))
     seeds = sorted(set.intersection(*(set(sample.scores) for sample in samples)))
     paired = len({sample.images for sample in samples}) == 1
     return Sample(
-        {seed: float(shares @ [sample.scores[seed] for sample in samples]) for seed in seeds},
+        {seed: float(factors @ [sample.scores[seed] for sample in samples]) for seed in seeds},
         {
-            seed: shares @ np.array([sample.groups[seed] for sample in samples])
+            seed: factors @ np.array([sample.groups[seed] for sample in samples])
             for seed in seeds
             if paired and all(seed in sample.groups for sample in samples)
         },
         samples[0].images,
-        samples[0].resolution * float(np.linalg.norm(shares)),
+        samples[0].resolution * float(np.linalg.norm(factors)),
     )
 
 
 def _noise(first: Mapping[int, object], second: Mapping[int, object]) -> tuple[float, float]:
-    """The variance that seeds give a difference of means, and its degrees of freedom.
+    """Returns the variance that the seeds give a difference of means, and its degrees of freedom.
 
-    With the same seeds this is the paired t-test's, and with none shared Welch's. Between them it is that for partially
-    overlapping samples (Derrick, Russ, Toher and White, 2017).
+    With the same seeds these are the paired t-test's, and with no shared seeds they are Welch's. In between, they are
+    those of the test for partially overlapping samples (Derrick, Russ, Toher and White, 2017).
     """
     shared, counts = [seed for seed in first if seed in second], (len(first), len(second))
     if len(shared) == max(counts):
@@ -151,7 +163,7 @@ def _noise(first: Mapping[int, object], second: Mapping[int, object]) -> tuple[f
     if not variance:
         return 0.0, min(counts) - 1
     welch = variance**2 / (parts[0] ** 2 / (counts[0] - 1) + parts[1] ** 2 / (counts[1] - 1))
-    if len(shared) < 3:  # two pairs always seem perfectly correlated
+    if len(shared) < 3:  # Two pairs always seem perfectly correlated.
         return variance, welch
     one, other = (values - values.mean(axis=0) for values in (_stacked(first, shared), _stacked(second, shared)))
     correlation = np.sum(one * other) / (math.sqrt(np.sum(one**2) * np.sum(other**2)) or 1)
@@ -168,21 +180,28 @@ def _own_image_noise(sample: Sample) -> tuple[float, float]:
 
 
 def _image_noise(effects: np.ndarray, from_seeds: float) -> tuple[float, float]:
-    """The variance and its degrees of freedom. What the seeds add to the groups' spread is counted with the seeds."""
+    """Returns the variance that the images give a score, and its degrees of freedom.
+
+    `from_seeds` is what the seeds add to the groups' variance. It is subtracted, because the seed term counts it.
+    """
     return max(0.0, float(effects.var(ddof=1)) - from_seeds) / len(effects), len(effects) - 1
 
 
 def _stacked(by_seed: Mapping[int, object], seeds: Sequence[int] | None = None) -> np.ndarray:
-    """A row for each seed."""
+    """Returns the values as a matrix with a row for each seed."""
     values = np.array([by_seed[seed] for seed in seeds or by_seed], dtype=np.float64)
     return values.reshape(len(values), -1)
 
 
 def _mean_square(rows: np.ndarray) -> float:
-    """Of what is left after each column's mean. Rows of several columns sum to zero, which costs one of them."""
+    """Returns the residual mean square, after each column's mean is subtracted.
+
+    A row of several columns holds group effects, which sum to zero. That costs one column's degrees of freedom.
+    """
     count, width = rows.shape
     return float(np.sum((rows - rows.mean(axis=0)) ** 2)) / ((count - 1) * max(1, width - 1))
 
 
 def _t(freedom: float, alpha: float) -> float:
+    """Returns the two-sided critical value of Student's t distribution."""
     return -float(special.stdtrit(freedom, alpha / 2))
