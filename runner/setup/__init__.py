@@ -1,4 +1,4 @@
-"""The one place where settings become objects. Everything below takes plain arguments."""
+"""The one place where settings become objects. The layers below this one take plain arguments."""
 
 from runner.setup.batches import build_clock, build_eval_batches, build_workers
 from runner.setup.data import advice_on, data_identity, data_options, load_data, past_training, read_source

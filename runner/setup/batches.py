@@ -1,4 +1,4 @@
-"""Splits become batches on the training device."""
+"""Builds the workers, loaders and sample order that turn splits into batches on the training device."""
 
 import torch
 
@@ -18,7 +18,7 @@ from runner.tasks.task import Task
 from runner.training import hardware, mps
 from runner.training.hardware import Placement
 
-_USUAL_SIDE = 224  # for a dataset of the user's own that states no size
+_USUAL_SIDE = 224  # This is assumed for a user's dataset that states no image size.
 
 
 def build_workers(config: Config, place: Placement, images: int) -> Workers:
@@ -28,7 +28,7 @@ def build_workers(config: Config, place: Placement, images: int) -> Workers:
 
 
 def _batch_mb(config: Config, place: Placement) -> float:
-    """Estimates the largest batch that a worker sends, without reading an image."""
+    """Estimates the size in MB of the largest batch that a worker sends, without reading an image."""
     keys = data_keys(config)
     images = max(config.data.batch_size // (config.trainer.accumulate * place.world.size), _eval_batch_size(config))
     sides = [side for name in ("image_size", "eval_size") if isinstance(side := keys.get(name), int)]
@@ -40,7 +40,7 @@ def _batch_mb(config: Config, place: Placement) -> float:
 
 
 def _eval_batch_size(config: Config) -> int:
-    # Not divided by the ranks: a batch's rounding, and so the score, must not depend on them.
+    # The size is not divided by the number of ranks: it affects rounding, and the score must not depend on them.
     return config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
 
 
@@ -83,6 +83,7 @@ def build_loader(
 
 
 def channels_last(config: Config, device: torch.device) -> bool:
+    """Returns whether the model and its batches use the channels-last memory layout."""
     if mps.breaks_channels_last(device):
         if config.trainer.channels_last:
             raise UserError("Before torch 2.14, trainer.channels_last gives wrong gradients on MPS. Leave it null.")
@@ -107,8 +108,8 @@ def build_clock(config: Config, pass_length: int) -> Clock:
 
 def build_order(config: Config, train: Split) -> Order:
     node = {key: value for key, value in config.node("sampler").items() if key != "group_by_aspect"}
-    offered = {"size": len(train), "batch_size": config.data.batch_size, "seed": config.seed}
-    sampler = targets.build(node, "sampler", labels=targets.Lazy(train.labels), **offered)
+    arguments = {"size": len(train), "batch_size": config.data.batch_size, "seed": config.seed}
+    sampler = targets.build(node, "sampler", labels=targets.Lazy(train.labels), **arguments)
     if not hasattr(sampler, "order") or not hasattr(sampler, "__len__") or not len(sampler):
         raise UserError(f"{node['_target_']} is not a sampler: it needs order(epoch) and a len() above 0.")
     shapes = train.aspect_ratios() if config.sampler.group_by_aspect else None

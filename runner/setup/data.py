@@ -1,4 +1,4 @@
-"""The data, from its keys."""
+"""Reads and splits the data that the config's `data` keys describe."""
 
 import os
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def reader_node(config: Config) -> Settings:
-    """The part of `data` that its reader takes. The rest says how to present what it read."""
+    """Returns the keys of `data` that its reader takes. The other keys say how to present what it has read."""
     data = config.node("data")
     ours = builtin.known_keys()
     node = {
@@ -44,6 +44,7 @@ def reader_node(config: Config) -> Settings:
 
 
 def read_source(config: Config) -> Source:
+    """Returns the splits that the reader finds. A general reader may hand the folder to that of another format."""
     entry, root = entry_of("data", config.node("data")), config.data.root
     if not (entry and entry.format and root):
         return _read(config)
@@ -64,7 +65,8 @@ def read_source(config: Config) -> Source:
 
 
 def _read(config: Config) -> Source:
-    seed_globals(derive("data"))  # a user's dataset may split itself at random; every seed must get one split
+    # A user's dataset may split itself at random, and runs with different seeds must get the same split.
+    seed_globals(derive("data"))
     found, entry = targets.build(reader_node(config), "data"), entry_of("data", config.node("data"))
     if isinstance(found, Source):
         found.format = entry.file if entry else None
@@ -76,7 +78,8 @@ def _read(config: Config) -> Source:
 def data_files_among(config: Config, files: Sequence[Path]) -> list[Path]:
     """Returns those of the files that are the data's images, label files or archives, under whatever name.
 
-    Nothing is downloaded or unpacked for this. Where the reader cannot tell, all in the data's folders counts.
+    Nothing is downloaded or unpacked for this. If the reader cannot list its files, every file in the data's folders
+    counts.
     """
     places = [Path(place) for key in DATA_PATHS if (place := get(config.settings, key))]
     files = [file for file in files if not any(map(is_no_data, file.resolve().parents))]
@@ -92,7 +95,7 @@ def data_files_among(config: Config, files: Sequence[Path]) -> list[Path]:
 
 
 def file_identity(path: str | Path) -> tuple[int, int] | None:
-    """Returns what all the names of one file share, links included."""
+    """Returns the device and inode, which all links to one file share, or None if the file cannot be found."""
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -101,19 +104,19 @@ def file_identity(path: str | Path) -> tuple[int, int] | None:
 
 
 def data_keys(config: Config) -> Settings:
-    """Without those that a user's reader has for its own purposes."""
+    """Returns the `data` keys, without those that a user's reader takes as arguments of its own."""
     data = config.node("data")
     return {name: value for name, value in data.items() if not targets.takes_over(data, "data", name)}
 
 
 def data_options(kind: type[T], config: Config, **given: Any) -> T:
-    """The dataclass, with each field that is not `given` taken from the data key of its name."""
+    """Returns an instance of the dataclass, with each field that is not `given` taken from the data key of its name."""
     keys = data_keys(config)
     return kind(**{f.name: keys[f.name] for f in fields(kind) if f.name in keys} | given)  # type: ignore[arg-type]
 
 
 def data_identity(config: Config) -> str:
-    """Equal for two configs that give the same splits."""
+    """Returns a string that two configs share if they read and split their data in the same way."""
     return repr((reader_node(config), data_options(Splitting, config)))
 
 
@@ -122,7 +125,10 @@ def load_data(config: Config) -> Data:
 
 
 def settle_labels(config: Config, data: Data) -> Config:
-    """A table says by its content whether an image has one label or several, and the task follows."""
+    """Returns the config with an open `data.labels` set to single or multi, as the table's content shows.
+
+    The config is then validated again, so that the task follows.
+    """
     entry = entry_of("data", config.node("data"))
     if not (entry and "labels" in entry.keys and config.node("data")["labels"] is None):
         return config
@@ -136,10 +142,13 @@ def advice_on(config: Config, data: Data) -> list[Problem]:
         sizes = data_options(Sizes, config) if config.data.image_size != "auto" else Sizes()
         limit = config.node("task").get("max_detections")
         return [*dark_images(train), *crowded_images(data, limit), *small_boxes(train, train.preprocessing(sizes))]
-    return [*dark_images(train), *(long_images(train) if data_keys(config).get("resize") in ("crop", "auto") else ())]
+    if data_keys(config).get("resize") in ("crop", "auto"):
+        return [*dark_images(train), *long_images(train)]
+    return list(dark_images(train))
 
 
 def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastTraining:
+    """Returns what a checkpoint was trained on, so that scoring it on those images can be noticed."""
     same_place = data_place(config.settings) == data_place(checkpoint["config"]) and config.data.root is not None
     return PastTraining(
         folder,

@@ -1,4 +1,4 @@
-"""All the parts of a run, put together."""
+"""Puts all the parts of a run together."""
 
 import logging
 from dataclasses import asdict, dataclass
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Experiment:
-    config: Config  # with every open value resolved
+    config: Config  # the config with every open value resolved
     data: Data
     preprocessing: Preprocessing
     state: TrainState
@@ -45,12 +45,12 @@ class Experiment:
     eval_precision: Precision
     monitor: Monitor
     cadence: Cadence
-    workers: Workers  # for the owner to close
-    definition: dict[str, Any] | None  # of a model that its config alone cannot build
+    workers: Workers  # The experiment's owner must close these.
+    definition: dict[str, Any] | None  # This describes a model that its config alone cannot build.
     channels_last: bool
 
     def checkpoint_header(self) -> dict[str, Any]:
-        """All that evaluation and prediction need, so that a checkpoint stands alone."""
+        """Returns all that evaluation and prediction need besides the weights, so that a checkpoint stands alone."""
         return {
             "config": redact(self.config.settings),
             "classes": self.data.classes,
@@ -64,7 +64,10 @@ class Experiment:
 def build_experiment(
     config: Config, data: Data, place: Placement, earlier: InitialRun | None = None, resumed: Checkpoint | None = None
 ) -> Experiment:
-    """With `resumed`, no weights are fetched and the recorded normalisation is kept."""
+    """Builds everything that the training loop needs. `earlier` is the run that `init_from` names.
+
+    With a `resumed` checkpoint, no weights are fetched and the recorded normalisation is kept.
+    """
     config, train = settle_labels(config, data), data.splits["train"]
     task = build_task(config, data.classes, train)
     require_fit(task, train)
@@ -81,18 +84,19 @@ def build_experiment(
         laid_out = with_recorded_layout(config, resumed, place.device)
     else:
         laid_out = with_tried_layout(config, model, task, place.device, lambda tried: batches_of(tried, Workers(0)))
-        if place.world.largest(int(laid_out is config))[0]:  # the ranks need one layout, so any of them can refuse it
+        # All ranks need the same layout, so none uses channels-last if any of them has turned it down.
+        if place.world.largest(int(laid_out is config))[0]:
             laid_out = config
     place_model(laid_out, model, place.device)
 
     workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
     cache_mb = config.node("data").get("cache_mb")
     cache_mb = hardware.choose_cache_mb(place) if cache_mb is None else cache_mb
-    share = cache_mb / sum(len(data.splits[name]) for name in ("train", "val"))  # for each image
-    train_batches = batches_of(laid_out, workers, share * len(train), place.world.rank)
+    mb_per_image = cache_mb / sum(len(data.splits[name]) for name in ("train", "val"))
+    train_batches = batches_of(laid_out, workers, mb_per_image * len(train), place.world.rank)
     eval_batches = {
         name: build_eval_batches(
-            laid_out, split, preprocessing, task, place, workers, share * len(split) * (name == "val")
+            laid_out, split, preprocessing, task, place, workers, mb_per_image * len(split) if name == "val" else 0.0
         )
         for name, split in data.splits.items()
         if name != "train"
@@ -121,13 +125,14 @@ def build_experiment(
 def build_loggers(
     config: Config, run_dir: Path, labels: dict[str, Any], sweep_dir: Path | None, start_step: int
 ) -> Loggers:
-    offered = {"run_dir": run_dir, "run_name": config.name, "config": redact(config.settings) | labels}
+    """Starts the loggers. A built-in one that fails is turned off with a warning, unless the error is the user's."""
+    arguments = {"run_dir": run_dir, "run_name": config.name, "config": redact(config.settings) | labels}
     loggers = {}
     for name, node in config.node("logger").items():
         try:
-            is_ours = targets.builtin_parent(node, f"logger.{name}")
-            ours = {"sweep_dir": sweep_dir, "start_step": start_step} if is_ours else {}
-            loggers[name] = targets.build(node, f"logger.{name}", **offered, **ours)
+            is_builtin = targets.builtin_parent(node, f"logger.{name}")
+            builtin_arguments = {"sweep_dir": sweep_dir, "start_step": start_step} if is_builtin else {}
+            loggers[name] = targets.build(node, f"logger.{name}", **arguments, **builtin_arguments)
         except Exception as error:
             if not entry_of("logger", node) or isinstance(error, UserError):
                 Loggers(loggers).close(Status.FAILED)

@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 
 
 def with_features(experiment: Experiment, place: Placement) -> Experiment:
-    """Every rank must call this. Images that are augmented still pass through the backbone at each step."""
+    """Returns a probe's experiment with features in place of images, and any other experiment unchanged.
+
+    Every rank must call this. Images that are augmented still pass through the backbone at each step.
+    """
     config, probe, splits = experiment.config, experiment.state.model, experiment.data.splits
     if not isinstance(probe, Probe):
         return experiment
@@ -48,7 +51,7 @@ def with_features(experiment: Experiment, place: Placement) -> Experiment:
     def loader(name: str) -> Loader:
         return feature_loader(splits[name], features[name], place.device)
 
-    if splits["train"].label_kind is None:  # a dataset of the user's own may augment, and has its own batches
+    if splits["train"].label_kind is None:  # A user's dataset may augment, and has its own form of batch.
         return experiment
     if not takes_features(experiment.state.task):
         log.info("Your task may need the images themselves, so they pass through the backbone at every step.")
@@ -62,7 +65,11 @@ def with_features(experiment: Experiment, place: Placement) -> Experiment:
 
 
 def takes_features(task: Task) -> bool:
-    """Whether only the runner's own code touches a batch, which does nothing with an image but give it to the model."""
+    """Returns whether the task can be given features in place of images.
+
+    That is so if only the runner's own methods touch a batch, because they do nothing with an image but give it to the
+    model.
+    """
     methods = (getattr(task, name, task) for name in ("collate", "augment", "losses", "predict", "logits_of"))
     return all(getattr(method, "__module__", "").startswith("runner.tasks.") for method in methods)
 
@@ -78,6 +85,7 @@ class FeatureMaker:
     workers: Workers
 
     def of(self, splits: dict[str, Split]) -> dict[str, torch.Tensor]:
+        """Returns each split's features, with a row for each image."""
         file, identity = download_folder() / "features.sqlite", self._identity(next(iter(splits.values())))
         # The workers would be idle from here on. Those that are needed after all start again.
         with (
@@ -87,7 +95,7 @@ class FeatureMaker:
             return {name: self._features_of(name, split, cache) for name, split in splits.items()}
 
     def _identity(self, example: Split) -> bytes:
-        """Of all that decides a feature, besides its image."""
+        """Returns a digest of everything that decides an image's features, besides the image itself."""
         config, probe, place = self.config, self.probe, self.place
         model = {key: value for key, value in config.node("model").items() if key not in ("pretrained", "revision")}
         facts = [
@@ -103,7 +111,8 @@ class FeatureMaker:
             code_fingerprint([model["_target_"], config.node("task")["_target_"]]),
         ]
         hashed = hashlib.sha256(repr(facts).encode())
-        if entry_of("model", model) is None:  # its code may lie in any module, so only its output shows a change
+        if entry_of("model", model) is None:
+            # The code of a user's model may lie in any module, so only its output is sure to show a change.
             ((images, _),) = self._batches(example.take(np.arange(1)), Placement(place.device), Workers(0)).shard()
             noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
             hashed.update(probe.features(noise.to(images.device)).cpu().numpy().tobytes())
@@ -113,6 +122,7 @@ class FeatureMaker:
         return hashed.digest()
 
     def _features_of(self, name: str, split: Split, cache: FeatureCache) -> torch.Tensor:
+        """Returns the split's features. The first rank reads the cache, and all ranks compute what it lacks."""
         probe, place = self.probe, self.place
         world, keys = place.world, split.content_hashes()
         features = np.empty((len(split), len(probe.mean)), dtype=np.float32)

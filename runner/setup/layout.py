@@ -25,7 +25,11 @@ def in_channels_last(config: Config) -> Config:
 
 
 def with_recorded_layout(config: Config, checkpoint: Checkpoint, device: torch.device) -> Config:
-    """The config's own key stays null, so that runs from before this choice and after it are one arm."""
+    """Returns the config with channels-last turned on, if the checkpoint used it and the key is null.
+
+    The layout is recorded in the checkpoint and not in the run's config, where the key stays null. That keeps runs with
+    and without a recorded layout in one arm.
+    """
     follows = checkpoint.get("channels_last") and config.trainer.channels_last is None
     return in_channels_last(config) if follows and not mps.breaks_channels_last(device) else config
 
@@ -33,7 +37,10 @@ def with_recorded_layout(config: Config, checkpoint: Checkpoint, device: torch.d
 def with_tried_layout(
     config: Config, model: nn.Module, task: Task, device: torch.device, batches: Callable[[Config], TrainBatches]
 ) -> Config:
-    """Tries a copy of the model on the first batch. Nothing is timed, so the choice is always the same."""
+    """Returns the config with channels-last turned on, if a copy of the model can take the first batch in it.
+
+    Otherwise it returns the same config object. Nothing is timed, so the choice is always the same.
+    """
     is_open = config.trainer.channels_last is None and not entry_of("model", config.node("model"))
     convolves = any(isinstance(module, nn.Conv2d | nn.ConvTranspose2d) for module in model.modules())
     if not (is_open and convolves) or config.trainer.probe or mps.breaks_channels_last(device):
@@ -46,10 +53,10 @@ def with_tried_layout(
             with precision.autocast():
                 first, *others = task.losses(twin.train(), task.augment(batch, 0)).values()
             sum(others, first).backward()
-            if task.label_kind != "objects":  # whose evaluation batches are of another form
+            if task.label_kind != "objects":  # A detector's evaluation batches have another form.
                 with torch.no_grad():
                     task.predict(twin.eval(), batch)
-    except Exception as error:  # if it is not the layout's fault, the first step will raise it again
+    except Exception as error:  # If the layout is not at fault, the first step will raise this again.
         log.info(
             f"The model keeps its own memory layout, because channels-last raised {error!r}.", extra={"file_only": True}
         )

@@ -1,4 +1,4 @@
-"""The model, with the weights that it starts from."""
+"""Builds the model, and loads the weights that it starts from."""
 
 import logging
 from collections.abc import Callable
@@ -53,18 +53,18 @@ def initial_run(config: Config) -> InitialRun | None:
 
 
 def settle_start(config: Config, earlier: InitialRun | None) -> Config:
-    """Resolves what a new run takes over from the one that it starts from."""
+    """Returns the config with the values that a new run takes over from `earlier`, the run that `init_from` names."""
     values: dict[str, Any] = {}
     before = earlier.checkpoint["config"] if earlier else {}
     if config.node("data").get("split_by", "") is None:
-        # Split in another way, the same images would put that run's training images into validation.
+        # Splitting the same images in another way would put that run's training images into validation.
         values["data.split_by"] = get(before, "data.split_by") or "content"
         if earlier and "group_copies" in config.node("data") and data_place(before) == data_place(config.settings):
             values["data.group_copies"] = bool(get(before, "data.group_copies"))
     model, entry = config.node("model"), entry_of("model", config.node("model"))
     is_same = earlier is not None and is_of(earlier.checkpoint, model)
     if entry and is_same and entry.shaped_by_weights(model):
-        values["model.pretrained"] = before["model"]["pretrained"]  # nothing is fetched for it
+        values["model.pretrained"] = before["model"]["pretrained"]  # This only shapes the model, and fetches nothing.
     config = config.with_values(values)
     if earlier and is_same:
         earlier.warn_of_other_settings(config.node("model"))
@@ -75,8 +75,8 @@ def settle_start(config: Config, earlier: InitialRun | None) -> Config:
 class Built:
     model: nn.Module
     preprocessing: Preprocessing
-    config: Config  # with what the model has resolved
-    head: Callable[[], set[str]]  # the entries whose shapes depend on the classes
+    config: Config  # the config with the values that the model has resolved
+    head: Callable[[], set[str]]  # This returns the state dict's keys whose shapes depend on the classes.
     definition: dict[str, Any] | None
 
 
@@ -88,13 +88,13 @@ class _Maker:
     preprocessing: Preprocessing
     details: dict[str, Any]
     definition: dict[str, Any] | None
-    shape: Callable[[nn.Module], None] = lambda model: None  # gives lazy layers their sizes
+    shape: Callable[[nn.Module], None] = lambda model: None  # This gives lazy layers their sizes.
 
     def make(self, classes: list[str], details: dict[str, Any] | None = None) -> tuple[nn.Module, Origin]:
         node, preprocessing = self.config.node("model"), self.preprocessing
-        offered: dict[str, Any] = {"num_classes": len(classes)}
+        arguments: dict[str, Any] = {"num_classes": len(classes)}
         if preprocessing.channels:
-            offered["in_channels"] = preprocessing.channels
+            arguments["in_channels"] = preprocessing.channels
         if entry_of("model", node):
             if not preprocessing.size:
                 raise UserError(
@@ -102,12 +102,12 @@ class _Maker:
                     "none."
                 )
             shape = (preprocessing.channels, preprocessing.size, preprocessing.width or preprocessing.size)
-            offered |= {"image_size": preprocessing.size, "input_shape": shape}
-            offered |= {"classes": classes, "definition": self.definition}
+            arguments |= {"image_size": preprocessing.size, "input_shape": shape}
+            arguments |= {"classes": classes, "definition": self.definition}
         elif node.get("pretrained") is False and not targets.accepts(node, "model", "pretrained"):
-            del node["pretrained"]  # how a user turns off a recipe's setting for a model of their own
+            del node["pretrained"]  # This lets a user turn off a recipe's setting for a model of their own.
         keypoints = (details or self.details).get("keypoints", ())
-        model = targets.build(node, "model", num_keypoints=len(keypoints), **offered)
+        model = targets.build(node, "model", num_keypoints=len(keypoints), **arguments)
         if not isinstance(model, nn.Module):
             raise UserError(
                 f"model._target_={node['_target_']} must give a torch.nn.Module, not a {type(model).__name__}."
@@ -119,6 +119,11 @@ class _Maker:
         return model, origin
 
     def head_of(self, model: nn.Module, origin: Origin, classes: list[str]) -> Callable[[], set[str]]:
+        """Returns a function that gives the state dict's keys whose shapes depend on the classes.
+
+        Unless the model's builder knows them, they are found by building another model with one more class, and one
+        more keypoint if it has any.
+        """
         more = {"keypoints": [*self.details["keypoints"], ""]} if self.details.get("keypoints") else None
         return cache(origin.head or (lambda: head_entries(model, self.make([*classes, ""], more)[0])))
 
@@ -130,7 +135,8 @@ def trained_model(config: Config, checkpoint: Checkpoint, file: Path) -> nn.Modu
     state, scope = selected_weights(checkpoint), "backbone." if config.trainer.probe else ""
     if config.trainer.probe:
         model = Probe(model, maker.head_of(model, origin, classes)(), len(classes))
-    if origin.definition and origin.convert and not fits(model, state):  # transformers renames between versions
+    if origin.definition and origin.convert and not fits(model, state):
+        # The transformers library renames weights between its versions.
         inner = {name.removeprefix(scope): value for name, value in state.items() if name.startswith(scope)}
         state = {scope + name: value for name, value in origin.convert(inner).items()} | state
         state = {name: state[name] for name in model.state_dict() if name in state}
@@ -143,13 +149,14 @@ def trained_model(config: Config, checkpoint: Checkpoint, file: Path) -> nn.Modu
 
 
 def place_model(config: Config, model: nn.Module, device: torch.device) -> None:
+    """Moves the model to the device, and applies the memory layout, detection limit and MPS workaround in place."""
     model.to(device)
     if (limit := config.node("task").get("max_detections")) and targets.builtin_parent(config.node("task"), "task"):
         allow_detections(model, limit)
     if mps.breaks_roi_align(device):
         mps.pool_on_the_cpu(model, device)
     if channels_last(config, device):
-        for module in model.modules():  # the whole model's .to() refuses 3-d convolutions
+        for module in model.modules():  # Calling .to() on the whole model would fail on 3-d convolutions.
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -157,7 +164,10 @@ def place_model(config: Config, model: nn.Module, device: torch.device) -> None:
 def initial_model(
     config: Config, data: Data, task: Task, earlier: InitialRun | None, resumed: Checkpoint | None
 ) -> Built:
-    """The model with the weights that it starts from, and the input that those expect."""
+    """Returns the model with the weights that it starts from, and the preprocessing that those expect.
+
+    `earlier` is the run that `init_from` names. With a `resumed` checkpoint no weights are loaded here.
+    """
     train, classes = data.splits["train"], data.classes
     known = resumed or (earlier.checkpoint if earlier else {})
     known = known if known and is_of(known, config.node("model")) else {}

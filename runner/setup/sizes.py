@@ -1,4 +1,4 @@
-"""The image sizes of a run, beside those that its weights were published with."""
+"""Resolves a run's image sizes, and checks them against those that its weights were published with."""
 
 import logging
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def sized_for(config: Config, train: Split, expected: Normalisation | None) -> Config:
-    """With a value for each key that is `auto`: the weights', or else the usual one."""
+    """Returns the config with each `auto` size key set to the weights' published value, or else to the usual one."""
     keys = data_keys(config)
     usual = {
         "image_size": lambda: train.preprocessing(Sizes()).size,
@@ -29,11 +29,13 @@ def sized_for(config: Config, train: Split, expected: Normalisation | None) -> C
 
 
 def point_out_sizes(config: Config, used: Preprocessing, expected: Normalisation | None) -> None:
+    """Logs the size settings that the weights were published with, where the run uses others."""
     keys = data_keys(config)
     if expected is None or not expected.image_size or "eval_crop" not in keys:
         return
     ours = {"image_size": used.size, "resize": keys["resize"]}
-    ours |= {"eval_crop": keys["eval_crop"]} if keys["resize"] == "crop" and expected.resize != "squash" else {}
+    if keys["resize"] == "crop" and expected.resize != "squash":
+        ours["eval_crop"] = keys["eval_crop"]
     other = {name: theirs for name, value in ours.items() if (theirs := getattr(expected, name)) not in (None, value)}
     if other:
         published = " ".join(
@@ -44,7 +46,10 @@ def point_out_sizes(config: Config, used: Preprocessing, expected: Normalisation
 
 
 def require_eval_size(config: Config, model: nn.Module, used: Preprocessing, built_for: int | None) -> None:
-    """A transformer is built for one size, and would otherwise fail at its first evaluation."""
+    """Raises UserError if a built-in classifier cannot take images of the evaluation size.
+
+    A transformer is built for one size, and would otherwise fail only at its first evaluation.
+    """
     side = used.eval_size
     if used.kind != "classification" or side in (None, built_for) or not entry_of("model", config.node("model")):
         return
@@ -56,9 +61,8 @@ def require_eval_size(config: Config, model: nn.Module, used: Preprocessing, bui
     except (AssertionError, RuntimeError, ValueError) as error:
         if explained(error) is not error:
             raise
-        hint = " For timm's ViTs, model.options.dynamic_img_size=true allows others." * (
-            "timm" in config.node("model")["_target_"]
-        )
+        is_timm = "timm" in config.node("model")["_target_"]
+        hint = " For timm's ViTs, model.options.dynamic_img_size=true allows others." if is_timm else ""
         raise UserError(
             f"This model takes images of {built_for} px only, so it cannot be evaluated at {side} px. Leave "
             f"data.eval_size null.{hint}"

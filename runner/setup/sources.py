@@ -14,7 +14,7 @@ from runner.setup.data import data_files_among, file_identity, reader_node
 from runner.storage.directory import RunDirectory
 from runner.storage.outputs import record_files
 
-_MODEL_FILES = ("*config.json", "*.safetensors*", "*.bin*")  # of a Hugging Face folder
+_MODEL_FILES = ("*config.json", "*.safetensors*", "*.bin*")  # the model's files in a Hugging Face folder
 
 
 def read_among(
@@ -26,8 +26,8 @@ def read_among(
 ) -> list[Path]:
     """Returns those of the existing files that the configs or the runs read, or that were given to the command.
 
-    A reader of the user's own is asked only if the runs are `trusted`, since that runs its code. Otherwise all that
-    lies in its data's folders counts as read.
+    A user's own reader is asked only if the runs are `trusted`, since that runs its code. Otherwise every file in its
+    data's folders counts as read.
     """
     runs = list(runs)
     saved = [(settings, Path.cwd()) for settings in configs] + list(_saved(runs))
@@ -48,17 +48,17 @@ def read_among(
             found.update(data_files_among(config, left))
 
     for settings, _ in saved:
-        if trusted or _has_shipped_reader(settings):
+        if trusted or _has_builtin_reader(settings):
             ask_reader(settings, files)
         else:
             found.update(_inside_data(settings, files))
     for settings, _ in neighbours:
-        if _has_shipped_reader(settings):
+        if _has_builtin_reader(settings):
             ask_reader(settings, _inside_data(settings, files))
     return [file for file in files if file in found]
 
 
-def _has_shipped_reader(settings: Settings) -> bool:
+def _has_builtin_reader(settings: Settings) -> bool:
     return not any(foreign_code(settings["data"] | {"transforms": []}, "data"))
 
 
@@ -81,10 +81,12 @@ def _saved(runs: Iterable[Path]) -> Iterator[tuple[Settings, Path]]:
 def _named_in(settings: Settings, working_folder: Path) -> Iterator[Path]:
     """Yields every value that could be a path, because the user's own components take paths under any key."""
     for key, value in flatten(settings).items():
-        for text in value if isinstance(value, list) else [value]:
+        values = value if isinstance(value, list) else [value]
+        for text in values:
             if not (isinstance(text, str) and text and under(key, "data", "model", "task", "sampler", "init_from")):
                 continue
-            yield (path := working_folder / os.path.expanduser(text))
+            path = working_folder / os.path.expanduser(text)
+            yield path
             if key == "init_from" and os.path.isdir(path):
                 yield from record_files(path)
             elif under(key, "model") and os.path.isdir(path):

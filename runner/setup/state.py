@@ -1,4 +1,4 @@
-"""The objects that a step uses."""
+"""Builds the objects that a training step uses: the task, optimizer, schedule and precision."""
 
 import logging
 from collections.abc import Callable
@@ -35,22 +35,21 @@ log = logging.getLogger(__name__)
 def build_task(config: Config, classes: list[str], train: Split | None = None) -> Task:
     node = config.node("task")
     weighs = train is not None and node.get("class_weights") == "balanced"
-    counts = (
-        {"class_shares": targets.Lazy(lambda: train.class_counts() / len(train))}
-        if train is not None and weighs
-        else {}
-    )
+    fractions = {}
+    if train is not None and weighs:
+        fractions["class_shares"] = targets.Lazy(lambda: train.class_counts() / len(train))
     if weighs and config.node("sampler")["_target_"].endswith(".BalancedSampler"):
         log.warning(
             "task.class_weights and sampler=balanced each make up for the rare classes, so together they overdo it."
         )
-    task = targets.build(node, "task", classes=classes, num_classes=len(classes), **counts)
+    task = targets.build(node, "task", classes=classes, num_classes=len(classes), **fractions)
     if not isinstance(task, Task):
         raise UserError(f"task._target_={node['_target_']} must be a subclass of runner.Task.")
     return task
 
 
 def require_fit(task: Task, split: Split) -> None:
+    """Raises UserError if the task takes another kind of label than the split has."""
     if task.label_kind and split.label_kind not in (None, task.label_kind):
         fitting = {"class": "classification", "tags": "multilabel", "objects": "detection"}[split.label_kind]
         raise UserError(
@@ -131,6 +130,7 @@ def build_state(
 def _must_find_unused(
     config: Config, model: nn.Module, task: Task, precision: Precision, batches: TrainBatches
 ) -> bool:
+    """Returns whether DDP must search for unused parameters at each step."""
     if config.trainer.find_unused_parameters is not None:
         return config.trainer.find_unused_parameters
     # Without that search DDP also reorders its buckets after the first step. That changes the order of

@@ -1,4 +1,4 @@
-"""`data.transforms`, from their nodes."""
+"""Builds the transforms that `data.transforms` lists."""
 
 from typing import Any
 
@@ -16,10 +16,11 @@ _ELSEWHERE = {
 
 
 def build_transforms(value: Any, argument: str = "") -> Any:
+    """Returns the value with each `_target_` node in it built. `argument` is the name that the value is passed by."""
     if isinstance(value, list):
         return [build_transforms(inner) for inner in value]
     if not (isinstance(value, dict) and "_target_" in value):
-        # YAML has no way to write these.
+        # YAML cannot hold enums or dtypes, so they are written as strings.
         if argument == "interpolation" and isinstance(value, str):
             return InterpolationMode(value.lower().replace("_", "-"))
         if argument == "policy" and value in [policy.value for policy in AutoAugmentPolicy]:
