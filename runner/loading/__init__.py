@@ -1,1 +1,1 @@
-"""Splits become batches: samplers, workers and the way to the device."""
+"""Turns splits into batches on the training device, through samplers and worker processes."""

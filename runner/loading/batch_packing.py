@@ -1,4 +1,4 @@
-"""Sends a batch of many tensors from a worker as one.
+"""Packs the many tensors of a batch into one buffer, for a worker to send.
 
 Each tensor in shared memory takes a file descriptor, and a few batches of detection data would use them all up.
 """
@@ -9,28 +9,33 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-_FEW = 4
-_ALIGNMENT = 64
+_FEW = 4  # A batch with no more tensors than this is sent as it is.
+_ALIGNMENT = 64  # in bytes
 
 
 @dataclass(frozen=True)
 class _Slot:
+    """The place of one tensor in the buffer."""
+
     start: int
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def in_(self, buffer: torch.Tensor) -> torch.Tensor:
+    def view_of(self, buffer: torch.Tensor) -> torch.Tensor:
         return buffer[self.start :].view(self.dtype).as_strided(self.shape, self.strides)
 
 
-class _Parcel(NamedTuple):
+class _PackedBatch(NamedTuple):
     buffer: torch.Tensor
     outline: "_Outline"
 
 
 class _Outline:
-    """Opaque, so that the DataLoader pins the buffer and leaves the batch's own containers alone."""
+    """The batch's containers, with a slot in place of each tensor.
+
+    This class is opaque to the DataLoader, which therefore pins the buffer and leaves the containers alone.
+    """
 
     def __init__(self, tree: Any) -> None:
         self.tree = tree
@@ -46,7 +51,7 @@ def pack(batch: Any) -> Any:
         nonlocal end
         if not _is_plain(leaf):
             return leaf
-        # In its own order of dimensions, because a layout can change how a model rounds.
+        # The tensor keeps its memory layout, because a layout can change how a model rounds.
         slot = _Slot(end, leaf.dtype, tuple(leaf.shape), torch.empty_like(leaf, device="meta").stride())
         end += -(-leaf.nbytes // _ALIGNMENT) * _ALIGNMENT
         placed.append((slot, leaf))
@@ -55,14 +60,14 @@ def pack(batch: Any) -> Any:
     outline = _Outline(tree_map(place, batch))
     buffer = torch.empty(end + _ALIGNMENT, dtype=torch.uint8)
     for slot, tensor in placed:
-        slot.in_(buffer).copy_(tensor)
-    return _Parcel(buffer, outline)
+        slot.view_of(buffer).copy_(tensor)
+    return _PackedBatch(buffer, outline)
 
 
 def unpack(sent: Any) -> Any:
-    if not isinstance(sent, _Parcel):
+    if not isinstance(sent, _PackedBatch):
         return sent
-    return tree_map(lambda leaf: leaf.in_(sent.buffer) if isinstance(leaf, _Slot) else leaf, sent.outline.tree)
+    return tree_map(lambda leaf: leaf.view_of(sent.buffer) if isinstance(leaf, _Slot) else leaf, sent.outline.tree)
 
 
 def _is_plain(leaf: Any) -> bool:

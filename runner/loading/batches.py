@@ -19,7 +19,7 @@ from runner.loading.order import Order
 from runner.loading.workers import Workers
 from runner.seeds import derive, seed_globals
 
-_SAMPLES_AT_ONCE = 2048  # of a set in memory
+_SAMPLES_AT_ONCE = 2048  # An in-memory dataset is asked for about this many samples at a time.
 
 Request = list[tuple[int, int]]  # a dataset index and a seed for each sample of a batch
 
@@ -39,13 +39,14 @@ class Loader:
     def __init__(
         self, dataset: Any, collate: Callable[[list[Any]], Any] | None, device: torch.device, workers: Workers
     ) -> None:
-        """Without `collate`, the dataset's own or torch's is used."""
+        """Without `collate`, a `Prepared` dataset collates its own samples, and torch collates any others."""
         self.dataset, self._device, self._workers = dataset, device, workers
         self._prepared = dataset if isinstance(dataset, Prepared) else None
         self._maker = _BatchMaker(dataset, collate or (default_collate if self._prepared is None else dataset.collate))
         self._number = None if isinstance(dataset, InMemory) or not workers.count else workers.add(self._maker)
 
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Generator[Any, None, None]:
+        """Yields a batch on the device for each request. With `in_process`, the workers are not used."""
         here = in_process or self._number is None
         made = _made_here(self._maker, requests) if here else self._workers.made(self._number or 0, requests)
         with closing(made):
@@ -54,7 +55,7 @@ class Loader:
                     raise batch
                 batch = batch if self._device.type == "cpu" else move(batch, self._device)
                 if self._prepared is not None:
-                    with _openmp().limit(limits=1):  # idle OpenMP threads spin, on cores that the workers need
+                    with _openmp().limit(limits=1):  # Idle OpenMP threads would spin on the workers' cores.
                         batch = self._prepared.finish(batch)
                 yield batch
 
@@ -70,7 +71,7 @@ class TrainBatches:
     name: Callable[[int], str]
 
     def from_step(self, start: int, in_process: bool = False) -> Generator[list[Any], None, None]:
-        """This rank's micro-batches, one list for each step."""
+        """Yields a list of this rank's micro-batches for each step, from `start` on."""
         steps = range(start, max(self.order.clock.total_steps, start + 1))
         if isinstance(self.loader.dataset, InMemory):
             made = self._from_memory(steps)
@@ -81,9 +82,11 @@ class TrainBatches:
                 yield [next(batches) for _ in range(self.accumulate)]
 
     def names(self, step: int) -> list[str]:
+        """Returns the names of the step's samples, on all ranks."""
         return [self.name(index) for index in self.order.indices(step).tolist()]
 
     def _slices(self) -> list[slice]:
+        """Returns the slice of the global batch that each of this rank's micro-batches takes."""
         size = self.order.clock.batch_size // (self.ranks * self.accumulate)
         first = self.rank * self.accumulate
         return [slice(part * size, (part + 1) * size) for part in range(first, first + self.accumulate)]
@@ -94,7 +97,7 @@ class TrainBatches:
         for first in range(0, len(steps), count):
             indices, draws = [], []
             for step in steps[first : first + count]:
-                # Drawn for the whole step, so that ranks and accumulation cannot change a sample's draws.
+                # The numbers are drawn for the global batch, so that ranks and accumulation cannot change a sample's.
                 generator.manual_seed(derive(self.seed, "augment batch", step))
                 draws.append(torch.rand(total, DRAWS_PER_SAMPLE, generator=generator)[own])
                 indices.append(self.order.indices(step)[own])
@@ -122,7 +125,10 @@ class EvalBatches:
         return ceil_div(len(self.dataset), self.batch_size)
 
     def shard(self, rank: int = 0, ranks: int = 1) -> Generator[Any, None, None]:
-        """Ranks take whole batches in turn. Nothing is padded, and a batch is the same however many they are."""
+        """Yields this rank's batches.
+
+        The ranks take whole batches in turn. Nothing is padded, and a batch is the same for any number of ranks.
+        """
         starts = range(rank * self.batch_size, len(self.dataset), ranks * self.batch_size)
         parts = (np.arange(start, min(start + self.batch_size, len(self.dataset))) for start in starts)
         if isinstance(self.dataset, InMemory):
@@ -145,13 +151,13 @@ class _BatchMaker:
                 seed_globals(seed)
                 samples.append(self.dataset[index])
         except UserError as error:
-            return error  # raised in a worker, it would arrive wrapped in a traceback
+            return error  # If a worker raised it, it would arrive wrapped in a traceback.
         return self.collate(samples)
 
 
 def _made_here(maker: _BatchMaker, requests: Iterable[Request]) -> Generator[Any, None, None]:
     for request in requests:
-        # One thread, as in a worker, because a parallel sum rounds differently.
+        # This uses one thread, as a worker does, because a parallel sum rounds differently.
         # torch.set_num_threads would empty oneDNN's kernel cache at every step.
         with _openmp().limit(limits=1):
             batch = maker(request)
@@ -160,5 +166,5 @@ def _made_here(maker: _BatchMaker, requests: Iterable[Request]) -> Generator[Any
 
 @cache
 def _openmp() -> Any:
-    torch.get_num_threads()  # torch sets OpenMP's count on first use, which would undo the limit
+    torch.get_num_threads()  # torch sets OpenMP's thread count on first use, which would undo a limit.
     return ThreadpoolController().select(user_api="openmp")

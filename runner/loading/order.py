@@ -1,4 +1,4 @@
-"""Which samples each step takes."""
+"""Decides which samples each step takes."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ _ASPECT_EDGES = 2 ** np.linspace(-1, 1, 7)
 
 
 class Order:
-    """Any step's indices can be had directly, so resuming replays nothing."""
+    """Computes any step's dataset indices directly, so that a resumed run replays nothing."""
 
     def __init__(self, sampler: Sampler, clock: Clock, size: int, aspect_ratios: np.ndarray | None = None) -> None:
         self.clock = clock
@@ -29,6 +29,7 @@ class Order:
         return np.concatenate(parts)
 
     def _pass(self, epoch: int) -> np.ndarray:
+        """Returns the indices of one pass over the data, grouped by aspect ratio if that was asked for."""
         if self._cached[0] != epoch:
             order = np.asarray(self._sampler.order(epoch), dtype=np.int64)
             if order.shape != (len(self._sampler),) or order.min() < 0 or order.max() >= self._size:
@@ -38,6 +39,7 @@ class Order:
                 )
             order = order[: self.clock.pass_length]
             if self._shapes is not None:
+                # The first samples complete the previous pass's last batch, so the grouping starts after them.
                 straddling = -epoch * self.clock.pass_length % self.clock.batch_size
                 order = np.concatenate(
                     [order[:straddling], _grouped(order[straddling:], self._shapes, self.clock.batch_size)]
@@ -47,7 +49,7 @@ class Order:
 
 
 def _grouped(order: np.ndarray, shapes: np.ndarray, batch_size: int) -> np.ndarray:
-    """The same samples in batches of one shape. What fills no batch goes last, beside its nearest shapes."""
+    """Returns the samples reordered into batches of one shape. Those that fill no batch go last, sorted by shape."""
     result: list[int] = []
     waiting: dict[int, list[int]] = {}
     for index, shape in zip(order.tolist(), shapes[order].tolist(), strict=True):

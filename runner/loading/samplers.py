@@ -1,4 +1,4 @@
-"""Samplers: a fixed pass length, and each pass's order as a pure function of the epoch."""
+"""The samplers. Each has a fixed pass length, and gives a pass's order as a pure function of the epoch."""
 
 import math
 from collections.abc import Sequence
@@ -20,18 +20,19 @@ class Sampler(Protocol):
     """
 
     def __len__(self) -> int:
-        """The number of samples in every pass. Batches straddle passes unless it is a multiple of the batch."""
+        """Returns the number of samples in every pass. Batches straddle passes unless the batch size divides it."""
 
     def order(self, epoch: int) -> Sequence[int] | np.ndarray:
-        """That many dataset indices: always the same for an epoch, and on every rank."""
+        """Returns `len(self)` dataset indices, which must be the same for an epoch on every call and every rank."""
 
 
 def _whole_batches(count: int, batch_size: int) -> int:
+    """Returns the count rounded up to a multiple of the batch size."""
     return ceil_div(count, batch_size) * batch_size
 
 
 class _Shuffled:
-    """A new permutation of `pool` for each pass, repeated from its start up to `length`."""
+    """Gives a new permutation of `pool` for each pass, repeated from its start until it has `length` samples."""
 
     def __init__(self, pool: np.ndarray, length: int, seed: int) -> None:
         self._pool, self._length, self._seed = pool, length, seed
@@ -44,6 +45,7 @@ class _Shuffled:
         return np.resize(random.permutation(self._members(random)), self._length)
 
     def _members(self, random: np.random.RandomState) -> np.ndarray:
+        """Returns the indices that one pass shuffles. An index may occur more than once."""
         return self._pool
 
 
@@ -85,7 +87,10 @@ def _subset(size: int, ratio: float, count: int | None, seed: int) -> np.ndarray
 
 
 class BalancedSampler(_Shuffled):
-    """In each pass the classes' counts differ by at most one, and so do those of a class's samples."""
+    """Draws all classes equally often.
+
+    In each pass the classes' counts differ by at most one, and so do the counts of the samples within a class.
+    """
 
     def __init__(self, size: int, batch_size: int, seed: int, labels: Any) -> None:
         super().__init__(np.arange(size), _whole_batches(size, batch_size), seed)
@@ -94,15 +99,15 @@ class BalancedSampler(_Shuffled):
         self._classes = np.split(ordered, np.flatnonzero(np.diff(groups[ordered])) + 1)
 
     def _members(self, random: np.random.RandomState) -> np.ndarray:
-        share, extra = divmod(self._length, len(self._classes))
-        counts = share + (random.permutation(len(self._classes)) < extra)
+        per_class, extra = divmod(self._length, len(self._classes))
+        counts = per_class + (random.permutation(len(self._classes)) < extra)
         return np.concatenate(
             [np.resize(random.permutation(own), n) for own, n in zip(self._classes, counts, strict=True)]
         )
 
 
 class RepeatFactorSampler(_Shuffled):
-    """An image is repeated sqrt(threshold / f) times, where f is the share of images with its rarest class."""
+    """Repeats an image max(1, sqrt(threshold / f)) times, where f is the fraction of images with its rarest class."""
 
     def __init__(self, size: int, batch_size: int, seed: int, labels: Any, threshold: float) -> None:
         by_class = np.sqrt(threshold * size / np.maximum(image_counts(labels), 1))

@@ -35,9 +35,9 @@ _SECONDS_TO_END = 3
 
 
 def start_method() -> str:
-    """The program's own choice, unless that is a launcher's private kind, as joblib's is.
+    """Returns the start method that the program has set, unless that is a launcher's private one, as joblib's is.
 
-    On Linux the default is fork, also where Python's is not: it shares the data, and starts at once.
+    On Linux the default is fork, even where Python's default is not, because it shares the data and starts at once.
     """
     chosen = multiprocessing.get_start_method(allow_none=True)
     if chosen in ("fork", "spawn", "forkserver"):
@@ -47,8 +47,10 @@ def start_method() -> str:
 
 @dataclass
 class _Stream:
+    """The requests of one caller, such as the training loop or an evaluation."""
+
     requests: Iterator[tuple[int, Any]]
-    ready: deque[Any] = field(default_factory=deque)  # made before another stream took the workers
+    ready: deque[Any] = field(default_factory=deque)  # batches made before another stream took the workers
 
 
 class _Feed:
@@ -77,17 +79,21 @@ class _Pickled:
 
 @dataclass
 class _Makers(Dataset[Any]):
+    """The DataLoader's dataset. Its index is a pair of a batch maker's number and a request for that maker."""
+
     makers: list[Callable[[Any], Any]]
 
     def __getitem__(self, request: tuple[int, Any]) -> Any:
         try:
             return _sendable(self.makers[request[0]](request[1]))
         except Exception as error:
-            _Pickled(type(error))  # torch sends the error's class, which fails if a function defined it
+            # torch sends the error's class, which cannot be pickled if a function defined it, so try that here.
+            _Pickled(type(error))
             raise
 
 
 def _sendable(batch: Any) -> _Pickled:
+    """Returns the batch pickled, or a UserError in its place if it cannot be pickled."""
     try:
         return _Pickled(pack(batch))
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -100,12 +106,12 @@ def _sendable(batch: Any) -> _Pickled:
 
 
 class Workers:
-    """The processes start when the first batch is asked for, and again if one is asked for after `close`."""
+    """A pool of loader processes. They start when a batch is first asked for, and start again after `close`."""
 
     def __init__(self, count: int, pin_memory: bool = False) -> None:
         self.count, self._pin_memory = count, pin_memory
         self._makers: list[Callable[[Any], Any]] = []
-        self._makers_sent = 0  # how many of them the running processes have a copy of
+        self._makers_sent = 0  # how many makers the running processes have a copy of
         self._feed = _Feed()
         self._loader: DataLoader[Any] | None = None
         self._batches: Any = None
@@ -114,12 +120,15 @@ class Workers:
         self._kill_all: Callable[[], object] = lambda: None
 
     def add(self, maker: Callable[[Any], Any]) -> int:
-        """Returns the maker's number. Workers copy the makers as they start, so a later one makes them start anew."""
+        """Registers a function that makes a batch from a request, and returns its number.
+
+        The workers copy these functions as they start, so adding one later makes them restart.
+        """
         self._makers.append(maker)
         return len(self._makers) - 1
 
     def made(self, maker: int, requests: Iterable[Any]) -> Generator[Any, None, None]:
-        """What that maker gives for each request, in order."""
+        """Yields the batch that the maker with this number makes for each request, in order."""
         stream = _Stream((maker, request) for request in requests)
         while True:
             with self._naming_the_cause():
@@ -134,11 +143,11 @@ class Workers:
     def close(self) -> None:
         """Ends the processes within seconds, whatever they are doing."""
         batches, self._batches, self._loader, self._feed.stream = self._batches, None, None, None
-        deadline = threading.Timer(_SECONDS_TO_END, _kill, [self._processes])  # torch would wait 10 s for each
+        deadline = threading.Timer(_SECONDS_TO_END, _kill, [self._processes])  # torch would wait 10 s for each.
         try:
             if batches is not None:
                 deadline.start()
-                with suppress(RuntimeError):  # torch reports a killed worker from its SIGCHLD handler
+                with suppress(RuntimeError):  # torch reports a killed worker from its SIGCHLD handler.
                     batches._shutdown_workers()
         finally:
             deadline.cancel()
@@ -149,9 +158,10 @@ class Workers:
             self._processes = []
 
     def _turn_to(self, stream: _Stream) -> None:
-        earlier, self._feed.stream = self._feed.stream, None
-        if earlier:
-            earlier.ready.extend(self._batches)  # what it had asked for ahead
+        """Points the workers at the stream, and starts or restarts them if necessary."""
+        previous, self._feed.stream = self._feed.stream, None
+        if previous:
+            previous.ready.extend(self._batches)  # It keeps the batches that were prefetched for it.
         if self._makers_sent < len(self._makers):
             self.close()
         self._feed.stream = stream
@@ -175,12 +185,12 @@ class Workers:
             pin_memory=self._pin_memory,
             prefetch_factor=batches_ahead(self.count),
             persistent_workers=True,
-            multiprocessing_context=_noting_context(self._processes),
-            generator=torch.Generator(),  # or starting it would draw from the global generator
+            multiprocessing_context=_recording_context(self._processes),
+            generator=torch.Generator(),  # Without this, starting would draw from the global generator.
         )
         if start_method() != "fork" and sys.platform != "win32":
-            resource_tracker.ensure_running()  # starting it later would unblock the signals
-        with deferred():  # a worker inherits that, and so survives a signal that comes before it can ignore one
+            resource_tracker.ensure_running()  # Starting it later would unblock the signals.
+        with deferred():  # A worker inherits the blocked signals, so it survives one that comes before it ignores them.
             try:
                 self._batches = iter(self._loader)
             except OSError as error:
@@ -193,16 +203,17 @@ class Workers:
 
     @contextmanager
     def _naming_the_cause(self) -> Iterator[None]:
+        """Replaces the errors of a failed worker with errors that name the likely cause."""
         try:
             yield
         except RuntimeError as error:
             if "DataLoader worker (pid" in str(error) and not self._has_served and start_method() != "fork":
                 raise RunError(_COULD_NOT_START) from error
-            if "/torch_" in str(error) and "No space left" in str(error):  # torch's name for a shared tensor
+            if "/torch_" in str(error) and "No space left" in str(error):  # Shared tensors are /torch_* files.
                 raise RunError(_NO_SHARED_MEMORY) from error
             raise
         except (ConnectionError, EOFError, FileNotFoundError) as error:
-            if self._batches is None:  # it ended before it had read its copy of the data
+            if self._batches is None:  # A worker ended before it had read its copy of the data.
                 raise RunError(_COULD_NOT_START) from error
             # A batch is fetched through its worker's socket, which breaks a moment before torch sees the death.
             pids: dict[Any, int | None] = {worker.sentinel: worker.pid for worker in self._processes}
@@ -216,8 +227,11 @@ def batches_ahead(workers: int) -> int:
     return 4 if workers < 8 else 2
 
 
-def _noting_context(processes: list[BaseProcess]) -> Any:
-    """Returns a multiprocessing context that lists its processes. torch loses them if one of them cannot start."""
+def _recording_context(processes: list[BaseProcess]) -> Any:
+    """Returns a multiprocessing context that appends each process that it makes to `processes`.
+
+    The list is needed because torch loses track of its workers if one of them cannot start.
+    """
     context: Any = copy.copy(multiprocessing.get_context(start_method()))
     make = context.Process
 
