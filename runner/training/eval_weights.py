@@ -1,4 +1,4 @@
-"""The weights that an optimizer offers for evaluation, on a copy of the model with its own BatchNorm statistics."""
+"""Keeps an optimizer's evaluation weights on a copy of the model, which has its own BatchNorm statistics."""
 
 import itertools
 from collections.abc import Callable, Generator
@@ -15,7 +15,7 @@ from runner.training.ema import frozen_copy
 from runner.training.optimizer import Optimizer
 from runner.training.precision import Precision
 
-_STATISTICS_STEPS = 16
+_STATISTICS_STEPS = 16  # The BatchNorm statistics are estimated on the batches of this many recent steps.
 
 
 class EvalWeights:
@@ -33,7 +33,11 @@ class EvalWeights:
         self._step: int | None = None
 
     def refresh(self, step: int) -> None:
-        """Every rank must call this. The result depends on the step alone, so it cannot differ after a resume."""
+        """Copies the evaluation weights into `model`, and estimates its BatchNorm statistics again.
+
+        Every rank must call this. The batches and seeds depend on the step alone, so the result cannot differ after a
+        resume.
+        """
         if step == self._step:
             return
         self._step = step
@@ -43,7 +47,7 @@ class EvalWeights:
             return
         for layer in layers:
             layer.reset_running_stats()
-            layer.momentum = None  # a plain mean
+            layer.momentum = None  # BatchNorm then keeps a plain mean over the batches.
         first = max(0, step - _STATISTICS_STEPS)
         with closing(self._batches_from(first)) as steps:
             for index, batch in enumerate(itertools.chain.from_iterable(itertools.islice(steps, max(1, step - first)))):

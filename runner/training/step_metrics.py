@@ -1,4 +1,4 @@
-"""Carries each step's numbers from the device to the run's record."""
+"""Carries each step's losses, gradient norm and loss scale from the device to the run's record."""
 
 import torch
 
@@ -7,9 +7,10 @@ from runner.training.world import World
 
 
 class StepMetrics:
-    """On a GPU the numbers wait on the device until `settle`, so that a step never stalls the queue.
+    """Keeps the steps' numbers on the device until `settle`, so that reading them does not stall a GPU at each step.
 
-    They reach the record one step at a time in any case, so when they are read cannot change it.
+    With `each_step` they are read at once. Either way they are recorded one step at a time, so the record does not
+    depend on when they are read.
     """
 
     def __init__(self, progress: Progress, world: World, each_step: bool) -> None:
@@ -32,7 +33,10 @@ class StepMetrics:
             self.settle()
 
     def settle(self) -> None:
-        """Raises Diverged, on every rank, at the first step that was not finite."""
+        """Records the waiting steps, averaged over the ranks.
+
+        It raises Diverged, on every rank, at the first step that was not finite.
+        """
         if not self._waiting:
             return
         waiting, self._waiting = self._waiting, []

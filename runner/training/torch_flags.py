@@ -1,4 +1,4 @@
-"""torch's process-wide switches. They are restored after each job, because the jobs of a sweep share a process."""
+"""Sets torch's process-wide flags, and restores them after each job because a sweep's jobs share a process."""
 
 import os
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from runner.machine import reusing_memory
 class TorchFlags:
     threads: int
     deterministic: bool
-    tf32: bool | None = None  # None leaves it as it is
+    tf32: bool | None = None  # None leaves torch's setting as it is.
     cudnn_benchmark: bool = False
 
     @contextmanager
@@ -38,15 +38,16 @@ class TorchFlags:
 
     def _set(self, tf32: tuple[bool, ...]) -> None:
         torch.set_num_threads(self.threads)
-        if self.deterministic != torch.are_deterministic_algorithms_enabled():  # the setter imports the compiler
+        if self.deterministic != torch.are_deterministic_algorithms_enabled():  # The setter imports the compiler.
             torch.use_deterministic_algorithms(self.deterministic)
         cudnn.benchmark = self.cudnn_benchmark
-        if self.tf32 is not None:  # by the older names, which set both: torch.compile refuses to read a mixture
+        if self.tf32 is not None:
+            # The older allow_tf32 names set torch's newer flags too. torch.compile refuses a mixture of the two.
             cudnn.allow_tf32, cuda.matmul.allow_tf32 = tf32
 
 
 def in_effect(device: torch.device) -> dict[str, object]:
-    """For the record: what a GPU computes in TF32, and whether its kernels are timed."""
+    """Returns, for the run's record, which operations the GPU computes in TF32 and whether cuDNN times its kernels."""
     if device.type != "cuda":
         return {"tf32": [], "cudnn_benchmark": False}
     kinds = [kind for kind, on in zip(("convolutions", "matrix products"), _tf32_in_effect(), strict=True) if on]
@@ -55,4 +56,5 @@ def in_effect(device: torch.device) -> dict[str, object]:
 
 
 def _tf32_in_effect() -> tuple[bool, bool]:
+    """Returns whether TF32 is allowed for convolutions, and whether it is for matrix products."""
     return cudnn.conv.fp32_precision == "tf32", cuda.matmul.fp32_precision == "tf32"  # type: ignore[attr-defined]
