@@ -1,4 +1,4 @@
-"""The run that `init_from` names."""
+"""Reads the run that `init_from` names, and loads its weights into a new model."""
 
 import logging
 from collections.abc import Callable
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
+    """Returns whether the checkpoint's model has the same `_target_` and `name` as these model settings."""
     return all(checkpoint["config"]["model"].get(key) == model.get(key) for key in ("_target_", "name"))
 
 
@@ -31,11 +32,12 @@ class InitialRun:
         self.is_probe = bool(self.checkpoint["config"]["trainer"]["probe"])
 
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
+        """Returns whether the run was trained on the same classes and keypoints, in the same order."""
         keypoints = self.checkpoint["class_details"].get("keypoints")
         return self.checkpoint["classes"] == classes and keypoints == details.get("keypoints")
 
     def warn_of_other_settings(self, model: dict[str, Any]) -> None:
-        """An option can change what the weights compute, and still leave them fitting."""
+        """Warns if the model settings differ, since a setting can change what weights compute although they fit."""
         changes = differences({"model": self.checkpoint["config"]["model"]}, {"model": model})
         if changes := [
             change for change in changes if change.key not in ("model.pretrained", "model.dropout", "model.revision")
@@ -45,7 +47,11 @@ class InitialRun:
     def load_into(
         self, model: nn.Module, head: Callable[[], set[str]], keeps_head: bool, convert: Callable[[State], State] | None
     ) -> None:
-        """`head` gives the entries that depend on the classes."""
+        """Loads the run's weights into the model.
+
+        `head` returns the state dict's keys that depend on the classes. Unless `keeps_head` is true, those keep the
+        model's own initial values.
+        """
         new_head = set() if keeps_head else head()
         if new_head:
             log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
