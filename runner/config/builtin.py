@@ -1,4 +1,4 @@
-"""What the shipped YAML files define. They are the one list of keys and defaults."""
+"""Reads the built-in YAML files, which are the one list of keys and their defaults."""
 
 import copy
 from functools import cache
@@ -18,7 +18,7 @@ SWEEPS = CONF.parent / "sweeps"
 
 COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
 GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
-OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options", "task.class_weights")  # these take any key
+OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options", "task.class_weights")  # These take any key.
 
 
 def load_yaml(text: str) -> Any:
@@ -26,13 +26,13 @@ def load_yaml(text: str) -> Any:
 
 
 def root() -> Settings:
-    """The top-level keys that belong to no group."""
+    """Returns the top-level keys that belong to no group, with their defaults."""
     return {k: copy.deepcopy(v) for k, v in _file(CONF / "config.yaml").items() if k not in ("defaults", "hydra")}
 
 
 @cache
 def option(group: str, name: str) -> Settings:
-    """One group file, merged with the files of its group that it builds on."""
+    """Returns the settings of one option of a group, merged over the files of that group that it builds on."""
     content = _file(CONF / group / f"{name}.yaml")
     result: Settings = {}
     for parent in content.get("defaults", []):
@@ -55,14 +55,14 @@ def defaults_of(entry: Entry) -> Settings:
 
 
 def keys_of(group: str, defaults: Settings) -> set[str]:
-    """The keys that a section with these defaults may have."""
+    """Returns the keys that a section with these defaults may have."""
     entry = catalog.entry_of(group, defaults)
     return {*defaults, *(entry.keys if entry else ())}
 
 
 @cache
 def known_keys() -> frozenset[str]:
-    """Every dotted key that a shipped file or component has."""
+    """Returns every dotted key that a built-in file or component has."""
     keys = {*flatten(root()), *catalog.KEYS}
     for group in GROUPS:
         for found in options(group).values():

@@ -8,7 +8,7 @@ from runner.config.schema import Config
 
 
 def ineffective_keys(config: Config, entries: Sequence[Entry]) -> dict[str, str]:
-    """Each with the end of the sentence "... has no effect"."""
+    """Returns the keys that do nothing in this run, each with the words that complete "KEY has no effect ..."."""
     trainer, scheduler = config.trainer, config.scheduler
     alone = trainer.processes == 1 and "WORLD_SIZE" not in os.environ
     one_size = not any(entry.group == "data" and entry.labels == "objects" for entry in entries)
