@@ -1,4 +1,4 @@
-"""What the shipped tasks can do beyond the public interface: review, draw and export."""
+"""What the built-in tasks can do beyond the public interface: review, draw and export."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -24,23 +24,23 @@ class BuiltinTask(Task):
 
     @abstractmethod
     def review_images(self, predictions: Sequence[Any], dataset: Any, context: Mapping[str, Any]) -> Review | None:
-        """None if a subclass's `predict` gives something of its own."""
+        """Returns the review of the scored images, or None if a subclass's `predict` returns a form of its own."""
 
     @abstractmethod
     def draw_batch(
         self, images: Sequence[torch.Tensor], labels: Any, context: Mapping[str, Any]
     ) -> list[tuple[Image, str]]:
-        """A picture and a caption for each of a batch's uint8 images."""
+        """Returns a picture and a caption for each of a batch's uint8 images."""
 
     @abstractmethod
     def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported: ...
 
     def answers(self, predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
-        """Each image's class and predicted class, if it has one of each."""
+        """Returns the images' true and predicted classes, or None unless each image has exactly one of each."""
         return None
 
     def with_top(self, count: int) -> Task:
-        """The task whose prediction records list that many of the likeliest classes."""
+        """Returns a task whose prediction records list the `count` likeliest classes."""
         raise UserError("--top-k is for classifiers.")
 
 
