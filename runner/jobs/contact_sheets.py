@@ -1,4 +1,4 @@
-"""`check --draw`: sheets of the labelled images, and of batches as the model gets them."""
+"""Draws the contact sheets of `check --draw`: the labelled images, and batches as the model gets them."""
 
 import itertools
 import logging
@@ -39,51 +39,60 @@ def draw_sheets(experiment: Experiment) -> dict[str, bytes]:
     if train.label_kind is None:
         raise UserError("--draw cannot show a dataset of your own, because the runner does not know its images.")
     count, files = 12 if train.label_kind == "objects" else 32, {}
-    for name, title, tiles in itertools.chain(_of_classes(experiment, train, count), _of_batches(experiment, count)):
+    for name, title, tiles in itertools.chain(
+        _class_sheets(experiment, train, count), _batch_sheets(experiment, count)
+    ):
         files[f"{name}{SHEET}"] = as_jpeg(contact_sheet(title, tiles, columns=4 if count == 12 else 8), quality=88)
     return files
 
 
-def _of_classes(e: Experiment, train: Split, count: int) -> Iterator[tuple[str, str, _Tiles]]:
-    """Evenly spaced training images of each class, whole and unaugmented."""
+def _class_sheets(experiment: Experiment, train: Split, count: int) -> Iterator[tuple[str, str, _Tiles]]:
+    """Yields each class's file name, title and tiles. The tiles are whole, unaugmented, evenly spaced images."""
     members: dict[int, list[int]] = {}
     for index, labels in enumerate(train.labels()):
         for label in set(np.atleast_1d(labels).tolist()):
             members.setdefault(label, []).append(index)
     if len(members) > _CLASSES:
         log.warning(f"Only the first {_CLASSES} of the {len(members):,} classes are drawn.")
-    objects = train.dataset(View(e.preprocessing, training=True)) if train.label_kind == "objects" else None
+    objects = train.dataset(View(experiment.preprocessing, training=True)) if train.label_kind == "objects" else None
     for label, own in sorted(members.items())[:_CLASSES]:
         chosen = own[:: max(1, len(own) // count)][:count]
         if objects:
-            tiles = _drawn(e, *zip(*(objects[index] for index in chosen), strict=True))
+            tiles = _drawn(experiment, *zip(*(objects[index] for index in chosen), strict=True))
         else:
-            tiles = _drawn(e, [train.picture(index, 256) for index in chosen], torch.from_numpy(train.targets[chosen]))  # type: ignore[attr-defined]
-        name, says_more = e.data.classes[label], train.label_kind == "tags"
+            pictures = [train.picture(index, 256) for index in chosen]  # type: ignore[attr-defined]
+            tiles = _drawn(experiment, pictures, torch.from_numpy(train.targets[chosen]))  # type: ignore[attr-defined]
+        name, is_multilabel = experiment.data.classes[label], train.label_kind == "tags"
         named = [
-            (picture, f"{train.name(i)}\n{text * says_more}") for i, (picture, text) in zip(chosen, tiles, strict=True)
+            (picture, f"{train.name(i)}\n{text if is_multilabel else ''}")
+            for i, (picture, text) in zip(chosen, tiles, strict=True)
         ]
         yield f"class-{label}-{file_stem(name)}", f"{name}: {len(chosen)} of {len(own):,} training images", named
 
 
-def _of_batches(e: Experiment, count: int) -> Iterator[tuple[str, str, _Tiles]]:
+def _batch_sheets(experiment: Experiment, count: int) -> Iterator[tuple[str, str, _Tiles]]:
+    """Yields the file name, title and tiles of a few sheets of augmented training images."""
+
     def tiles(batches: Iterator[Any]) -> Iterator[tuple[Image, str]]:
         for images, labels in batches:
-            yield from _drawn(e, [_as_pixels(image, e.preprocessing) for image in images[:count]], labels[:count])
+            pixels = [_as_pixels(image, experiment.preprocessing) for image in images[:count]]
+            yield from _drawn(experiment, pixels, labels[:count])
 
-    seed_globals(derive(e.config.seed, "sheets"))
-    with closing(e.train_batches.from_step(0, in_process=True)) as steps:
-        drawn = tiles(e.state.task.augment(batch, 0) for step in steps for batch in step)
+    seed_globals(derive(experiment.config.seed, "sheets"))
+    with closing(experiment.train_batches.from_step(0, in_process=True)) as steps:
+        drawn = tiles(experiment.state.task.augment(batch, 0) for step in steps for batch in step)
         for number in range(1, _BATCHES + 1):
             if sheet := list(itertools.islice(drawn, count)):
                 yield f"augmented-{number}", "Training batches, as the model gets them", sheet
 
 
-def _drawn(e: Experiment, images: Any, labels: Any) -> _Tiles:
-    return require_shipped(e.state.task, "--draw").draw_batch(images, labels, {"classes": e.data.classes})
+def _drawn(experiment: Experiment, images: Any, labels: Any) -> _Tiles:
+    task = require_shipped(experiment.state.task, "--draw")
+    return task.draw_batch(images, labels, {"classes": experiment.data.classes})
 
 
 def _as_pixels(image: torch.Tensor, prep: Preprocessing) -> torch.Tensor:
+    """Returns a model's input as a uint8 image, with any normalisation undone."""
     image = image.cpu()
     if prep.kind != "detection":
         image = image * torch.tensor(prep.std).view(-1, 1, 1) + torch.tensor(prep.mean).view(-1, 1, 1)
