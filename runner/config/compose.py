@@ -1,5 +1,6 @@
 """Hydra's composition, with its errors turned into messages that name the fix."""
 
+import copy
 import os
 import re
 import secrets
@@ -7,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from hydra import version
 from hydra.core.hydra_config import HydraConfig
@@ -25,12 +27,6 @@ from runner.config.source import FolderSource
 from runner.config.tree import Settings, flatten, under, without
 from runner.errors import UserError, nearest
 
-_PLUGINS = {
-    "hydra/launcher/submitit": ("hydra_plugins.hydra_submitit_launcher", "submitit"),
-    "hydra/sweeper/optuna": ("hydra_plugins.hydra_optuna_sweeper", "optuna"),
-    "hydra/sweeper/sampler": ("hydra_plugins.hydra_optuna_sweeper", "optuna"),
-}
-
 
 class Composer:
     """Composes configs from the user's folders and then the shipped one, without Hydra's global instance."""
@@ -45,6 +41,7 @@ class Composer:
             raise UserError(f"The config folder {absent[0]} does not exist.")
         places = [*(("command-line", folder) for folder in self.config_dirs), ("main", builtin.CONF)]
         self.hydra = new_hydra([(provider, f"runner://{folder}") for provider, folder in places])
+        _hide_optuna_plugin(self.hydra.config_loader.get_sources()[-1])
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):
@@ -73,15 +70,16 @@ class Composer:
     def _explain(self, error: Exception, overrides: Sequence[str]) -> UserError:
         text = str(error)
         if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-            for start, (module, extra) in _PLUGINS.items():
-                if error.missing_cfg_file.startswith(start):
-                    extras.ensure(module, extra, error.missing_cfg_file)
+            if error.missing_cfg_file.startswith("hydra/launcher/submitit"):
+                extras.ensure("hydra_plugins.hydra_submitit_launcher", "submitit", error.missing_cfg_file)
             group, _, name = error.missing_cfg_file.rpartition("/")
             if group:
                 options = self.hydra.config_loader.get_group_options(group)
                 return UserError(
                     f"There is no {group}={name}.{nearest(name, options)} Choose from: {', '.join(options)}."
                 )
+        if "'hydra/sweeper/optuna' is validated" in text:  # hydra.searchpath brings back the hidden plugin
+            return UserError("Hydra's Optuna plugin is in the way. Remove it with: pip uninstall hydra-optuna-sweeper")
         if match := re.search(r"Could not override '([^']+)'", text):
             key = match.group(1)
             if (package := key.partition("@")[2].partition(".")[0]) in GLOBAL_GROUPS:
@@ -95,6 +93,16 @@ class Composer:
             return unknown_key(key)
         cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
         return UserError(f"{text.partition('Config search path')[0].strip()}{cause}".strip())
+
+
+def _hide_optuna_plugin(schemas: Any) -> None:
+    """Hides the configs of hydra-optuna-sweeper, because Hydra refuses our files that have the same names.
+
+    Hydra's last config source reads a global store, which other programs in this process may need, so it gets a copy.
+    """
+    schemas.store = copy.deepcopy(schemas.store)
+    for name in ("optuna.yaml", "sampler"):
+        schemas.store.repo["hydra"]["sweeper"].pop(name, None)
 
 
 def _may_be_known(key: str, settings: Settings) -> bool:

@@ -53,11 +53,11 @@ class Plan:
     config: DictConfig
     directory: Path
     varied: set[str]
-    searching: bool  # a sweeper chooses the jobs, so `samples` only tries each value of its space
+    searching: bool  # Optuna chooses the jobs, so `samples` only tries each value of its space
     sections: dict[str, Any]
     new_defaults: list[str]  # those that the sweep's folder was made with
     samples: list[Point] = field(default_factory=list)
-    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # of a search
+    axes: dict[str, Override] = field(default_factory=dict)  # the space of a search, by key
     warnings: list[str] = field(default_factory=list)
 
     @cached_property
@@ -117,7 +117,7 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
         # The command line wins over the sweep's file.
         lines = list({key_of(line): line for line in [*lines, *typed]}.values())
         parsed = OverridesParser.create(config_loader=composer.hydra.config_loader).parse_overrides(lines)
-    searching = not config.hydra.sweeper._target_.endswith("BasicSweeper")
+    searching = not config.hydra.sweeper.get("_target_", "").endswith("BasicSweeper")
     axes = [_values(override, searching) for override in parsed]
     varied = {key_of(line) for line, override in zip(lines, parsed, strict=True) if override.is_sweep_override()}
     if named := {
@@ -146,14 +146,9 @@ def plan_sweep(composer: Composer, config: DictConfig) -> Plan:
         plan.warnings.append(
             f"name={name} names the whole sweep, as {directory.name}. Its jobs are named for what varies."
         )
-    if searching and "params" in config.hydra.sweeper:
-        # The sweeper gets the same space as was checked.
-        config.hydra.sweeper.params = None
-        config.hydra.overrides.task = lines
 
     if searching:
-        spans = {key_of(line): override.value() for line, override in zip(lines, parsed, strict=True)}
-        plan.intervals = {k: (v.start or 0, v.end or 0) for k, v in spans.items() if isinstance(v, IntervalSweep)}
+        plan.axes = {key_of(line): axis for line, axis in zip(lines, parsed, strict=True) if axis.is_sweep_override()}
         firsts = [values[0] for values in axes]
         grid: Any = [
             firsts,
@@ -219,7 +214,9 @@ def _values(override: Override, searching: bool) -> list[str]:
     values = [f"{key}={value}" for value in itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1)]
     if not values:
         raise UserError(f"{override.input_line} gives no values.")
-    return [values[0], values[-1]] if searching and override.is_range_sweep() else values
+    if searching and override.is_range_sweep() and len(values) > 2:
+        return [values[0], values[-1]]
+    return values
 
 
 def _brief(value: str) -> str:

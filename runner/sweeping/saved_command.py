@@ -23,7 +23,8 @@ from runner.sweeping.manifest import lasting
 # The only Hydra settings that a stranger's sweep may carry: the others can name code or shell commands.
 _PLAIN_HYDRA = re.compile(
     r"hydra/launcher=(basic|joblib|submitit_local)|hydra/sweeper=(basic|optuna)|hydra\.mode=MULTIRUN"
-    r"|hydra\.(launcher\.n_jobs|launcher\.timeout_min|sweeper\.(n_trials|n_jobs|sampler\.seed))=-?\d+"
+    r"|hydra/sweeper/sampler=(tpe|random)"
+    r"|hydra\.(launcher\.(n_jobs|timeout_min)|sweeper\.(n_trials|n_jobs|sampler\.(seed|n_startup_trials)))=-?\d+"
 )
 
 

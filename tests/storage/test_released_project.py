@@ -85,7 +85,7 @@ def test_it_loads_evaluates_and_compares_as_in_the_release(name):
 
 
 @pytest.mark.parametrize("way", ["repeat", "resume"])
-@pytest.mark.parametrize("name", EXPECTED)
+@pytest.mark.parametrize("name", [name for name in EXPECTED if name != "search"])
 def test_it_continues_as_in_the_release_and_takes_no_step_twice(name, way):
     folder, stored, continued = Path("outputs", name), EXPECTED[name]["stored"], EXPECTED[name]["continued"]
     with mock.patch.object(loop, "take_step", wraps=loop.take_step) as take_step:
@@ -99,6 +99,19 @@ def test_it_continues_as_in_the_release_and_takes_no_step_twice(name, way):
     for job, scores in continued["eval"].items():
         if continued["runs"][job] != stored["runs"].get(job):
             assert_scores(runner.load(folder / job).evaluate(), scores)
+
+
+@pytest.mark.parametrize("way", ["repeat", "resume"])
+def test_a_search_keeps_its_trials_and_adds_only_the_missing_one(way):
+    """The release's Optuna proposed another fourth trial than today's does."""
+    folder, stored, continued = Path("outputs/search"), EXPECTED["search"]["stored"], EXPECTED["search"]["continued"]
+    for steps in (steps_in(continued) - steps_in(stored), 0):
+        with mock.patch.object(loop, "take_step", wraps=loop.take_step) as take_step:
+            cli(*(EXPECTED["search"]["command"] if way == "repeat" else ["resume", folder]))
+        assert take_step.call_count == steps
+    for job in stored["runs"]:
+        assert_reached(SavedRun(folder / job), continued["runs"][job])
+    assert [SavedRun(file.parent).summary["status"] for file in folder.glob("*/summary.json")] == ["finished"] * 4
 
 
 @pytest.mark.parametrize(

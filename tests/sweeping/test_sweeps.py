@@ -199,22 +199,6 @@ def test_fair_optimizers_tunes_equally_and_decides_on_fresh_seeds():
     }
 
 
-def test_a_search_survives_divergence_and_resumes_by_replay():
-    arguments = (
-        "sweeps=search",
-        "model=mlp",
-        "lr_scale=tag(log,interval(0.01,1e12))",
-        "monitor.metric=loss",
-        "hydra.sweeper.sampler.n_startup_trials=3",
-    )
-    sweep(*arguments, "hydra.sweeper.n_trials=4")
-    assert sweep(*arguments, "hydra.sweeper.n_trials=7").count("Training") == 3 and "diverged" in statuses()
-    sweep(*arguments, "hydra.sweeper.n_trials=7", name="whole")
-    assert list(jobs()) == list(jobs(Path("outputs/whole")))
-    best = min(job.summary["best"]["value"] for job in jobs().values() if job.summary["status"] == "finished")
-    assert f"best_value: {best}" in (SWEEP / "optimization_results.yaml").read_text()
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

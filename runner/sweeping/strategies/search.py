@@ -1,41 +1,64 @@
-"""A search by one of Hydra's sweepers, such as Optuna's."""
+"""A search in which Optuna proposes each trial from the scores of those before it."""
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import shlex
+import sys
+from typing import Annotated, Any
 
-from hydra.core.plugins import Plugins
-from hydra.core.utils import JobReturn, JobStatus
+import msgspec
+import yaml
+from omegaconf import DictConfig, OmegaConf
 
-from runner.config.compose import overrides_in
+from runner import extras
 from runner.config.overrides import key_of
 from runner.config.tree import get
 from runner.errors import UserError
 from runner.metrics import is_finite, natural_mode
 from runner.status import Status
+from runner.storage.directory import read_sweep
+from runner.storage.files import write_atomically
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point
 from runner.sweeping.strategies.base import Strategy, goodness
 
 log = logging.getLogger(__name__)
 
-_WORST = 1e9  # finite, because Optuna ends a study on NaN
+_OLDEST_OPTUNA = 4
+_RANGES_AS_OVERRIDES = (
+    "its values would not be checked before the search starts. Give each range as an override, as in "
+    "'optimizer.momentum=interval(0.5,0.99)'"
+)
+_REFUSED = {
+    "_target_": "the runner asks Optuna for the trials itself. Leave the key out, and set hydra/sweeper=optuna",
+    "storage": "a search keeps its trials in its own folder. Leave the key out",
+    "search_space": _RANGES_AS_OVERRIDES,
+    "custom_search_space": _RANGES_AS_OVERRIDES,
+}
+_IGNORED = ("direction", "study_name", "max_failure_rate")
+
+
+class _Options(msgspec.Struct, forbid_unknown_fields=True):
+    """The keys of `hydra.sweeper`, which conf/hydra/sweeper/optuna.yaml explains. The plan has read `params`."""
+
+    n_trials: Annotated[int, msgspec.Meta(ge=1)]
+    n_jobs: Annotated[int, msgspec.Meta(ge=1)]
+    sampler: dict[str, Any]
 
 
 class Search(Strategy):
+    """Saves each trial's values before it runs, so that it continues whatever the sampler would propose today."""
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        options = plan.config.hydra.sweeper
         if plan.sections:
             raise UserError("This sweep chooses its jobs itself, so it cannot have a search too. Set tune's own keys.")
-        if options.get("storage"):
-            raise UserError("hydra.sweeper.storage is not supported: a search resumes by replaying its saved runs.")
-        for key in ("custom_search_space", "search_space"):
-            if options.get(key):
-                raise UserError(
-                    f"hydra.sweeper.{key} is not supported: its values would not be checked before the search starts. "
-                    "Give each range as an override, as in 'optimizer.momentum=interval(0.5,0.99)'."
-                )
+        self._options = _read_options(plan.config.hydra.sweeper)
+        _require_optuna()
+        from runner.sweeping.optuna_study import OptunaStudy
+
+        monitor = plan.samples[0].config.monitor
+        mode = monitor.mode or natural_mode(monitor.metric or "")
+        self._study = OptunaStudy(plan.axes, self._options.sampler, minimize=mode == "min")
         self._warn_of_ranges()
 
     @staticmethod
@@ -44,16 +67,18 @@ class Search(Strategy):
 
     @property
     def most_runs(self) -> int:
-        return self.plan.config.hydra.sweeper.get("n_trials", 0)
+        return self._options.n_trials
 
     def _warn_of_ranges(self) -> None:
         """A range that was written for one optimizer may leave out another's own value."""
         plan, seen = self.plan, set()
+        intervals: dict[str, Any] = {key: axis.value() for key, axis in plan.axes.items() if axis.is_interval_sweep()}
         for sample in plan.samples:
-            if (others := tuple(line for line in sample.overrides if key_of(line) not in plan.intervals)) not in seen:
+            if (others := tuple(line for line in sample.overrides if key_of(line) not in intervals)) not in seen:
                 seen.add(others)
                 unsearched = plan.point(others)
-                for key, (low, high) in plan.intervals.items():
+                for key, span in intervals.items():
+                    low, high = span.start, span.end
                     if is_finite(own := get(unsearched.config.settings, key)) and own and not low <= own <= high:
                         plan.warnings.append(
                             f"The range of {key}, {low:g} to {high:g}, leaves out the {own:g} that "
@@ -61,63 +86,67 @@ class Search(Strategy):
                         )
 
     def run(self, dispatcher: Dispatcher) -> None:
-        plan = self.plan
-        config, monitor = plan.config, plan.samples[0].config.monitor
-        options = config.hydra.sweeper
-        if "sampler" in options and options.sampler.get("seed", 0) is None:
-            options.sampler.seed = 0  # an unseeded search could not be resumed
-        if "direction" in options:
-            # The monitor knows which way is better. Its scores are then given to the sweeper as they are.
-            mode = monitor.mode or natural_mode(monitor.metric or "")
-            options.direction = "minimize" if mode == "min" else "maximize"
-        minimise = "maximize" not in str(options.get("direction", "minimize"))
-        sweeper: Any = Plugins.instance().instantiate_sweeper(
-            hydra_context=dispatcher.context, task_function=_unused, config=config
-        )
-        getattr(sweeper, "sweeper", sweeper).launcher = _SearchLauncher(plan, dispatcher, minimise)
-        logging.getLogger("optuna").setLevel(logging.WARNING)
+        study, notes = self._study, dispatcher.manifest.notes
+        if "trials" not in notes:
+            notes["trials"] = _trials_of_jobs(self.plan)
+        saved = [values for values in notes["trials"] if study.covers(values)]
+        for first in range(0, self.most_runs, self._options.n_jobs):
+            batch = []
+            for index in range(first, min(first + self._options.n_jobs, self.most_runs)):
+                if index < len(saved):
+                    trial, values = study.repeat(saved[index]), saved[index]
+                else:
+                    trial, values = study.ask(len(notes["trials"]))
+                    notes["trials"].append(values)  # The dispatcher saves the notes before it launches a job.
+                batch.append((trial, self._point(study.overrides(values), dispatcher)))
+            outcomes = dispatcher.run([Trial(point) for _, point in batch if point])
+            if any(outcome.status == Status.PAUSED for outcome in outcomes):
+                log.info("A trial is paused, so the search waits for it.")
+                return
+            scores = (goodness(outcome, "best") for outcome in outcomes)
+            for trial, point in batch:
+                study.tell(trial, next(scores) if point else None)
+        results = yaml.safe_dump({"name": "optuna"} | study.best(), sort_keys=False)
+        write_atomically(self.plan.directory / "optimization_results.yaml", results.encode())
+
+    def _point(self, overrides: list[str], dispatcher: Dispatcher) -> Point | None:
+        """Returns the trial's job, or None if values that are each valid cannot be combined."""
         try:
-            sweeper.sweep(arguments=overrides_in(config))
-        except _Paused:
-            log.info("A trial is paused, so the search waits for it.")
+            return self.plan.point([*self.plan.samples[0].overrides, *overrides])
+        except UserError as error:
+            log.error(str(error))
+            dispatcher.failures += 1
+            return None
 
 
-class _SearchLauncher:
-    """Stands in for the sweeper's launcher. A finished trial returns its saved score, so a seeded search replays."""
-
-    def __init__(self, plan: Plan, dispatcher: Dispatcher, minimise: bool) -> None:
-        self._plan, self._dispatcher = plan, dispatcher
-        self._sign = -1 if minimise else 1
-
-    def launch(self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int) -> list[JobReturn]:
-        points: list[Point | None] = []
-        for overrides in job_overrides:
-            try:
-                points.append(self._plan.point(self._as_typed(overrides)))
-            except UserError as error:  # a combination of values that were each valid
-                log.error(str(error))
-                self._dispatcher.failures += 1
-                points.append(None)
-        outcomes = iter(self._dispatcher.run([Trial(point) for point in points if point]))
-        results = []
-        for point in points:
-            outcome = point and next(outcomes)
-            if outcome and outcome.status == Status.PAUSED:
-                raise _Paused  # a made-up score would send the replay down another path
-            score = goodness(outcome, "best") if outcome else None
-            results.append(JobReturn(status=JobStatus.COMPLETED))
-            results[-1].return_value = self._sign * (-_WORST if score is None else score)
-        return results
-
-    def _as_typed(self, overrides: Sequence[str]) -> list[str]:
-        """The sweeper prints fixed values back without their quotes, so the plan's own are used."""
-        chosen = [override for override in overrides if override.partition("=")[0].lstrip("+") in self._plan.varied]
-        return [*self._plan.samples[0].overrides, *(override.replace("=None", "=null") for override in chosen)]
+def _read_options(sweeper: DictConfig) -> _Options:
+    for key, advice in _REFUSED.items():
+        if sweeper.get(key):
+            raise UserError(f"hydra.sweeper.{key} is not supported: {advice}.")
+    given = {key: sweeper[key] for key in sweeper if key not in ("params", *_REFUSED, *_IGNORED)}
+    if OmegaConf.is_dict(given.get("sampler")):
+        given["sampler"] = dict(given["sampler"])
+    try:
+        return msgspec.convert(given, _Options, strict=False)
+    except msgspec.ValidationError as error:
+        raise UserError(f"hydra.sweeper: {str(error).replace('$.', 'hydra.sweeper.')}.") from error
 
 
-class _Paused(Exception):
-    pass
+def _require_optuna() -> None:
+    installed = extras.require("optuna", "optuna", "A search").__version__
+    if int(installed.partition(".")[0]) < _OLDEST_OPTUNA:
+        pip = shlex.join([sys.executable, "-m", "pip"])
+        raise UserError(
+            f"A search needs Optuna {_OLDEST_OPTUNA} or later, and {installed} is installed. Upgrade it with:\n"
+            f"  {pip} uninstall -y hydra-optuna-sweeper\n  {pip} install --upgrade optuna"
+        )
 
 
-def _unused(config: object) -> None:
-    raise AssertionError("the sweeper's own launcher is replaced")
+def _trials_of_jobs(plan: Plan) -> list[dict[str, str]]:
+    """Returns the trials of a sweep.json that lists only its jobs. A job's arm names what varied, except the seed."""
+    trials = []
+    for job in read_sweep(plan.directory).get("jobs", {}).values():
+        values = {key_of(line): line.partition("=")[2] for line in job.get("overrides", [])}
+        varied = {*map(key_of, job["arm"].split()), *(plan.varied & {"seed"})}
+        trials.append({key: value for key, value in values.items() if key in varied})
+    return trials

@@ -1,0 +1,3 @@
+# Draws every trial at random, whatever the scores so far.
+_target_: optuna.samplers.RandomSampler
+seed: 0
