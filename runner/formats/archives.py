@@ -28,7 +28,7 @@ TARS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 
 def lone_archive(root: Path) -> Path | None:
-    """The archive that `root` is, or that is all the data in it."""
+    """Returns the archive that `root` is, or that is all the data in it."""
     inside = [root]
     if root.is_dir():
         inside = [root / name for name in contents(root).names if not name.lower().endswith((".txt", ".md"))]
@@ -58,7 +58,7 @@ def unpacked(archive: Path) -> Path:
 
 
 def plain_tar(archive: Path) -> Path:
-    """The tar itself, or its copy without compression."""
+    """Returns the tar itself, or its copy without compression."""
     with archive.open("rb") as stream:
         opener: Any = _COMPRESSED.get(stream.read(2))
         if stream.read(260)[-5:] == b"ustar":  # the first member's name only looks like a mark

@@ -36,7 +36,7 @@ class Finder:
         If the label belongs to a `split`, an image in that split's folder comes before its namesakes.
         """
         name = written.replace("\\", "/")
-        for folder in self._split_folders.get(split, ()) if split else ():
+        for folder in self._split_folders.get(split or "", ()):
             if os.path.isfile(f"{self._prefix}{folder}/{name}"):
                 return posixpath.normpath(f"{folder}/{name}")
         for spelling in dict.fromkeys([written, name]):
@@ -86,7 +86,9 @@ class Finder:
     @cached_property
     def _split_folders(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for name in contents(self.root).folders if self.root.is_dir() else ():
+        if not self.root.is_dir():
+            return found
+        for name in contents(self.root).folders:
             if name.lower() in SPLIT_NAMES:
                 found.setdefault(SPLIT_NAMES[name.lower()], []).append(name)
         return found
@@ -94,7 +96,9 @@ class Finder:
     @cached_property
     def _by_name(self) -> dict[str, list[str]]:
         found: dict[str, list[str]] = {}
-        for image in filter(is_image_name, walk_files(self.root)) if self.root.is_dir() else ():
+        if not self.root.is_dir():
+            return found
+        for image in filter(is_image_name, walk_files(self.root)):
             *folders, base = folded(image).split("/")
             self._folder_names.update(folders)
             found.setdefault(base, []).append(image)

@@ -61,7 +61,7 @@ def recognises(listing: Listing) -> bool:
 
 
 def could_be_a_class(name: str) -> bool:
-    """Is false for images/, train2017/, train_images/ and images_part_1/, but true for cat_images/."""
+    """Returns false for images/, train2017/, train_images/ and images_part_1/, but true for cat_images/."""
     return not (_IMAGES.fullmatch(name) or _LAYOUT.fullmatch(name))
 
 
@@ -81,10 +81,12 @@ def _split_folders(root: Path, problems: list[Problem]) -> dict[str, Path]:
         root = root / inner[0]
     inside = {name: _folders_with_images(_unwrapped(root / name)) for name in _folders_with_images(root)}
     found = split_folders(root, inside, problems)
-    for name in _subfolders(root) if found else ():
+    if not found:
+        return {"train": root}
+    for name in _subfolders(root):
         if name.lower() in SPLIT_NAMES and name not in inside:
             problems.append(Problem("warning", f"{root / name} holds no images, and is left out."))
-    return {split: _unwrapped(root / name) for split, name in found.items()} or {"train": root}
+    return {split: _unwrapped(root / name) for split, name in found.items()}
 
 
 def _unwrapped(folder: Path) -> Path:

@@ -22,7 +22,7 @@ def remembered(
     options: str = "",
     keep: Callable[[], bool] = lambda: True,
 ) -> Any:
-    """What `read` gives: plain lists, dicts and bytes. Each `name` has one file, which holds the last reading."""
+    """Returns what `read` gives, which must be plain data. Each `name` has one file, with its last reading."""
     hashed = hashlib.sha256((code_fingerprint([]) + options).encode(errors="backslashreplace"))
     for file in files:
         try:
@@ -30,9 +30,12 @@ def remembered(
             hashed.update(ascii((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         except OSError:
             hashed.update(ascii(str(file)).encode())
-    memo, stamp = download_folder() / "indexes" / hashlib.sha256(ascii(name).encode()).hexdigest()[:24], hashed.digest()
+    cached, stamp = (
+        download_folder() / "indexes" / hashlib.sha256(ascii(name).encode()).hexdigest()[:24],
+        hashed.digest(),
+    )
     with suppress(OSError, msgspec.MsgspecError), collector_paused():
-        saved = memoryview(memo.read_bytes())
+        saved = cachedryview(cached.read_bytes())
         if saved[:32] == stamp and saved[32:64] == hashlib.sha256(saved[64:]).digest():
             return msgspec.msgpack.decode(saved[64:])
     with collector_paused():
@@ -41,6 +44,6 @@ def remembered(
         return result
     with suppress(OSError, UnicodeError):  # it only saves time
         content = msgspec.msgpack.encode(result)
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(memo, stamp + hashlib.sha256(content).digest() + content)
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(cached, stamp + hashlib.sha256(content).digest() + content)
     return result

@@ -24,7 +24,7 @@ _WANTED = (
 )
 
 
-def as_source(found: Any, root: Path, iou_type: str, sigmas: Sequence[float] | None) -> Source:
+def source_from(found: Any, root: Path, iou_type: str, sigmas: Sequence[float] | None) -> Source:
     if not isinstance(found, Mapping) or not found or not set(found) <= {"train", "val", "test"}:
         what = f"the keys {list(found)}" if isinstance(found, Mapping) else f"a {type(found).__name__}"
         raise UserError(f"data._target_ returned {what}. {_WANTED}")

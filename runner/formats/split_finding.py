@@ -30,7 +30,7 @@ def split_named_in(name: str) -> str | None:
 
 
 def split_on_the_hub(name: str) -> str | None:
-    """Also knows the further words that shards on the Hugging Face Hub use."""
+    """Returns the split that the name stands for, also by the further words that shards on the Hugging Face Hub use."""
     words = re.findall(r"[a-z]+", name.lower())
     return split_named_in(name) or next(filter(None, map(_HUB_NAMES.get, words)), None)
 

@@ -20,7 +20,7 @@ from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Sizes
 from runner.data.splits import Source
 from runner.errors import Problem, RunError, UserError
-from runner.formats.own import as_source
+from runner.formats.own import source_from
 from runner.formats.recognition import packed_set, read_as_found, refuse_rival_table
 from runner.seeds import derive, seed_globals
 from runner.storage.checkpoints import Checkpoint
@@ -72,7 +72,7 @@ def _read(config: Config) -> Source:
         found.format = entry.file if entry else None
         return found
     iou_type, sigmas = config.node("task").get("iou_type"), config.node("data").get("keypoint_sigmas")
-    return as_source(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
+    return source_from(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
 
 
 def data_files_among(config: Config, files: Sequence[Path]) -> list[Path]:

@@ -12,7 +12,7 @@ from runner.formats.tables.csv_table import Table
 
 
 def upright(values: object, form: str, where: str) -> list[float]:
-    """As x, y, width and height."""
+    """Returns the box as x, y, width and height."""
     if not isinstance(values, list) or len(values) != (8 if form == "corners" else 4):
         raise UserError(f"{where}: a box must be four numbers, not {str(values)[:60]}.")
     box = [number(value, where, "a coordinate") for value in values]
@@ -24,12 +24,12 @@ def upright(values: object, form: str, where: str) -> list[float]:
     return [x - third / 2, y - fourth / 2, third, fourth] if form == "centre" else box
 
 
-def in_shares(boxes: list[list[float]]) -> bool:
+def in_fractions(boxes: list[list[float]]) -> bool:
     return bool(boxes) and max(map(max, boxes)) <= 1.01 and any(value % 1 for box in boxes for value in box)
 
 
 def boxes_in(read: Table, columns: BoxColumns, list_form: str, found: Labelled) -> dict[int, list[float]]:
-    """By line number. The line of an image with no object has none."""
+    """Returns the box of each line, by its number. The line of an image with no object has none."""
     table, header, lines = read.path, read.header, list(zip(read.lines, read.rows, strict=True))
     is_list, written = columns.form == "list", {}
     for line, cells in lines:
@@ -45,7 +45,7 @@ def boxes_in(read: Table, columns: BoxColumns, list_form: str, found: Labelled) 
         found.note(ROTATED, *(f"{table.name}, line {line}" for line in boxes))
     if columns.angle is not None:
         angles = {line: _cell(cells, columns.angle) for line, cells in lines if line in boxes}
-        if form == "centre" and not in_shares(list(boxes.values())):
+        if form == "centre" and not in_fractions(list(boxes.values())):
             return boxes | _turned(table, boxes, angles, found)
         if any(angle.strip("0.,") for angle in angles.values()):
             found.note("angle column(s) are not used, as only a box with a centre in pixels can be turned", table.name)
@@ -68,8 +68,8 @@ def _refuse_thousands(table: Path, written: dict[int, list[str]]) -> None:
 
 
 def _refuse_centres(table: Path, boxes: list[list[float]]) -> None:
-    """Shares under the names x and y are often copied from YOLO's lines, where they are the centre."""
-    if in_shares(boxes) and all(min(x - width / 2, y - height / 2) >= -0.01 for x, y, width, height in boxes):
+    """Fractions under the names x and y are often copied from YOLO's lines, where they are the centre."""
+    if in_fractions(boxes) and all(min(x - width / 2, y - height / 2) >= -0.01 for x, y, width, height in boxes):
         raise UserError(
             f"{table}: x and y could be a box's centre, as in YOLO, or its top-left corner. Rename them to x_center "
             "and y_center, or to xmin and ymin."

@@ -10,7 +10,7 @@ from typing import Any
 from runner.data.listing import Listing, contents, is_image_name, name_in
 from runner.data.splits import Source
 from runner.errors import Problem, UserError, some
-from runner.formats.boxes.box_columns import boxes_in, in_shares, upright
+from runner.formats.boxes.box_columns import boxes_in, in_fractions, upright
 from runner.formats.boxes.records import Labelled, Record, an_object, as_source, measured, number
 from runner.formats.class_names import whole_number
 from runner.formats.shards import parquet
@@ -98,11 +98,12 @@ def _add(found: Labelled, table: str, rows: Iterator[_Row], split: str, finder: 
             found.note("image(s) have no row, and are left out", *unlisted)
     every = [one for *_, objects in by_image.values() for one in objects]
     _note_unnamed(found, {one["label"] for one in every}, top / table)
-    are_shares = in_shares([one["bbox"] for one in every])
+    are_fractions = in_fractions([one["bbox"] for one in every])
     for image, (_, own_split, size, objects) in by_image.items():
-        for one in objects if are_shares else ():
+        if are_fractions and objects:
             size = size if all(size) else measured(top / image)
-            one["bbox"] = [value * size[index % 2] for index, value in enumerate(one["bbox"])]
+            for one in objects:
+                one["bbox"] = [value * size[index % 2] for index, value in enumerate(one["bbox"])]
         found.add(own_split or split or finder.split_of(image), image, size, objects)
 
 
@@ -206,7 +207,7 @@ def _name(label: str) -> str:
 def _listed(
     objects: Any, place: str, where: str, field: str | None, box_format: str, names: list[str] | None = None
 ) -> list[Record]:
-    """From a dict of lists, or a list of dicts."""
+    """Reads an image's objects from a dict of lists, or from a list of dicts."""
     if isinstance(objects, dict):
         columns = {key: value for key, value in objects.items() if isinstance(value, list)}
         if len(set(map(len, columns.values()))) > 1:

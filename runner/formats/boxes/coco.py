@@ -154,7 +154,7 @@ class _Locator:
         self._finders = [Finder(folder) for folder in [*named[:1], own]]
 
     def locate(self, written: Names) -> tuple[Path, Names]:
-        """A folder, and each image's name in it. A missing image keeps its name, for the checks to report."""
+        """Returns a folder, and each image's name in it. A missing image keeps its name, for the checks to report."""
         names = [written[index] for index in range(len(written))]
         plain = [name.replace("\\", "/") for name in names]
         finder, most = None, 0

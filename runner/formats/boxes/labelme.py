@@ -82,7 +82,7 @@ def _copies() -> Path:
 
 
 def _embedded(document: dict[str, Any], label: str) -> str | None:
-    """The copy of the image that the file holds, put into the cache. Its name keeps the files' order."""
+    """Puts the image that the file holds into the cache, and returns a path that keeps the files' order."""
     if not document.get("imageData"):
         return None
     content = _decoded(document["imageData"], label)

@@ -26,7 +26,7 @@ NO_LABELS = "image(s) have no label file, and are left out"
 
 @dataclass
 class Labelled:
-    """Plain data, so that it can be cached. An object is a COCO annotation with a `label` in place of the ids."""
+    """It holds plain data, so that it can be cached. An object is a COCO annotation with a `label` and no ids."""
 
     images: dict[str, list[Record]] = field(default_factory=dict)  # by split: file_name, width, height and objects
     notes: dict[str, list[str]] = field(default_factory=dict)  # what was repaired, and where
@@ -46,20 +46,20 @@ def an_object(place: str, label: str, box: Sequence[float], **more: Any) -> Reco
 
 
 def hull(points: Sequence[float]) -> list[float]:
-    """From x and y in turn, the upright box around them as x, y, width and height."""
+    """Returns the upright box around the points, which are given as x and y in turn."""
     xs, ys = points[0::2], points[1::2]
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
 
 
 def turned_corners(x: float, y: float, width: float, height: float, radians: float) -> list[float]:
-    """Of a box that is turned about its centre (x, y)."""
+    """Returns the corners of a box that is turned about its centre (x, y)."""
     cos, sin = math.cos(radians), math.sin(radians)
     halves = [(a * width / 2, b * height / 2) for a, b in [(-1, -1), (1, -1), (1, 1), (-1, 1)]]
     return [value for u, v in halves for value in (x + u * cos - v * sin, y + u * sin + v * cos)]
 
 
 def number(text: object, place: str, what: str) -> float:
-    """Also with a decimal comma."""
+    """Reads a finite number, which may have a decimal comma."""
     try:
         value = float(str(text).replace(",", "."))
     except ValueError:
@@ -89,7 +89,7 @@ def as_source(
     sigmas: Sequence[float] | None = None,
     stores: Callable[[str], Store] | None = None,
 ) -> Source:
-    """Without `classes` they are the labels in use, sorted. `stores` gives a split's images if they are no files."""
+    """Makes the splits. `classes` defaults to the sorted labels, and `stores` gives images that are not files."""
     if drop_repeats:
         _drop_repeats(found)
     notes = [Problem("warning", f"{len(where):,} {what}: {some(where)}.") for what, where in found.notes.items()]

@@ -49,7 +49,7 @@ class Sidecars:
         return image or None
 
     def _twins(self, label: str) -> list[str]:
-        """The images of its name that lie beside it, or in the folder of images that mirrors its own."""
+        """Returns the images of its name that lie beside it, or in the folder of images that mirrors its own."""
         stem = folded(posixpath.splitext(label)[0])
         mirrors = (
             _LABEL_FOLDER.sub(rf"\1{folder}", stem)
@@ -59,7 +59,7 @@ class Sidecars:
 
     @cached_property
     def _paired_folders(self) -> dict[str, set[str]]:
-        """For each folder of images, the folders of labels that have twins in it."""
+        """Returns, for each folder of images, the folders of labels that have twins in it."""
         paired: dict[str, set[str]] = {}
         for label in self.labels:
             for image in self._twins(label):

@@ -72,7 +72,7 @@ def _name_in_lists(label: str) -> str:
 
 
 def _listed(root: Path, lists: list[re.Match[str]], known: set[str]) -> dict[str, dict[str, list[str]]]:
-    """For the folder of each ImageSets, every name's splits. trainval counts for the names that train and val lack."""
+    """Returns each name's splits, by the folder of its ImageSets. trainval counts where train and val lack it."""
     listed: dict[str, dict[str, list[str]]] = {}
     for match in sorted(lists, key=lambda match: match.group(2).lower() == "trainval"):
         own, split = listed.setdefault(match.group(1), {}), SPLIT_NAMES.get(match.group(2).lower())

@@ -1,4 +1,4 @@
-"""Reads YOLO and Darknet labels: a text file for each image, with boxes, polygons or poses in shares of its size."""
+"""Reads YOLO and Darknet labels: a text file for each image, with boxes, polygons or poses relative to its size."""
 
 import os
 import re

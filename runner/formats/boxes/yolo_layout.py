@@ -196,7 +196,7 @@ def _parts(written: str) -> list[str]:
 
 
 def _located(written: str, near: list[Path], far: list[Path] | None = None) -> Path | None:
-    """The longest end of the path that exists in a `near` folder, or else the path as written, from a `far` one.
+    """Returns the longest end of the path that exists in a `near` folder, or else all of it from a `far` one.
 
     In a copy of a set, the path as written would lead to the original.
     """

@@ -100,7 +100,7 @@ def _opened(file: Path) -> Iterator[Any]:
 
 
 def _image_column(shard: Any, file: Path) -> str:
-    """The path of the one leaf that holds the images' bytes."""
+    """Returns the path of the one leaf that holds the images' bytes."""
     leaves = [
         leaf.path for leaf in shard.schema if leaf.physical_type == "BYTE_ARRAY" and leaf.converted_type == "NONE"
     ]
@@ -149,7 +149,7 @@ def _index(file: Path, wanted: str | None, field: str | None) -> dict[str, Any]:
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str, field: str | None = None) -> list[str] | None:
-    """Those of the column's ClassLabel, which may lie inside a list or among an object's fields."""
+    """Returns the names of the column's ClassLabel, which may lie inside a list or among an object's fields."""
     try:
         waiting = [json.loads((metadata or {})[b"huggingface"])["info"]["features"][column]]
     except (KeyError, TypeError, ValueError):

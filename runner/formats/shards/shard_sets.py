@@ -47,18 +47,18 @@ def shards_by_split(root: Path, suffixes: tuple[str, ...], shards: Shards) -> di
 def divided(
     split: str, store: Store, labels: list[Any], stated: Sequence[str | None], root: Path, problems: list[Problem]
 ) -> dict[str, tuple[Store, list[Any]]]:
-    """The shards' samples as that one split, unless each has `stated` its own and those differ."""
+    """Returns the samples as that one split, unless each has `stated` its own and those differ."""
     rows: dict[str, list[int]] = {}
-    for row, own in enumerate(stated if len(stated) == len(store) else ()):
+    for row, own in enumerate(stated):
         rows.setdefault(own or "", []).append(row)
-    if len(rows.keys() - {""}) < 2:
+    if len(stated) != len(store) or len(rows.keys() - {""}) < 2:
         return {split: (store, labels)}
     rows = placed(rows, root, problems, lambda own: map(store.names.__getitem__, own))
     return {name: (store.take(own), [labels[row] for row in own]) for name, own in rows.items()}
 
 
 def told_apart(names: list[str]) -> list[str]:
-    """ImageNet has two classes named crane, for one."""
+    """Adds its place to a name that repeats, as crane does in ImageNet."""
     uses = Counter(names)
     return [name if uses[name] == 1 else f"{name} ({place})" for place, name in enumerate(names)]
 

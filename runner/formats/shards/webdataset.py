@@ -128,7 +128,7 @@ def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
 
 
 def _label(members: dict[str, Slice], key: str | None) -> Any:
-    """From a member of its own, or from the sample's JSON. `key` names either."""
+    """Reads the label from a member of its own, or from the sample's JSON. `key` names either."""
     kind = next((kind for kind in (*([key] if key else _LABEL_FILES), "json") if kind in members), None)
     if kind is None:
         return None

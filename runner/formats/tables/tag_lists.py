@@ -13,7 +13,7 @@ _ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*,?""")
 
 
 def are_lists(cells: Collection[str], called_tags: bool, problems: list[Problem]) -> bool:
-    """Whether the distinct `cells` hold several labels each, where the user has not said.
+    """Returns whether the distinct `cells` hold several labels each, where the user has not said.
 
     Names have commas and spaces in them too, as `tench, Tinca tinca` and `golden retriever` do.
     """
@@ -38,7 +38,7 @@ def are_lists(cells: Collection[str], called_tags: bool, problems: list[Problem]
 
 
 def separator_of(cells: Collection[str], row_for_each: bool) -> str | None:
-    """What parts the labels in cells that may hold several. A table with a row for each label rarely has one."""
+    """Returns the character between the labels of a cell. A table with a row for each label rarely has one."""
     if separator := _sure_separator(cells):
         return separator
     for separator in (one for one in ";, " if any(one in cell for cell in cells)):
@@ -81,13 +81,13 @@ def _parts(cell: str, separator: str | None) -> list[str]:
 
 
 def _surely_combined(sets: set[frozenset[str]]) -> bool:
-    """Whether words occur both alone and together, as labels do."""
+    """Returns whether words occur both alone and together, as labels do."""
     alone = {word for words in sets if len(words) == 1 for word in words}
     return any(len(words) > 1 and words <= alone for words in sets)
 
 
 def _perhaps_combined(sets: set[frozenset[str]]) -> bool:
-    """Whether the words recur in nested sets, or each with several others. So do `good` and `very good`."""
+    """Returns whether the words recur in nested sets, or each with several others. So do `good` and `very good`."""
     uses = Counter(word for words in sets for word in words)
     nested = sum(any(words - {word} in sets for word in words) for words in sets if len(words) > 1)
     return nested >= max(2, len(sets) / 3) or len(sets) > len(uses) or (len(sets) > 2 and min(uses.values()) > 1)
