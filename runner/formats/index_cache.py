@@ -35,7 +35,7 @@ def remembered(
         hashed.digest(),
     )
     with suppress(OSError, msgspec.MsgspecError), collector_paused():
-        saved = cachedryview(cached.read_bytes())
+        saved = memoryview(cached.read_bytes())
         if saved[:32] == stamp and saved[32:64] == hashlib.sha256(saved[64:]).digest():
             return msgspec.msgpack.decode(saved[64:])
     with collector_paused():
