@@ -24,6 +24,7 @@ _LITTER = {
 }  # fmt: skip
 # With data.root=. a run, a sweep or a virtual environment may lie inside the data. These files mark such a folder.
 _NOT_DATA = (("meta.json", "summary.json", "config.yaml"), ("sweep.json", ".lock"), ("pyvenv.cfg",))
+_EVAL_FILES = {"report.html", "predictions.csv", "per_class.csv", "confusion.png", "results.json", "thresholds.csv"}
 
 
 def is_litter(name: str) -> bool:
@@ -121,6 +122,8 @@ def _scan(folder: str) -> Contents:
                 names.append(entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
+    if "report.html" in names and "per_class.csv" in names:
+        names = [name for name in names if name not in _EVAL_FILES]  # `eval --out` has written them into the data
     return Contents(sorted(names, key=composed), sorted(folders, key=composed), sorted(broken))
 
 

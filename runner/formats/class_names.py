@@ -8,7 +8,7 @@ from runner.data.listing import is_image_name
 from runner.errors import Problem, UserError, some
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d")
-_NUMBER = re.compile(r"[-+]?(\d+|\d*[.,]\d+)([eE][-+]?\d+)?")
+_NUMBER = re.compile(r"[-+]?(\d*[.,]\d+|\d+)([eE][-+]?\d+)?")
 _FEW_CLASSES = 20
 
 
@@ -37,8 +37,9 @@ def refuse_what_is_no_class(labels: Collection[str], images: int, origin: object
             f"The labels of {origin} are images ({shown}), so it seems to be a set for semantic segmentation. The "
             "runner trains on classes or on objects, not on masks as pictures."
         )
-    are_numbers = all(map(_NUMBER.fullmatch, labels))
-    if are_fractions(labels):
+    values = _without_unit(labels)
+    are_numbers = all(map(_NUMBER.fullmatch, values))
+    if are_fractions(values):
         seems = "measurements"
     elif len(labels) > max(_FEW_CLASSES, images * (0.5 if are_numbers else 0.9)):
         seems = "measurements or ids" if are_numbers else "ids or captions"
@@ -49,6 +50,13 @@ def refuse_what_is_no_class(labels: Collection[str], images: int, origin: object
         f"ones ({shown}). The runner does no regression. Sort the values into named classes, or choose another "
         "column with data.label_column. If each value really is a class, set data.labels=single."
     )
+
+
+def _without_unit(labels: Collection[str]) -> Collection[str]:
+    """Returns the numbers of labels such as 1.5 kg and 2 kg, if all have the same unit."""
+    matches = [match for label in labels if (match := _NUMBER.match(label))]
+    has_one_unit = len(matches) == len(labels) and len({match.string[match.end() :] for match in matches}) == 1
+    return [match.group() for match in matches] if has_one_unit else labels
 
 
 def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:

@@ -45,7 +45,12 @@ _FORMATS = [
     ),
     ForeignFormat("VIA's JSON", (".json",), (rb'"(shape_attributes|_via_settings|file_attributes)"\s*:',), _VIA),
     ForeignFormat("VIA's CSV", (".csv",), (rb"region_shape_attributes",), _VIA),
-    ForeignFormat("Label Studio's JSON", (".json",), (rb"\A\W*[\[{]", rb'"(from_name|lead_time)"\s*:'), _LABEL_STUDIO),
+    ForeignFormat(
+        "Label Studio's JSON",
+        (".json",),
+        (rb"\A\W*[\[{]", rb'"(from_name|lead_time|rectanglelabels|polygonlabels)"\s*:'),
+        _LABEL_STUDIO,
+    ),
     ForeignFormat("Label Studio's CSV of regions", (".csv", ".tsv"), (rb'""original_width""',), _LABEL_STUDIO),
     ForeignFormat(
         "Datumaro's JSON",

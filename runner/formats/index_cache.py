@@ -30,10 +30,8 @@ def remembered(
             hashed.update(ascii((str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         except OSError:
             hashed.update(ascii(str(file)).encode())
-    cached, stamp = (
-        download_folder() / "indexes" / hashlib.sha256(ascii(name).encode()).hexdigest()[:24],
-        hashed.digest(),
-    )
+    cached = download_folder() / "indexes" / hashlib.sha256(ascii(name).encode()).hexdigest()[:24]
+    stamp = hashed.digest()
     with suppress(OSError, msgspec.MsgspecError), collector_paused():
         saved = memoryview(cached.read_bytes())
         if saved[:32] == stamp and saved[32:64] == hashlib.sha256(saved[64:]).digest():

@@ -1,6 +1,7 @@
 """Tells the masks of a set for segmentation from the photographs that they belong to."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from runner.formats.index_cache import remembered
 from runner.machine import in_threads
 
 _WORD = (
-    r"masks?|labels?|labelids|annot(ation)?s?|gt|ground[\W_]?truths?|trimaps?|"
+    r"masks?|labels?|labelids|annot(ation)?s?|gt(fine|coarse)?|manual|ground[\W_]?truths?|trimaps?|"
     r"seg(mentation|map)?s?|segmentation(class|object)"
 )
 _MASK_FOLDER = re.compile(rf"(.*[\W_]|train|valid|val|test)?({_WORD})([\W_].*)?")
@@ -72,11 +73,21 @@ def _suspects(images: Sequence[str]) -> list[tuple[str, str]]:
         for image in own
         if _is_lossless(image) and (stem := image.rpartition(".")[0]) in beside
     ]
+    stems = sorted(photographs)
     for mask, stem in named:
-        if candidates := photographs.get(_PHOTO_WORD.sub("", stem)):
+        if candidates := photographs.get(_PHOTO_WORD.sub("", stem)) or photographs.get(_with_its_number(stem, stems)):
             top = mask.partition("/")[0]
             pairs.append((mask, next((one for one in candidates if one.partition("/")[0] == top), candidates[0])))
     return pairs
+
+
+def _with_its_number(stem: str, stems: list[str]) -> str:
+    """Returns one of the sorted `stems` that starts with the same number, as 21_training does for 21_manual1."""
+    if match := re.match(r".*\d[\W_]", stem) or re.match(r".*\d_", f"{stem}_"):
+        place = bisect_left(stems, match.group())
+        if place < len(stems) and stems[place].startswith(match.group()):
+            return stems[place]
+    return ""
 
 
 def _is_lossless(name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from runner.data.listing import Listing, stem_of
 from runner.errors import Problem, UserError, some
+from runner.storage.authorship import Authorship
 
 T = TypeVar("T")
 
@@ -68,6 +69,12 @@ def with_siblings(chosen: Sequence[str], candidates: Iterable[str]) -> list[str]
     return [name for name in candidates if name in known or _SPLIT_WORD.sub("*", name) in patterns]
 
 
+def without_predictions(root: Path, names: Iterable[str]) -> list[str]:
+    """Leaves out the tables that `predict` has written into the data, and that nobody has edited since."""
+    written = Authorship("predict")
+    return [name for name in names if not written.is_ours(root / name)]
+
+
 def one_file_a_split(
     by_split: Mapping[str, list[str]], root: Path, what: str, remedy: str, problems: list[Problem]
 ) -> dict[str, str]:
@@ -81,6 +88,8 @@ def one_file_a_split(
             left_out += names
             continue
         near = [name for name in names if name.count("/") <= _NEAR] or names
+        if len(near) > 1:
+            near = without_predictions(root, near) or near
         if len(near) > 1:
             listed = "".join(f"\n  {root / name}" for name in near[:20])
             raise UserError(

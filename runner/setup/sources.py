@@ -11,7 +11,7 @@ from runner.config.schema import Config
 from runner.config.tree import Settings, flatten, get, under
 from runner.errors import UserError
 from runner.setup.data import data_files_among, file_identity, reader_node
-from runner.storage.directory import RunDirectory
+from runner.storage.directory import SWEEP_FILE, RunDirectory
 from runner.storage.outputs import record_files
 
 _MODEL_FILES = ("*config.json", "*.safetensors*", "*.bin*")  # the model's files in a Hugging Face folder
@@ -66,6 +66,7 @@ def _runs_beside(configs: Sequence[Settings], runs: Sequence[Path]) -> list[Path
     """Returns the other runs, and jobs of sweeps, in the same output roots."""
     roots = {Path(settings["output_root"]) for settings in configs}
     roots |= {run.parent for run in runs if RunDirectory(run).holds_run()}
+    roots |= {root.absolute().parent for root in (*roots, *runs) if (root / SWEEP_FILE).is_file()}
     found = {file.parent for root in roots for depth in ("*", "*/*") for file in root.glob(f"{depth}/meta.json")}
     return sorted(found.difference(runs))
 

@@ -13,6 +13,8 @@ import pytest
 from PIL import Image
 from pyarrow import parquet
 
+from benchmarks import label_sets
+from benchmarks.label_sets import generated
 from runner.data.assembly import Splitting, assemble
 from runner.errors import RunError, UserError
 from support import TINY_DETECTOR, assert_same_weights, cli, refused, train
@@ -132,6 +134,7 @@ def test_signs_tell_classes_apart():
     [
         ([str(n / 2) for n in range(1, 25)], ","),
         ([str(n / 2).replace(".", ",").removesuffix(",0") for n in range(1, 25)], ";"),
+        ([f"{n / 2} kg" for n in range(1, 25)], ","),
         ([str(1000 + 37 * n) for n in range(24)], ","),
     ],
 )
@@ -157,6 +160,8 @@ def test_measurements_in_shards_are_no_classes():
         ("photos/{}.jpg", "ground_truth/{}_mask"),
         ("JPEGImages/{}.jpg", "outlines/{}"),
         ("train/{}.jpg", "train/{}_mask"),
+        ("training/images/2{}_training.jpg", "training/1st_manual/2{}_manual1"),
+        ("train/leftImg8bit/ulm_00{}_19_leftImg8bit.png", "train/gtFine/ulm_00{}_19_gtFine_labelIds"),
     ],
 )
 def test_a_folder_of_masks_is_no_class(photograph, of_it):
@@ -212,6 +217,7 @@ def test_faces_with_and_without_masks_are_classes():
         ("via.json", '{"a.jpg12": {"filename": "a.jpg", "regions": [{"shape_attributes": {"x": 1}}]}}', "VIA"),
         ("via.csv", "filename,file_size,region_id,region_shape_attributes\na.jpg,1,0,{}\n", "VIA"),
         ("project.json", '[{"id": 1, "annotations": [{"result": [{"from_name": "label"}]}]}]', "Label Studio"),
+        ("min.json", '[{"image": "a.jpg", "label": [{"x": 1, "rectanglelabels": ["cat"]}]}]', "Label Studio"),
         ("project.csv", 'image,label\na.jpg,"[{""x"": 1, ""original_width"": 100}]"\n', "Label Studio"),
         ("images/a.json", '{"flags": {"cat": true, "dog": false}, "shapes": [], "imageData": null}', "LabelMe's flags"),
         ("_annotations.txt", "a.jpg 1,2,30,40,0 5,6,30,40,1\nb.jpg 1,2,30,40,0\n", "Keras YOLO"),
@@ -359,6 +365,19 @@ def test_a_run_that_knew_its_classes_by_number_goes_on_once_they_have_names():
     Path("set/classes.txt").write_text("cat\ndog\n")
     assert_same_weights(train(base=command).weights, unbroken.weights)
     assert "already" in train(base=command).text and cli("eval", "outputs/run", "--json").json["metrics"]
+
+
+def test_outputs_that_are_written_into_the_data_do_not_change_it():
+    label_sets.table(SET, generated(50))
+    photo_folder("folders", [("", 3)])
+    for root in ("set", "folders"):
+        run = train(f"data.root={root}", "trainer.max_steps=1", base=PHOTOS, name=root)
+        cli("eval", run.path, "--out", f"{root}/report")
+        cli("predict", run.path, root, "--out", f"{root}/guesses.csv")
+        assert (
+            train(f"data.root={root}", "trainer.max_steps=1", base=PHOTOS, name=f"{root}2").meta["data"]
+            == run.meta["data"]
+        )
 
 
 def copies():

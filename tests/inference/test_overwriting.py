@@ -143,6 +143,15 @@ def test_the_training_table_is_never_written_under_any_name():
     assert {Path(name).read_bytes() for name in (table, "soft.csv", "out/predictions.csv")} == {labels}
 
 
+def test_a_sweep_and_its_jobs_spare_the_data_of_the_runs_beside_it():
+    table_run()
+    cli("-m", *TINY, "seed=0,1", "trainer.max_steps=1", "name=sweep")
+    labels = Path("set/labels.csv").read_bytes()
+    refused("compare", "outputs/sweep", "--csv", "set/labels.csv", "--overwrite")
+    refused("predict", "outputs/sweep/seed=0", "set/red0.png", "--out", "set/labels.csv", "--overwrite")
+    assert Path("set/labels.csv").read_bytes() == labels
+
+
 def test_predictions_that_became_a_training_table_are_data():
     teacher = table_run()
     shutil.copytree("set", "more", ignore=shutil.ignore_patterns("*.csv"))

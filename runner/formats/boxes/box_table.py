@@ -14,7 +14,7 @@ from runner.formats.boxes.box_columns import boxes_in, in_fractions, upright
 from runner.formats.boxes.records import Labelled, Record, an_object, as_source, measured, number
 from runner.formats.class_names import whole_number
 from runner.formats.shards import parquet
-from runner.formats.split_finding import find_splits, one_file_a_split, split_of
+from runner.formats.split_finding import find_splits, one_file_a_split, split_of, without_predictions
 from runner.formats.tables.box_header import box_columns, holds_boxes
 from runner.formats.tables.columns import (
     FILE,
@@ -46,7 +46,7 @@ _COLUMNS = {
 
 
 def recognises(listing: Listing) -> bool:
-    return bool(tables_in(listing, holds_boxes)) or parquet.has_objects(listing)
+    return bool(without_predictions(listing.folder, tables_in(listing, holds_boxes))) or parquet.has_objects(listing)
 
 
 def box_table(
