@@ -19,7 +19,7 @@ _UNKNOWN = 0  # in a list of content keys: the weights have also seen images tha
 class PastTraining:
     origin: object
     description: dict[str, Any]  # of the data, from a checkpoint
-    images: bytes | None  # their content keys; None for a run of version 0.1.0, or a checkpoint without its run
+    images: bytes | None  # their content keys; None if the run did not list them, or for a lone checkpoint
     same_place: bool  # that data lay where today's does
     is_whole: bool  # its training set is all that the weights have seen
 
