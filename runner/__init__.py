@@ -27,7 +27,7 @@ _HOMES = {
     "load": "api",
     "sweep": "api",
     "train": "api",
-    "Sampler": "data.samplers",
+    "Sampler": "loading.samplers",
     "RunError": "errors",
     "UserError": "errors",
     "Logger": "loggers.interface",

@@ -57,7 +57,17 @@ class Session:
         if self._start.over:
             return self._world.lead(lambda: revisit(self._job, self._start, self._run))
         try:
-            return self._train()
+            with self._prepared(), self._recording_the_end():
+                with self._training() as batches:
+                    e = self.experiment
+                    status = train(
+                        e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
+                    )
+                    del e, batches  # or this frame would keep the tensors that are freed below
+                self._ending["status"] = self._conclude(status)
+            if self._ending["status"] == Status.FINISHED and self._world.leads:  # after W&B has taken the model
+                Checkpoints(self._run.path).keep_only(self.experiment.config.trainer.keep)
+            return Outcome(self._run.path, self._summary(), self._stopper.signal)
         finally:
             self._free_tensors()
 
@@ -69,18 +79,6 @@ class Session:
                 vars(self).pop(name, None)
             if any(weight() is not None for weight in weights):  # a search takes longer than a small job
                 gc.collect()
-
-    def _train(self) -> Outcome:
-        with self._prepared(), self._recording_the_end():
-            e = self.experiment
-            with self._training() as batches:
-                status = train(
-                    e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
-                )
-            self._ending["status"] = self._conclude(status)
-        if self._ending["status"] == Status.FINISHED and self._world.leads:  # after W&B has taken the model
-            Checkpoints(self._run.path).keep_only(e.config.trainer.keep)
-        return Outcome(self._run.path, self._summary(), self._stopper.signal)
 
     @contextmanager
     def _prepared(self) -> Iterator[None]:

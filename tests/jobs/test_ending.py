@@ -1,6 +1,7 @@
 """However and wherever a command with loader workers fails, it exits and leaves no process behind."""
 
 import errno
+import gc
 import multiprocessing
 import os
 import signal
@@ -174,6 +175,7 @@ def test_a_batch_that_cannot_be_pickled_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from torch's half-built loader
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_workers_that_started_end_when_the_next_one_cannot():
     others, fork = set(multiprocessing.active_children()), os.fork
 
@@ -185,6 +187,7 @@ def test_workers_that_started_end_when_the_next_one_cannot():
     with patch.object(os, "fork", fork_twice), pytest.raises(RunError, match=r"data\.workers"):
         runner.train(*WITH_WORKERS, "data.workers=3")
     assert set(multiprocessing.active_children()) <= others
+    gc.collect()  # torch's half-built iterator raises as it is freed, which must not happen within a later test
 
 
 def test_a_failed_rank_takes_every_ranks_workers_along(nothing_is_left):
