@@ -17,6 +17,7 @@ _WORD = (
     r"masks?|labels?|labelids|annot(ation)?s?|gt(fine|coarse)?|manual|ground[\W_]?truths?|trimaps?|"
     r"seg(mentation|map)?s?|segmentation(class|object)"
 )
+_WORD_STARTS = ("mask", "label", "annot", "gt", "manual", "ground", "trimap", "seg")
 _MASK_FOLDER = re.compile(rf"(.*[\W_]|train|valid|val|test)?({_WORD})([\W_].*)?")
 _MASK_FILE = re.compile(rf"(.+?)[\W_]({_WORD})([\W_]?\d)?|({_WORD})[\W_](.+)")
 _PHOTO_WORD = re.compile(r"^(image|img)[\W_]|[\W_](image|img|sat|rgb)$")
@@ -52,6 +53,10 @@ def segmentation_refusal(mask: Path) -> UserError:
 
 def _suspects(images: Sequence[str]) -> list[tuple[str, str]]:
     """Returns each image that its name, its folder or its format marks as a mask, with the photograph of that name."""
+    names = "\n".join([*images, ""]).lower()
+    lossless = sum(names.count(f"{suffix}\n") for suffix in _LOSSLESS)
+    if lossless in (0, len(images)) and not any(start in names for start in _WORD_STARTS):
+        return []  # as in most sets, which this spares a look at each name
     folders = {image.rpartition("/")[0] for image in images}
     mask_folders = {folder for folder in folders if any(map(_MASK_FOLDER.fullmatch, folded(folder).split("/")))}
     photographs: dict[str, list[str]] = {}

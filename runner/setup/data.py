@@ -7,6 +7,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, TypeVar
 
+from runner.coco.json_file import collector_paused
 from runner.config import builtin, targets
 from runner.config.catalog import Entry, entry_of
 from runner.config.changes import DATA_PATHS, data_place
@@ -57,7 +58,7 @@ def read_source(config: Config) -> Source:
         return _read(config.with_values({"data": keys}))
 
     has_named_files = any(get(config.settings, key) for key in DATA_PATHS if key.endswith("_annotations"))
-    with listing_once():
+    with listing_once(), collector_paused():
         source = read_as_found(root, entry, read, may_hand_on=entry.is_general and not has_named_files)
         if source.format == "image_folder" and "train" in source.splits and config.node("data")["labels"] is None:
             refuse_rival_table(root, source, read)

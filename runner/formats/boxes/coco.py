@@ -1,6 +1,7 @@
 """Finds a COCO data set's annotation files and images."""
 
 import os
+import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -162,6 +163,8 @@ class _Locator:
             if most < len(names) and folder.is_dir():
                 hits = sum(os.path.isfile(f"{folder}/{name}") for name in plain)
                 finder, most = (Finder(folder), hits) if hits > most else (finder, most)
+        if finder and most == len(names):
+            return finder.root, Names(posixpath.normpath(name.lstrip("/")) for name in plain)
         finder = finder or next((one for one in self._finders if any(map(one.find, names))), self._finders[-1])
         return finder.root, Names(finder.find(name) or name for name in names)
 
