@@ -1,7 +1,6 @@
 """From what a reader found to the splits that a run uses."""
 
 import logging
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -72,15 +71,16 @@ class Data:
 
     def as_fingerprinted(self, recorded: dict[str, Any]) -> "Data":
         """Returns the data with numbers for its classes' names, if that is how the `recorded` description knew it."""
-        if self.splits["train"].label_kind == "objects" and recorded.get("fingerprint") != self.fingerprints:
-            with suppress(UserError):
-                classes = numbered(recorded.get("classes", 0))
-                splits = {name: split.with_classes(classes, name) for name, split in self.splits.items()}
-                if (renamed := replace(self, classes=classes, splits=splits)).fingerprints == recorded.get(
-                    "fingerprint"
-                ):
-                    return renamed
-        return self
+        then = recorded.get("fingerprint")
+        if self.splits["train"].label_kind != "objects" or then in (None, self.fingerprints):
+            return self
+        classes = numbered(recorded.get("classes", 0))
+        try:
+            splits = {name: split.with_classes(classes, name) for name, split in self.splits.items()}
+        except UserError:
+            return self
+        renamed = replace(self, classes=classes, splits=splits)
+        return renamed if renamed.fingerprints == then else self
 
     def log_problems(self) -> None:
         for problem in self.problems:

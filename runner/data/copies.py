@@ -17,10 +17,9 @@ def originals_of(names: Names) -> list[str]:
 
     Roboflow names each augmented copy NAME_jpg.rf.HASH.jpg.
     """
-    written = (names[index] for index in range(len(names)))
     originals = [
         composed(match.group(1)) if ".rf." in name and (match := _ROBOFLOW.fullmatch(name)) else f"/{index}"
-        for index, name in enumerate(written)
+        for index, name in enumerate(names)
     ]
     return originals if len(set(originals)) < len(originals) else []
 

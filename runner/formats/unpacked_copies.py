@@ -14,7 +14,7 @@ from runner.data.listing import is_litter
 from runner.errors import UserError, using_cache
 from runner.formats.downloads import download_folder
 from runner.formats.index_cache import remembered
-from runner.storage.files import replace_path, write_atomically
+from runner.storage.files import hash_of, replace_path, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,7 @@ def unpacked_copy(archive: Path, name: str, unpack: Callable[[Path], None]) -> P
 
 def _content_hash(archive: Path) -> str:
     try:
-        with archive.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()[:16]
+        return hash_of(archive).hex()[:16]
     except OSError as error:
         raise UserError(f"Cannot read {archive}: {error.strerror}.") from error
 

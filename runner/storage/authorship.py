@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.storage.directory import SWEEP_FILE, RunDirectory
+from runner.storage.files import hash_of
 
 RECORD = ".written"
 _PAGE_MARK = b"content=\"default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:\""
@@ -118,11 +119,6 @@ def _is_page(file: Path) -> bool:
         return False
     with file.open("rb") as stream:
         return _PAGE_MARK in stream.read(1024)
-
-
-def hash_of(file: Path) -> bytes:
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
 
 
 def _short_hash(content: bytes) -> str:

@@ -2,6 +2,7 @@
 
 import csv
 import errno
+import hashlib
 import io
 import itertools
 import json
@@ -45,6 +46,11 @@ def replace_path(source: str | Path, target: str | Path) -> None:
             return os.replace(source, target)
         time.sleep(pause)
     return os.replace(source, target)
+
+
+def hash_of(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").digest()
 
 
 def numbered_names(path: Path) -> Iterator[Path]:

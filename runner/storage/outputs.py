@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runner.errors import RunError, UserError, some
-from runner.storage.authorship import Authorship, enclosing_home, hash_of, real_place
-from runner.storage.files import numbered_names, replace_path, set_aside, write_atomically
+from runner.storage.authorship import Authorship, enclosing_home, real_place
+from runner.storage.files import hash_of, numbered_names, replace_path, set_aside, write_atomically
 
 log = logging.getLogger(__name__)
 

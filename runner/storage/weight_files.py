@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from runner.config.tree import Settings, flatten, under
+from runner.storage.files import hash_of
 from runner.storage.ingredients import Ingredients
 
 _SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors", ".npz", ".npy", ".pkl", ".tar", ".onnx")
@@ -49,5 +50,4 @@ def _digest_of(file: Path) -> bytes:
 @cache
 def _content_digest(file: Path, stamp: tuple[int, ...]) -> bytes:
     """The `stamp` changes with the file, so a sweep reads large weights only once."""
-    with file.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").digest()
+    return hash_of(file)

@@ -156,7 +156,7 @@ class _Locator:
 
     def locate(self, written: Names) -> tuple[Path, Names]:
         """Returns a folder, and each image's name in it. A missing image keeps its name, for the checks to report."""
-        names = [written[index] for index in range(len(written))]
+        names = list(written)
         plain = [name.replace("\\", "/") for name in names]
         finder, most = None, 0
         for folder in dict.fromkeys(self._folders):  # the first that holds the most of them
