@@ -58,7 +58,9 @@ def free_mb() -> float:
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             group = Path(name.lstrip("/"))
-            for folder in [group, *group.parents] if controllers in ("", "memory") else ():
+            if controllers not in ("", "memory"):
+                continue
+            for folder in [group, *group.parents]:
                 file = "memory.limit_in_bytes" if controllers else "memory.max"
                 with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
                     limit = int(Path("/sys/fs/cgroup", controllers, folder, file).read_text())

@@ -21,13 +21,14 @@ _PLACES = ("name", "output_root", "notes", "restart")
 def ls(args: argparse.Namespace) -> tuple[int, Any]:
     folder = args.directory or Path("outputs").absolute()
     by_home: dict[Path, list[Path]] = {}
-    for path in find_runs([folder], allow_none=True) if folder.is_dir() or args.directory else ():
+    runs = find_runs([folder], allow_none=True) if folder.is_dir() or args.directory else []
+    for path in runs:
         in_a_sweep = (path.parent / SWEEP_FILE).is_file() and path.parent != folder and path != folder
         by_home.setdefault(path.parent if in_a_sweep else path, []).append(path)
     entries = sorted(map(_entry, by_home), key=lambda entry: entry["time"], reverse=True)
     for entry in entries:
         score = f"{entry['metric']} {figure(entry['score'])}" if entry["score"] is not None else ""
-        count = f"sweep of {entry['runs']}" * (entry["kind"] == "sweep")
+        count = f"sweep of {entry['runs']}" if entry["kind"] == "sweep" else ""
         say(
             "  ".join(filter(None, [shell_path(Path(entry["folder"])), count, entry["status"], score, entry["leader"]]))
         )

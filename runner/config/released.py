@@ -42,7 +42,9 @@ def validate_as_made(
     """
     former: Settings = {}
     for change, values in _former_values(raw, typed).items():
-        for name, value in values.items() if change not in new_defaults else ():
+        if change in new_defaults:
+            continue
+        for name, value in values.items():
             if saved is None or get(saved, name, UNSET) == value:
                 put(former, name, value)
     # A rebuilt meta.json has lost its list, but only a settled subclass of Detection has saved auto as norm.

@@ -23,7 +23,9 @@ def anything(value: Any) -> Any:
 
 def _unquoted(value: Any) -> Any:
     """A number in quotes, or from an environment variable, arrives as text."""
-    for kind in (int, float) if isinstance(value, str) else ():
+    if not isinstance(value, str):
+        return value
+    for kind in (int, float):
         with suppress(ValueError):
             return kind(value)
     return value

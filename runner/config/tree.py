@@ -62,7 +62,8 @@ def call_text(value: Any) -> str:
     """Nested `_target_`s as a short label with no spaces, such as ColorJitter(brightness=0.4)+RandomGrayscale."""
     if isinstance(value, dict) and "_target_" in value:
         arguments = ",".join(f"{name}={call_text(inner)}" for name, inner in value.items() if name != "_target_")
-        return str(value["_target_"]).rpartition(".")[2] + f"({arguments})" * bool(arguments)
+        called = str(value["_target_"]).rpartition(".")[2]
+        return f"{called}({arguments})" if arguments else called
     if isinstance(value, list) and all(isinstance(inner, dict) for inner in value):
         return "+".join(map(call_text, value)) or "none"
     return str(value).replace(" ", "")

@@ -67,10 +67,12 @@ def unequal_classes(data: Data, settings: Settings) -> list[Problem]:
 
 
 def _sampled(split: Split, look: Callable[[ImageFile], T]) -> list[T]:
+    if not split.store:
+        return []
     found = []
-    for index in range(0, len(split), 1 + len(split) // _SAMPLES) if split.store else ():
+    for index in range(0, len(split), 1 + len(split) // _SAMPLES):
         with suppress(UnreadableImage):  # the checks report it
-            found.append(look(split.store.file(index)))  # type: ignore[union-attr]
+            found.append(look(split.store.file(index)))
     return found
 
 

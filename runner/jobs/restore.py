@@ -65,8 +65,9 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
         data = data.as_fingerprinted(checkpoint["data"])
     data.raise_errors()
     data.log_problems()
-    for problem in setup.advice_on(config, data) if world.leads and not checkpoint else ():
-        log.warning(problem.message)
+    if world.leads and not checkpoint:
+        for problem in setup.advice_on(config, data):
+            log.warning(problem.message)
     fingerprints, found = fingerprints_of(data), None
     if checkpoint:
         found = world.lead(lambda: staleness.review(run, config.settings, job.cwd, fingerprints))

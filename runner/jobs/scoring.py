@@ -77,8 +77,10 @@ class Scorer:
         data = self._experiment.data
         split, context = data.splits["val"], {"classes": data.classes, **data.splits["train"].details()}
         review = review_by(self._state.task, predictions, self._dataset("val"), context)
-        for index in review.worst(_MISTAKES) if review else ():
-            if review and (image := split.picture(index, 640)) is not None:
+        if not review:
+            return
+        for index in review.worst(_MISTAKES):
+            if (image := split.picture(index, 640)) is not None:
                 yield split.name(index), "; ".join(review.caption(index)), as_jpeg(review.draw(index, image))
 
     def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[Any]]:

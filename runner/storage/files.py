@@ -41,10 +41,11 @@ def replace_path(source: str | Path, target: str | Path) -> None:
     Windows refuses while a viewer, a virus scanner or an indexer holds either path open, so there it is tried again
     for about six seconds.
     """
-    for pause in _PAUSES if sys.platform == "win32" else ():
-        with suppress(PermissionError):
-            return os.replace(source, target)
-        time.sleep(pause)
+    if sys.platform == "win32":
+        for pause in _PAUSES:
+            with suppress(PermissionError):
+                return os.replace(source, target)
+            time.sleep(pause)
     return os.replace(source, target)
 
 

@@ -48,10 +48,11 @@ class Manifest:
         """The job's folder. A job keeps it when the sweep grows, although what varies has then changed."""
         key, data, seed = identity(point.config.settings), data_place(point.config.settings), point.config.seed
         twins = self._folders.setdefault(key, [])
-        for older in self._holding(point) if not twins else ():
-            self._folders[self.jobs[older]["identity"]].remove(older)
-            self.jobs[older]["identity"] = key
-            twins.append(older)
+        if not twins:
+            for older in self._holding(point):
+                self._folders[self.jobs[older]["identity"]].remove(older)
+                self.jobs[older]["identity"] = key
+                twins.append(older)
         name = next((name for name in twins if self.jobs[name]["data"] == data), None)
         if name is None and len(twins) == 1 and not point.varied.keys() & DATA_PATHS:
             name = twins[0]  # the data has moved; the run's fingerprint tells whether it is the same

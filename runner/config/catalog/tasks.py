@@ -35,7 +35,9 @@ def _settle_classification(settings: Settings) -> None:
         settings["task"]["_target_"] = change["task._target_"]
         _settle_multilabel(settings)
     else:  # until the table is read, a multi-label metric may be right too
-        metrics = "loss|top1|top5|macro_f1|balanced_accuracy" + "|mAP|micro_f1" * (labels is None)
+        metrics = "loss|top1|top5|macro_f1|balanced_accuracy"
+        if labels is None:
+            metrics += "|mAP|micro_f1"
         _check_monitor(settings, metrics, "val/top1, val/top5, val/macro_f1, val/balanced_accuracy, val/loss")
 
 
