@@ -24,7 +24,7 @@ from runner.errors import UserError
 from runner.storage.files import csv_bytes
 from runner.tasks.builtin import BuiltinTask
 from runner.tasks.confusion import confusion_picture
-from runner.tasks.detection_review import NOTHING, by_score, review_of
+from runner.tasks.detection.review import NOTHING, by_score, review_of
 from runner.tasks.drawing import draw_objects
 from runner.tasks.exported import Exported, Objects, same_objects
 from runner.tasks.review import Review
