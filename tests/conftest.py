@@ -1,3 +1,5 @@
+import compileall
+import gc
 import os
 import signal
 import sys
@@ -34,12 +36,18 @@ os.environ |= {
         )
     },
 }
-signal.signal(
-    signal.SIGINT, signal.default_int_handler
-)  # a shell's background job ignores it, and so would our children
+# A shell's background job ignores Ctrl-C, and so would our children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.path.append(str(TESTS / "guard"))
 __import__("loopback_only").install()
+__import__("quick_starts").install()
 pytest.register_assert_rewrite("support")
+
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    os.environ["RUNNER_TEST_SESSION"] = _HOME.name  # where `support.once` keeps what all the workers share
+    # Under PYTHONDONTWRITEBYTECODE each process that the tests start would compile these anew.
+    for folder in (TESTS.parent / "runner", TESTS / "support"):
+        compileall.compile_dir(folder, quiet=2)
 
 
 QUICK = (
@@ -59,11 +67,21 @@ def pytest_collection_modifyitems(items):
             item.add_marker("quick")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' million objects live on, and searching them for cycles takes long
+
+
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture
+def cold_starts(monkeypatch):
+    """Has ranks and joblib's workers start as they do for a user. Otherwise they are forked, which is quicker."""
+    monkeypatch.setenv("RUNNER_TEST_COLD_STARTS", "1")
 
 
 @pytest.fixture

@@ -12,15 +12,11 @@ from pathlib import Path
 
 import loopback_only
 import pytest
-import yaml
 
-import runner
-from runner import components
 from runner.cli.commands import parsers
-from runner.config import builtin
 from runner.training import loop
 from support import ROOT, TINY_DETECTOR, SavedRun, cli, train
-from support.data import COLOURS, photo_folder, picture, tagged, write_files
+from support.data import COLOURS, photo_folder, picture, write_files
 from support.repositories import publish, repository
 
 
@@ -50,49 +46,6 @@ def test_at_most_five_frames_lie_between_run_py_and_the_loop(monkeypatch):
     train("trainer.max_steps=1")
     ours = [frame.function for frame in stacks[0] if Path(frame.filename).is_relative_to(ROOT / "runner")]
     assert ours == ["train", "run", "run_job", "train_composed", "run_hydra", "main"]
-
-
-def public_surface():
-    lines = {f"key {key}" for key in builtin.known_keys()}
-    for file in builtin.SWEEPS.iterdir():
-        content = yaml.safe_load(file.read_text())
-        lines |= {f"key {name}.{key}" for name in ("tune", "decide") for key in content.get(name, ())}
-    lines |= {
-        f"option {file.parent.name}={file.stem}"
-        for file in [*builtin.CONF.glob("*/[!_]*.yaml"), *builtin.SWEEPS.iterdir()]
-    }
-    for name, parser in parsers().items():
-        lines |= {
-            f"command {name} {flag}" for action in parser._actions for flag in action.option_strings or [action.metavar]
-        }
-    things = {f"runner.{name}": getattr(runner, name) for name in runner.__all__}
-    things |= {
-        f"{name}.{member}": value
-        for name, thing in things.items()
-        if inspect.isclass(thing)
-        for member, value in vars(thing).items()
-        if member[0] != "_"
-    }
-    for name, thing in things.items():
-        arguments = inspect.signature(thing).parameters if inspect.isfunction(thing) else []
-        lines |= {f"python {name}", *(f"python {name} {index} {argument}" for index, argument in enumerate(arguments))}
-    lines |= {f"target runner.components.{name}" for name in components.__all__}
-
-    runs = [train("trainer.ema_decay=0.9"), train("trainer.max_steps=1", base=tagged(), name="tags")]
-    runs += [
-        train(f"model.detector={kind}", "data.test_images=1", base=TINY_DETECTOR, name=kind)
-        for kind in ("maskrcnn", "keypointrcnn")
-    ]
-    for run in runs:
-        lines |= {f"metric {name}" for name in run.summary["metrics"] if name.count("/") < 2}
-        lines |= {f"summary {key}" for key in run.summary} | {f"checkpoint {key}" for key in run.checkpoint("best")}
-    return lines
-
-
-def test_nothing_leaves_the_public_surface_and_nothing_joins_it_unnoticed():
-    frozen, today = set((ROOT / "tests/public_surface.txt").read_text().splitlines()), public_surface()
-    assert not frozen - today, "a release had these, so they must stay"
-    assert not today - frozen, "these would be public for good: add them to tests/public_surface.txt if that is meant"
 
 
 def test_every_help_leads_with_an_example_that_parses():

@@ -1,10 +1,14 @@
 """Ways to run the program and to read what it left."""
 
 import contextlib
+import functools
+import hashlib
 import io
 import json
 import multiprocessing
 import os
+import pickle
+import shutil
 import sys
 import tempfile
 import time
@@ -13,9 +17,14 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
+from filelock import FileLock
 
 from runner.cli.main import main
+from support.forking import ForkedPython, fork_the_launchers_children
+
+fork_the_launchers_children()
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = (
@@ -76,6 +85,57 @@ def refused(*arguments):
 def train(*overrides, name="run", base=TINY, code=0):
     result = cli(*base, *overrides, f"name={name}", code=code)
     return SavedRun(Path("outputs", str(name)).absolute(), result.text)
+
+
+def once(make):
+    """Decorates a function that fills the working folder, so that it runs once a session for each set of arguments.
+
+    Each call copies the files into the test's folder and returns what `make` returned. An absolute path in either, such
+    as a run's `data.root`, still leads to the original, which no test may change.
+    """
+
+    @functools.wraps(make)
+    def copy(*arguments, **options):
+        key = repr((make.__module__, make.__qualname__, arguments, options))
+        home = Path(os.environ["RUNNER_TEST_SESSION"], hashlib.sha256(key.encode()).hexdigest()[:16])
+        files, result = home / "files", home / "result"
+        with FileLock(f"{home}.lock"):
+            if not result.exists():
+                shutil.rmtree(home, ignore_errors=True)  # what a failed attempt left
+                files.mkdir(parents=True)
+                with pytest.MonkeyPatch.context() as patch:
+                    patch.chdir(files)
+                    patch.setenv("XDG_CACHE_HOME", str(home / "cache"))
+                    result.write_bytes(pickle.dumps(make(*arguments, **options)))
+        shutil.copytree(files, ".", symlinks=True, dirs_exist_ok=True)
+        return pickle.loads(result.read_bytes())
+
+    return copy
+
+
+def trained(*overrides, name="run", base=TINY):
+    """Returns a copy of the run that `train` would make. It is trained once a session, and can read no test's files."""
+    return SavedRun(Path("outputs", str(name)).absolute(), _train_once((*base, *overrides), name))
+
+
+@once
+def _train_once(arguments, name):
+    return train(base=arguments, name=name).text
+
+
+def python(*arguments, code=0, timeout=120):
+    """Runs `python *arguments` in a process of its own that has the libraries imported already."""
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
+        process = ForkedPython([sys.executable, *arguments], stdout=out, stderr=err)
+        try:
+            process.wait(timeout)
+        finally:
+            process.kill()
+        out.seek(0)
+        err.seek(0)
+        result = Result(process.returncode, out.read(), err.read())
+    assert result.code == code, result.text
+    return result
 
 
 @dataclass
@@ -146,9 +206,7 @@ class Process:
 
     def __init__(self, *arguments, before=None):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(
-            ["support", "runner.components", "runner.jobs.session", "runner.cli.train", "timm", "wandb"]
-        )
+        context.set_forkserver_preload(["support.warm"])
         self._log = Path(f"process-{uuid.uuid4().hex}.log").absolute()
         self._log.touch()
         self._process = context.Process(
