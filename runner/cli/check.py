@@ -1,4 +1,4 @@
-"""`check`."""
+"""The `check` command."""
 
 import argparse
 from typing import Any
@@ -33,11 +33,13 @@ def check(args: argparse.Namespace) -> tuple[int, Any]:
     if report.get("drawn"):
         say(f"Drew {len(report['drawn'])} sheet(s) in {shell_path(args.draw)}")
     _show(report)
-    return 2 * any(problem["level"] == "error" for problem in report["problems"]), report
+    errors = sum(problem["level"] == "error" for problem in report["problems"])
+    say(f"{errors} error(s) must be mended first." if errors else f"Ready to train {count} job(s).")
+    return 2 if errors else 0, report
 
 
 def _jobs(args: argparse.Namespace) -> tuple[dict[str, Config], list[str], int]:
-    """One job's config for each arm, the config's warnings, and the number of jobs."""
+    """Returns one job's config for each arm, the config's warnings, and the number of jobs."""
     composer = Composer([args.config_dir] if args.config_dir else [])
     config, is_sweep = compose(args, composer)
     if not is_sweep:
@@ -55,21 +57,18 @@ def _show(report: dict[str, Any]) -> None:
     used = report.get("used", {})
     if report["splits"]:
         names = [name for name in ("train", "val", "test") if name in report["splits"] or name in used]
-        held = [report["splits"].get(name, {}) for name in names]
-        rows = [
-            (n, c.get("images"), c.get("annotations"), used.get(n, {}).get("images"))
-            for n, c in zip(names, held, strict=True)
-        ]
+        rows: list[tuple[Any, ...]] = []
+        for name in names:
+            held = report["splits"].get(name, {})
+            rows.append((name, held.get("images"), held.get("annotations"), used.get(name, {}).get("images")))
         show_table(["split", "images in the files", "annotations", "images used"], rows)
-    if counted := {name: split["per_class"] for name, split in used.items() if "per_class" in split}:
-        show_table(
-            ["class", *counted], [(name, *(counts[name] for counts in counted.values())) for name in report["classes"]]
-        )
+    for table, first in used.get("train", {}).items():
+        if isinstance(first, dict):
+            rows = [(row, *(split[table][row] for split in used.values())) for row in first]
+            show_table([table.removeprefix("per_"), *used], rows)
     if "step" in report:
         groups, step = report["param_groups"], report["step"]
         show_table(["group", "tensors", "values", "lr", "weight decay"], [list(group.values()) for group in groups])
         say(f"The first of {step['of']:,} steps took {step['seconds']:.2f} s, with loss {step['loss']:.4f}.")
     for problem in report["problems"]:
         say(f"{problem['level'].capitalize()}: {problem['message']}")
-    errors = sum(problem["level"] == "error" for problem in report["problems"])
-    say(f"{errors} error(s) must be mended first." if errors else f"Ready to train {report['jobs']} job(s).")

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from runner.data.eval_files import EvalFile
 from runner.errors import RunError, UserError
 from runner.inference import export as exporting
 from runner.inference import predict as predicting
@@ -25,7 +26,7 @@ _SHOWN_ROWS, _ROWS_AT_ONCE = 100, 1000
 
 def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     if args.out:
-        require_writable(args.out / "report.html", "--out")
+        require_writable(args.out / EvalFile.PAGE, "--out")
     trained = open_trained(
         args.run, args.checkpoint, args.overrides, args.trust, [args.config_dir] if args.config_dir else []
     )
@@ -68,7 +69,7 @@ def _folder_in_run(trained: Trained, split: str) -> Path | None:
     try:
         if not folder.resolve().is_relative_to(home.resolve()):
             raise UserError(f"The report cannot be written at {folder}: it is a link that leads out of the run.")
-        require_writable(folder / "report.html", "The report")
+        require_writable(folder / EvalFile.PAGE, "The report")
     except UserError as error:
         log.warning(f"{error} --out DIR chooses another place.")
         return None

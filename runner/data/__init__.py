@@ -1,1 +1,1 @@
-"""Splits of images and labels: holding out, checking, decoding and augmenting them."""
+"""Splits of images, whatever their kind of label: holding out, checking, decoding and augmenting them."""

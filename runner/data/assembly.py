@@ -1,4 +1,4 @@
-"""From what a reader found to the splits that a run uses."""
+"""Turns what a reader found into the splits that a run uses."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.checks import damaged_images, identical_images, shared_groups, thin_classes
+from runner.data.checks import damaged_images, leaks
 from runner.data.copies import merged_keys, originals_of
 from runner.data.folds import with_fold_held_out
 from runner.data.splits import Source, Split, numbered
@@ -51,28 +51,27 @@ class Data:
     def content_keys(self) -> dict[str, np.ndarray]:
         return {name: keys for name, split in self.splits.items() if (keys := split.content_keys()) is not None}
 
+    def content_digests(self) -> dict[str, str]:
+        return {name: found for name, split in self.splits.items() if (found := split.content_digest())}
+
     def description(self) -> dict[str, Any]:
-        images = {name: len(split) for name, split in self.splits.items()}
-        return {
+        """Returns what a run and its checkpoints record about their data."""
+        described = {
             "fingerprint": self.fingerprints,
             "unsplit": self.unsplit,
-            "images": images,
+            "images": {name: len(split) for name, split in self.splits.items()},
             "classes": len(self.classes),
             "skipped_images": self.skipped,
-        } | (
-            {"folds": self.folds, "pool": self.pool, "classes_not_in_fold": self._classes_not_in_fold()}
-            if self.folds
-            else {}
-        )
-
-    def _classes_not_in_fold(self) -> int:
-        train, val = self.splits["train"], self.splits["val"]
-        return int(((train.class_counts() > 0) & (val.class_counts() == 0)).sum()) if train.label_kind else 0
+        }
+        if self.folds:
+            absent = (self.splits["train"].class_counts() > 0) & (self.splits["val"].class_counts() == 0)
+            described |= {"folds": self.folds, "pool": self.pool, "classes_not_in_fold": int(absent.sum())}
+        return described
 
     def as_fingerprinted(self, recorded: dict[str, Any]) -> "Data":
         """Returns the data with numbers for its classes' names, if that is how the `recorded` description knew it."""
         then = recorded.get("fingerprint")
-        if self.splits["train"].label_kind != "objects" or then in (None, self.fingerprints):
+        if then in (None, self.fingerprints):
             return self
         classes = numbered(recorded.get("classes", 0))
         try:
@@ -88,13 +87,10 @@ class Data:
 
     def raise_errors(self) -> None:
         errors = [problem.message for problem in self.problems if problem.level == "error"]
+        if (hidden := len(errors) - _SHOWN_ERRORS) > 0:
+            errors[_SHOWN_ERRORS:] = [f"... and {hidden} more. `check` lists them all."]
         if errors:
-            more = (
-                [f"... and {len(errors) - _SHOWN_ERRORS} more. `check` lists them all."]
-                if len(errors) > _SHOWN_ERRORS
-                else []
-            )
-            raise UserError("\n".join(errors[:_SHOWN_ERRORS] + more))
+            raise UserError("\n".join(errors))
 
 
 def assemble(
@@ -115,58 +111,71 @@ def assemble(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
     pool = None
-    if options.folds and "train" in splits and only != "test":
-        pool = splits["train"]
-        if "val" in splits:
-            pool = pool.joined(splits["val"].with_classes(pool.classes, "val"))
-        splits["train"], splits["val"] = with_fold_held_out(
-            pool, options.folds, options.fold or 0, _keys(pool, options, problems)
-        )
-        share = f"{len(splits['val']):,} of the {len(pool):,} images"
-        problems.append(Problem("info", f"Fold {options.fold or 0} of {options.folds} validates, with {share}."))
-    elif "val" not in splits and "train" in splits and only != "test":
-        splits["train"], splits["val"] = _with_validation(splits["train"], options, problems)
-        problems.append(
-            Problem(
-                "info",
-                f"The data has no validation split, so {len(splits['val'])} training images are held out as one.",
-            )
-        )
+    if "train" in splits and only != "test":
+        if options.folds:
+            pool = splits["train"]
+            if "val" in splits:
+                pool = pool.joined(splits["val"].with_classes(pool.classes, "val"))
+            splits["train"], splits["val"] = _with_fold(pool, options.folds, options, problems)
+        elif "val" not in splits:
+            splits["train"], splits["val"] = _with_validation(splits["train"], options, problems)
     if only is not None and only not in splits:
         raise UserError(f"The data has no {only} split, only {' and '.join(splits)}.")
     classes = classes or splits["train"].classes
     names = [name for name in ("train", "val", "test") if name in splits and only in (None, name)]
-    splits = {name: splits[name].with_classes(classes, name) for name in names}
+    matched = {name: splits[name].with_classes(classes, name) for name in names}
+    splits = {name: _readable(split, name, options, thorough, problems) for name, split in matched.items()}
+    skipped = sum(map(len, matched.values())) - sum(map(len, splits.values()))
 
-    skipped, skip_unreadable = 0, options.skip_unreadable
-    for name, split in splits.items():
-        if split.store:
-            split.store.white = options.pixel_max
-        # Skipping decodes everything first, so that the data's length never changes in mid-run.
-        damaged = damaged_images(split.store, thorough or skip_unreadable, split.stated_size) if split.store else {}
-        if skip_unreadable and damaged:
-            splits[name] = split.take(np.setdiff1d(np.arange(len(split)), list(damaged)))
-            skipped += len(damaged)
-            problems.append(Problem("warning", f"{len(damaged)} unreadable image(s) of {name} are skipped."))
-        hint = "" if skip_unreadable else " Mend it, or set data.skip_unreadable=true."
-        problems += [
-            Problem("warning" if skip_unreadable else "error", f"{reason}{hint}") for reason in damaged.values()
-        ]
-    problems += (
-        thin_classes(splits, "val" in source.splits and not options.folds)
-        + identical_images(splits)
-        + shared_groups(splits)
-    )
+    if empty := [name for name in names if not len(splits[name])]:
+        problems += [Problem("error", f"The {name} split has no samples.") for name in empty]
+    else:
+        has_own_validation = "val" in source.splits and not options.folds
+        problems += splits[names[0]].label_problems(splits, has_own_validation)
+    problems += leaks(splits)
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
-    return Data(
-        classes, splits, problems, skipped, unsplit, options.folds, None if pool is None else pool.fingerprint()
-    )
+    return Data(classes, splits, problems, skipped, unsplit, options.folds, pool.fingerprint() if pool else None)
 
 
-def _keys(split: Split, options: Splitting, problems: list[Problem]) -> np.ndarray | None:
-    """Returns a number for each image, which those share that must stay on one side of a split."""
+def _readable(split: Split, name: str, options: Splitting, thorough: bool, problems: list[Problem]) -> Split:
+    """Reports the split's damaged images. With `skip_unreadable`, it returns the split without them."""
+    if not split.store:
+        return split
+    split.store.white = options.pixel_max
+    # Skipping decodes everything first, so that the data's length never changes in mid-run.
+    damaged = damaged_images(split.store, thorough or options.skip_unreadable, split.stated_size)
+    if damaged and options.skip_unreadable:
+        problems.append(Problem("warning", f"{len(damaged)} unreadable image(s) of {name} are skipped."))
+        problems += [Problem("warning", reason) for reason in damaged.values()]
+        return split.take(np.setdiff1d(np.arange(len(split)), list(damaged)))
+    problems += [Problem("error", f"{why} Mend it, or set data.skip_unreadable=true.") for why in damaged.values()]
+    return split
+
+
+def _with_fold(pool: Split, folds: int, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
+    fold = options.fold or 0
+    train, val = with_fold_held_out(pool, folds, fold, _copy_keys(pool, options, problems))
+    message = f"Fold {fold} of {folds} validates, with {len(val):,} of the {len(pool):,} images."
+    problems.append(Problem("info", message))
+    return train, val
+
+
+def _with_validation(whole: Split, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
+    if whole.groups is None:
+        by_content = options.split_by != "path" and whole.store is not None
+        train, val = hold_out(whole, options.val_fraction, _copy_keys(whole, options, problems) if by_content else None)
+    else:
+        folds = max(2, min(round(1 / options.val_fraction), len(np.unique(whole.groups))))
+        train, val = with_fold_held_out(whole, folds, 0, _copy_keys(whole, options, problems))
+    message = f"The data has no validation split, so {len(val)} training images are held out as one."
+    problems.append(Problem("info", message))
+    return train, val
+
+
+def _copy_keys(split: Split, options: Splitting, problems: list[Problem]) -> np.ndarray | None:
+    """Returns a number for each image. Images with the same number must stay on one side of a split."""
     keys = split.content_keys()
     if options.group_copies and keys is not None and split.store and (originals := originals_of(split.store.names)):
         keys = merged_keys(keys, originals)
@@ -176,11 +185,3 @@ def _keys(split: Split, options: Splitting, problems: list[Problem]) -> np.ndarr
         )
         problems.append(Problem("info", message))
     return keys
-
-
-def _with_validation(train: Split, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
-    if train.groups is None:
-        by_content = options.split_by != "path" and train.store is not None
-        return hold_out(train, options.val_fraction, _keys(train, options, problems) if by_content else None)
-    folds = max(2, min(round(1 / options.val_fraction), len(np.unique(train.groups))))
-    return with_fold_held_out(train, folds, 0, _keys(train, options, problems))

@@ -4,11 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torchvision import tv_tensors
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as TF
 
-from runner.data.preprocessing import View
+from runner.data.datasets import View
 from runner.errors import UserError
 
 POLICIES = {"randaugment": v2.RandAugment, "trivialaugment": v2.TrivialAugmentWide, "augmix": v2.AugMix}
@@ -19,42 +18,22 @@ def policy_steps(view: View) -> list[Callable[..., Any]]:
 
 
 def transformed(view: View, image: torch.Tensor) -> torch.Tensor:
-    """After `view.transforms`, as uint8 with the channels that it had."""
+    """Returns the image after the user's transforms, as uint8 with the channels that it had."""
     result = image
     for transform in view.transforms:
-        result = _call(transform, result)
-    return _as_pixels(result, len(image))
+        result = call_transform(transform, result)
+    return as_pixels(result, len(image))
 
 
-def transformed_objects(view: View, image: torch.Tensor, target: dict[str, Any]) -> tuple[torch.Tensor, dict[str, Any]]:
-    """Boxes and masks follow the image. Keypoints could not swap sides in a mirror, so with them nothing may move."""
-    boxes = target["boxes"]
-    moving = {
-        "boxes": tv_tensors.BoundingBoxes(boxes, format="XYXY", canvas_size=tuple(image.shape[1:])),
-        "labels": target["labels"],
-    }
-    moving |= {"masks": tv_tensors.Mask(target["masks"])} if "masks" in target else {}
-    result = tv_tensors.Image(image)
-    for transform in view.transforms:
-        if type(transform).__module__ == "torchvision.transforms.transforms":
-            raise UserError(
-                f"data.transforms: only the {type(transform).__name__} of torchvision.transforms.v2 moves boxes."
-            )
-        result, moving = _call(transform, result, moving)
-    moved = {name: value.as_subclass(torch.Tensor) for name, value in moving.items()}
-    if "keypoints" in target and (result.shape != image.shape or not torch.equal(moved["boxes"], boxes)):
-        raise UserError("data.transforms cannot move keypoints. Keep to those that change colours, or blur.")
-    return _as_pixels(result, len(image)), target | moved
-
-
-def _call(transform: Callable[..., Any], *inputs: Any) -> Any:
+def call_transform(transform: Callable[..., Any], *inputs: Any) -> Any:
     try:
         return transform(*inputs)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"data.transforms: {type(transform).__name__} fails on these images: {error}") from error
 
 
-def _as_pixels(result: Any, channels: int) -> torch.Tensor:
+def as_pixels(result: Any, channels: int) -> torch.Tensor:
+    """Returns what the user's transforms gave as a uint8 image with that many channels."""
     if isinstance(result, tuple | list | dict):
         raise UserError(f"data.transforms must give one image for each, not a {type(result).__name__}.")
     image = TF.to_image(result).as_subclass(torch.Tensor)

@@ -1,4 +1,4 @@
-"""Finds what would make a score wrong or stop a run late: damaged files, leaks between splits, empty classes."""
+"""Finds what would make a score wrong or stop a run late: damaged files, and leaks between splits."""
 
 import itertools
 from collections.abc import Callable
@@ -18,7 +18,7 @@ QUICK_CHECK_FILES = 20_000
 def damaged_images(
     store: Store, thorough: bool, stated_size: Callable[[int], tuple[int, int] | None] = lambda index: None
 ) -> dict[int, str]:
-    """The reason for each image that cannot be used, by index."""
+    """Returns the reason for each image that cannot be used, by its index."""
 
     def examine(index: int) -> str | None:
         file, stated = store.file(index), stated_size(index)
@@ -32,74 +32,31 @@ def damaged_images(
     return {index: reason for index, reason in zip(indices, in_threads(examine, indices), strict=True) if reason}
 
 
-def identical_images(splits: dict[str, Split]) -> list[Problem]:
-    """Images whose bytes are in two splits, which inflates the score of the later one."""
-    keys = {
-        name: found for name, split in splits.items() if len(splits) > 1 and (found := split.content_keys()) is not None
-    }
-    problems = []
-    for first, second in itertools.combinations(keys, 2):
-        shared, here, there = np.intersect1d(keys[first], keys[second], return_indices=True)
-        if len(shared):
-            earliest = np.argsort(here)[:3]
-            pairs = [f"{splits[first].name(here[i])} = {splits[second].name(there[i])}" for i in earliest]
-            message = f"{len(shared)} identical image(s) in both {first} and {second} inflate the {second} score"
-            problems.append(Problem("warning", f"{message}: {some(pairs + [''] * (len(shared) - 3), 3)}."))
-    return problems
-
-
-def shared_groups(splits: dict[str, Split]) -> list[Problem]:
-    problems = []
-    for (first, one), (second, other) in itertools.combinations(splits.items(), 2):
-        if (
-            one.groups is not None
-            and other.groups is not None
-            and len(shared := np.intersect1d(one.groups, other.groups))
-        ):
-            message = (
-                f"{len(shared)} group(s) have images in both {first} and {second}, which inflates the {second} score"
-            )
-            problems.append(Problem("warning", f"{message}: {some(shared.tolist())}."))
-    return problems
-
-
-def thin_classes(splits: dict[str, Split], has_own_validation: bool) -> list[Problem]:
-    problems = [
-        Problem("error", f"The {name} split has no samples.") for name, split in splits.items() if not len(split)
-    ]
-    if problems or any(split.label_kind is None for split in splits.values()):
-        return problems  # counting a user's dataset could mean loading all of it
-    counts = {name: split.class_counts() for name, split in splits.items()}
-    problems = [
-        Problem("error", f"The {name} split has no usable annotations.") for name in counts if not counts[name].any()
-    ]
-    if problems or "train" not in splits:
-        return problems
-    classes = np.array(splits["train"].classes, dtype=object)
-    if len(classes) < 2 and splits["train"].label_kind == "class":
-        return [
-            Problem(
-                "error",
-                f"Classification needs two classes or more, but the data has only {classes[0]!r}. Check data.root.",
-            )
-        ]
-    if has_own_validation and "val" in counts and not ((counts["train"] > 0) & (counts["val"] > 0)).any():
-        message = (
-            f"No class of the val split ({some(list(classes[counts['val'] > 0]))}) has a sample in training "
-            f"({some(list(classes[counts['train'] > 0]))}), so nothing that is scored can be learned. Name the classes "
-            "alike in both splits."
-        )
-        return [Problem("error", message)]
-    for name in [name for name in splits if name != "train"]:
-        if len(absent := classes[(counts["train"] > 0) & (counts[name] == 0)]):
-            problems.append(
-                Problem(
-                    "warning",
-                    f"The {name} split has no sample of {some(list(absent))}, so its score leaves them out.",
+def leaks(splits: dict[str, Split]) -> list[Problem]:
+    """Returns a warning for each two splits that share images or groups, which inflates the later one's score."""
+    pairs = list(itertools.combinations(splits, 2))
+    keys = {name: split.content_keys() for name, split in splits.items()} if pairs else {}
+    messages = []
+    for first, second in pairs:
+        one, other, its_keys, other_keys = splits[first], splits[second], keys[first], keys[second]
+        if its_keys is not None and other_keys is not None:
+            shared, here, there = np.intersect1d(its_keys, other_keys, return_indices=True)
+            if len(shared):
+                examples = [f"{one.name(here[i])} = {other.name(there[i])}" for i in np.argsort(here)[:3]]
+                messages.append(
+                    f"{len(shared)} identical image(s) in both {first} and {second} inflate the {second} score: "
+                    f"{some_of(examples, len(shared))}."
                 )
-            )
-        if len(unseen := classes[(counts["train"] == 0) & (counts[name] > 0)]):
-            problems.append(
-                Problem("warning", f"The {name} split has {some(list(unseen))}, of which training has no sample.")
-            )
-    return problems
+        if one.groups is not None and other.groups is not None:
+            shared = np.intersect1d(one.groups, other.groups)
+            if len(shared):
+                messages.append(
+                    f"{len(shared)} group(s) have images in both {first} and {second}, which inflates the {second} "
+                    f"score: {some(shared.tolist())}."
+                )
+    return [Problem("warning", message) for message in messages]
+
+
+def some_of(examples: list[str], count: int) -> str:
+    """Returns the examples, and says how many more of the `count` there are."""
+    return some(examples + [""] * (count - len(examples)), len(examples))

@@ -1,6 +1,7 @@
 """The user's own map-style datasets, used as they come."""
 
 import operator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -9,7 +10,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import IterableDataset, Subset
 
-from runner.data.preprocessing import Preprocessing, Sizes, View
+from runner.data.datasets import View
+from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Source, Split, digest
 from runner.errors import UserError, some
 from runner.seeds import seed_globals
@@ -20,9 +22,8 @@ def custom_data(train: Any, val: Any, test: Any = None) -> Source:
     for name, dataset in [("train", train), ("val", val), ("test", test)]:
         if dataset is None:
             continue
-        if isinstance(dataset, IterableDataset) or not (
-            hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        ):
+        is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not is_indexed:
             raise UserError(f"data.{name} must be a map-style dataset, with __len__ and __getitem__.")
         classes = getattr(dataset, "classes", getattr(train, "classes", None))
         if classes is None:
@@ -56,7 +57,7 @@ class CustomSplit(Split):
         return replace(self, samples=Subset(self.samples, indices.tolist()))
 
     def with_classes(self, classes: list[str], name: str) -> Self:
-        if self.classes != classes:  # the items are the user's own, so their labels cannot be renumbered
+        if self.classes != classes:  # The items are the user's own, so their labels cannot be renumbered.
             raise UserError(
                 f"data.{name}.classes ({some(self.classes, 10)}) must equal the training set's "
                 f"({some(classes, 10)}), in the same order, or its labels would mean other classes."
@@ -74,11 +75,18 @@ class CustomSplit(Split):
         ]
         return digest(len(self), self.classes, parts)
 
+    def content_digest(self) -> str | None:
+        with suppress(TypeError, ValueError, RuntimeError):  # The attribute can hold anything.
+            targets = np.asarray(getattr(self.samples, "targets", None))
+            if targets.dtype.kind in "iub":
+                return digest(targets.astype(np.int64))
+        return None
+
     def preprocessing(self, sizes: Sizes) -> Preprocessing:
         item = self._item(0)
         leaves = tree_leaves(item.get("image", item) if isinstance(item, dict) else item)
         shape = next((leaf.shape for leaf in leaves if getattr(leaf, "ndim", 0) == 3), (None, None, None))
-        return Preprocessing("none", shape[0], shape[1], width=shape[2])
+        return Preprocessing(None, shape[0], shape[1], width=shape[2])
 
     def dataset(self, view: View) -> Any:
         return self.samples

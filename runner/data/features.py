@@ -12,9 +12,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from runner.data.preprocessing import InMemory
+from runner.data.datasets import InMemory, to_device
 from runner.data.splits import Split
-from runner.data.tensors import sent
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ class Features(InMemory):
         return len(self.labels)
 
     def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = sent(indices, self.labels.device)
+        rows = to_device(indices, self.labels.device)
         return self.features.index_select(0, rows), self.labels.index_select(0, rows)
 
 
@@ -53,7 +52,7 @@ class FeatureCache:
                 self._database.executescript(_SCHEMA)
 
     def read(self, images: Sequence[bytes], features: np.ndarray) -> np.ndarray:
-        """Fills the rows that it has, and marks them."""
+        """Fills the rows of `features` that the cache has, and returns a mask of them."""
         found = np.zeros(len(images), dtype=bool)
         if self._database:
             with self._harmlessly(), self._database as database:
@@ -73,14 +72,10 @@ class FeatureCache:
                     "REPLACE INTO features VALUES (?, ?, ?, ?)",
                     ((key, time.time(), zlib.crc32(value), value) for key, value in rows),
                 )
-                while (
-                    self._size(database) > self._limit
-                    and database.execute(
-                        "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY used LIMIT ?)",
-                        [len(images)],
-                    ).rowcount
-                ):
-                    pass
+                evict = "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY used LIMIT ?)"
+                while self._size(database) > self._limit:
+                    if not database.execute(evict, [len(images)]).rowcount:
+                        break
 
     def close(self) -> None:
         if self._database:

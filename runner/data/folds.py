@@ -15,10 +15,10 @@ def with_fold_held_out(split: Split, folds: int, fold: int, keys: np.ndarray | N
 
 
 def fold_numbers(split: Split, folds: int, keys: np.ndarray | None) -> np.ndarray:
-    """They follow from the images' `keys`, not from their order. Saved runs rely on that never changing."""
+    """Returns each image's fold, which follows from its key and not its place. Saved runs rely on this staying so."""
     classes = np.unique(strata(split.labels()), return_inverse=True)[1]
     keys = np.arange(len(split), dtype=np.uint64) if keys is None else keys
-    _, first, units = np.unique(keys, return_index=True, return_inverse=True)  # numbered in the order of their hashes
+    _, first, units = np.unique(keys, return_index=True, return_inverse=True)  # They are numbered in hash order.
     if split.groups is not None:
         units = connected(units, np.unique(split.groups, return_inverse=True)[1])
     if units.max() + 1 < folds:
@@ -28,13 +28,13 @@ def fold_numbers(split: Split, folds: int, keys: np.ndarray | None) -> np.ndarra
         dealt = np.empty(len(first), dtype=np.int64)
         dealt[np.argsort(classes[first], kind="stable")] = np.arange(len(first)) % folds
         return dealt[units]
-    from scipy import sparse  # slow to import
+    from scipy import sparse  # It is slow to import.
 
     return _by_groups(sparse.coo_array((np.ones(len(split)), (units, classes))).tocsr(), folds)[units]
 
 
 def connected(copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Two groups that share an image count as one."""
+    """Returns a group number for each image, where two groups that share an image count as one."""
     from scipy import sparse
     from scipy.sparse.csgraph import connected_components
 
@@ -47,14 +47,17 @@ def connected(copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
 
 
 def _by_groups(counts: Any, folds: int) -> np.ndarray:
-    """From each group's count of each class. The largest go first, each to the fold that has least of its classes."""
+    """Returns each group's fold, given its count of each class.
+
+    The largest groups go first, each to the fold that has least of its classes.
+    """
     sizes, totals = counts.sum(axis=1), counts.sum(axis=0)
     held, filled = np.zeros((folds, counts.shape[1])), np.zeros(folds)
     dealt = np.empty(len(sizes), dtype=np.int64)
     for group in np.argsort(-sizes, kind="stable"):
         row = slice(*counts.indptr[group : group + 2])
-        own, shares = counts.indices[row], counts.data[row] / totals[counts.indices[row]]
-        fold = dealt[group] = np.lexsort((filled, (held[:, own] * shares).sum(axis=1).round(12)))[0]
-        held[fold, own] += shares
+        own, fractions = counts.indices[row], counts.data[row] / totals[counts.indices[row]]
+        fold = dealt[group] = np.lexsort((filled, (held[:, own] * fractions).sum(axis=1).round(12)))[0]
+        held[fold, own] += fractions
         filled[fold] += sizes[group]
     return dealt

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 
 from runner.data.assembly import Data
-from runner.errors import some
+from runner.data.checks import some_of
 
 log = logging.getLogger(__name__)
 
-_UNKNOWN = 0  # in a list of content keys: the weights have also seen images that it does not hold
+_UNKNOWN = 0  # In a list of content keys, this means that the weights have also seen images that it lacks.
 
 
 @dataclass(frozen=True)
 class PastTraining:
     origin: object
-    description: dict[str, Any]  # of the data, from a checkpoint
-    images: bytes | None  # their content keys; None if the run did not list them, or for a lone checkpoint
-    same_place: bool  # that data lay where today's does
-    is_whole: bool  # its training set is all that the weights have seen
+    description: dict[str, Any]  # what a checkpoint says about its data
+    images: bytes | None  # the content keys of its training images, if its run is at hand and lists them
+    same_place: bool  # That data lay where today's does.
+    is_whole: bool  # Its training set is all that the weights have seen.
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -32,10 +32,10 @@ class PastTraining:
             if name == "train" or data.fingerprints[name] == self.description["fingerprint"].get(name):
                 continue
             if len(seen := np.flatnonzero(np.isin(keys, self.keys))):
-                names = [data.splits[name].name(index) for index in seen[:3]] + [""] * (len(seen) - 3)
+                names = [data.splits[name].name(index) for index in seen[:3]]
                 log.warning(
                     f"{len(seen):,} of the {len(keys):,} {name} images were training images of {self.origin}, so the "
-                    f"{name} score is too high: {some(names, 3)}."
+                    f"{name} score is too high: {some_of(names, len(seen))}."
                 )
             elif _UNKNOWN in self.keys and (self.images is not None or self._may_be_the_same(data)):
                 log.warning(
@@ -51,9 +51,9 @@ class PastTraining:
 
 
 def trained_images(data: Data, past: PastTraining | None) -> bytes:
-    """The content keys of all that the weights will have been trained on."""
-    earlier = np.empty(0, dtype=np.uint64)
+    """Returns the content keys of all that the weights will have been trained on."""
+    inherited = np.empty(0, dtype=np.uint64)
     same = past and past.description["fingerprint"]["train"] == data.fingerprints["train"]
-    if past and (past.images or not (same and past.is_whole)):  # otherwise today's training set is the missing list
-        earlier = past.keys
-    return np.union1d(earlier, data.content_keys.get("train", earlier)).astype(">u8").tobytes()
+    if past and (past.images or not (same and past.is_whole)):  # Otherwise today's training set is the missing list.
+        inherited = past.keys
+    return np.union1d(inherited, data.content_keys.get("train", inherited)).astype(">u8").tobytes()

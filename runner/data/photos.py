@@ -1,8 +1,9 @@
-"""Classification data that is read from image files, one sample at a time."""
+"""Image files that have one target each, and that become squares for the model."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -10,30 +11,35 @@ from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as TF
 
+from runner.config.tree import Settings
+from runner.data.advice import long_images
 from runner.data.augmentation import policy_steps, transformed
 from runner.data.cache import ImageCache, interleaved
+from runner.data.datasets import Normaliser, Prepared, View
 from runner.data.images import read_image
-from runner.data.preprocessing import LONGEST_STRIP, Normaliser, Prepared, Preprocessing, Sizes, View
-from runner.data.splits import Split, class_mapping, digest
+from runner.data.preprocessing import LONGEST_STRIP, Preprocessing, Sizes
+from runner.data.splits import Split, digest
 from runner.data.stores import Store, joined_stores
+from runner.errors import Problem
 
-_CACHED_ASPECT = 1.8  # a cache slot has room for a shrunk image of up to this shape
+_CACHED_ASPECT = 1.8  # A cache slot has room for a shrunk image of up to this aspect ratio.
 
 
 @dataclass
-class PhotoSplit(Split):
-    label_kind = "class"
+class ImageFileSplit(Split):
+    """`targets` has a class index or a row of values for each image. A subclass says what they mean."""
 
     store: Store = field()
     targets: np.ndarray
     classes: list[str]
     groups: np.ndarray | None = None
 
+    @classmethod
+    def unlabelled(cls, store: Store, classes: list[str]) -> Self:
+        return cls(store, np.zeros(len(store), dtype=np.int64), classes)
+
     def __len__(self) -> int:
         return len(self.targets)
-
-    def labels(self) -> np.ndarray:
-        return self.targets
 
     def take(self, indices: np.ndarray) -> Self:
         groups = None if self.groups is None else self.groups[indices]
@@ -44,13 +50,6 @@ class PhotoSplit(Split):
         targets = np.concatenate([self.targets, other.targets])
         return replace(self, store=joined_stores(self.store, other.store), targets=targets, groups=groups)
 
-    def with_classes(self, classes: list[str], name: str) -> Self:
-        return replace(
-            self,
-            targets=class_mapping(self.classes, self.targets, classes, name)[self.targets],
-            classes=classes,
-        )
-
     def fingerprint(self) -> str:
         return digest(self.store.digest(), self.targets, self.classes)
 
@@ -58,7 +57,7 @@ class PhotoSplit(Split):
         side = sizes.image_size or 224
         crop = sizes.eval_size or side
         plain = Preprocessing(
-            "classification",
+            self.label_kind,
             sizes.channels,
             side,
             eval_size=crop,
@@ -70,9 +69,13 @@ class PhotoSplit(Split):
     def dataset(self, view: View) -> "Photos":
         return Photos(self, view)
 
+    def advice(self, splits: Mapping[str, Split], sizes: Sizes, settings: Settings) -> list[Problem]:
+        cropped = [] if sizes.resize in ("squash", "pad") else long_images(self.store)
+        return super().advice(splits, sizes, settings) + cropped
+
 
 class Photos(Prepared):
-    def __init__(self, split: PhotoSplit, view: View) -> None:
+    def __init__(self, split: ImageFileSplit, view: View) -> None:
         prep = view.preprocessing
         assert prep.size and prep.channels and prep.eval_size and prep.eval_resize
         self.classes = split.classes
@@ -108,7 +111,7 @@ class Photos(Prepared):
         return image, torch.tensor(label) if label.ndim else int(label)
 
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        """As default_collate, but the channels stay last in memory."""
+        """Does what default_collate does, but keeps the channels last in memory."""
         images, labels = default_collate([(image.permute(1, 2, 0), label) for image, label in samples])
         return images.permute(0, 3, 1, 2), labels
 
@@ -122,7 +125,7 @@ class Photos(Prepared):
         return image.flip(2) if self._flip and torch.rand(()).item() < 0.5 else image
 
     def _own_transforms(self, image: torch.Tensor) -> torch.Tensor:
-        """With data.augment=none they get the whole image, so that they can crop it themselves."""
+        """With data.augment=none the user's transforms get the whole image, so that they can crop it themselves."""
         image = transformed(self._view, image)
         return image if image.shape[1:] == (self._crop, self._crop) else self._fitted(image)
 
@@ -150,10 +153,22 @@ class Photos(Prepared):
         return TF.center_crop(TF.resize(image, [self._resize], self._interpolation), [self._crop, self._crop])
 
     def _squared(self, image: torch.Tensor, side: int) -> torch.Tensor:
-        """The whole image: squashed, or in the middle of the colour that is normalised to zero."""
+        """Returns the whole image, either squashed or padded with the colour that is normalised to zero."""
         if self._view.preprocessing.resize == "squash":
             return TF.resize(image, [side, side], self._interpolation)
         height, width = (max(1, round(length * side / max(image.shape[1:]))) for length in image.shape[1:])
         left, top = (side - width) // 2, (side - height) // 2
         image = TF.resize(image, [height, width], self._interpolation)
         return TF.pad(image, [left, top, side - width - left, side - height - top], self._fill)
+
+
+if TYPE_CHECKING:  # TRANSITION
+    from runner.tasks.classification.split import ClassSplit as PhotoSplit  # noqa: F401
+
+
+def __getattr__(name: str) -> Any:  # TRANSITION
+    if name != "PhotoSplit":
+        raise AttributeError(name)
+    from runner.tasks.classification.split import ClassSplit
+
+    return ClassSplit

@@ -1,41 +1,68 @@
 """How pixels become a model's input. A checkpoint carries this, so evaluation repeats it exactly."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import InitVar, dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
-import torch
-from torch.utils.data import default_collate
+from runner.data.datasets import InMemory, Prepared, View  # noqa: F401  # TRANSITION
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
-LONGEST_STRIP = 20  # times its width. Enlarging all of a thinner one could take gigabytes, so its middle is taken
-_FEW_VALUES = 2**18
+# Enlarging all of a very thin image could take gigabytes, so only its middle is taken, up to this many times its width.
+LONGEST_STRIP = 20
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    kind: str  # classification, detection, or none for a user's dataset
-    channels: int | None
-    size: int | None  # classification: the side of a training image; detection: the shorter side
-    width: int | None = None  # of a user's images, which need not be square
+    """An image either becomes a square, which needs `eval_size`, or keeps its shape, which needs `max_size`."""
+
+    label_kind: str | None = None  # that of the training data, which is None for a user's dataset
+    channels: int | None = None
+    size: int | None = None  # the side of a square training image, or else the shorter side
+    width: int | None = None  # the width of a user's images, which need not be square
     eval_size: int | None = None  # the side of the centre crop
     eval_resize: int | None = None  # the shorter side before that crop
-    max_size: int | None = None  # detection: the limit of the longer side
+    max_size: int | None = None  # the limit of the longer side
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
     resize: str = "crop"  # how an image becomes square: crop, squash or pad
+    model_normalises: bool = False  # The model takes values from 0 to 1, and applies the mean and std itself.
+    if TYPE_CHECKING:  # TRANSITION
+        kind: str | None = None
+    else:
+        kind: InitVar[str | None] = None
 
-    def normalised_like(self, other: Any) -> "Preprocessing":
-        """With the mean, std and interpolation of `other`, averaged over colours for grey images."""
+    def __post_init__(self, kind: str | None = None) -> None:  # noqa: RUF033  # TRANSITION
+        if kind and self.label_kind is None:
+            object.__setattr__(self, "label_kind", {"classification": "class", "detection": "objects"}.get(kind))
+            object.__setattr__(self, "model_normalises", kind == "detection")
+        name = "detection" if self.keeps_shape else "classification" if self.is_known else "none"
+        object.__setattr__(self, "kind", name)
+
+    @property
+    def is_known(self) -> bool:
+        """Is false for a user's dataset, which prepares its own images."""
+        return self.label_kind is not None
+
+    @property
+    def keeps_shape(self) -> bool:
+        return self.max_size is not None
+
+    def before_model(self) -> Self:
+        """Returns only what is done to an image before the model gets it."""
+        return replace(self, mean=(0, 0, 0), std=(1, 1, 1), interpolation="bilinear") if self.model_normalises else self
+
+    def normalises_like(self, other: Self) -> bool:
+        """Returns whether both normalise in the same place, so that one can take the other's mean and std."""
+        return (self.is_known, self.model_normalises) == (other.is_known, other.model_normalises)
+
+    def normalised_like(self, other: Any) -> Self:
+        """Returns a copy with the mean, std and interpolation of `other`, averaged over colours for grey images."""
 
         def fit(values: tuple[float, ...]) -> tuple[float, ...]:
-            return (
-                tuple(values) if len(values) == self.channels else (sum(values) / len(values),) * (self.channels or 1)
-            )
+            if len(values) == self.channels:
+                return tuple(values)
+            return (sum(values) / len(values),) * (self.channels or 1)
 
         return replace(self, mean=fit(other.mean), std=fit(other.std), interpolation=other.interpolation)
 
@@ -50,73 +77,3 @@ class Sizes:
     max_size: int | None = None
     channels: int = 3
     resize: str = "crop"
-
-
-@dataclass(frozen=True)
-class View:
-    """How to present a split: for evaluation, unless `training` says otherwise."""
-
-    preprocessing: Preprocessing
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
-    channels_last: bool = False
-    training: bool = False
-    augment: str = "none"
-    flip: bool = False
-    crop_padding: int = 0
-    min_crop_area: float = 1.0
-    shrink: float | None = None
-    scale_range: tuple[float, float] = (1.0, 1.0)
-    transforms: Sequence[Callable[..., Any]] = ()
-    cache_mb: float = 0
-
-
-class Prepared:
-    """A dataset of the runner's own, whose items stay uint8 until their batch is on the training device."""
-
-    def collate(self, samples: list[Any]) -> Any:
-        """Used unless the task has its own."""
-        return default_collate(samples)
-
-    def finish(self, batch: Any) -> Any:
-        return batch
-
-
-class InMemory(ABC):
-    """A dataset that lies on the training device, and makes whole batches there."""
-
-    @abstractmethod
-    def batch(self, indices: np.ndarray, draws: torch.Tensor | None = None) -> Any:
-        """`draws` holds uniform numbers for augmentation, a row for each sample."""
-
-    def batches(self, indices: np.ndarray, draws: torch.Tensor, size: int) -> Iterator[Any]:
-        """What `batch` gives for each `size` of them."""
-        return (self.batch(indices[at : at + size], draws[at : at + size]) for at in range(0, len(indices), size))
-
-
-class Normaliser:
-    """Turns a batch of 0 to 255 pixels into the model's floats, on the training device."""
-
-    def __init__(self, view: View) -> None:
-        self._view = view
-        self._format = torch.channels_last if view.channels_last else torch.contiguous_format
-        self._terms: list[torch.Tensor] | None = None
-
-    def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        if self._terms is None or self._terms[0].shape[1:] != images.shape[1:]:
-            prep = self._view.preprocessing
-            mean, std = (torch.tensor(values).view(1, -1, 1, 1) for values in (prep.mean, prep.std))
-            # As large as an image: a CPU cannot vectorise a broadcast over three interleaved channels.
-            self._terms = [
-                term.expand(1, *images.shape[1:]).contiguous(memory_format=self._format).to(images.device)
-                for term in (1 / (255 * std), -mean / std)
-            ]
-        if images.device.type == "cpu" and images.dtype == torch.uint8 and images.numel() < _FEW_VALUES:
-            # The same bits in a fraction of the time: torch would wake its threads three times.
-            result = torch.empty(images.shape, dtype=torch.float32, memory_format=self._format)
-            values = np.multiply(images.numpy(), self._terms[0].numpy(), out=result.numpy())
-            values += self._terms[1].numpy()
-            return result
-        return images.to(torch.float32, memory_format=self._format, copy=True).mul_(self._terms[0]).add_(self._terms[1])
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_terms": None}  # GPU tensors stay out of loader workers

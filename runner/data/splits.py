@@ -1,49 +1,71 @@
-"""What every reader gives: splits of labelled samples, and what it noticed while reading them."""
+"""What every reader gives: splits of labelled samples, and what it noticed while reading them.
+
+Each package in tasks/ subclasses `Split` for its kind of label, and all other code asks the split.
+"""
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 
-from runner.coco.annotations import Annotations
+from runner.config.tree import Settings
+from runner.data.advice import dark_images
+from runner.data.datasets import View
 from runner.data.images import read_image
-from runner.data.preprocessing import Preprocessing, Sizes, View
+from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.stores import DiskStore, Store
 from runner.errors import Problem, UserError, nearest, some
 
 
 class Split(ABC):
-    classes: list[str]
-    label_kind: ClassVar[str | None] = None  # class, tags or objects; None if only the user's task knows
-    store: Store | None = None  # None if its images are not encoded files
-    groups: np.ndarray | None = None  # equal for samples that must stay together, such as a patient's
+    label_kind: ClassVar[str | None] = None  # This is None if only the user's task knows what the labels are.
+    batches_are_alike: ClassVar[bool] = True  # Training and evaluation batches have the same form.
+    may_hold_out_only_example: ClassVar[bool] = False  # A class's only image may validate, if no other can.
+
+    classes: list[str]  # The model has an output for each.
+    store: Store | None = None  # This is None if the images are not encoded files.
+    groups: np.ndarray | None = None  # Samples with equal values, such as a patient's, must stay together.
+
+    # The samples
+
+    @classmethod
+    def unlabelled(cls, store: Store, classes: list[str]) -> "Split":
+        """Returns readable images without labels, as a model that was trained on this kind of split takes them."""
+        raise NotImplementedError
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def labels(self) -> Any:
-        """Each sample's class index, or for tags and objects the list of its class indices."""
-
-    @abstractmethod
     def take(self, indices: np.ndarray) -> Self: ...
 
-    @abstractmethod
-    def with_classes(self, classes: list[str], name: str) -> Self:
-        """The split with its labels matched to `classes` by name. `name` is for the error message."""
+    def joined(self, other: Self) -> Self:
+        """Returns this split's samples followed by the other's, which has the same classes."""
+        raise UserError("This data's training and validation splits cannot be dealt into folds. Unset data.folds.")
 
     @abstractmethod
     def fingerprint(self) -> str:
-        """Changes with the samples and labels, and not with where they are stored."""
+        """Returns a digest that changes with the samples and labels, and not with where they are stored."""
+
+    def content_digest(self) -> str | None:
+        """Returns a digest of what the fingerprint only samples, if there is any such thing."""
+        return None if self.store is None else digest(self.store.content_keys())
+
+    # The images
+
+    @property
+    def is_custom(self) -> bool:
+        """Is true for a user's dataset, whose items the runner does not understand."""
+        return self.label_kind is None
 
     @abstractmethod
     def preprocessing(self, sizes: Sizes) -> Preprocessing:
-        """How to prepare this kind of image, given the data's size settings."""
+        """Returns how to prepare these images, given the data's size settings."""
 
     @abstractmethod
     def dataset(self, view: View) -> Any: ...
@@ -52,28 +74,34 @@ class Split(ABC):
         return f"#{index}" if self.store is None else self.store.names[index]
 
     def picture(self, index: int, at_least: int | None = None) -> torch.Tensor | None:
-        """The upright uint8 image, perhaps shrunk to no less than that shorter side. None if it is not at hand."""
+        """Returns the upright uint8 image, if it is at hand. It may be shrunk to a shorter side of `at_least`."""
         return None if self.store is None else read_image(self.store.file(index), 3, at_least, self.store.white)
 
     def content_keys(self) -> np.ndarray | None:
-        """A number for each image that its copies share, or None if the images are not at hand."""
+        """Returns a number for each image that its copies share, or None if the images are not at hand."""
         return None if self.store is None else self.store.content_keys()
 
     def content_hashes(self) -> list[bytes] | None:
-        """Of all of each image's bytes, where `content_keys` reads only pieces."""
+        """Returns a hash of all of each image's bytes, of which `content_keys` reads only pieces."""
         return None if self.store is None else self.store.content_hashes()
 
-    def joined(self, other: Self) -> Self:
-        """This split's samples and then the other's, which has the same classes."""
-        raise UserError("This data's training and validation splits cannot be dealt into folds. Unset data.folds.")
-
     def stated_size(self, index: int) -> tuple[int, int] | None:
-        """The width and height that the labels were drawn on."""
+        """Returns the width and height that the labels were drawn on, if they say."""
         return None
 
     def aspect_ratios(self) -> np.ndarray | None:
-        """Each image's width over its height, if the model sees them in their own shapes."""
+        """Returns each image's width over its height, if the model sees the images in their own shapes."""
         return None
+
+    # The labels
+
+    @abstractmethod
+    def labels(self) -> Any:
+        """Returns each sample's class index, or its list of them. Splitting and the samplers stratify by these."""
+
+    @abstractmethod
+    def with_classes(self, classes: list[str], name: str) -> Self:
+        """Returns the split with its labels matched to `classes` by name. Its own `name` is for the error message."""
 
     def class_counts(self) -> np.ndarray:
         return np.bincount(self.labels(), minlength=len(self.classes))
@@ -82,28 +110,41 @@ class Split(ABC):
         return len(self)
 
     def details(self) -> dict[str, Any]:
-        """Whatever else a prediction needs to be written in the data's own terms."""
+        """Returns what a checkpoint needs, besides the classes, to write predictions in the data's own terms."""
         return {}
 
+    def require_details(self, recorded: Mapping[str, Any]) -> None:  # noqa: B027
+        """Raises UserError if a model whose training data had the `recorded` details cannot be scored on this."""
 
-class LabelledObjects(Protocol):
-    """What a task may ask of a split whose kind of label is `objects`."""
+    def implied_settings(self) -> Settings:
+        """Returns the values, by dotted key, that this training split gives to settings that were left open."""
+        return {}
 
-    annotations: Annotations
-    sigmas: Sequence[float] | None
+    # What training and `check` say about the data
 
-    def name(self, index: int) -> str: ...
+    def summary(self) -> dict[str, dict[str, float]]:
+        """Returns named tables about the labels, which `check` shows with a column for each split."""
+        return {}
 
-    def pixels(self, index: int) -> torch.Tensor: ...
+    @classmethod
+    def label_problems(cls, splits: Mapping[str, "Split"], has_own_validation: bool) -> list[Problem]:
+        """Returns what is wrong with the labels of these splits, none of which is empty."""
+        return []
 
-    def class_counts(self) -> np.ndarray: ...
+    def advice(self, splits: Mapping[str, "Split"], sizes: Sizes, settings: Settings) -> list[Problem]:
+        """Returns a warning for each setting that serves this training split badly."""
+        return dark_images(self.store)
+
+    def suggestions(self, settings: Settings) -> list[Problem]:
+        """Returns further advice, which only `check` gives."""
+        return []
 
 
 @dataclass
 class Source:
     splits: dict[str, Split]
     problems: list[Problem] = field(default_factory=list)
-    counts: dict[str, dict[str, int]] = field(default_factory=dict)  # of the files, before any repair
+    counts: dict[str, dict[str, int]] = field(default_factory=dict)  # what the files hold, before any repair
     format: str | None = None  # the option of `data` that read it
     label_files: list[str | Path] = field(default_factory=list)  # every file that was read, but for the images
 
@@ -122,8 +163,8 @@ class Source:
 
 
 def sorted_classes(labels: Iterable[str]) -> list[str]:
-    """Each name once, with numbers in the order of their values."""
-    return sorted(set(labels), key=lambda name: (len(name) * name.isdecimal(), name))
+    """Returns each name once, with numbers in the order of their values."""
+    return sorted(set(labels), key=lambda name: (len(name) if name.isdecimal() else 0, name))
 
 
 def numbered(count: int) -> list[str]:
@@ -132,7 +173,7 @@ def numbered(count: int) -> list[str]:
 
 
 def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], name: str) -> np.ndarray:
-    """For each of `own`, its index in `classes`. Refuses a class that is in use and not there."""
+    """Returns the index in `classes` of each of `own`, or -1. It refuses a class that is `used` and not there."""
     index = {label: position for position, label in enumerate(classes)}
     unknown = [own[label] for label in np.unique(used) if own[label] not in index]
     if unknown:

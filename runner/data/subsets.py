@@ -11,7 +11,7 @@ from runner.seeds import derive, numpy_stream
 
 
 def strata(labels: Any) -> np.ndarray:
-    """One class for each sample. An image with several counts for its rarest, and one with none for -1."""
+    """Returns one class for each sample. An image with several counts for its rarest, and one with none for -1."""
     if isinstance(labels, np.ndarray) or not len(labels) or np.ndim(labels[0]) == 0:
         return np.asarray(labels, dtype=np.int64)
     frequency = image_counts(labels)
@@ -19,23 +19,24 @@ def strata(labels: Any) -> np.ndarray:
 
 
 def image_counts(labels: Any) -> np.ndarray:
-    """In how many samples each class appears."""
+    """Returns the number of samples in which each class appears."""
     return np.bincount(np.array([c for own in labels for c in set(np.atleast_1d(own).tolist())], dtype=np.int64))
 
 
 def hold_out(split: Split, fraction: float, keys: np.ndarray | None = None) -> tuple[Split, Split]:
-    """A fixed, stratified validation set. Each image is ranked by a hash, so adding a file moves few of the others.
+    """Returns the rest of the split, and a fixed, stratified validation set.
 
-    A hash of its content, from `keys`, survives any renaming, and keeps copies of an image on one side.
+    Each image is ranked by a hash, so adding a file moves few of the others. A hash of its content, from `keys`,
+    survives any renaming, and keeps copies of an image on one side.
     """
-    groups, held = strata(split.labels()), np.zeros(len(split), dtype=bool)
+    classes, held = strata(split.labels()), np.zeros(len(split), dtype=bool)
     if keys is not None:
         distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
-        held = _lowest_ranked(groups[first], distinct, fraction, split.label_kind)[copies]
-    if not held.any():  # also where each class is one image over and over, of which the checks then warn
+        held = _lowest_ranked(classes[first], distinct, fraction, split.may_hold_out_only_example)[copies]
+    if not held.any():  # This also happens where each class repeats one image, of which the checks then warn.
         names = (unicodedata.normalize("NFC", split.name(index)) for index in range(len(split)))
         ranks = np.fromiter((derive("hold out", name) for name in names), np.int64, len(split))
-        held = _lowest_ranked(groups, ranks, fraction, split.label_kind)
+        held = _lowest_ranked(classes, ranks, fraction, split.may_hold_out_only_example)
     if not held.any():
         raise UserError(
             f"With {len(split)} image(s) and no class of two or more, none can be held out for validation. "
@@ -44,19 +45,19 @@ def hold_out(split: Split, fraction: float, keys: np.ndarray | None = None) -> t
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
 
 
-def _lowest_ranked(groups: np.ndarray, rank: np.ndarray, fraction: float, label_kind: str | None) -> np.ndarray:
-    """Marks that share of each group: at least one of its members, and never all."""
-    order = np.lexsort((rank, groups))
-    _, starts, sizes = np.unique(groups[order], return_index=True, return_counts=True)
+def _lowest_ranked(classes: np.ndarray, rank: np.ndarray, fraction: float, at_least_one: bool) -> np.ndarray:
+    """Marks that fraction of each class: at least one of its members, and never all."""
+    order = np.lexsort((rank, classes))
+    _, starts, sizes = np.unique(classes[order], return_index=True, return_counts=True)
     counts = np.minimum(np.maximum(1, np.rint(fraction * sizes)), sizes - 1)
-    held = np.zeros(len(groups), dtype=bool)
-    held[order] = np.arange(len(groups)) < np.repeat(starts + counts, sizes)
-    if not held.any() and len(groups) > 1 and label_kind == "objects":
-        held[np.argmin(rank)] = True  # each image has a rarest class of its own, but they share others
+    held = np.zeros(len(classes), dtype=bool)
+    held[order] = np.arange(len(classes)) < np.repeat(starts + counts, sizes)
+    if not held.any() and len(classes) > 1 and at_least_one:
+        held[np.argmin(rank)] = True
     return held
 
 
 def fixed_subset(split: Split, size: float) -> Split:
-    """`size` is a count if it is an int, and otherwise a fraction."""
+    """Returns the same samples in every run. `size` is a count if it is an int, and otherwise a fraction."""
     count = size if isinstance(size, int) else max(1, round(size * len(split)))
     return split.take(np.sort(numpy_stream("evaluation subset").permutation(len(split))[:count]))

@@ -1,45 +1,5 @@
-"""Image files with any number of labels each."""
+from typing import Any  # TRANSITION
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from runner.tasks.multilabel import split
 
-import numpy as np
-
-from runner.data.photos import PhotoSplit
-from runner.data.splits import class_mapping
-from runner.data.stores import Store
-
-
-@dataclass
-class TagSplit(PhotoSplit):
-    """`targets` is a bool for each image and class."""
-
-    label_kind = "tags"
-
-    @classmethod
-    def of(
-        cls, store: Store, tags: Sequence[Iterable[str]], classes: list[str], groups: np.ndarray | None = None
-    ) -> Self:
-        places, targets = (
-            {name: place for place, name in enumerate(classes)},
-            np.zeros((len(tags), len(classes)), dtype=bool),
-        )
-        for row, own in zip(targets, tags, strict=True):
-            row[[places[name] for name in own]] = True
-        return cls(store, targets, classes, groups)
-
-    def labels(self) -> list[list[int]]:  # type: ignore[override]
-        return [np.flatnonzero(row).tolist() for row in self.targets]
-
-    def class_counts(self) -> np.ndarray:
-        return self.targets.sum(axis=0)
-
-    def annotation_count(self) -> int:
-        return int(self.targets.sum())
-
-    def with_classes(self, classes: list[str], name: str) -> Self:
-        places = class_mapping(self.classes, np.flatnonzero(self.class_counts()), classes, name)
-        targets = np.zeros((len(self), len(classes)), dtype=bool)
-        targets[:, places[places >= 0]] = self.targets[:, places >= 0]
-        return replace(self, targets=targets, classes=classes)
+TagSplit: Any = split.TagSplit

@@ -16,6 +16,7 @@ from runner.errors import UserError
 from runner.inference.load import Trained
 from runner.metrics import Metrics
 from runner.storage.checkpoints import home_of
+from runner.tasks.kinds import require_fit
 from runner.training.display import progress_bar
 from runner.training.evaluation import plain_scores, predictions_of
 
@@ -66,7 +67,7 @@ def calibrated(trained: Trained) -> Trained:
 
 
 def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> Evaluation:
-    setup.require_fit(trained.task, split)
+    require_fit(trained.task, split)
     predictions = []
     preprocessing = _preprocessing(trained, split)
     setup.require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
@@ -115,18 +116,15 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
             "comparable with the recorded one."
         )
     setup.past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
-    if data.splits[split_name].details().get("keypoints") != trained.checkpoint["class_details"].get("keypoints"):
-        raise UserError(
-            f"This data's keypoints are not the model's: {trained.checkpoint['class_details'].get('keypoints')}."
-        )
+    data.splits[split_name].require_details(trained.checkpoint["class_details"])
     return data.splits[split_name], is_other
 
 
 def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
     recorded = trained.preprocessing
-    if not trained.resized and (recorded.kind != "none" or split.store is None):
+    if not trained.resized and (recorded.is_known or split.store is None):
         return recorded
-    if recorded.kind == "none":
+    if not recorded.is_known:
         raise UserError(
             "This run was trained on a dataset of your own, so the runner does not know how to prepare image files "
             "for it."

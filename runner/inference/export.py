@@ -5,7 +5,7 @@ import logging
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,6 @@ import torch
 
 from runner import extras
 from runner.data.splits import Split
-from runner.data.unlabelled import unlabelled_split
 from runner.errors import RunError, UserError
 from runner.inference.evaluate import calibrated, load_split
 from runner.inference.inputs import store_of
@@ -22,8 +21,9 @@ from runner.inference.load import Trained
 from runner.inference.onnx_file import finished, joined, network
 from runner.inference.onnx_steps import preparing
 from runner.storage.outputs import require_writable
-from runner.tasks.builtin import require_shipped
-from runner.tasks.exported import Exported
+from runner.tasks.builtin import require_builtin
+from runner.tasks.exported import Exported, preprocessing_metadata
+from runner.tasks.kinds import unlabelled_split
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def require_exportable(out: Path) -> None:
 def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> dict[str, Any]:
     """`trained` is opened with AS_EXPORTED. Returns what the check measured."""
     prep = trained.preprocessing
-    if prep.kind == "none" and not raw:
+    if not (prep.is_known or raw):
         raise UserError(
             "This run has a dataset of your own, so the runner does not know how its images are prepared. --raw "
             "exports the bare network."
@@ -66,14 +66,14 @@ def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> d
     outputs.check([out])
     split, _ = load_split(trained, "val")
     trained = calibrated(trained)
-    context, detects = trained.context(min_score=None), prep.kind == "detection"
-    exported = require_shipped(trained.task, "Exporting").for_export(trained.model, context, raw)
+    context = trained.context(min_score=None)
+    exported = require_builtin(trained.task, "Exporting").for_export(trained.model, context, raw)
     exported.module.eval().requires_grad_(False)
-    samples = list(_samples(trained, split, raw))
+    samples = list(_samples(trained, split))
     log.info(f"Exporting, and checking the file on {sum(one.is_real for one in samples)} validation images.")
-    model = network(exported, samples[0].pixels, samples[0].image, detects, raw and not detects)
+    model = network(exported, samples[0].pixels, samples[0].image, prep.keeps_shape, raw and not prep.keeps_shape)
     steps = None if raw else preparing(prep)
-    metadata = {"classes": trained.classes, "preprocessing": _described(trained), **exported.metadata}
+    metadata = {"classes": trained.classes, "preprocessing": preprocessing_metadata(prep), **exported.metadata}
     content = finished(joined(steps, model) if steps else model, {k: json.dumps(v) for k, v in metadata.items()})
     measured = _check(
         trained, exported, context, samples, _session(content), steps and _session(steps.SerializeToString())
@@ -82,16 +82,9 @@ def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> d
     return {"file": str(out), "bytes": len(content), "outputs": list(exported.outputs)} | measured
 
 
-def _described(trained: Trained) -> dict[str, Any]:
-    prep = trained.preprocessing
-    if prep.kind != "detection":
-        return asdict(prep)
-    return asdict(replace(prep, mean=(0, 0, 0), std=(1, 1, 1), interpolation="bilinear"))  # it normalises by itself
-
-
-def _samples(trained: Trained, split: Split, raw: bool) -> Iterator[_Sample]:
+def _samples(trained: Trained, split: Split) -> Iterator[_Sample]:
     chosen = np.unique(np.linspace(0, len(split) - 1, _IMAGES).astype(int))
-    if trained.preprocessing.kind == "none":
+    if not trained.preprocessing.is_known:
         with trained.running(split.take(chosen), trained.preprocessing) as batches:
             for batch in batches.shard():
                 if not isinstance(batch, list | tuple) or not isinstance(batch[0], torch.Tensor):
@@ -105,8 +98,6 @@ def _samples(trained: Trained, split: Split, raw: bool) -> Iterator[_Sample]:
     made = unlabelled_split(store_of(images), trained.preprocessing, trained.classes)
     with trained.running(made, trained.preprocessing) as batches:
         for index, (image, batch) in enumerate(zip(images, batches.shard(), strict=True)):
-            if raw and made.label_kind == "objects":  # its boxes stay in the prepared image
-                batch[1][0]["size"] = tuple(batch[0][0].shape[:0:-1])
             yield _Sample(image.permute(1, 2, 0).contiguous(), batch, index < real)
 
 
@@ -139,8 +130,7 @@ def _check(
     steps: _Session | None,
 ) -> dict[str, Any]:
     """The steps and the network must each equal ours. Together they may differ, where rounding tips a near tie."""
-    task, prep = trained.task, trained.preprocessing
-    level = 1 / 255 if prep.kind == "detection" else 1 / (255 * min(prep.std))
+    task, level = trained.task, 1 / (255 * min(trained.preprocessing.before_model().std))
     counts, differing, ours, theirs = np.zeros(2, dtype=int), 0, [], []
     for sample in samples:
         pixels = torch.from_numpy(steps(sample.image)["pixels"]) if steps else sample.pixels
@@ -153,13 +143,12 @@ def _check(
             expected = exported.module(*(pixels, sample.image)[: 1 + exported.takes_image])
             theirs.append(middle - start)
             ours.append(time.perf_counter() - middle)
-            (record,) = task.prediction_records(task.predict(trained.model, sample.batch), context)
+            (record,) = task.prediction_records(task.predict(trained.model, exported.comparable(sample.batch)), context)
         expected = expected if isinstance(expected, tuple) else (expected,)
         differing += not all(map(_is_close, outputs.values(), expected))
         if sample.is_real and record:
             counts += exported.agreement(record, outputs)
-    # Two boxes with all but equal scores can swap, or tip which one is suppressed.
-    if differing > (1 + len(samples) // 20) * (prep.kind == "detection"):
+    if differing > (1 + len(samples) // 20 if exported.has_ties else 0):
         raise RunError(
             f"No file was written: on {differing} of {len(samples)} images it did not give the model's outputs. A "
             "model whose Python code branches on its input, or draws random numbers, cannot be exported."

@@ -31,7 +31,7 @@ from runner.setup.sources import read_among
 from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint
 from runner.storage.directory import RunDirectory
 from runner.storage.outputs import Outputs
-from runner.tasks.builtin import BuiltinTask
+from runner.tasks.builtin import BuiltinTask, adapt_model
 from runner.tasks.task import Task
 from runner.training import hardware
 from runner.training.hardware import Placement
@@ -109,7 +109,7 @@ class Trained:
             closing(setup.build_workers(self.config, self.place, len(split))) as workers,
         ):
             batches = setup.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
-            if cached and isinstance(self.model, Probe) and split.label_kind and setup.takes_features(self.task):
+            if cached and isinstance(self.model, Probe) and not split.is_custom and setup.takes_features(self.task):
                 definition = self.checkpoint.get("definition")
                 maker = setup.FeatureMaker(
                     self.config, self.model, preprocessing, definition, self.task, self.place, workers
@@ -161,6 +161,7 @@ def open_trained(
     model = setup.trained_model(config, checkpoint, file)
     setup.place_model(config, model, device)
     task = setup.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
+    adapt_model(task, model)
     resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
     resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
     return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized, trust)

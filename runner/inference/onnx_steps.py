@@ -20,7 +20,7 @@ _WANTED = {
     "crop": "exact = Mul(size, side)  shrunk = Div(exact, shorter)  wanted = Floor(shrunk)",
     "squash": "wanted = Mul(side, ones)",
     "pad": "exact = Mul(size, side)  shrunk = Div(exact, longer)  near = Round(shrunk)  wanted = Max(near, ones)",
-    "detection": """by_shorter = Div(side, shorter)  by_longer = Div(limit, longer)  scale = Min(by_shorter, by_longer)
+    "keep": """by_shorter = Div(side, shorter)  by_longer = Div(limit, longer)  scale = Min(by_shorter, by_longer)
         shrunk = Mul(size, scale)  near = Round(shrunk)  wanted = Max(near, ones)""",
 }
 # From `resized`, each gives `fitted`.
@@ -36,9 +36,8 @@ _FITTED = {
 def preparing(prep: Preprocessing) -> Any:
     import onnx
 
-    detects = prep.kind == "detection"
-    how, mode = ("detection", "bilinear") if detects else (prep.resize, prep.interpolation)
-    mean, std = ((0.0,), (1.0,)) if detects else (prep.mean, prep.std)  # a detector normalises by itself
+    prep = prep.before_model()
+    how, mode, mean, std = "keep" if prep.keeps_shape else prep.resize, prep.interpolation, prep.mean, prep.std
     grey = "weighed = Mul(planes, greys)  summed = ReduceSum(weighed, second)  coloured = Round(summed)"
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : {OPSET}]>
@@ -62,7 +61,7 @@ def preparing(prep: Preprocessing) -> Any:
     def by_channel(values: Any) -> np.ndarray:
         return np.asarray(values, np.float32).reshape(1, -1, 1, 1)
 
-    numbers = {"side": prep.size if detects else prep.eval_resize, "limit": prep.max_size, "crop": prep.eval_size}
+    numbers = {"side": prep.eval_resize or prep.size, "limit": prep.max_size, "crop": prep.eval_size}
     numbers |= {"two": 2, "strip": LONGEST_STRIP}
     constants = {name: np.array(value or 0, np.float64) for name, value in numbers.items()}
     constants |= {"ones": np.ones(2), "black": np.array(0, np.float32), "white": np.array(255, np.float32)}

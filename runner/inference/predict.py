@@ -15,13 +15,13 @@ from runner.data.checks import damaged_images
 from runner.data.images import UnreadableImage, read_image
 from runner.data.listing import DRAWN
 from runner.data.stores import ListStore
-from runner.data.unlabelled import unlabelled_split
 from runner.errors import RunError, UserError
 from runner.inference.load import Trained
 from runner.inference.writing import Prediction, file_of_results
 from runner.storage.outputs import require_writable
-from runner.tasks.builtin import require_shipped
-from runner.tasks.review import as_jpeg
+from runner.tasks.builtin import BuiltinTask, require_builtin
+from runner.tasks.drawing import as_jpeg
+from runner.tasks.kinds import unlabelled_split
 from runner.text import file_stem
 from runner.training.display import progress_bar
 from runner.training.evaluation import predictions_of
@@ -56,16 +56,17 @@ class Options:
 
 def predict(trained: Trained, store: ListStore, options: Options) -> Generator[Prediction, None, None]:
     """One result for each image, in order. That of an image which is skipped has only its `file` and `error`."""
-    if trained.preprocessing.kind == "none":
+    if not trained.preprocessing.is_known:
         raise UserError(
             "This run has a dataset of your own, so the runner does not know how to prepare files for it. In Python, "
             "runner.load(RUN, trust=True).model is the trained module."
         )
     if options.top_k:
         count = len(trained.classes) if options.top_k == "all" else int(options.top_k)
-        trained = replace(trained, task=require_shipped(trained.task, "--top-k").with_top(count))
-    if trained.task.label_kind == "tags" and trained.uncalibrated and options.min_score is None:
-        log.warning("These weights have not been validated, so they have no thresholds. A label is given from 0.5 on.")
+        trained = replace(trained, task=require_builtin(trained.task, "--top-k").with_top(count))
+    warning = isinstance(trained.task, BuiltinTask) and trained.task.uncalibrated_warning
+    if warning and trained.uncalibrated and options.min_score is None:
+        log.warning(warning)
     outputs = trained.outputs("predict", options.overwrite, store.names)
     pictures = list(_picture_names(store)) if options.draw else []
     outputs.check([options.out] if options.out else [])

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from runner.data.eval_files import EvalFile
 from runner.data.features import Features
 from runner.errors import UserError
 from runner.inference.evaluate import Evaluation
-from runner.inference.held_out import held_out_predictions
 from runner.metrics import Metrics, is_finite, natural_mode
 from runner.reports.charts import COLOURS, Chart, inline_svg
 from runner.reports.report import PAGES
@@ -24,8 +24,9 @@ from runner.storage.checkpoints import home_of
 from runner.storage.directory import RunDirectory
 from runner.storage.files import csv_bytes
 from runner.storage.outputs import Outputs
-from runner.tasks.builtin import BuiltinTask, review_by
-from runner.tasks.review import Plot, Review, as_jpeg
+from runner.tasks.builtin import BuiltinTask
+from runner.tasks.drawing import as_jpeg
+from runner.tasks.review import Plot, Review
 from runner.tasks.task import Task
 from runner.terminal import figure
 from runner.text import printable
@@ -39,27 +40,28 @@ _CLASSES, _POINTS, _TEXT = 200, 400, 160
 def report_names(task: Task) -> list[str]:
     """Returns the files that are known before the scoring. A task of the user's own may add others."""
     if isinstance(task, BuiltinTask):
-        return ["report.html", "predictions.csv", "per_class.csv", *task.report_names]
-    return ["report.html"]
+        return [EvalFile.PAGE, EvalFile.PREDICTIONS, EvalFile.PER_CLASS, *task.report_names]
+    return [EvalFile.PAGE]
 
 
 def write_report(evaluation: Evaluation, folder: Path, outputs: Outputs) -> list[Path]:
     e, task = evaluation, evaluation.trained.task
     files = dict(task.report_files(e.predictions, e.dataset, e.context))
     if e.per_class:
-        files["per_class.csv"] = csv_bytes(list(e.per_class[0]), e.per_class)
-    review = shown = review_by(task, e.predictions, e.dataset, e.context)
-    if review and e.name == "train" and isinstance(e.dataset, Features):
-        others = held_out_predictions(task, e.dataset.features, e.dataset.labels, len(e.trained.classes))
-        shown = review_by(task.calibrated({}), others, e.dataset, e.context)  # the run's thresholds fit only its head
+        files[EvalFile.PER_CLASS] = csv_bytes(list(e.per_class[0]), e.per_class)
+    review = shown = None
+    if isinstance(task, BuiltinTask):
+        review = shown = task.review_images(e.predictions, e.dataset, e.context)
+        if review and e.name == "train" and isinstance(e.dataset, Features):
+            shown = task.review_held_out(e.dataset, e.context) or review
     if review and shown:
         ranks = np.argsort(shown.worst(len(e.split), only_wrong=False)) + 1
 
         def row(index: int) -> dict[str, Any]:
             return {"file": e.split.name(index)} | review.row(index) | {"rank": int(ranks[index])}
 
-        files.setdefault("predictions.csv", csv_bytes(list(row(0)), map(row, range(len(e.split)))))
-    files.setdefault("report.html", _page(e, review, shown, files.get("confusion.png")).encode())
+        files.setdefault(EvalFile.PREDICTIONS, csv_bytes(list(row(0)), map(row, range(len(e.split)))))
+    files.setdefault(EvalFile.PAGE, _page(e, review, shown, files.get(EvalFile.CONFUSION)).encode())
     outputs.write({folder / name: content for name, content in files.items()})
     return [folder / name for name in sorted(files)]
 

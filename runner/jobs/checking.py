@@ -12,7 +12,6 @@ from typing import Any
 from runner import setup
 from runner.config import targets
 from runner.config.schema import Config
-from runner.data.advice import unequal_classes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
 from runner.jobs.contact_sheets import draw_sheets, sheets_in
@@ -80,7 +79,7 @@ class Checker:
             if data := self._data[key]:
                 if earlier:
                     setup.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
-                for problem in [*setup.advice_on(config, data), *unequal_classes(data, config.settings)]:
+                for problem in [*setup.advice_on(config, data), *data.splits["train"].suggestions(config.settings)]:
                     self.note(problem.level, problem.message)
                 self._try_step(config, data, earlier, self._folders.get(label))
 
@@ -94,12 +93,9 @@ class Checker:
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
-            self.report["used"] = {name: {"images": len(split)} for name, split in data.splits.items()}
-            for name, split in data.splits.items():
-                if split.label_kind:
-                    self.report["used"][name]["per_class"] = dict(
-                        zip(data.classes, split.class_counts().tolist(), strict=True)
-                    )
+            self.report["used"] = {
+                name: {"images": len(split)} | split.summary() for name, split in data.splits.items()
+            }
         return None if any(problem.level == "error" for problem in data.problems) else data
 
     def _try_step(self, config: Config, data: Data, earlier: InitialRun | None, draw: Path | None) -> None:

@@ -11,8 +11,8 @@ from runner.setup import Experiment
 from runner.storage.checkpoints import Checkpoints, read_checkpoint, selected_weights
 from runner.storage.directory import RunDirectory
 from runner.storage.mistakes import Mistake
-from runner.tasks.builtin import BuiltinTask, review_by
-from runner.tasks.review import as_jpeg
+from runner.tasks.builtin import BuiltinTask
+from runner.tasks.drawing import as_jpeg
 from runner.tasks.task import Task
 from runner.training.evaluation import evaluate
 from runner.training.jackknife import group_numbers, jackknife
@@ -76,7 +76,8 @@ class Scorer:
     def _mistakes(self, predictions: list[Any]) -> Iterator[Mistake]:
         data = self._experiment.data
         split, context = data.splits["val"], {"classes": data.classes, **data.splits["train"].details()}
-        review = review_by(self._state.task, predictions, self._dataset("val"), context)
+        task = self._state.task
+        review = isinstance(task, BuiltinTask) and task.review_images(predictions, self._dataset("val"), context)
         if not review:
             return
         for index in review.worst(_MISTAKES):

@@ -1,1 +1,4 @@
-"""What the loop needs to know about a kind of problem."""
+"""A package for each kind of label, with its task, split, dataset, advice, drawings and export.
+
+The modules beside the packages hold the interfaces, and what several kinds share.
+"""

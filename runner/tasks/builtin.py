@@ -1,42 +1,59 @@
 """What the built-in tasks can do beyond the public interface: review, draw and export."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import nn
 
+from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
+from runner.tasks.drawing import Tile
 from runner.tasks.exported import Exported
 from runner.tasks.review import Review
-from runner.tasks.task import Task
+from runner.tasks.task import Context, Task
 
 
 class BuiltinTask(Task):
     calibration: tuple[str, ...] = ()
     """The validation scores without which `calibrated` would have to choose on the split that it scores."""
 
+    uncalibrated_warning = ""
+    """What `predict` says if the checkpoint lacks those scores."""
+
     report_names: tuple[str, ...] = ()
     """The files that `report_files` gives, so that `eval` can refuse to replace one before it scores."""
 
+    sheet_grid = (4, 8)
+    """The rows and columns of a contact sheet."""
+
     @abstractmethod
-    def review_images(self, predictions: Sequence[Any], dataset: Any, context: Mapping[str, Any]) -> Review | None:
+    def review_images(self, predictions: Sequence[Any], dataset: Any, context: Context) -> Review | None:
         """Returns the review of the scored images, or None if a subclass's `predict` returns a form of its own."""
 
     @abstractmethod
-    def draw_batch(
-        self, images: Sequence[torch.Tensor], labels: Any, context: Mapping[str, Any]
-    ) -> list[tuple[Image, str]]:
-        """Returns a picture and a caption for each of a batch's uint8 images."""
+    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
+        """Returns a picture and a caption for each of a training batch's uint8 images."""
 
     @abstractmethod
-    def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported: ...
+    def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported: ...
+
+    def draw_samples(self, split: Any, indices: list[int], preprocessing: Preprocessing) -> list[Tile]:
+        """Returns a picture and a caption for each of these samples, whole and without augmentation."""
+        images = [split.picture(index, 256) for index in indices]
+        return self.draw_batch(images, torch.from_numpy(split.targets[indices]), split.classes)
+
+    def adapt_model(self, model: nn.Module) -> None:
+        """Applies those of the task's settings that live in the model."""
 
     def answers(self, predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
         """Returns the images' true and predicted classes, or None unless each image has exactly one of each."""
+        return None
+
+    def review_held_out(self, features: Any, context: Context) -> Review | None:
+        """Returns a review of a probe's training images, each judged by a head that was fitted without it."""
         return None
 
     def with_top(self, count: int) -> Task:
@@ -44,14 +61,15 @@ class BuiltinTask(Task):
         raise UserError("--top-k is for classifiers.")
 
 
-def review_by(task: Task, predictions: Sequence[Any], dataset: Any, context: Mapping[str, Any]) -> Review | None:
-    return task.review_images(predictions, dataset, context) if isinstance(task, BuiltinTask) else None
+def adapt_model(task: Task, model: nn.Module) -> None:
+    if isinstance(task, BuiltinTask):
+        task.adapt_model(model)
 
 
-def require_shipped(task: Task, purpose: str) -> BuiltinTask:
+def require_builtin(task: Task, purpose: str) -> BuiltinTask:
     if not isinstance(task, BuiltinTask):
         raise UserError(
-            f"{purpose} needs one of the shipped tasks or a subclass, which {type(task).__name__} is not. In Python, "
+            f"{purpose} needs one of the built-in tasks or a subclass, which {type(task).__name__} is not. In Python, "
             "runner.load(RUN, trust=True).model is a run's trained module."
         )
     return task

@@ -1,4 +1,4 @@
-"""The confusion matrix as a picture."""
+"""Draws a confusion matrix."""
 
 import io
 import warnings
@@ -11,7 +11,7 @@ _MOST_CLASSES = 40
 
 
 def confusion_picture(true: np.ndarray, predicted: np.ndarray, labels: list[str]) -> bytes:
-    """A PNG, from each case's two indices into `labels`. Of many classes, it shows those with the most mistakes."""
+    """Returns a PNG, given each case's two indices into `labels`. It shows the classes with the most mistakes."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -25,7 +25,7 @@ def confusion_picture(true: np.ndarray, predicted: np.ndarray, labels: list[str]
     inside = np.isin(true, shown) & np.isin(predicted, shown)
     counts = np.zeros((len(shown), len(shown)), dtype=np.int64)
     np.add.at(counts, (np.searchsorted(shown, true[inside]), np.searchsorted(shown, predicted[inside])), 1)
-    shares = counts / np.maximum(tally(true)[shown, None], 1)
+    fractions = counts / np.maximum(tally(true)[shown, None], 1)
     names = [printable(labels[index])[:30] for index in shown]
     buffer = io.BytesIO()
     with rc_context({"text.parse_math": False}), warnings.catch_warnings():
@@ -33,15 +33,15 @@ def confusion_picture(true: np.ndarray, predicted: np.ndarray, labels: list[str]
         side = 3.5 + 0.35 * len(shown)
         figure = Figure((side + 1, side), layout="constrained")
         axes = figure.subplots()
-        cells = axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+        cells = axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
         axes.set_xticks(range(len(shown)), names, rotation=45, ha="right")
         axes.set_yticks(range(len(shown)), names)
         axes.set(xlabel="predicted", ylabel="true")
         if len(shown) < np.count_nonzero(involved):
             axes.set_title(f"The {len(shown)} classes with the most mistakes")
         for row, column in np.argwhere(counts):
-            colour = "white" if shares[row, column] > 0.5 else "black"
+            colour = "white" if fractions[row, column] > 0.5 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", size=8, color=colour)
-        figure.colorbar(cells, shrink=0.7, label="share of the true class")
+        figure.colorbar(cells, shrink=0.7, label="fraction of the true class")
         figure.savefig(buffer, format="png", dpi=120)
     return buffer.getvalue()

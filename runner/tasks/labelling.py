@@ -2,17 +2,22 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import fields
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from PIL.Image import Image
 from torch import nn
+from torchvision.transforms import v2
 
 from runner.errors import UserError, nearest, some
 from runner.tasks.builtin import BuiltinTask
-from runner.tasks.drawing import thumbnail
-from runner.tasks.task import Task
+from runner.tasks.drawing import Tile, thumbnail
+from runner.tasks.held_out import held_out_predictions
+from runner.tasks.review import Review
+from runner.tasks.task import Context, Task
+
+T = TypeVar("T")
 
 
 class Labelling(BuiltinTask):
@@ -29,67 +34,59 @@ class Labelling(BuiltinTask):
         classes: Sequence[str] = (),
         class_shares: np.ndarray | None = None,
     ) -> None:
-        """`class_shares` is the share of the training images that each class has, for balanced weights."""
+        """`class_shares` holds the fraction of the training images that has each class, for balanced weights."""
         self._num_classes, self.class_names = num_classes, list(classes) or list(map(str, range(num_classes)))
         self._class_weights = self._weights_for(class_weights, class_shares)
         self.smoothing = label_smoothing
         self._off_epoch = mixup_off_epoch
-        self._mixers: list[nn.Module] = []
-        if mixup_alpha or cutmix_alpha:
-            from torchvision.transforms import v2
-
-            kinds = [(v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha)]
-            self._mixers = [kind(alpha=alpha, num_classes=num_classes) for kind, alpha in kinds if alpha]
+        mixers = [(v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha)]
+        self._mixers = [mixer(alpha=alpha, num_classes=num_classes) for mixer, alpha in mixers if alpha]
 
     def augment(self, batch: Any, epoch: float) -> Any:
         if not self._mixers or (self._off_epoch is not None and epoch >= self._off_epoch):
             return batch
         images, labels = batch
-        return self._mixers[int(torch.randint(len(self._mixers), ()))](
-            images, labels.float() if labels.ndim > 1 else labels.long()
-        )
+        mixer = self._mixers[int(torch.randint(len(self._mixers), ()))]
+        return mixer(images, labels.float() if labels.ndim > 1 else labels.long())
 
     def logits_of(self, model: nn.Module, images: Any) -> torch.Tensor:
-        output = model(images)
-        logits = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-        if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] != self._num_classes:
-            found = f"shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
-            raise UserError(
-                f"The model must return one score for each of the {self._num_classes} classes, but returned {found}. "
-                "Give its constructor a num_classes argument."
-            )
-        return logits.float()
+        return checked_logits(model(images), self._num_classes)
 
-    def draw_batch(
-        self, images: Sequence[torch.Tensor], labels: Any, context: Mapping[str, Any]
-    ) -> list[tuple[Image, str]]:
+    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
         def caption(label: torch.Tensor) -> str:
-            shares = dict(enumerate(label.float().tolist())) if label.ndim else {int(label): 1.0}
-            names = (context["classes"][c] + f" {share:.2f}" * (share < 1) for c, share in shares.items() if share)
+            weights = dict(enumerate(label.float().tolist())) if label.ndim else {int(label): 1.0}
+            names = (
+                f"{classes[c]} {weight:.2f}" if weight < 1 else classes[c] for c, weight in weights.items() if weight
+            )
             return ", ".join(names) or "(no label)"
 
         return [(thumbnail(image), caption(label)) for image, label in zip(images, labels, strict=True)]
+
+    def review_held_out(self, features: Any, context: Context) -> Review | None:
+        predictions = held_out_predictions(self, features.features, features.labels, self._num_classes)
+        task: Any = self.calibrated({})  # The run's thresholds fit only its own head.
+        return task.review_images(predictions, features, context)
 
     def with_top(self, count: int) -> Task:
         task = copy.copy(self)
         task.top_k = count
         return task
 
-    def ranked(self, labels: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
-        """A record's `top`."""
-        pairs = zip(labels, scores, strict=True)
-        return {"top": [{"label": self.class_names[label], "score": float(score)} for label, score in pairs]}
+    def ranked(self, probabilities: np.ndarray) -> dict[str, Any]:
+        """Returns the `top` of one image's record, if it was asked for."""
+        labels = np.argsort(-probabilities, kind="stable")[: self.top_k]
+        top = [{"label": self.class_names[label], "score": float(probabilities[label])} for label in labels]
+        return {"top": top} if self.top_k else {}
 
     def weights_on(self, device: torch.device) -> torch.Tensor | None:
-        if self._class_weights is not None and self._class_weights.device != device:
-            return self._class_weights.to(device, non_blocking=device.type == "cuda")
-        return self._class_weights
+        weights = self._class_weights
+        return None if weights is None else weights.to(device, non_blocking=device.type == "cuda")
 
-    def balancing(self, shares: np.ndarray) -> np.ndarray:
-        """The weights under which every class counts alike."""
-        return 1 / (np.count_nonzero(shares) * shares)
+    def balancing(self, fractions: np.ndarray) -> np.ndarray:
+        """Returns the weights under which every class counts alike."""
+        return 1 / (np.count_nonzero(fractions) * fractions)
 
-    def _weights_for(self, wanted: Any, shares: np.ndarray | None) -> torch.Tensor | None:
+    def _weights_for(self, wanted: Any, fractions: np.ndarray | None) -> torch.Tensor | None:
         if isinstance(wanted, Mapping):
             if unknown := [str(name) for name in wanted if str(name) not in self.class_names]:
                 hint = nearest(unknown[0], self.class_names)
@@ -99,13 +96,35 @@ class Labelling(BuiltinTask):
                 )
             by_name = {str(name): weight for name, weight in wanted.items()}
             return torch.tensor([float(by_name.get(name, 1)) for name in self.class_names])
-        if wanted != "balanced" or shares is None:  # a trained run is opened without them
+        if wanted != "balanced" or fractions is None:  # A trained run is opened without them.
             return None
         with np.errstate(divide="ignore"):
-            return torch.tensor(np.nan_to_num(self.balancing(shares), posinf=1.0), dtype=torch.float32)
+            return torch.tensor(np.nan_to_num(self.balancing(fractions), posinf=1.0), dtype=torch.float32)
+
+
+def checked_logits(output: Any, count: int) -> torch.Tensor:
+    """Returns a model's output as floats, with `count` of them for each image."""
+    logits = output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+    if not isinstance(logits, torch.Tensor) or logits.ndim != 2 or logits.shape[1] != count:
+        found = f"shape {tuple(logits.shape)}" if isinstance(logits, torch.Tensor) else f"a {type(logits).__name__}"
+        raise UserError(
+            f"The model must return one score for each of the {count} classes, but returned {found}. "
+            "Give its constructor a num_classes argument."
+        )
+    return logits.float()
+
+
+def joined(batches: Sequence[Any], form: type[T]) -> T | None:
+    """Returns one dataclass of arrays for all batches, or None if a subclass's `predict` gives another form."""
+    if not isinstance(batches[0], form):
+        return None
+    return form(*(np.concatenate([getattr(batch, one.name) for batch in batches]) for one in fields(form)))  # type: ignore[arg-type]
+
+
+def recall_and_precision(right: int, true: int, predicted: int) -> dict[str, float | None]:
+    return {"recall": right / true if true else None, "precision": right / predicted if predicted else None}
 
 
 def top_cells(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"top{place}_{key}": value for place, one in enumerate(record.get("top", ()), 1) for key, value in one.items()
-    }
+    places = enumerate(record.get("top", ()), 1)
+    return {f"top{place}_{key}": value for place, one in places for key, value in one.items()}

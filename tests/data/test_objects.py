@@ -6,11 +6,12 @@ import pytest
 import torch
 from PIL import Image
 
-from runner.data.objects import mirrored_keypoints
-from runner.data.preprocessing import Preprocessing, View
+from runner.data.datasets import View
+from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.formats.boxes.coco import coco
 from runner.formats.builtin.shapes import shapes
+from runner.tasks.detection.split import mirrored_keypoints
 from support import TINY_DETECTOR, cli, refused, train
 from support.data import coco_document, picture, write_coco
 
@@ -23,7 +24,7 @@ def read(root="set", iou_type="bbox", **keys):
 def training(split, augment):
     return split.dataset(
         View(
-            Preprocessing("detection", 3, 96, max_size=200),
+            Preprocessing("objects", 3, 96, max_size=200),
             training=True,
             augment=augment,
             flip=True,

@@ -16,10 +16,11 @@ from sklearn.datasets import load_digits
 from torchvision.transforms.v2 import functional as TF
 
 from runner import components
-from runner.data.preprocessing import Preprocessing, View
+from runner.data.datasets import DRAWS_PER_SAMPLE, View
+from runner.data.preprocessing import Preprocessing
 from runner.data.subsets import hold_out
-from runner.data.tensors import DRAWS_PER_SAMPLE, TensorSplit
 from runner.formats.builtin import fashion_mnist
+from runner.tasks.classification.tensors import TensorSplit
 from support import refused, train
 
 
@@ -42,7 +43,7 @@ def test_the_held_out_split_is_stratified_disjoint_and_fixed():
 def test_batched_augmentation_equals_torchvision_sample_by_sample(channels):
     torch.manual_seed(0)
     images = torch.randint(256, (64, channels, 6, 6), dtype=torch.uint8)
-    preprocessing = Preprocessing("classification", channels, 6, mean=(0.5,) * channels, std=(0.25,) * channels)
+    preprocessing = Preprocessing("class", channels, 6, mean=(0.5,) * channels, std=(0.25,) * channels)
     view = View(preprocessing, channels_last=True, training=True, augment="basic", flip=True, crop_padding=2)
     draws, indices = torch.rand(64, DRAWS_PER_SAMPLE), np.arange(64)[::-1].copy()
     batch, labels = TensorSplit(images, np.arange(64), []).dataset(view).batch(indices, draws)
@@ -138,7 +139,7 @@ def test_cifar_equals_torchvisions_reading(name, key, mirror, monkeypatch):
 def test_batches_made_together_equal_those_made_alone_to_the_bit(channels, channels_last):
     torch.manual_seed(0)
     images = torch.randint(256, (600, channels, 24, 24), dtype=torch.uint8)
-    preprocessing = Preprocessing("classification", channels, 24, mean=(0.31,) * channels, std=(0.27,) * channels)
+    preprocessing = Preprocessing("class", channels, 24, mean=(0.31,) * channels, std=(0.27,) * channels)
     view = View(preprocessing, channels_last=channels_last, training=True, augment="basic", flip=True, crop_padding=2)
     dataset, draws = TensorSplit(images, np.arange(600), []).dataset(view), torch.rand(600, DRAWS_PER_SAMPLE)
     whole, labels = dataset.batch(np.arange(600), draws)  # so many values take torch's path, and a part NumPy's

@@ -73,7 +73,7 @@ def test_the_steps_equal_torchvisions(mode, seed):
 
     random = np.random.RandomState(seed)
     image = random.randint(0, 256, (*random.randint(5, 200, 2), 3), dtype=np.uint8)
-    prep = Preprocessing("classification", 3, 24, None, 24, 29, None, (0,) * 3, (1 / 255,) * 3, mode)
+    prep = Preprocessing("class", 3, 24, None, 24, 29, None, (0,) * 3, (1 / 255,) * 3, mode)
     found = opened(preparing(prep).SerializeToString())[0](image=image)["pixels"][0]
     expected = TF.center_crop(TF.resize(torch.tensor(image).permute(2, 0, 1), [29], InterpolationMode(mode)), [24, 24])
     assert np.mean(np.abs(found - expected.numpy()) > 1.01) <= (0.1 if mode == "nearest-exact" else 0.002)

@@ -1,4 +1,4 @@
-"""A detector's right, false and missed boxes at one threshold."""
+"""Sorts out a detector's right, false and missed boxes at one threshold."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from PIL.Image import Image
 
 from runner.coco.annotations import Annotations, Detections
 from runner.coco.matching import FALSE, Curve, confusions, matches
-from runner.tasks.drawing import draw_boxes
+from runner.tasks.detection.drawing import draw_boxes
 from runner.tasks.review import Line, Plot, Review, commonest_pairs
 
 NOTHING = "(nothing)"
@@ -23,20 +23,18 @@ def by_score(curve: Curve) -> list[dict[str, Any]]:
 
 
 def review_of(truth: Annotations, found: Detections, threshold: float) -> Review:
-    """`found` is in the order of the images."""
-    matched, said = matches(truth, found), found.scores >= threshold
-    right, false, missed = said & (matched >= 0), said & (matched == FALSE), ~truth.crowd
+    """Returns the review at that threshold. `found` must be in the order of the images."""
+    matched, confident = matches(truth, found), found.scores >= threshold
+    right, false, missed = confident & (matched >= 0), confident & (matched == FALSE), ~truth.crowd
     missed[matched[right]] = False
-    homes, starts = truth.image_of_objects(), np.searchsorted(found.images, np.arange(len(truth) + 1))
-    counts = {
-        name: np.bincount(images, minlength=len(truth))
-        for name, images in {
-            "objects": homes[~truth.crowd],
-            "found": found.images[right],
-            "missed": homes[missed],
-            "false": found.images[false],
-        }.items()
+    owners, starts = truth.image_of_objects(), np.searchsorted(found.images, np.arange(len(truth) + 1))
+    tallied = {
+        "objects": owners[~truth.crowd],
+        "found": found.images[right],
+        "missed": owners[missed],
+        "false": found.images[false],
     }
+    counts = {name: np.bincount(images, minlength=len(truth)) for name, images in tallied.items()}
 
     def draw(index: int, image: torch.Tensor) -> Image:
         assert found.boxes is not None
@@ -66,8 +64,8 @@ def review_of(truth: Annotations, found: Detections, threshold: float) -> Review
 
 def _plots(truth: Annotations, found: Detections, matched: np.ndarray, threshold: float) -> Sequence[Plot]:
     def line(curve: Curve) -> Line:
-        said = np.unique(np.linspace(1, len(curve.scores), min(len(curve.scores), 200)).astype(int))
-        return (curve.hits[said] / max(curve.objects, 1)).tolist(), (curve.hits[said] / said).tolist()
+        counts = np.unique(np.linspace(1, len(curve.scores), min(len(curve.scores), 200)).astype(int))
+        return (curve.hits[counts] / max(curve.objects, 1)).tolist(), (curve.hits[counts] / counts).tolist()
 
     whole, sizes = Curve.of(truth, found, matched), np.bincount(truth.labels[~truth.crowd])
     largest = [c for c in np.argsort(-sizes, kind="stable")[:_PLOTTED_CLASSES] if sizes[c] and len(truth.classes) > 1]
@@ -76,14 +74,8 @@ def _plots(truth: Annotations, found: Detections, matched: np.ndarray, threshold
     }
     chosen, rows = whole.at(threshold), by_score(whole)
     figures = {name: (_SCORES, [np.nan if row[name] is None else row[name] for row in rows]) for name in chosen}
+    recall, precision, f1 = (chosen[name] or 0 for name in ("recall", "precision", "f1"))
     return [
-        Plot(
-            "Precision against recall, at IoU 0.5",
-            ("recall", "precision"),
-            lines,
-            (chosen["recall"] or 0, chosen["precision"] or 0),
-        ),
-        Plot(
-            f"By threshold. The one in use is {threshold:.2f}", ("score", ""), figures, (threshold, chosen["f1"] or 0)
-        ),
+        Plot("Precision against recall, at IoU 0.5", ("recall", "precision"), lines, (recall, precision)),
+        Plot(f"By threshold. The one in use is {threshold:.2f}", ("score", ""), figures, (threshold, f1)),
     ]

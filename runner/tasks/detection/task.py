@@ -4,46 +4,49 @@ import copy
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from PIL.Image import Image
 from torch import nn
 from torch.nn import functional as F
-from torchvision.ops import box_convert
 
 from runner.coco import masks, scoring
 from runner.coco.annotations import Detections
 from runner.coco.matching import Curve, confusions, matches
 from runner.coco.results import result_records
 from runner.coco.subsets import average_precisions, class_matches
-from runner.data.splits import LabelledObjects
+from runner.data.datasets import View
+from runner.data.eval_files import EvalFile
+from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.storage.files import csv_bytes
 from runner.tasks.builtin import BuiltinTask
 from runner.tasks.confusion import confusion_picture
+from runner.tasks.detection.dataset import ObjectDataset
+from runner.tasks.detection.drawing import draw_objects, draw_target
+from runner.tasks.detection.export import exported_detector
+from runner.tasks.detection.limits import allow_detections
 from runner.tasks.detection.review import NOTHING, by_score, review_of
-from runner.tasks.drawing import draw_objects
-from runner.tasks.exported import Exported, Objects, same_objects
+from runner.tasks.drawing import Tile
+from runner.tasks.exported import Exported
 from runner.tasks.review import Review
-from runner.tasks.task import Task
+from runner.tasks.task import Context, Task
 
 _OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}
 _SIDES = ("x", "y", "width", "height")
 
-
-class _Dataset(Protocol):
-    split: LabelledObjects
+Batches = Sequence[list[Detections]]  # what `predict` gave for each batch
 
 
 class Detection(BuiltinTask):
     label_kind = "objects"
     calibration = ("threshold",)
-    report_names = ("confusion.png", "results.json", "thresholds.csv")
+    report_names = (EvalFile.CONFUSION, EvalFile.RESULTS, EvalFile.THRESHOLDS)
+    sheet_grid = (3, 4)
     _limit: int | None = None
-    _threshold: float | None = None  # from which a detection counts; None takes the best for the split at hand
+    _threshold: float | None = None  # A detection counts from this score on. None takes the split's best.
 
     def __init__(self, iou_type: str, evaluator: str, pictures: int, max_detections: int | None = None) -> None:
         self._limit = max_detections
@@ -51,6 +54,10 @@ class Detection(BuiltinTask):
         self._iou_type = iou_type
         self._evaluator = scoring.choose_evaluator(evaluator)
         self._pictures = pictures
+
+    def adapt_model(self, model: nn.Module) -> None:
+        if self._limit:
+            allow_detections(model, self._limit)
 
     def collate(self, samples: list[Any]) -> Any:
         return [image for image, _ in samples], [target for _, target in samples]
@@ -62,14 +69,14 @@ class Detection(BuiltinTask):
         images, targets = batch
         return [self._in_original(*parts) for parts in zip(model(images), images, targets, strict=True)]
 
-    def score(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, float | None]:
+    def score(self, predictions: Batches, dataset: ObjectDataset) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
-        for kind, given in self._by_kind(predictions).items():
+        for iou_type, given in self._by_iou_type(predictions).items():
             scores = scoring.score(
-                dataset.split.annotations, given, kind, self._evaluator, dataset.split.sigmas, self._limit
+                dataset.split.annotations, given, iou_type, self._evaluator, dataset.split.sigmas, self._limit
             )
-            metrics |= {f"{kind}_{name}": value for name, value in scores.figures.items()}
-            metrics |= {f"{kind}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
+            metrics |= {f"{iou_type}_{name}": value for name, value in scores.figures.items()}
+            metrics |= {f"{iou_type}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
         curve = _curve(dataset, predictions)
         threshold = self._threshold or curve.best_threshold()
         return metrics | {"threshold": threshold} | curve.at(threshold)
@@ -80,20 +87,22 @@ class Detection(BuiltinTask):
         return task
 
     def subset_scores(
-        self, predictions: Sequence[list[Detections]], dataset: _Dataset, subsets: np.ndarray
+        self, predictions: Batches, dataset: ObjectDataset, subsets: np.ndarray
     ) -> dict[str, list[float]]:
+        if not _are_detections(predictions):
+            return {}
         split = dataset.split
         metrics: dict[str, list[float]] = {}
-        for kind, given in self._by_kind(predictions).items() if _are_detections(predictions) else ():
+        for iou_type, given in self._by_iou_type(predictions).items():
             with scoring.matched(
-                split.annotations, given, kind, self._evaluator, split.sigmas, self._limit
+                split.annotations, given, iou_type, self._evaluator, split.sigmas, self._limit
             ) as evaluation:
                 by_iou = average_precisions(class_matches(evaluation.evalImgs), subsets)
             figures = {"AP": by_iou.mean(axis=1), "AP50": by_iou[:, 0], "AP75": by_iou[:, 5]}
-            metrics |= {f"{kind}_{name}": values.tolist() for name, values in figures.items()}
+            metrics |= {f"{iou_type}_{name}": values.tolist() for name, values in figures.items()}
         return metrics
 
-    def pictures(self, predictions: Sequence[list[Detections]], dataset: _Dataset) -> dict[str, Image]:
+    def pictures(self, predictions: Batches, dataset: ObjectDataset) -> dict[str, Image]:
         split, found = dataset.split, [image for batch in predictions for image in batch]
         truth = split.annotations
         with_objects = np.flatnonzero(np.diff(truth.starts))
@@ -106,69 +115,44 @@ class Detection(BuiltinTask):
             for index in chosen.tolist()
         }
 
-    def class_rows(
-        self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
-    ) -> list[dict[str, Any]]:
-        kinds, scores = dict.fromkeys(["bbox", self._iou_type]), context["scores"]
+    def class_rows(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> list[dict[str, Any]]:
+        iou_types, scores = dict.fromkeys(["bbox", self._iou_type]), context["scores"]
         return [
-            {"class": name, "objects": count} | {f"{kind}_AP": scores.get(f"{kind}_AP/{name}") for kind in kinds}
+            {"class": name, "objects": count}
+            | {f"{iou_type}_AP": scores.get(f"{iou_type}_AP/{name}") for iou_type in iou_types}
             for name, count in zip(context["classes"], dataset.split.class_counts().tolist(), strict=True)
         ]
 
-    def report_files(
-        self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
-    ) -> dict[str, bytes]:
+    def report_files(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> dict[str, bytes]:
         if not _are_detections(predictions):
             return {}
         truth, found = dataset.split.annotations, _joined(predictions)
-        cases, rows = (
-            confusions(truth, found, self._threshold_for(dataset, predictions)),
-            by_score(_curve(dataset, predictions)),
-        )
+        cases = confusions(truth, found, self._threshold_for(dataset, predictions))
+        rows = by_score(_curve(dataset, predictions))
         return {
-            "confusion.png": confusion_picture(*cases, [*truth.classes, NOTHING]),
-            "results.json": json.dumps(result_records(found, truth)).encode(),
-            "thresholds.csv": csv_bytes(list(rows[0]), rows),
+            EvalFile.CONFUSION: confusion_picture(*cases, [*truth.classes, NOTHING]),
+            EvalFile.RESULTS: json.dumps(result_records(found, truth)).encode(),
+            EvalFile.THRESHOLDS: csv_bytes(list(rows[0]), rows),
         }
 
-    def review_images(
-        self, predictions: Sequence[list[Detections]], dataset: _Dataset, context: Mapping[str, Any]
-    ) -> Review | None:
+    def review_images(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> Review | None:
         if not _are_detections(predictions):
             return None
         return review_of(dataset.split.annotations, _joined(predictions), self._threshold_for(dataset, predictions))
 
-    def draw_batch(
-        self, images: Sequence[torch.Tensor], labels: Any, context: Mapping[str, Any]
-    ) -> list[tuple[Image, str]]:
-        def objects(target: Mapping[str, torch.Tensor]) -> list[dict[str, Any]]:
-            boxes = box_convert(target["boxes"], "xyxy", "xywh").tolist()
-            names = [context["classes"][label - 1] for label in target["labels"].tolist()]
-            found = [{"label": n, "caption": n, "score": 1, "bbox": box} for n, box in zip(names, boxes, strict=True)]
-            for one, mask in zip(found, target.get("masks", ()), strict=False):
-                one["segmentation"] = masks.encode(mask.bool().cpu().numpy())
-            for one, points in zip(found, target.get("keypoints", ()), strict=False):
-                one["keypoints"] = points[points[:, 2] > 0].tolist()
-            return found
+    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
+        pairs = zip(images, labels, strict=True)
+        return [(draw_target(image, target, classes), f"{len(target['boxes'])} object(s)") for image, target in pairs]
 
-        return [
-            (draw_objects(image, objects(target)), f"{len(target['boxes'])} object(s)")
-            for image, target in zip(images, labels, strict=True)
-        ]
+    def draw_samples(self, split: Any, indices: list[int], preprocessing: Preprocessing) -> list[Tile]:
+        dataset = split.dataset(View(preprocessing, training=True))
+        samples = (dataset[index] for index in indices)
+        return [(draw_target(image, target, split.classes), "") for image, target in samples]
 
-    def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported:
-        more = _OUTPUTS.get(self._iou_type)
-        outputs = {name: {0: "objects"} for name in ("boxes", "scores", "labels", *filter(None, [more]))}
-        outputs |= {"masks": {0: "objects", 1: "height", 2: "width"}} if more == "masks" else {}
-        agreement = partial(same_objects, context["classes"], self._threshold or 0)
-        metadata = {"threshold": self._threshold} | {
-            key: context[key] for key in ("category_ids", "keypoints") if key in context
-        }
-        return Exported(Objects(model, more), outputs, agreement, "confident boxes", metadata, takes_image=not raw)
+    def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
+        return exported_detector(model, _OUTPUTS.get(self._iou_type), self._threshold, context, raw)
 
-    def prediction_records(
-        self, prediction: list[Detections], context: Mapping[str, Any]
-    ) -> list[dict[str, Any] | None]:
+    def prediction_records(self, prediction: list[Detections], context: Context) -> list[dict[str, Any] | None]:
         if not _are_detections([prediction]):
             return super().prediction_records(prediction, context)
         found = (image.records(context["classes"], context["category_ids"]) for image in prediction)
@@ -177,26 +161,30 @@ class Detection(BuiltinTask):
         ]
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """A row for each object. An image with none keeps one row, with empty cells."""
+        """Returns a row for each object. An image with none keeps one row, with empty cells."""
         return [
             {name: found.get(name) for name in ("label", "category_id", "score")}
             | dict(zip(_SIDES, found.get("bbox", [None] * 4), strict=True))
             for found in record["detections"] or [{}]
         ]
 
-    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
-        least = self._threshold if context["min_score"] is None else context["min_score"]
-        return draw_objects(image, record["detections"], context.get("skeleton", ()), least)
+    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Context) -> Image:
+        min_score = self._threshold if context["min_score"] is None else context["min_score"]
+        return draw_objects(image, record["detections"], context.get("skeleton", ()), min_score)
 
-    def _threshold_for(self, dataset: _Dataset, predictions: Sequence[list[Detections]]) -> float:
+    def _threshold_for(self, dataset: ObjectDataset, predictions: Batches) -> float:
         return self._threshold or _curve(dataset, predictions).best_threshold()
 
-    def _by_kind(self, predictions: Sequence[list[Detections]]) -> dict[str, Detections]:
+    def _by_iou_type(self, predictions: Batches) -> dict[str, Detections]:
         found = _joined(predictions)
         # Without its box, a mask's own area decides its size class.
-        return {kind: found if kind == "bbox" else replace(found, boxes=None) for kind in ("bbox", self._iou_type)}
+        return {
+            iou_type: found if iou_type == "bbox" else replace(found, boxes=None)
+            for iou_type in ("bbox", self._iou_type)
+        }
 
     def _in_original(self, output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any]) -> Detections:
+        """Returns the model's output for one image in the pixels of the original."""
         needed = _OUTPUTS.get(self._iou_type, "boxes")
         if needed not in output:
             raise UserError(f"task.iou_type={self._iou_type} needs a model that predicts {needed}.")
@@ -224,14 +212,14 @@ class Detection(BuiltinTask):
 
 
 def _are_detections(predictions: Sequence[Any]) -> bool:
-    """A subclass's `predict` may give something of its own."""
+    """Returns False if a subclass's `predict` gives something of its own."""
     return isinstance(predictions[0], list) and isinstance(predictions[0][0], Detections)
 
 
-def _joined(predictions: Sequence[list[Detections]]) -> Detections:
+def _joined(predictions: Batches) -> Detections:
     return Detections.joined([image for batch in predictions for image in batch])
 
 
-def _curve(dataset: _Dataset, predictions: Sequence[list[Detections]]) -> Curve:
+def _curve(dataset: ObjectDataset, predictions: Batches) -> Curve:
     truth, found = dataset.split.annotations, _joined(predictions)
     return Curve.of(truth, found, matches(truth, found))

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,18 +14,17 @@ from torch.nn import functional as F
 from runner.errors import UserError
 from runner.tasks.drawing import draw_labels
 from runner.tasks.exported import Exported, Outputs, Scores
-from runner.tasks.labelling import Labelling, top_cells
+from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
+from runner.tasks.multilabel.ranking import average_precision, best_threshold
 from runner.tasks.review import Review
-from runner.tasks.task import Task
+from runner.tasks.task import Context, Task
 
 
 @dataclass(frozen=True)
 class Guesses:
-    """A row for each image, and a column for each class."""
-
-    truth: np.ndarray
-    probabilities: np.ndarray  # NaN where the model's output was not finite
-    losses: np.ndarray  # one for each image
+    truth: np.ndarray  # This has a row for each image, and a column for each class.
+    probabilities: np.ndarray  # These are NaN where the model's output was not finite.
+    losses: np.ndarray
 
 
 class Multilabel(Labelling):
@@ -33,14 +32,17 @@ class Multilabel(Labelling):
 
     monitor = "val/mAP"
     label_kind = "tags"
+    uncalibrated_warning = (
+        "These weights have not been validated, so they have no thresholds. A label is given from 0.5 on."
+    )
     _thresholds: np.ndarray | None = None
 
     @property
     def calibration(self) -> tuple[str, ...]:  # type: ignore[override]
         return tuple(f"threshold/{name}" for name in self.class_names)
 
-    def balancing(self, shares: np.ndarray) -> np.ndarray:
-        return np.where(shares < 1, (1 - shares) / shares, 1)
+    def balancing(self, fractions: np.ndarray) -> np.ndarray:
+        return np.where(fractions < 1, (1 - fractions) / fractions, 1)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         logits, labels = self.logits_of(model, batch[0]), batch[1]
@@ -49,38 +51,33 @@ class Multilabel(Labelling):
                 f"task=multilabel needs a 0 or 1 for each of the {logits.shape[1]} classes as an image's label."
             )
         targets = labels.float() * (1 - self.smoothing) + self.smoothing / 2
-        # Not pos_weight, which would also weigh what smoothing gives to a negative image.
+        # torch's pos_weight would also weigh what smoothing gives to a negative image.
         weight = None if (own := self.weights_on(logits.device)) is None else 1 + (own - 1) * labels
         return {"binary_cross_entropy": F.binary_cross_entropy_with_logits(logits, targets, weight)}
 
     def predict(self, model: nn.Module, batch: Any) -> Guesses:
         logits, labels = self.logits_of(model, batch[0]).cpu().double(), batch[1].cpu()
-        truth = labels.double() if labels.ndim > 1 else torch.zeros_like(logits)  # images to predict on have none
+        truth = labels.double() if labels.ndim > 1 else torch.zeros_like(logits)  # Images to predict on have none.
         losses = F.binary_cross_entropy_with_logits(logits, truth, reduction="none").mean(dim=1)
-        return Guesses(
-            (truth > 0.5).numpy(), logits.sigmoid().where(logits.isfinite(), torch.nan).numpy(), losses.numpy()
-        )
+        probabilities = logits.sigmoid().where(logits.isfinite(), torch.nan)
+        return Guesses((truth > 0.5).numpy(), probabilities.numpy(), losses.numpy())
 
     def score(self, predictions: Sequence[Guesses], dataset: Any) -> dict[str, float | None]:
-        everything = np.ones((1, sum(len(batch.truth) for batch in predictions)), dtype=bool)
+        if not (found := _joined(predictions)):
+            raise TypeError(f"{type(self).__name__} has a predict method of its own, so it needs a score method too.")
+        everything = np.ones((1, len(found.truth)), dtype=bool)
         scores = {name: values[0] for name, values in self.subset_scores(predictions, dataset, everything).items()}
-        thresholds = self._thresholds_for(*_joined(predictions)).tolist()
-        return {**scores, **dict(zip(self.calibration, thresholds, strict=True))}
+        return {**scores, **dict(zip(self.calibration, self._thresholds_for(found).tolist(), strict=True))}
 
-    def subset_scores(
-        self, predictions: Sequence[Guesses], dataset: Any, subsets: np.ndarray
-    ) -> dict[str, list[float]]:
-        truth, probabilities = _joined(predictions)
-        said = probabilities >= self._thresholds_for(truth, probabilities)
-        losses, kept = np.concatenate([batch.losses for batch in predictions]), subsets.astype(np.float64)
-        right, involved = kept @ (truth & said), kept @ truth + kept @ said
-        precisions = np.array(
-            [_average_precision(*column, subsets) for column in zip(truth.T, probabilities.T, strict=True)]
-        )
+    def subset_scores(self, predictions: Sequence[Any], dataset: Any, subsets: np.ndarray) -> dict[str, list[float]]:
+        if not (found := _joined(predictions)):
+            return {}
+        truth, given, kept = found.truth, found.probabilities >= self._thresholds_for(found), subsets.astype(np.float64)
+        right, involved = kept @ (truth & given), kept @ truth + kept @ given
         with np.errstate(invalid="ignore"):
             return {
-                "loss": (kept @ losses / kept.sum(axis=1)).tolist(),
-                "mAP": _mean_of_known(precisions.T),
+                "loss": (kept @ found.losses / kept.sum(axis=1)).tolist(),
+                "mAP": _mean_of_known(_average_precisions(found, subsets).T),
                 "macro_f1": _mean_of_known(2 * right / involved),
                 "micro_f1": (2 * right.sum(axis=1) / involved.sum(axis=1)).tolist(),
             }
@@ -91,127 +88,101 @@ class Multilabel(Labelling):
         task._thresholds = np.array([value or 0.5 for value in chosen]) if any(chosen) else None
         return task
 
-    def class_rows(
-        self, predictions: Sequence[Guesses], dataset: Any, context: Mapping[str, Any]
-    ) -> list[dict[str, Any]]:
-        truth, probabilities = _joined(predictions)
-        rows = []
-        for name, true, values, threshold in zip(
-            self.class_names, truth.T, probabilities.T, self._thresholds_for(truth, probabilities), strict=True
-        ):
-            images, said, right = (
-                int(part.sum()) for part in (true, values >= threshold, true & (values >= threshold))
-            )
-            precision = float(_average_precision(true, values, np.ones((1, len(true)), dtype=bool))[0])
-            rows.append(
-                {
-                    "class": name,
-                    "images": images,
-                    "AP": precision if images else None,
-                    "threshold": float(threshold),
-                    "recall": right / images if images else None,
-                    "precision": right / said if said else None,
-                }
-            )
-        return rows
+    def class_rows(self, predictions: Sequence[Any], dataset: Any, context: Context) -> list[dict[str, Any]]:
+        if not (found := _joined(predictions)):
+            return []
+        thresholds = self._thresholds_for(found)
+        precisions = _average_precisions(found, np.ones((1, len(found.truth)), dtype=bool))[:, 0]
+        marks = found.probabilities >= thresholds
+        images, given, right = (part.sum(axis=0).tolist() for part in (found.truth, marks, found.truth & marks))
+        return [
+            {"class": name, "images": images[c], "AP": float(precisions[c]) if images[c] else None}
+            | {"threshold": float(thresholds[c])}
+            | recall_and_precision(right[c], images[c], given[c])
+            for c, name in enumerate(self.class_names)
+        ]
 
-    def review_images(self, predictions: Sequence[Guesses], dataset: Any, context: Mapping[str, Any]) -> Review | None:
-        if not isinstance(predictions[0], Guesses):
+    def review_images(self, predictions: Sequence[Any], dataset: Any, context: Context) -> Review | None:
+        if not (found := _joined(predictions)):
             return None
-        truth, probabilities = _joined(predictions)
-        said, names = probabilities >= self._thresholds_for(truth, probabilities), np.array(self.class_names, object)
+        truth, probabilities = found.truth, found.probabilities
+        given, names = probabilities >= self._thresholds_for(found), np.array(self.class_names, object)
 
         def caption(index: int) -> list[str]:
-            kinds = {"labelled": truth, "missed": truth & ~said, "false": said & ~truth}
+            groups = {"labelled": truth, "missed": truth & ~given, "false": given & ~truth}
             listed = {
-                kind: ", ".join(f"{names[c]} ({probabilities[index, c]:.2f})" for c in np.flatnonzero(marks[index])[:6])
-                for kind, marks in kinds.items()
+                group: ", ".join(
+                    f"{names[c]} ({probabilities[index, c]:.2f})" for c in np.flatnonzero(marks[index])[:6]
+                )
+                for group, marks in groups.items()
             }
-            return [f"{kind} {text}" for kind, text in listed.items() if text]
+            return [f"{group} {text}" for group, text in listed.items() if text]
 
         return Review(
             row=lambda i: {
                 "true": "|".join(names[truth[i]]),
-                "predicted": "|".join(names[said[i]]),
-                "correct": int((truth[i] == said[i]).all()),
+                "predicted": "|".join(names[given[i]]),
+                "correct": int((truth[i] == given[i]).all()),
                 **{f"score {name}": score for name, score in zip(names, probabilities[i].tolist(), strict=True)},
             },
-            wrong=(truth != said).any(axis=1),
+            wrong=(truth != given).any(axis=1),
             severity=np.abs(truth - probabilities).max(axis=1),
             caption=caption,
         )
 
-    def for_export(self, model: nn.Module, context: Mapping[str, Any], raw: bool) -> Exported:
+    def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
         output = "logits" if raw else "probabilities"
-        thresholds = np.full(len(self.class_names), 0.5) if self._thresholds is None else self._thresholds
+        thresholds = self._fixed_thresholds()
 
         def agreement(record: Mapping[str, Any], outputs: Outputs) -> tuple[int, int]:
             values = torch.tensor(outputs[output].ravel())
-            said = (values.sigmoid() if raw else values).numpy() >= thresholds
-            return int((said == [name in record["labels"] for name in self.class_names]).sum()), len(said)
+            given = (values.sigmoid() if raw else values).numpy() >= thresholds
+            return int((given == [name in record["labels"] for name in self.class_names]).sum()), len(given)
 
         scores = Scores(model, self.logits_of, None if raw else torch.sigmoid)
         return Exported(scores, {output: {}}, agreement, "labels", {"thresholds": thresholds.tolist()})
 
-    def prediction_records(self, prediction: Guesses, context: Mapping[str, Any]) -> list[dict[str, Any] | None]:
-        least, count = context.get("min_score"), self.top_k
-        thresholds = least if least is not None else 0.5 if self._thresholds is None else self._thresholds
-        return [
-            {
-                "labels": [self.class_names[c] for c in np.argsort(-row, kind="stable") if said[c]],
-                "scores": dict(zip(self.class_names, row.tolist(), strict=True)),
-            }
-            | (self.ranked(np.argsort(-row, kind="stable")[:count], -np.sort(-row)[:count]) if count else {})
-            if np.isfinite(row).all()
-            else None
-            for row, said in zip(prediction.probabilities, prediction.probabilities >= thresholds, strict=True)
-        ]
+    def prediction_records(self, prediction: Any, context: Context) -> list[dict[str, Any] | None]:
+        if not isinstance(prediction, Guesses):
+            return super().prediction_records(prediction, context)
+        thresholds = self._fixed_thresholds() if context.get("min_score") is None else context["min_score"]
+
+        def record(probabilities: np.ndarray) -> dict[str, Any] | None:
+            if not np.isfinite(probabilities).all():
+                return None
+            given = probabilities >= thresholds
+            labels = [self.class_names[c] for c in np.argsort(-probabilities, kind="stable") if given[c]]
+            scores = dict(zip(self.class_names, probabilities.tolist(), strict=True))
+            return {"labels": labels, "scores": scores} | self.ranked(probabilities)
+
+        return list(map(record, prediction.probabilities))
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return [
-            {"labels": "|".join(record["labels"]), **{f"score {name}": p for name, p in record["scores"].items()}}
-            | top_cells(record)
-        ]
+        scores = {f"score {name}": score for name, score in record["scores"].items()}
+        return [{"labels": "|".join(record["labels"])} | scores | top_cells(record)]
 
-    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Mapping[str, Any]) -> Image:
+    def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Context) -> Image:
         return draw_labels(image, {name: record["scores"][name] for name in record["labels"]})
 
-    def _thresholds_for(self, truth: np.ndarray, probabilities: np.ndarray) -> np.ndarray:
+    def _fixed_thresholds(self) -> np.ndarray:
+        return np.full(len(self.class_names), 0.5) if self._thresholds is None else self._thresholds
+
+    def _thresholds_for(self, found: Guesses) -> np.ndarray:
         if self._thresholds is not None:
             return self._thresholds
-        return np.array([_best_threshold(*column) for column in zip(truth.T, probabilities.T, strict=True)])
+        return np.array(list(map(best_threshold, found.truth.T, found.probabilities.T)))
 
 
-def _joined(predictions: Sequence[Guesses]) -> tuple[np.ndarray, np.ndarray]:
-    """What was not finite counts as a sure no."""
-    probabilities = np.nan_to_num(np.concatenate([batch.probabilities for batch in predictions]))
-    return np.concatenate([batch.truth for batch in predictions]), probabilities
+def _joined(predictions: Sequence[Any]) -> Guesses | None:
+    """Joins the batches' guesses, in which an output that was not finite counts as a sure no."""
+    found = joined(predictions, Guesses)
+    return replace(found, probabilities=np.nan_to_num(found.probabilities)) if found else None
 
 
-def _ranking(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order from the highest down, and the places in it where a run of equal values ends."""
-    order = np.argsort(-values, kind="stable")
-    return order, np.append(np.flatnonzero(np.diff(values[order])), len(values) - 1)
-
-
-def _average_precision(true: np.ndarray, values: np.ndarray, subsets: np.ndarray) -> np.ndarray:
-    """For each subset; NaN for one without the class."""
-    order, ends = _ranking(values)
-    kept = subsets[:, order]
-    hits, said = (kept & true[order]).cumsum(axis=1)[:, ends], kept.cumsum(axis=1)[:, ends]
-    with np.errstate(invalid="ignore"):
-        return (np.diff(hits, prepend=0) * hits / np.maximum(said, 1)).sum(axis=1) / hits[:, -1]
-
-
-def _best_threshold(true: np.ndarray, values: np.ndarray) -> float:
-    """Halfway between the last image that gets the label and the first that does not."""
-    if not true.any():
-        return 0.5
-    order, ends = _ranking(values)
-    best = ends[np.argmax(2 * true[order].cumsum()[ends] / (ends + 1 + true.sum()))]
-    last, following = np.append(values[order], 0)[best : best + 2]
-    middle = (last + following) / 2
-    return float(max(middle if middle > following else last, np.finfo(np.float32).tiny))
+def _average_precisions(found: Guesses, subsets: np.ndarray) -> np.ndarray:
+    """Returns a row for each class, with a column for each subset."""
+    columns = zip(found.truth.T, found.probabilities.T, strict=True)
+    return np.array([average_precision(true, values, subsets) for true, values in columns])
 
 
 def _mean_of_known(rows: np.ndarray) -> list[float]:

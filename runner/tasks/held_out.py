@@ -1,4 +1,4 @@
-"""What a linear head would say of each training image, had it not been trained on that image.
+"""Works out what a linear head would say of each training image, had it not been trained on that image.
 
 A probe's head has enough weights to learn wrong labels by heart, so its own answers cannot show them.
 """
@@ -11,17 +11,18 @@ from torch.nn import functional as F
 
 from runner.tasks.task import Task
 
-_ROWS = 4096  # at a time, so that memory does not grow with images times classes
+_ROWS = 4096  # Taking this many at a time keeps memory from growing with images times classes.
 
 
 def held_out_predictions(task: Task, features: torch.Tensor, labels: torch.Tensor, classes: int) -> list[Any]:
-    """From ridge regression, whose answer without any one image has a closed form."""
+    """Returns the task's predictions from a ridge regression, whose leave-one-out answers have a closed form."""
     features, labels = features.cpu(), labels.cpu()
     parts = [slice(start, start + _ROWS) for start in range(0, len(labels), _ROWS)]
     mean, std = features.mean(0), features.std(0, correction=0).clamp(min=1e-6)
 
     def pair(rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs = F.pad((features[rows] - mean) / std, (0, 1), value=features.shape[1] ** 0.5)  # a bias, hardly shrunk
+        # The last column is a bias, which is large so that it is hardly shrunk.
+        inputs = F.pad((features[rows] - mean) / std, (0, 1), value=features.shape[1] ** 0.5)
         return inputs.double(), (labels[rows] if labels.ndim > 1 else F.one_hot(labels[rows], classes)).double()
 
     gram, moments = torch.zeros((), dtype=torch.double), torch.zeros((), dtype=torch.double)
@@ -32,10 +33,10 @@ def held_out_predictions(task: Task, features: torch.Tensor, labels: torch.Tenso
 
     def answers(rows: slice, strength: float) -> torch.Tensor:
         inputs, targets = pair(rows)
-        turned = inputs @ vectors
-        shrunk = turned / (values + strength * len(labels))
-        own = (shrunk * turned).sum(1, keepdim=True)
-        return ((shrunk @ moments - own * targets) / (1 - own) - 0.5).float()
+        rotated = inputs @ vectors
+        shrunk = rotated / (values + strength * len(labels))
+        leverage = (shrunk * rotated).sum(1, keepdim=True)
+        return ((shrunk @ moments - leverage * targets) / (1 - leverage) - 0.5).float()
 
     def loss(logits: torch.Tensor) -> float:
         return float(sum(task.losses(nn.Identity(), (logits, labels[sample])).values()))
