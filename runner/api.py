@@ -10,15 +10,14 @@ from pathlib import Path
 from traceback import walk_stack
 from typing import TYPE_CHECKING, Any
 
-from hydra.types import RunMode
-
 from runner.config.compose import Composer
-from runner.config.overrides import prepare
 from runner.errors import MAIN_GUARD, Interrupted, RunError, UserError, explained
-from runner.jobs.single import train_composed, with_data_chosen
+from runner.jobs.composing import compose_command, is_sweep
+from runner.jobs.single import train_composed
 from runner.status import Status
 from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
+from runner.storage.records import as_document
 from runner.terminal import logging_to_terminal
 
 if TYPE_CHECKING:
@@ -47,16 +46,14 @@ class Run:
     @property
     def summary(self) -> dict[str, Any]:
         """summary.json: the status, the last metrics and the best."""
-        return self._record().summary()
+        return as_document(self._record().summary())
 
     @property
     def config(self) -> dict[str, Any]:
         """The resolved settings, as nested dicts."""
-        return (
-            self._directory.settings()
-            if self._directory.holds_run()
-            else copy.deepcopy(self._trained.checkpoint["config"])
-        )
+        if self._directory.holds_run():
+            return self._directory.settings()
+        return copy.deepcopy(self._trained.checkpoint.config)
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -91,7 +88,7 @@ class Run:
         from runner.inference.predict import Options, predict
 
         options = Options(min_score, top_k, skip_unreadable, _absolute(out), _absolute(draw), overwrite)
-        with logging_to_terminal(), _raising_clearly():
+        with _as_a_command():
             return list(predict(self._trained, store_of(paths), options))
 
     def export(self, path: PathLike, *, raw: bool = False, overwrite: bool = False) -> dict[str, Any]:
@@ -99,14 +96,14 @@ class Run:
         from runner.inference.export import AS_EXPORTED, export, require_exportable
 
         require_exportable(file := Path(path).expanduser().absolute())
-        with logging_to_terminal(), _raising_clearly():
+        with _as_a_command():
             return export(self._open(AS_EXPORTED), file, raw, overwrite)
 
     def evaluate(self, *overrides: str, split: str = "val") -> dict[str, float | None]:
         """The metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""
         from runner.inference.evaluate import evaluate_trained
 
-        with logging_to_terminal(), _raising_clearly():
+        with _as_a_command():
             return evaluate_trained(self._open(overrides) if overrides else self._trained, split).metrics
 
     @cached_property
@@ -135,9 +132,9 @@ class Verdict:
     @cached_property
     def document(self) -> dict[str, Any]:
         """What `runner compare --json` prints."""
-        from runner.reports.document import as_document
+        from runner.reports import document
 
-        return json.loads(json.dumps(strict_json(as_document(self._comparison))))
+        return json.loads(json.dumps(strict_json(document.as_document(self._comparison))))
 
     @property
     def outcome(self) -> str:
@@ -171,18 +168,16 @@ def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
     Raises UserError for bad config or data, and RunError if the run diverges. An interrupt saves a
     checkpoint and then raises KeyboardInterrupt.
     """
-    composer = _composer(config_dir)
-    with logging_to_terminal():
-        config = with_data_chosen(composer, composer.compose(prepare(overrides, sweeping=False)), RunMode.RUN)
-        if config.hydra.mode == RunMode.MULTIRUN:
+    with _as_a_command():
+        composer, config = compose_command(_composer(config_dir), overrides, multirun=False)
+        if is_sweep(config):
             raise UserError("train() trains one run. Use runner.sweep().")
-        with _raising_clearly():
-            outcome = train_composed(composer, config, overrides)
+        outcome = train_composed(composer, config, overrides)
     if outcome.status == Status.INTERRUPTED:
         raise KeyboardInterrupt
     if outcome.status == Status.DIVERGED:
-        raise RunError(outcome.summary["error"])
-    return Run(outcome.directory, "best" if outcome.summary["best"] else "last", trust=True)
+        raise RunError(outcome.summary.error)
+    return Run(outcome.directory, "best" if outcome.summary.best else "last", trust=True)
 
 
 def load(
@@ -207,10 +202,8 @@ def sweep(*overrides: str, config_dir: PathLike | None = None) -> Verdict:
     """
     from runner.sweeping.sweep import run_sweep
 
-    composer = _composer(config_dir)
-    with logging_to_terminal(), _raising_clearly():
-        config = composer.compose(prepare(overrides, sweeping=True), RunMode.MULTIRUN)
-        config = with_data_chosen(composer, config, RunMode.MULTIRUN)
+    with _as_a_command():
+        composer, config = compose_command(_composer(config_dir), overrides, multirun=True)
         result = run_sweep(composer, config, ["-m", *overrides])
     if result.exit_code:
         raise RunError(f"Jobs of {result.directory} failed. runner.compare() gives the verdict of the others.")
@@ -239,7 +232,7 @@ def compare(
         raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")
     folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
     exports = Exports(_absolute(html), _absolute(csv), _absolute(latex), _absolute(figures), overwrite)
-    with logging_to_terminal(), _raising_clearly():
+    with _as_a_command():
         comparison, _ = compare_and_export(folders, Question(by, metric, mode, at, baseline, margin), exports)
     return Verdict(comparison)
 
@@ -259,9 +252,11 @@ def _composer(config_dir: PathLike | None) -> Composer:
 
 
 @contextmanager
-def _raising_clearly() -> Iterator[None]:
+def _as_a_command() -> Iterator[None]:
+    """Logs to the terminal, and raises errors with their remedy, as the command line would show them."""
     try:
-        yield
+        with logging_to_terminal():
+            yield
     except Interrupted:
         raise KeyboardInterrupt from None
     except Exception as error:

@@ -17,14 +17,9 @@ def resume(args: argparse.Namespace) -> tuple[int, Any]:
         from runner.sweeping.sweep import resume_sweep
 
         return resume_sweep(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
-    from runner.jobs.saved_job import job_to_resume
-    from runner.jobs.single import show_outcome
-    from runner.jobs.slurm import tasks_as_ranks
-    from runner.jobs.start import run_job
+    from runner.jobs.single import resume_run
 
-    with tasks_as_ranks(lambda: [args.directory, args.overrides]):
-        job = job_to_resume(args.directory, args.overrides, args.trust, config_dirs)
-        return show_outcome(run_job(job)).exit_code, None
+    return resume_run(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
 
 
 def dashboard(args: argparse.Namespace) -> tuple[int, Any]:

@@ -1,23 +1,21 @@
-"""Everything that is Hydra's: training, sweeps, and its flags."""
+"""Handles the command lines that are Hydra's: training, sweeps, and its flags."""
 
 import argparse
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from runner.config.compose import Composer, name_output
+from runner.config.compose import Composer
 from runner.config.hydra_internals import argument_parser, lenient_argparse
 from runner.config.overrides import key_of, prepare, quoted, without_dashes
 from runner.errors import UserError
-from runner.jobs import slurm
-from runner.jobs.single import train_composed, with_data_chosen
+from runner.jobs.composing import compose_command, folder_of, is_sweep
+from runner.jobs.single import train_composed
+from runner.launch import slurm
 from runner.version import VERSION
 
 
-def parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace, Composer]:
+def _parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.Namespace, Composer]:
     parser = argument_parser()
     parser.prog = "runner"
     args = parser.parse_intermixed_args([line for argument in arguments for line in without_dashes(argument)])
@@ -27,48 +25,42 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.N
     return parser, args, composer
 
 
-def compose(args: argparse.Namespace, composer: Composer) -> tuple[DictConfig, bool]:
-    """The config, and whether it is a sweep's."""
-    sweeping = args.multirun or any(
-        key_of(o) in ("sweeps", "hydra.mode") and not o.endswith("=null") for o in args.overrides
-    )
-    overrides = prepare(args.overrides, sweeping)
-    mode = RunMode.MULTIRUN if sweeping else RunMode.RUN
-    config = with_data_chosen(composer, composer.compose(overrides, mode), mode)
-    return config, args.multirun or config.hydra.mode == RunMode.MULTIRUN
+def compose(args: argparse.Namespace, composer: Composer) -> tuple[DictConfig, bool]:  # TRANSITION
+    config = compose_command(composer, args.overrides, args.multirun)[1]
+    return config, is_sweep(config)
 
 
 def run_hydra(arguments: Sequence[str]) -> int:
     if "--version" in arguments:
         print(f"vision-runner {VERSION}")
         return 0
-    parser, args, composer = parse(arguments)
+    parser, args, composer = _parse(arguments)
     if args.help or args.hydra_help or args.cfg or args.info or args.shell_completion:
         _inform(parser, args, composer)
         return 0
-    config, is_sweep = compose(args, composer)
-    if slurm.is_requeued() and (again := _continuing(config, "sweep" if is_sweep else "run", arguments)):
+    used, config = compose_command(composer, args.overrides, args.multirun)
+    if slurm.is_requeued() and (again := _continuing(config, arguments)):
         args.overrides = [*(line for line in args.overrides if key_of(line) != "restart"), *again]
-        config, is_sweep = compose(args, composer)
-    return launcher(is_sweep)(composer, config, arguments).exit_code
+        used, config = compose_command(composer, args.overrides, args.multirun)
+    return launch(used, config, arguments)
 
 
-def _continuing(config: DictConfig, kind: str, arguments: Sequence[str]) -> list[str]:
-    """The overrides that lead a requeued job back to its folder, also if it has no name or restart=true."""
-    folder = name_output(copy.deepcopy(config), kind)
+def _continuing(config: DictConfig, arguments: Sequence[str]) -> list[str]:
+    """Returns the overrides that lead a requeued job back to its folder, also if it has no name or restart=true."""
+    folder, kind = folder_of(config), "sweep" if is_sweep(config) else "run"
     beside = sorted(folder.parent.glob("*"), key=lambda path: (".old-" not in path.name, path.name), reverse=True)
     found = next((path for path in [folder, *beside] if slurm.started_by(arguments, path)), None)
     name = [f"name={quoted(found.name)}"] if found and found != folder else []
     return [*name, f"hydra.{kind}.dir={quoted(str(found))}", "restart=false"] if found else []
 
 
-def launcher(is_sweep: bool) -> Callable[[Composer, DictConfig, Sequence[str]], Any]:
-    """What trains a composed config, and returns something with an `exit_code`."""
-    if not is_sweep:
-        return train_composed
+def launch(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> int:
+    """Trains the run or the sweep, and returns the exit code."""
+    if not is_sweep(config):
+        return train_composed(composer, config, arguments).exit_code
     from runner.sweeping.sweep import run_sweep
 
-    return run_sweep
+    return run_sweep(composer, config, arguments).exit_code
 
 
 def _inform(parser: argparse.ArgumentParser, args: argparse.Namespace, composer: Composer) -> None:

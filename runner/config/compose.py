@@ -1,4 +1,4 @@
-"""Hydra's composition, with its errors turned into messages that name the fix."""
+"""Composes configs with Hydra, and turns its errors into messages that name the fix."""
 
 import copy
 import os
@@ -29,9 +29,16 @@ from runner.errors import UserError, nearest
 
 
 class Composer:
-    """Composes configs from the user's folders and then the shipped one, without Hydra's global instance."""
+    """Composes configs from the user's folders and then the built-in one, without Hydra's global instance.
 
-    def __init__(self, config_dirs: Sequence[str | Path] = (), config_name: str = "config") -> None:
+    Files in the `former` folders take the place of built-in ones.
+    """
+
+    revision: int | None = None  # of the built-in files, if they are not today's
+
+    def __init__(
+        self, config_dirs: Sequence[str | Path] = (), config_name: str = "config", former: Sequence[Path] = ()
+    ) -> None:
         self.config_dirs = [Path(folder).expanduser().absolute() for folder in config_dirs]
         self.config_name = config_name
         self._referred: dict[tuple[str, ...], set[str]] = {}
@@ -39,7 +46,8 @@ class Composer:
         Plugins.instance().register(FolderSource)
         if absent := [folder for folder in self.config_dirs if not folder.is_dir()]:
             raise UserError(f"The config folder {absent[0]} does not exist.")
-        places = [*(("command-line", folder) for folder in self.config_dirs), ("main", builtin.CONF)]
+        places = [("command-line", folder) for folder in self.config_dirs]
+        places += [("main", folder) for folder in (*former, builtin.CONF)]
         self.hydra = new_hydra([(provider, f"runner://{folder}") for provider, folder in places])
         _hide_optuna_plugin(self.hydra.config_loader.get_sources()[-1])
 
@@ -47,12 +55,18 @@ class Composer:
         with self.explaining(overrides):
             return self.hydra.config_loader.load_configuration(self.config_name, list(overrides), mode)
 
-    def without_helpers(self, composed: DictConfig, settings: Settings) -> Settings:
-        """Drops the unknown keys that others interpolate, such as a file's own base_lr: they have done their work."""
+    def without_helpers(self, composed: DictConfig, settings: Settings) -> Settings:  # TRANSITION
+        return self.job_settings(composed, settings)
+
+    def job_settings(self, composed: DictConfig, settings: Settings) -> Settings:
+        """Returns the resolved `settings` of a composed config, ready to be validated.
+
+        It drops the unknown keys that others interpolate, such as a file's own base_lr, which have done their work.
+        """
         unknown = [key for key in flatten(settings) if not _may_be_known(key, settings)]
         if not unknown:
             return settings
-        # Also without the command line's values, which may have replaced the only interpolation.
+        # A value on the command line may have replaced the only interpolation, so the bare files are searched too.
         loader = self.hydra.config_loader
         choices = [line for line in overrides_in(composed) if loader.get_group_options(key_of(line))]
         if (key := tuple(choices)) not in self._referred:
@@ -78,7 +92,7 @@ class Composer:
                 return UserError(
                     f"There is no {group}={name}.{nearest(name, options)} Choose from: {', '.join(options)}."
                 )
-        if "'hydra/sweeper/optuna' is validated" in text:  # hydra.searchpath brings back the hidden plugin
+        if "'hydra/sweeper/optuna' is validated" in text:  # hydra.searchpath brings back the hidden plugin.
             return UserError("Hydra's Optuna plugin is in the way. Remove it with: pip uninstall hydra-optuna-sweeper")
         if match := re.search(r"Could not override '([^']+)'", text):
             key = match.group(1)
@@ -112,7 +126,7 @@ def _may_be_known(key: str, settings: Settings) -> bool:
 
 
 def _references(composed: DictConfig) -> Iterator[str]:
-    """The keys that interpolations name."""
+    """Yields the keys that interpolations name."""
     for place, value in flatten(OmegaConf.to_container(composed)).items():  # type: ignore[arg-type]
         for dots, key in re.findall(r"\$\{\s*(?:oc\.select:\s*)?(\.*)([\w.-]+)", str(value)):
             yield ".".join([*place.split(".")[: -len(dots)], key]) if dots else key
@@ -131,14 +145,14 @@ def name_output(config: DictConfig, kind: str) -> Path:
         folder = Path(os.path.abspath(os.path.expanduser(str(config.hydra[kind].dir))))
         if unnamed and "${name}" not in str(raw["dir"]):
             config.name = folder.name
-        if OmegaConf.is_interpolation(config, "name"):  # a sweep's jobs read it where its resolvers cannot run
+        if OmegaConf.is_interpolation(config, "name"):  # A sweep's jobs read it where its resolvers cannot run.
             config.name = str(config.name).replace("${", r"\${")
     config.hydra[kind].dir = str(folder).replace("${", r"\${")
     return folder
 
 
 def resolve(config: DictConfig, folder: Path | None = None) -> Settings:
-    """The job's settings as plain containers, with interpolations resolved."""
+    """Returns the job's settings as plain containers, with interpolations resolved."""
     if folder is not None:
         with open_dict(config.hydra.runtime):
             config.hydra.runtime.output_dir = str(folder)
@@ -155,12 +169,12 @@ def resolve(config: DictConfig, folder: Path | None = None) -> Settings:
 
 
 def overrides_in(config: DictConfig, kind: str = "task") -> list[str]:
-    """As they were typed. Reading the list itself would resolve a `${seed}` in one, before a sweep has set the seed."""
+    """Returns them as typed. Reading the list itself would resolve a `${seed}` before a sweep has set the seed."""
     return list(map(str, OmegaConf.to_container(config.hydra.overrides[kind]) or ()))
 
 
 def chosen_options(config: DictConfig) -> dict[str, str]:
-    """The option that each group ended up with."""
+    """Returns the option that each group ended up with."""
     choices = {k: str(v) for k, v in config.hydra.runtime.choices.items() if v and not k.startswith("hydra")}
     choices["logger"] = ",".join(config.get("logger") or ["none"])
     return choices
@@ -168,7 +182,7 @@ def chosen_options(config: DictConfig) -> dict[str, str]:
 
 @contextmanager
 def _resolving(config: DictConfig) -> Iterator[None]:
-    # Backs the ${hydra:...} resolver. HydraConfig.set_config would make the node read-only.
+    # This backs the ${hydra:...} resolver. HydraConfig.set_config would make the node read-only.
     holder = HydraConfig.instance()
     before, holder.cfg = holder.cfg, config  # type: ignore[assignment]
     try:

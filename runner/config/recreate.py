@@ -31,8 +31,8 @@ def overrides_for(saved: Settings, choices: Mapping[str, str], typed: Sequence[s
     A group that is typed anew brings its own values, and the options that it chooses for other groups.
     """
     changed = {key_of(line) for line in typed}
-    options = _deliberate({g: o for g, o in choices.items() if g in (*builtin.GROUPS, "experiment")}, composer)
-    plain = flatten(resolve(composer.compose(_lines(options))))
+    options = _deliberate(dict(choices), composer)
+    plain = flatten(resolve(composer.compose(choosing(options))))
     dropped = [
         *_NOT_CARRIED,
         *(changed - {"trainer"}),
@@ -47,14 +47,14 @@ def overrides_for(saved: Settings, choices: Mapping[str, str], typed: Sequence[s
     ]
     removed = [f"~{key}" for key in plain if get(saved, key, UNSET) is UNSET and not under(key, *dropped)]
     kept = {group: option for group, option in options.items() if group not in changed}
-    return [*_lines(kept), *removed, *values, *typed]
+    return [*choosing(kept), *removed, *values, *typed]
 
 
 def _deliberate(options: dict[str, str], composer: Composer) -> dict[str, str]:
     """Without the options that follow from the others, as a detection set's task and default model do."""
     for group in ("task", "model", "scheduler"):
         others = {name: option for name, option in options.items() if name != group}
-        if chosen_options(composer.compose(_lines(others))).get(group) == options.get(group):
+        if chosen_options(composer.compose(choosing(others))).get(group) == options.get(group):
             options = others
     return options
 
@@ -64,8 +64,10 @@ def _is_chosen(saved: Settings) -> bool:
     return not re.fullmatch(r"val/(top1|mAP|\w+_AP)", str(get(saved, "monitor.metric")))
 
 
-def _lines(options: Mapping[str, str]) -> list[str]:
-    return [f"{group}=[{option}]" if group == "logger" else f"{group}={option}" for group, option in options.items()]
+def choosing(options: Mapping[str, str]) -> list[str]:
+    """Returns the overrides that choose these options of the built-in groups."""
+    known = {group: option for group, option in options.items() if group in (*builtin.GROUPS, "experiment")}
+    return [f"{group}=[{option}]" if group == "logger" else f"{group}={option}" for group, option in known.items()]
 
 
 def _literal(value: Any) -> str:

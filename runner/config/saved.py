@@ -1,23 +1,21 @@
-"""A saved run's settings: whether they are safe to build, and overrides on top of them."""
+"""Applies overrides to a saved run's settings."""
 
 import copy
-import re
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config import builtin, catalog
+from runner.config import builtin
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, resolve
 from runner.config.overrides import key_of, prepare
-from runner.config.released import completed
 from runner.config.schema import Config
 from runner.config.secrets import HIDDEN, is_label
 from runner.config.tree import Settings, flatten, get, put
+from runner.config.trust import foreign_code, require_trust  # noqa: F401  # TRANSITION: require_trust
 from runner.config.validate import validate
 from runner.errors import UserError, some
 
@@ -33,48 +31,15 @@ _KEPT_WITH_OTHER_DATA = (
 )
 
 
-def foreign_code(value: Any, key: str = "") -> Iterator[str]:
-    """Each place in a saved config that would run or fetch something other than the shipped components."""
-    if isinstance(value, dict):
-        for name, inner in value.items():
-            yield from foreign_code(inner, f"{key}.{name}" if key else str(name))
-    elif isinstance(value, list):
-        for inner in value:
-            yield from foreign_code(inner, key)
-    elif (
-        (key.endswith("_target_") and not _is_shipped_target(key, value))
-        or key.endswith("_args_")
-        or (isinstance(value, str) and key != "notes" and re.search(r"\$\{[^}]*[:$]", value))
-        # timm reads a model's definition from the hub or a folder when its name has a source prefix.
-        or (key in ("model.name", "model.backbone") and ":" in str(value))
-        or (key.startswith("model.options.") and re.search(r"pretrained|checkpoint|weights|cache_dir", key))
-    ):
-        yield f"{key}: {value}"
-
-
-def _is_shipped_target(key: str, value: Any) -> bool:
-    if key.startswith("data.transforms."):  # classes that change images, and can reach nothing else
-        return bool(re.fullmatch(r"torchvision\.transforms\.(v2\.)?[A-Z][A-Za-z0-9]*", str(value)))
-    place = re.fullmatch(r"(task|model|data|optimizer|sampler|logger\.[^.]+)\._target_", key)
-    return bool(place and catalog.entry_of(place.group(1).partition(".")[0], {"_target_": value}))
-
-
-def require_trust(found: Sequence[str], origin: object) -> None:
-    if found:
-        raise UserError(
-            f"{origin} names code or resolvers from outside the runner: {some(found)}. "
-            "Opening it would run them. If you trust its author, add --trust."
-        )
-
-
 def reopen(
-    saved: Settings, overrides: Sequence[str], *, trust: bool, origin: object, config_dirs: Sequence[str] = ()
+    saved: Settings,
+    overrides: Sequence[str],
+    config_dirs: Sequence[str] = (),
+    **_: object,  # TRANSITION: **_
 ) -> tuple[Config, list[str]]:
-    """The saved settings with the user's overrides applied, validated."""
+    """Returns the saved settings with the overrides applied, validated. They must have passed `require_trust`."""
     foreign = list(foreign_code(saved))
-    if not trust:
-        require_trust(foreign, origin)
-    settings = completed(copy.deepcopy(saved))
+    settings = copy.deepcopy(saved)
     for key in ONE_TIME:
         put(settings, key, get({**builtin.root(), "trainer": builtin.option("trainer", "default")}, key))
     prepared = prepare(overrides, sweeping=False)
@@ -101,7 +66,7 @@ def reopen(
             settings = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)  # type: ignore[assignment]
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(str(error).splitlines()[0]) from error
-    return validate(settings, {key_of(override) for override in overrides}, settle_subclass=False)
+    return validate(settings, {key_of(override) for override in overrides})
 
 
 def require_secrets(settings: Settings, *groups: str) -> None:

@@ -1,4 +1,4 @@
-"""Hydra's callbacks, as they behave in any Hydra program."""
+"""Makes Hydra's callbacks behave as they do in any Hydra program."""
 
 import copy
 
@@ -31,5 +31,5 @@ def _as_raised(job: JobReturn) -> JobReturn:
     outcome = result_of(job)
     if isinstance(outcome, Outcome) and outcome.exit_code:
         job = copy.copy(job)
-        job.status, job.return_value = JobStatus.FAILED, RunError(outcome.summary.get("error") or outcome.status)
+        job.status, job.return_value = JobStatus.FAILED, RunError(outcome.summary.error or outcome.status)
     return job

@@ -5,12 +5,11 @@ import time
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import Any
 
-from runner.config.released import NEW_DEFAULTS
 from runner.config.schema import Config
 from runner.config.tree import Settings
 from runner.status import Status
+from runner.storage.records import Rounds, Summary, Tuning
 
 
 @dataclass(frozen=True)
@@ -22,11 +21,13 @@ class Membership:
     role: str  # run, trial or final
     invocation: str  # jobs of one invocation share the data that they read
     parallel: int = 1  # jobs that run on this machine at once
-    one_thread: bool = False  # for a new run, whatever its share of the cores is
+    one_thread: bool = False  # for a new run, whatever its part of the cores is
     slot: int = 0  # which of those this one is
     untuned: Settings = field(default_factory=dict)  # the arm's own value of each key that tuning has set
-    rounds: Settings | None = None  # the looks, margin and baseline of a sweep that decides in rounds
-    cut: Fraction | None = None  # a trial pauses at this share of its steps, and is scored there
+    rounds: Rounds | None = None
+    tuning: Tuning | None = None
+    method: str = ""  # the strategy's own sentences for the report
+    cut: Fraction | None = None  # a trial pauses at this fraction of its steps, and is scored there
 
 
 @dataclass(frozen=True)
@@ -40,33 +41,30 @@ class Job:
     config_dirs: list[str] = field(default_factory=list)
     cwd: str = field(default_factory=os.getcwd)  # where the command was given
     started: float = field(default_factory=time.time)  # when the invocation began
-    new_defaults: list[str] = field(default_factory=NEW_DEFAULTS.copy)  # those that the config was composed with
+    defaults_revision: int | None = None  # of the built-in files that the config was composed from, if not today's
 
     @property
     def invocation(self) -> str | None:
         return self.sweep.invocation if self.sweep else None
 
+    @property
+    def slot(self) -> int:
+        return self.sweep.slot if self.sweep else 0
+
 
 @dataclass(frozen=True)
 class Outcome:
     directory: Path
-    summary: dict[str, Any]
+    summary: Summary
     signal: int = 0  # a signal that arrived, even if too late to interrupt this job
     trained: bool = True
 
     @property
-    def status(self) -> str:
-        return self.summary["status"]
+    def status(self) -> Status:
+        return self.summary.status
 
     @property
     def exit_code(self) -> int:
-        return (
-            128 + self.signal
-            if self.status == Status.INTERRUPTED
-            else int(self.status in (Status.DIVERGED, Status.FAILED))
-        )
-
-
-def is_rank() -> bool:
-    """Whether torch's elastic launcher started this process."""
-    return "WORLD_SIZE" in os.environ and "RANK" in os.environ
+        if self.status == Status.INTERRUPTED:
+            return 128 + self.signal
+        return int(self.status in (Status.DIVERGED, Status.FAILED))

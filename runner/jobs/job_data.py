@@ -2,7 +2,6 @@
 
 import logging
 import os
-from typing import Any
 
 from runner import setup
 from runner.config.catalog import entry_of
@@ -10,10 +9,10 @@ from runner.config.changes import DATA_PATHS
 from runner.config.schema import Config
 from runner.config.tree import get
 from runner.data.assembly import Data
-from runner.data.closer_digests import closer_digests
 from runner.errors import UserError
 from runner.storage.directory import RunDirectory
 from runner.storage.ingredients import Fingerprints
+from runner.storage.records import DataDescription
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +32,24 @@ def read_data(config: Config, invocation: str | None) -> Data:
 
 
 def fingerprints_of(data: Data) -> Fingerprints:
-    return Fingerprints(data.fingerprints, closer_digests(data.splits))
+    return Fingerprints(data.fingerprints, data.content_digests())
 
 
 def todays_fingerprints(config: Config, invocation: str | None, run: RunDirectory) -> Fingerprints | None:
     """Returns None if the data is out of reach. A result can then be shown, since nothing can be trained beside it."""
     if invocation is None:
-        return _read_fingerprints(config, None, run.meta().get("data", {}))
+        return _read_fingerprints(config, None, run.meta().data)
     key = invocation + setup.data_identity(config)
     if key not in _fingerprints:
-        _fingerprints[key] = _read_fingerprints(config, invocation, {})
+        _fingerprints[key] = _read_fingerprints(config, invocation, None)
     return _fingerprints[key]
 
 
-def _read_fingerprints(config: Config, invocation: str | None, recorded: dict[str, Any]) -> Fingerprints | None:
+def _read_fingerprints(config: Config, invocation: str | None, recorded: DataDescription | None) -> Fingerprints | None:
     try:
-        return fingerprints_of(read_data(config, invocation).as_fingerprinted(recorded))
+        return fingerprints_of(
+            read_data(config, invocation).as_fingerprinted(recorded or {})  # TRANSITION
+        )
     except (UserError, FileNotFoundError) as error:
         places = [place for key in DATA_PATHS if (place := get(config.settings, key))]
         if places and all(map(os.path.exists, places)):

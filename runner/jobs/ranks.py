@@ -1,78 +1,62 @@
-"""Being one rank of a job."""
+"""Trains a job in several ranks."""
 
 import os
-import pickle
-import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
-from runner.errors import RunError, UserError, explained
-from runner.jobs.job import Job
+import torch
+
+from runner.errors import RunError, UserError
+from runner.jobs.job import Job, Outcome
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.session import Session
+from runner.launch.ranks import call_in_ranks, launcher_folder
 from runner.machine import exit_with_parent
+from runner.status import Status
 from runner.storage.directory import RunDirectory, claimed
-from runner.terminal import logging_to_terminal
 from runner.training import hardware
 from runner.training.world import join_world, leave_world
 
 
-@contextmanager
-def joined(job: Job) -> Iterator[Session]:
-    """This rank's session, once the ranks agree on the run and rank 0 holds its lock."""
+def run_in_local_ranks(job: Job) -> Outcome:
+    count, run = job.config.trainer.processes, RunDirectory(job.directory)
+    if job.config.trainer.device != "cpu" and 0 < torch.cuda.device_count() < count:
+        raise UserError(f"trainer.processes={count}, but there are only {torch.cuda.device_count()} GPU(s).")
+    job = replace(job, config=job.config.with_values({"restart": False}))  # The old run is set aside already.
+    try:
+        return call_in_ranks(partial(run_as_rank, job), count)
+    except RunError as error:
+        if run.holds_run() and run.summary().status in (Status.RUNNING, Status.FAILED):
+            with suppress(OSError):
+                run.record_failure(str(error))
+        raise
+
+
+def run_as_rank(job: Job) -> Outcome:
+    """Trains once the ranks agree on the run, and rank 0 holds its lock."""
     exit_with_parent()
-    local_rank, local_size = (
-        int(os.environ.get(name, default)) for name, default in [("LOCAL_RANK", 0), ("LOCAL_WORLD_SIZE", 1)]
-    )
-    place = (job.sweep.slot if job.sweep else 0) * local_size + local_rank
+    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     trainer = job.config.trainer
-    device = hardware.choose_device(trainer.device, place)
+    device = hardware.choose_device(trainer.device, job.slot * local_size + local_rank)
     world = join_world(device.type == "cuda", timedelta(minutes=trainer.timeout_minutes))
     hardware.require_a_gpu_each(world, device)
 
-    # Each rank has made up its own timestamped name, and after a restart makes up another.
-    note = _launcher_note()
-    earlier = next(filter(None, world.gather(note.read_text() if note and note.exists() else None)), None)
-    directory = Path(earlier or world.share(str(job.directory)))
+    # Each rank has made up its own timestamped name, and makes up another when the launcher restarts it.
+    folder = launcher_folder()
+    note = folder / "runner-directory" if folder else None
+    noted = next(filter(None, world.gather(note.read_text() if note and note.exists() else None)), None)
+    directory = Path(noted or world.share(str(job.directory)))
     name = world.share(job.config.name if directory == job.directory else directory.name)
     job = replace(job, directory=directory, config=job.config.with_values({"name": name}))
 
     with ExitStack() as stack:
-        world.lead(lambda: stack.enter_context(claimed(directory, job.config.restart and not earlier)))
+        world.lead(lambda: stack.enter_context(claimed(directory, job.config.restart and not noted)))
         if note and world.local_rank == 0:
             note.write_text(str(directory))
         start = world.lead(lambda: decide_start(job.config, RunDirectory(directory), world.size))
-        yield Session(job, start, world)
+        outcome = Session(job, start, world).run()
     leave_world()
-
-
-def _launcher_note() -> Path | None:
-    """A file that lives as long as this node's launcher: its log folder outlasts every attempt."""
-    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
-    in_attempt = len(error_file.parents) > 2 and error_file.parents[1].name.startswith("attempt_")
-    return error_file.parents[2] / "runner-directory" if in_attempt else None
-
-
-def serve(folder_name: str) -> None:
-    """The program of a rank that `launch_ranks` started."""
-    folder = Path(folder_name)
-    (folder / f"pid-{os.getpid()}").touch()
-    if (folder / "signal").exists():
-        sys.exit(1)
-    try:
-        with logging_to_terminal(), joined(pickle.loads((folder / "job").read_bytes())) as session:
-            outcome = session.run()
-    except KeyboardInterrupt:
-        sys.exit(1)
-    except Exception as raised:
-        error = explained(raised)
-        if not isinstance(error, UserError | RunError):
-            error = RunError(f"Rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
-        (folder / f"error-{os.environ['RANK']}").write_bytes(pickle.dumps(error))
-        sys.exit(1)
-    if os.environ["RANK"] == "0":
-        (folder / "outcome").write_bytes(pickle.dumps(outcome))
+    return outcome

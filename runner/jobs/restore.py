@@ -1,7 +1,8 @@
 """Gets a run ready: reads its data, refuses what may not continue, and restores its checkpoint."""
 
 import logging
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from runner import setup
 from runner.config.catalog import entry_of, keys_in, keys_with
@@ -18,13 +19,11 @@ from runner.jobs.resume_rules import Start, refusal
 from runner.jobs.staleness import Review
 from runner.setup import Experiment
 from runner.status import Status
-from runner.storage.checkpoints import Checkpoint, Checkpoints
+from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
-from runner.storage.ingredients import write_ingredients
-from runner.storage.summary import summary_of
+from runner.storage.records import Checkpoint
 from runner.terminal import command
 from runner.training.hardware import Placement
-from runner.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
     staleness.accept(run, found)
     invocation.record_membership(job, run)
     run.mend_history()
-    if run.summary()["status"] == Status.FINISHED and start.config.trainer.keep in ("best", "none"):
+    if run.summary().status == Status.FINISHED and start.config.trainer.keep in ("best", "none"):
         Checkpoints(run.path).keep_only(start.config.trainer.keep)
     return Outcome(run.path, run.summary(), trained=False)
 
@@ -62,7 +61,7 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
     config = start.config if start.resuming else setup.settle_start(start.config, earlier)
     data = read_data(config, job.invocation)
     if checkpoint:
-        data = data.as_fingerprinted(checkpoint["data"])
+        data = data.as_fingerprinted(checkpoint.data)
     data.raise_errors()
     data.log_problems()
     if world.leads and not checkpoint:
@@ -76,15 +75,15 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
         changes += found.changes
     elif world.leads:  # This reads the code before it is imported, so that a later edit is not taken for it.
         staleness.ingredients_of(config.settings, job.cwd)
-    if checkpoint and checkpoint["classes"] != data.classes:
+    if checkpoint and checkpoint.classes != data.classes:
         raise UserError(
-            f"{run.path} was trained on other classes ({some(checkpoint['classes'])}). Use another name with "
+            f"{run.path} was trained on other classes ({some(checkpoint.classes)}). Use another name with "
             f"init_from={run.path}."
         )
     experiment = setup.build_experiment(config, data, place, earlier, checkpoint)
-    if checkpoint and checkpoint["step"] > experiment.state.clock.total_steps:
+    if checkpoint and checkpoint.step > experiment.state.clock.total_steps:
         raise UserError(
-            f"{run.path} has taken {checkpoint['step']} steps, so its schedule cannot shrink to "
+            f"{run.path} has taken {checkpoint.step} steps, so its schedule cannot shrink to "
             f"{experiment.state.clock.total_steps}."
         )
     if checkpoint and start.guarded and not _steps_remain(experiment, checkpoint):
@@ -111,13 +110,13 @@ def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple
             record = staleness.continued(found, fingerprints, by_a_setting)
         else:
             record = replace(staleness.ingredients_of(config.settings, job.cwd), data=fingerprints)
-        write_ingredients(run.path, record)
+        run.write_ingredients(record)
     return experiment, changes
 
 
 def _steps_remain(experiment: Experiment, checkpoint: Checkpoint) -> bool:
-    saved = Progress()
-    saved.load_state_dict(checkpoint["progress"])
+    saved = checkpoint.progress
+    assert saved is not None
     return saved.closed_step < experiment.state.clock.total_steps and not experiment.monitor.out_of_patience(saved)
 
 
@@ -128,27 +127,26 @@ def _restore(
     state, world = experiment.state, experiment.state.world
     if checkpoint:
         # Against the checkpoint's own settings: an earlier invocation may have changed them and never saved.
-        then, now = Config.of(checkpoint["config"]), experiment.config
+        then, now = Config.of(checkpoint.config), experiment.config
         same_groups = all(
             get(then.settings, key) == get(now.settings, key)
             for key in ("optimizer", "param_groups", "trainer.freeze_bn")
         )
         try:
-            state.load_state_dict(
-                checkpoint, None if same_groups else {*then.node("optimizer"), *now.node("optimizer")}
-            )
+            state.restore(checkpoint, None if same_groups else {*then.node("optimizer"), *now.node("optimizer")})
         except RuntimeError as error:
             raise refusal(run, changes, f"Its weights do not fit the model that these build: {error}") from error
     if world.leads:
         run.mend_history()
         # First of all, or a kill would leave a finished run with the new settings and the old result.
-        run.write_summary(summary_of(state.progress.state_dict(), Status.RUNNING))
+        run.write_summary(state.progress.summary(Status.RUNNING))
         files.reconcile(checkpoint)
         run.history.rewind(state.progress.closed_step)
     if checkpoint is None:
         return
     progress = state.progress
-    progress.load_state_dict(world.share(checkpoint["progress"]))  # reconciling may have given up a lost best
+    assert checkpoint.progress is not None
+    progress.restore(world.share(checkpoint.progress))  # Reconciling may have given up a lost best.
     progress.latest = {name: value for name, value in progress.latest.items() if not name.startswith("test/")}
     log.info(f"Resuming {run.path} from step {progress.step}.")
     for change in changes:
@@ -173,8 +171,8 @@ def _scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str
     # Any argument of the user's own task may be one that it scores by.
     keys += [] if entry_of("task", settings["task"]) else ["task"]
     keys += [] if entry_of("data", settings["data"]) else keys_with(Role.SCORING)
-    changed = [change.key for change in differences(checkpoint["config"], settings) if under(change.key, *keys)]
-    if checkpoint["data"]["fingerprint"]["val"] != experiment.data.fingerprints["val"]:
+    changed = [change.key for change in differences(checkpoint.config, settings) if under(change.key, *keys)]
+    if checkpoint.data.fingerprint["val"] != experiment.data.fingerprints["val"]:
         changed.append("the validation data")
     return changed
 

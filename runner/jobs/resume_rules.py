@@ -6,15 +6,12 @@ from runner.config.changes import DATA_PATHS, Change, chosen_before, differences
 from runner.config.schema import Config
 from runner.config.tree import under
 from runner.errors import UserError
-from runner.status import Status
+from runner.status import SCORED, Status
 from runner.storage.directory import RunDirectory
-from runner.storage.ingredients import read_ingredients
 from runner.storage.weight_files import same_weights
 
 # A run may move to other hardware. The data's fingerprint, not its path, says whether it is the same.
 _FREE = ("trainer.device", "trainer.processes", *DATA_PATHS)
-
-_LENGTH = ("trainer.epochs", "trainer.max_steps", "monitor.patience")
 
 
 @dataclass(frozen=True)
@@ -29,19 +26,18 @@ class Start:
 def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
     if not run.holds_run():
         return Start(requested)
-    meta = run.meta()
-    status = run.summary()["status"]
+    ranks_before, status = run.meta().ranks, run.summary().status
     if status == Status.FAILED and not run.has_progress():
-        return Start(requested)  # it never got going, so the mended command takes its place
+        return Start(requested)  # It never got going, so the mended command takes its place.
 
     saved = run.settings()
-    moved = meta.get("ranks", ranks) != ranks
+    moved = ranks_before not in (None, ranks)
     chosen = chosen_before(requested.settings, saved)
     if moved:
         chosen.pop("trainer.threads", None)
     config = requested.with_values(chosen)
     changes = differences(saved, config.settings)
-    free = (*_FREE, *same_weights(read_ingredients(run.path, meta), config.settings)) if changes else ()
+    free = (*_FREE, *same_weights(run.ingredients(), config.settings)) if changes else ()
     guarded = [c for c in changes if c.key not in free and not (c.key == "trainer.threads" and moved)]
     if fixed := [change for change in guarded if under(change.key, *fixed_keys(config.settings))]:
         raise refusal(
@@ -53,15 +49,8 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
     if guarded and not config.allow_changes:
         raise refusal(run, guarded)
     if moved:
-        changes.append(Change("ranks", meta["ranks"], ranks))
-    return Start(config, True, _is_over(run) and not guarded, changes, bool(guarded))
-
-
-def _is_over(run: RunDirectory) -> bool:
-    summary, changes = run.summary(), run.meta().get("changes", [])
-    # Version 0.1.0, killed while it lengthened a finished run, left the new settings beside the old result.
-    lengthened = any(change["step"] == summary["step"] and change["key"] in _LENGTH for change in changes)
-    return summary["status"] == Status.DIVERGED or (summary["status"] == Status.FINISHED and not lengthened)
+        changes.append(Change("ranks", ranks_before, ranks))
+    return Start(config, True, status in SCORED and not guarded, changes, bool(guarded))
 
 
 def refusal(run: RunDirectory, changes: list[Change], advice: str = "") -> UserError:

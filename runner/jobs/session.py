@@ -12,7 +12,7 @@ from typing import Any
 from runner import setup
 from runner.config.schema import Config
 from runner.errors import Interrupted, RunError, UserError, describe
-from runner.jobs.invocation import record_start
+from runner.jobs.invocation import record_invocation
 from runner.jobs.job import Job, Outcome
 from runner.jobs.restore import revisit, set_up
 from runner.jobs.resume_rules import Start
@@ -23,7 +23,7 @@ from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
-from runner.storage.summary import summary_of
+from runner.storage.records import Best, Summary
 from runner.terminal import collected_log
 from runner.training import hardware, torch_flags
 from runner.training.display import Display, progress_bar
@@ -51,7 +51,8 @@ class Session:
         self._job, self._start, self._world = job, start, world or World()
         self._run = RunDirectory(job.directory)
         self._loggers = Loggers({})
-        self._ending: dict[str, Any] = {"status": Status.FAILED}
+        self._status = Status.FAILED
+        self._error: str | None = None
 
     def run(self) -> Outcome:
         if self._start.over:
@@ -64,8 +65,8 @@ class Session:
                         e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
                     )
                     del e, batches  # or this frame would keep the tensors that are freed below
-                self._ending["status"] = self._conclude(status)
-            if self._ending["status"] == Status.FINISHED and self._world.leads:  # after W&B has taken the model
+                self._status = self._conclude(Status(status))
+            if self._status == Status.FINISHED and self._world.leads:  # after W&B has taken the model
                 Checkpoints(self._run.path).keep_only(self.experiment.config.trainer.keep)
             return Outcome(self._run.path, self._summary(), self._stopper.signal)
         finally:
@@ -93,24 +94,26 @@ class Session:
             with collected_log() as notes, self._recording_a_failed_set_up(start.config):
                 for warning in job.warnings:
                     log.warning(warning)
-                slot = job.sweep.slot if job.sweep else 0
-                device = hardware.choose_device(trainer.device, slot * world.local_size + world.local_rank)
+                device = hardware.choose_device(trainer.device, job.slot * world.local_size + world.local_rank)
                 hardware.peak_memory_mb(device)  # an earlier job's peak is not this one's
                 place = Placement(device, world, world.local_size * jobs, cores)
                 self.experiment, changes = set_up(job, start, run, place)
             e = self.experiment
             stack.callback(e.workers.close)
             if world.leads:
-                facts = {
-                    "device": hardware.device_name(device),
-                    "ranks": world.size,
-                    "threads": threads,
-                    "channels_last": e.channels_last,
-                    "data": e.data.description(),
-                    "emulated": e.state.precision.emulated or e.state.precision.emulated_by_cuda,
+                record_invocation(
+                    job,
+                    e.config,
+                    e.state.progress.step if start.resuming else None,
+                    changes,
+                    device=hardware.device_name(device),
+                    ranks=world.size,
+                    threads=threads,
+                    channels_last=e.channels_last,
+                    data=e.data.description(),
+                    emulated=e.state.precision.emulated or e.state.precision.emulated_by_cuda,
                     **torch_flags.in_effect(device),
-                }
-                record_start(job, e.config, run, facts, start.resuming, e.state.progress.step, changes)
+                )
                 stack.enter_context(run.keeping_log(notes))
             pause = trainer.stop_after_steps and e.state.progress.step + trainer.stop_after_steps
             self._stopper = Stopper(
@@ -130,8 +133,8 @@ class Session:
         except Exception as error:
             # A lone mistake leaves no folder behind, but a sweep must account for every job.
             if self._job.sweep and self._world.leads and not self._run.has_progress():
-                record_start(self._job, config, self._run, {})
-                self._run.write_summary(self._run.summary() | {"status": Status.FAILED, "error": describe(error)})
+                record_invocation(self._job, config)
+                self._run.record_failure(describe(error))
                 with suppress(Exception):
                     self._build_loggers(config, 0).close(Status.FAILED)
             raise
@@ -142,10 +145,10 @@ class Session:
         try:
             yield
         except Diverged as error:
-            self._ending = {"status": Status.DIVERGED, "error": self._explain(error)}
+            self._status, self._error = Status.DIVERGED, self._explain(error)
             self.experiment.state.progress.step = error.step
         except BaseException as error:
-            self._ending = {"status": Status.FAILED, "error": describe(error)}
+            self._status, self._error = Status.FAILED, describe(error)
             log.error(describe(error), extra={"file_only": True}, exc_info=not isinstance(error, UserError | RunError))
             raise
         finally:
@@ -153,10 +156,10 @@ class Session:
                 if self._world.leads:
                     self._run.write_summary(self._summary())
             except OSError:
-                if self._ending["status"] != Status.FAILED:  # otherwise the first failure is the one to show
+                if self._status != Status.FAILED:  # otherwise the first failure is the one to show
                     raise
             finally:
-                self._loggers.close(self._ending["status"])
+                self._loggers.close(self._status)
 
     @contextmanager
     def _training(self) -> Iterator[Iterator[list[Any]]]:
@@ -164,20 +167,21 @@ class Session:
         e, leads = self.experiment, self._world.leads
         progress, clock = e.state.progress, e.state.clock
         if leads:
-            self._run.write_summary(summary_of(progress.state_dict(), Status.RUNNING))
+            self._run.write_summary(progress.summary(Status.RUNNING))
             self._loggers = self._build_loggers(e.config, progress.closed_step)
         with ExitStack() as stack:
             alone = not self._job.sweep or self._job.sweep.parallel == 1  # or the bars would overwrite each other
             bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads and alone))
             display = Display(clock, e.monitor.metric, bar)
-            self._recorder = Recorder(self._run, progress, e.checkpoint_header(), self._loggers, display, leads)
+            header: Any = e.checkpoint_header()  # TRANSITION
+            self._recorder = Recorder(self._run, progress, header, self._loggers, display, leads)
             self._scorer = Scorer(e, self._run, self._recorder, self._stopper)
             batches = stack.enter_context(closing(e.train_batches.from_step(progress.step)))
             if e.config.trainer.profile and leads:
                 batches = stack.enter_context(closing(profiled(batches, self._run.path / "profile.json")))
             yield batches
 
-    def _conclude(self, status: str) -> str:
+    def _conclude(self, status: Status) -> Status:
         """Scores what is due once the loop has ended."""
         progress = self.experiment.state.progress
         best = self._best() if status == Status.FINISHED else None
@@ -196,8 +200,8 @@ class Session:
         share = self._job.sweep and self._job.sweep.cut
         return math.ceil(share * self.experiment.state.clock.total_steps) if share else None
 
-    def _best(self) -> dict[str, Any]:
-        """Of a run that has taken its last step."""
+    def _best(self) -> Best:
+        """Returns the best evaluation. Call it only after the last step."""
         state = self.experiment.state
         progress = state.progress
         if progress.step < state.clock.total_steps:
@@ -229,8 +233,8 @@ class Session:
             log.error(f"{error}\n{account_of(report)}\n  The full report is {file}")
         return f"{error} {report['advice']}"
 
-    def _summary(self) -> dict[str, Any]:
-        return summary_of(self.experiment.state.progress.state_dict(), self._ending["status"]) | self._ending
+    def _summary(self) -> Summary:
+        return self.experiment.state.progress.summary(self._status, self._error)
 
     def _build_loggers(self, config: Config, start_step: int) -> Loggers:
         job, sweep = self._job, self._job.sweep

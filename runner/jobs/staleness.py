@@ -1,10 +1,12 @@
-"""Whether a saved run still belongs to today's data, weight files and code. It imports none of the user's code."""
+"""Checks that a saved run still belongs to today's data, weight files and code. It imports no code of the user's."""
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from runner.config.changes import Change
 from runner.config.tree import Settings
@@ -12,14 +14,7 @@ from runner.errors import UserError
 from runner.status import ENDED
 from runner.storage import provenance
 from runner.storage.directory import RunDirectory
-from runner.storage.ingredients import (
-    Fingerprints,
-    Ingredients,
-    Sources,
-    differing,
-    read_ingredients,
-    write_ingredients,
-)
+from runner.storage.ingredients import Fingerprints, Ingredients, Sources, differing
 from runner.storage.own_code import own_code
 from runner.storage.weight_files import weight_digests
 
@@ -54,14 +49,13 @@ def ingredients_of(settings: Settings, cwd: str, folders: Sequence[str] = ()) ->
 
 def has_result(run: RunDirectory) -> bool:
     """A run that has neither ended nor saved starts from its first step again, so it cannot be stale."""
-    return run.holds_run() and (run.summary()["status"] in ENDED or any(run.checkpoints.glob("*.pt")))
+    return run.holds_run() and (run.summary().status in ENDED or any(run.checkpoints.glob("*.pt")))
 
 
 def review(run: RunDirectory, settings: Settings, cwd: str, fingerprints: Fingerprints | None) -> Review:
     """`fingerprints` are those of today's data, or None if it is out of reach."""
-    meta = run.meta()
-    recorded = read_ingredients(run.path, meta)
-    folders = [*(os.path.join(cwd, folder) for folder in recorded.import_folders), str(meta.get("cwd", cwd))]
+    meta, recorded = run.meta(), run.ingredients()
+    folders = [*(os.path.join(cwd, folder) for folder in recorded.import_folders), meta.cwd or cwd]
     today = ingredients_of(settings, cwd, folders).accepted[0]
     data = []
     if recorded.data.splits and fingerprints:
@@ -69,17 +63,15 @@ def review(run: RunDirectory, settings: Settings, cwd: str, fingerprints: Finger
         data = [Change(f"data fingerprint ({name})", recorded.data.of(name), fingerprints.of(name)) for name in names]
     since_each = [_edits(then, today, bool(recorded.import_folders)) for then in reversed(recorded.accepted)]
     edits = min(since_each, key=len, default=[])
-    return Review(recorded, today, data, edits, meta.get("runner_code") != provenance.code_fingerprint([]))
+    return Review(recorded, today, data, edits, meta.runner_code != provenance.runner_digest())
 
 
 def accept(run: RunDirectory, found: Review) -> None:
     """Records that the edits do not matter. A run with no record of its code and weights takes today's for its own."""
     if found.edits:
-        step = run.summary()["step"]
-        noted = [asdict(edit) | {"step": step} for edit in found.edits]
-        run.update_meta(changes=[*run.meta().get("changes", []), *noted])
+        run.update_meta(changes=run.meta().changes_with(found.edits, run.summary().step))
     if found.edits or (found.recorded.made_with is None and found.today != Sources()):
-        write_ingredients(run.path, found.recorded.accepting(found.today))
+        run.write_ingredients(found.recorded.accepting(found.today))
 
 
 def continued(found: Review, fingerprints: Fingerprints, by_a_setting: bool) -> Ingredients:

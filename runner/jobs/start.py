@@ -1,16 +1,16 @@
-"""The way into a job. torch is imported only once the job may start."""
+"""Starts a job. torch is imported only once the job may start."""
 
-import os
 from contextlib import AbstractContextManager, ExitStack, chdir, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
 from runner.config.catalog.entry import rank_count
-from runner.config.saved import foreign_code
 from runner.config.targets import allow_imports_from
-from runner.jobs.job import Job, Outcome, is_rank
+from runner.config.trust import foreign_code
+from runner.jobs.job import Job, Outcome
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.staleness import has_result
+from runner.launch.ranks import is_first_rank, is_rank
 from runner.storage.directory import RunDirectory, claimed
 from runner.storage.own_code import forget_edited_modules
 
@@ -19,16 +19,16 @@ def run_job(job: Job, composed: object = None) -> Outcome:
     """Trains a new run or continues an old one. Hydra, which calls this, also passes its `composed` config."""
     ranks = job.config.trainer.processes
     if any(place.partition(":")[0].endswith("_target_") for place in foreign_code(job.config.settings)):
-        allow_imports_from(job.cwd)  # hydra.job.chdir may have left it
+        allow_imports_from(job.cwd)  # hydra.job.chdir may have left it.
     if job.sweep is None:  # A sweep's jobs all run the code that it began with.
         forget_edited_modules()
-    if job.config.redo_stale and not job.config.restart and os.environ.get("RANK", "0") == "0":
+    if job.config.redo_stale and not job.config.restart and is_first_rank():
         job = _restarting_if_stale(job)
-    with ExitStack() as stack:
-        if is_rank():
-            from runner.jobs.ranks import joined
+    if is_rank():
+        from runner.jobs.ranks import run_as_rank
 
-            return stack.enter_context(joined(job)).run()
+        return run_as_rank(job)
+    with ExitStack() as stack:
         with _outside(job.directory):
             stack.enter_context(claimed(job.directory, job.config.restart))
         start = decide_start(job.config, RunDirectory(job.directory), ranks)
@@ -36,9 +36,9 @@ def run_job(job: Job, composed: object = None) -> Outcome:
             from runner.jobs.session import Session
 
             return Session(job, start).run()
-    from runner.jobs.rank_launcher import launch_ranks
+    from runner.jobs.ranks import run_in_local_ranks
 
-    return launch_ranks(job)
+    return run_in_local_ranks(job)
 
 
 def _restarting_if_stale(job: Job) -> Job:
@@ -50,8 +50,7 @@ def _restarting_if_stale(job: Job) -> Job:
     found = review_of(job, decide_start(job.config, run, rank_count(job.config.settings)).config, run)
     if not found.changes and not found.recorded.earlier_data:
         return job
-    as_made = run.meta().get("new_defaults", [])
-    return replace(job, config=job.config.with_values({"restart": True}), new_defaults=as_made)
+    return replace(job, config=job.config.with_values({"restart": True}))
 
 
 def _outside(folder: Path) -> AbstractContextManager[None]:

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from runner.storage.directory import SWEEP_FILE, RunDirectory
 from runner.storage.files import hash_of
+from runner.storage.upgrade.outputs import vouching_file
 
 RECORD = ".written"
-_PAGE_MARK = b"content=\"default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; img-src data:\""
 
 
 def real_place(file: Path) -> Path:
@@ -56,7 +56,7 @@ class Authorship:
                         stream.write(f"\n{place} {stamp}")
 
     def is_ours(self, file: Path) -> bool:
-        """Whether this command wrote the file as it is now. One that was made read-only is the user's."""
+        """Returns whether this command wrote the file as it is now. One that was made read-only is the user's."""
         try:
             mode = file.lstat().st_mode
             if not (stat.S_ISREG(mode) and mode & stat.S_IWUSR and (stamps := self._stamps(file))):
@@ -66,19 +66,13 @@ class Authorship:
             return False
 
     def predates_record(self, file: Path) -> bool:
-        """Whether the file seems to be one that this command left in a run or sweep before the runner kept records."""
+        """Returns whether this command seems to have left the file in a run or sweep without a record of it."""
         file = real_place(file)
         home = self._home(file.parent)
         if home is None or file.is_symlink() or self._stamps(file):
             return False
-        if self._command == "compare":
-            return _is_page(file)
-        if self._command == "eval":  # Its page is written last, and vouches for the tables beside it.
-            page = file.with_name("report.html")
-            return RunDirectory(home).holds_run() and not self._stamps(page) and _is_page(page)
-        if self._command != "training":
-            return False
-        return file.parent.name != "mistakes" or file.with_name("table.json").is_file()
+        voucher = vouching_file(self._command, file, RunDirectory(home).holds_run())
+        return voucher is not None and not self._stamps(voucher)
 
     def _stamp(self, content_hash: bytes) -> str:
         return _short_hash(self._command.encode() + content_hash)
@@ -112,13 +106,6 @@ class Authorship:
                     place, _, stamp = line.partition(" ")
                     found.setdefault(place, set()).add(stamp)
         return self._records[record]
-
-
-def _is_page(file: Path) -> bool:
-    if not file.is_file():
-        return False
-    with file.open("rb") as stream:
-        return _PAGE_MARK in stream.read(1024)
 
 
 def _short_hash(content: bytes) -> str:

@@ -14,46 +14,44 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
-from runner.config.released import completed
 from runner.errors import UserError
 from runner.status import Status
-from runner.storage.files import Damaged, read_json, replace_path, set_aside, write_atomically
-from runner.storage.format import check_format
+from runner.storage.files import Damaged, replace_path, set_aside, write_atomically
+from runner.storage.records import Checkpoint, Summary, parsed, read_record
+from runner.storage.upgrade import FORMAT_VERSION
 
 log = logging.getLogger(__name__)
 
-Checkpoint = dict[str, Any]
 _TRAINING_ONLY = ("optimizer", "scaler", "progress", "ema_updates", "training_model")
 
 
 def read_file(path: Path) -> Any:
-    """Tensors and plain containers only, so that a file can never run code."""
+    """Loads tensors and plain containers only, so that a file can never run code."""
     if not path.is_file():
         raise UserError(f"There is no file {path}.")
     try:
         if zipfile.is_zipfile(path):
             with zipfile.ZipFile(path) as archive:
-                if archive.testzip():  # torch.load does not look at the checksums
+                if archive.testzip():  # torch.load does not look at the checksums.
                     raise zipfile.BadZipFile("a checksum is wrong")
         return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise Damaged(f"{path} is damaged, or holds Python objects besides tensors, so it was not loaded.") from error
     except (PermissionError, MemoryError):
         raise
-    except Exception as error:  # a cut file raises whatever the reader trips over first
+    except Exception as error:  # A cut file raises whatever the reader trips over first.
         raise Damaged(f"{path} is damaged or cut short ({str(error).partition('. ')[0]}).") from error
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    checkpoint = read_file(path)
-    check_format(checkpoint.get("format_version") if isinstance(checkpoint, dict) else None, path)
-    return checkpoint | {"config": completed(checkpoint["config"])}
+    return parsed(read_file(path), Checkpoint, path)
 
 
-def selected_weights(checkpoint: Checkpoint) -> dict[str, Any]:
-    return checkpoint[checkpoint["selected"]]
+def selected_weights(checkpoint: Checkpoint) -> dict[str, Any]:  # TRANSITION
+    return checkpoint.selected_weights
 
 
 def find_checkpoint(run: Path, which: str) -> Path:
@@ -115,15 +113,15 @@ class Checkpoints:
             file.unlink(missing_ok=True)
 
     def _read_back(self, file: Path, going: list[Path]) -> None:
-        step = read_checkpoint(file)["step"]
+        step = read_checkpoint(file).step
         if file.is_symlink() and any(map(file.samefile, going)):
             raise Damaged(f"{file} is only a link to another checkpoint.")
-        best = read_json(self._run / "summary.json").get("best")
-        if file == self.best and best and step != best["step"]:
-            raise Damaged(f"{file} holds step {step}, but the best step is {best['step']}.")
+        best = (read_record(self._run / "summary.json", Summary) or Summary()).best
+        if file == self.best and best and step != best.step:
+            raise Damaged(f"{file} holds step {step}, but the best step is {best.step}.")
 
-    def latest(self, summary: dict[str, Any]) -> Checkpoint | None:
-        """The newest good checkpoint, or None to start from the first step. Changes no file."""
+    def latest(self, summary: Summary) -> Checkpoint | None:
+        """Returns the newest good checkpoint, or None to start from the first step. It changes no file."""
         previous = _previous(self.last)
         if self.last.exists():
             try:
@@ -134,8 +132,8 @@ class Checkpoints:
                 self._last_is_damaged = True
         elif (
             not previous.exists()
-            and (self.best.exists() or summary["status"] in (Status.FINISHED, Status.PAUSED))
-            and summary["step"]
+            and (self.best.exists() or summary.status in (Status.FINISHED, Status.PAUSED))
+            and summary.step
         ):
             other = f"Start another from its best weights with init_from={self._run}, or add"
             raise UserError(
@@ -150,7 +148,7 @@ class Checkpoints:
             ) from error
 
     def any_good(self) -> Checkpoint | None:
-        """The newest file that can be read, without a word about the others."""
+        """Returns the newest checkpoint that can be read, without a word about the others."""
         for file in (self.last, _previous(self.last), self.best):
             with suppress(UserError):
                 return read_checkpoint(file)
@@ -159,30 +157,29 @@ class Checkpoints:
     def reconcile(self, checkpoint: Checkpoint | None) -> None:
         """Makes the files agree with the checkpoint that `latest` gave."""
         if self._last_is_damaged:
-            if (
-                history := self._run / "metrics.jsonl"
-            ).exists():  # more of it is about to be dropped than a kill would cost
+            history = self._run / "metrics.jsonl"
+            if history.exists():  # More of it is about to be dropped than a kill would cost.
                 shutil.copyfile(history, self._run / "metrics.before-fallback.jsonl")
             set_aside(self.last, "last.damaged")
         if checkpoint is not None and not self.last.exists():
             _write(self.last, checkpoint)
 
-        best = checkpoint["progress"]["best"] if checkpoint else None
-        if checkpoint is None or best is None:
+        progress = checkpoint.progress if checkpoint else None
+        if checkpoint is None or progress is None or (best := progress.best) is None:
             if self.best.exists():
                 set_aside(self.best, "best.unused")
-        elif _step_of(self.best) == best["step"]:
+        elif _step_of(self.best) == best.step:
             pass
-        elif best["step"] == checkpoint["step"]:
+        elif best.step == checkpoint.step:
             _write(self.best, _for_inference(checkpoint), _previous(self.best))
-        elif _step_of(_previous(self.best)) == best["step"]:
+        elif _step_of(_previous(self.best)) == best.step:
             replace_path(_previous(self.best), self.best)
         else:
             log.warning(
-                f"{self.best} (step {best['step']}) is missing or damaged, so the best is chosen anew "
+                f"{self.best} (step {best.step}) is missing or damaged, so the best is chosen anew "
                 "from the evaluations to come."
             )
-            checkpoint["progress"] |= {"best": None, "evaluations_since_best": 0}
+            progress.best, progress.evaluations_since_best = None, 0
 
 
 def _previous(path: Path) -> Path:
@@ -191,16 +188,21 @@ def _previous(path: Path) -> Path:
 
 def _step_of(path: Path) -> int | None:
     try:
-        return read_checkpoint(path)["step"] if path.exists() else None
+        return read_checkpoint(path).step if path.exists() else None
     except Damaged:
         return None
 
 
 def _for_inference(checkpoint: Checkpoint) -> Checkpoint:
-    return {key: value for key, value in checkpoint.items() if key not in _TRAINING_ONLY}
+    return msgspec.structs.replace(checkpoint, **dict.fromkeys(_TRAINING_ONLY))
 
 
 def _write(path: Path, checkpoint: Checkpoint, keep_old_as: Path | None = None) -> None:
-    buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError
-    torch.save(checkpoint, buffer)
+    """Saves a plain dict, so that the file loads with `weights_only=True` and without this package."""
+    document: dict[str, Any] = {"format_version": FORMAT_VERSION, "best": None}
+    for name, value in msgspec.structs.asdict(checkpoint).items():
+        if value is not None:
+            document[name] = msgspec.to_builtins(value) if isinstance(value, msgspec.Struct) else value
+    buffer = io.BytesIO()  # torch.save would report a full disk as an obscure RuntimeError.
+    torch.save(document, buffer)
     write_atomically(path, buffer.getbuffer(), keep_old_as)

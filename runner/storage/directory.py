@@ -1,4 +1,4 @@
-"""A run's directory: its small files and its lock. No torch import."""
+"""A run's directory, with its small files and its lock. Importing this does not import torch."""
 
 import json
 import logging
@@ -7,28 +7,29 @@ import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-import yaml
 from filelock import FileLock, Timeout
+from msgspec.structs import replace
 
-from runner.config.builtin import GROUPS, load_yaml
-from runner.config.released import completed
+from runner.config.tree import Settings
 from runner.errors import UserError
 from runner.metrics import Metrics
 from runner.status import Status
 from runner.storage import repair
-from runner.storage.files import Damaged, read_json, replace_path, strict_json, write_atomically, write_json
-from runner.storage.format import FORMAT_VERSION, check_format
+from runner.storage.files import Damaged, read_json, replace_path, strict_json, write_atomically
 from runner.storage.history import History
+from runner.storage.ingredients import Fingerprints, Ingredients
 from runner.storage.occupancy import LOCK_FILE, SWEEP_FILE, note_failed_start, occupant
+from runner.storage.records import Meta, Summary, Sweep, read_record, write_record
+from runner.storage.settings_file import read_settings, write_settings
+from runner.storage.upgrade import REVISION, upgrade
 from runner.terminal import LogFormat
-from runner.text import read_text
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
 
 
@@ -41,33 +42,49 @@ class RunDirectory:
     def holds_run(self) -> bool:
         return (self.path / "meta.json").is_file() and (self.path / "config.yaml").is_file()
 
-    def settings(self) -> dict[str, Any]:
-        """With the keys that were added since."""
-        return completed(self._read("config.yaml", _read_yaml, repair.settings, self.write_settings))
+    def settings(self) -> Settings:
+        def read(file: Path) -> Settings:
+            return upgrade("Settings", read_settings(file), file)
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
-        settings = dict(sorted(settings.items(), key=lambda item: item[0] == "logger"))  # last, so that a cut shows
-        text = yaml.dump(settings, Dumper=_PlainDumper, sort_keys=False, allow_unicode=True)
-        write_atomically(self.path / "config.yaml", text.encode())
+        return self._read("config.yaml", read, lambda: repair.settings(self.path), write_settings)
 
-    def meta(self) -> dict[str, Any]:
-        meta = self._read("meta.json", read_json, repair.meta, partial(write_json, self.path / "meta.json"))
-        if meta:
-            check_format(meta.get("format_version"), self.path / "meta.json")
-        return meta
+    def write_settings(self, settings: Settings) -> None:
+        write_settings(self.path / "config.yaml", settings)
 
-    def update_meta(self, **entries: Any) -> None:
-        write_json(self.path / "meta.json", {"format_version": FORMAT_VERSION} | self.meta() | entries)
+    def meta(self) -> Meta:
+        meta = self._read("meta.json", lambda file: read_record(file, Meta), lambda: repair.meta(self.path))
+        return meta or Meta(defaults_revision=REVISION)
 
-    def summary(self) -> dict[str, Any]:
-        def rebuild(path: Path) -> dict[str, Any]:
-            return repair.summary(path, self.settings(), self.history.rows())
+    def update_meta(self, **fields: Any) -> None:
+        write_record(self.path / "meta.json", replace(self.meta(), **fields))
 
-        summary = self._read("summary.json", read_json, rebuild, self.write_summary)
-        return {"status": Status.RUNNING, "step": 0, "metrics": {}, "best": None} | summary
+    def summary(self) -> Summary:
+        def rebuild() -> Summary:
+            return repair.summary(self.path, self.settings(), self.history.rows())
+
+        return self._read("summary.json", lambda file: read_record(file, Summary), rebuild) or Summary()
+
+    def write_summary(self, summary: Summary) -> None:
+        write_record(self.path / "summary.json", summary)
+
+    def record_failure(self, error: str) -> None:
+        self.write_summary(replace(self.summary(), status=Status.FAILED, error=error))
+
+    def ingredients(self) -> Ingredients:
+        """If ingredients.json cannot be read, the fingerprints in meta.json are all that is known."""
+        try:
+            if recorded := read_record(self.path / "ingredients.json", Ingredients):
+                return recorded
+        except Damaged as error:
+            log.warning(f"{error} The run's data is still known, but its code and weight files are not.")
+        data = self.meta().data
+        return Ingredients(Fingerprints(data.fingerprint if data else {}))
+
+    def write_ingredients(self, ingredients: Ingredients) -> None:
+        write_record(self.path / "ingredients.json", ingredients)
 
     def rows(self) -> list[Metrics]:
-        """The history. If it ends before the summary's last row, that is said, and what is known is put back."""
+        """Returns the history. If it ends before the summary's last row, this warns and adds what is known."""
         rows = self.history.rows()
         if lost := repair.lost_rows(rows, self.summary()):
             first, last = rows[-1]["step"] + 1 if rows else 1, lost[-1]["step"]
@@ -78,15 +95,12 @@ class RunDirectory:
         return rows + lost
 
     def mend_history(self) -> None:
-        """For the holder of the lock."""
+        """Saves the rows that `rows` puts back. Only the holder of the lock may call it."""
         if len(rows := self.rows()) > len(self.history.rows()):
             self.history.rewrite(rows)
 
-    def write_summary(self, summary: dict[str, Any]) -> None:
-        write_json(self.path / "summary.json", summary)
-
     def jackknife(self) -> dict[str, Any]:
-        """Under `last` and `best`, each metric's value with each group of images left out. Older runs have none."""
+        """Returns, under `last` and `best`, each metric's value with each group of images left out."""
         try:
             return read_json(self.path / "jackknife.json")
         except Damaged as error:
@@ -97,7 +111,7 @@ class RunDirectory:
         write_atomically(self.path / "jackknife.json", json.dumps(strict_json(scores)).encode())
 
     def trained_images(self) -> bytes | None:
-        """Eight bytes for each image that the run's weights were trained on, here or before `init_from`."""
+        """Returns eight bytes for each image that the run's weights were trained on, here or before `init_from`."""
         file = self.path / "trained-images.bin"
         content = file.read_bytes() if file.is_file() else b""
         return content if content and len(content) % 8 == 0 else None
@@ -115,27 +129,29 @@ class RunDirectory:
     def _read(
         self,
         name: str,
-        read: Callable[[Path], dict[str, Any]],
-        rebuild: Callable[[Path], dict[str, Any] | None],
-        write: Callable[[dict[str, Any]], None],
-    ) -> dict[str, Any]:
+        read: Callable[[Path], T],
+        rebuild: Callable[[], T | None],
+        write: Callable[[Path, Any], None] = write_record,
+    ) -> T:
         """A damaged file is rebuilt from the checkpoint, and kept beside the new one."""
+        file = self.path / name
         try:
-            return read(self.path / name)
+            return read(file)
         except Damaged as error:
-            if (content := rebuild(self.path)) is None:
+            if (content := rebuild()) is None:
                 raise Damaged(f"{error} No checkpoint can replace it. restart=true starts the run over.") from error
             log.warning(f"{error} It is rebuilt from the run's other files, as far as they tell.")
-        with suppress(OSError):  # a run that cannot be written can still be read
-            write_atomically(self.path / f"{name}.damaged", (self.path / name).read_bytes())
-            write(content)
+        with suppress(OSError):  # A run that cannot be written can still be read.
+            write_atomically(self.path / f"{name}.damaged", file.read_bytes())
+            write(file, content)
         return content
 
     @contextmanager
-    def keeping_log(self, earlier: Sequence[logging.LogRecord]) -> Iterator[None]:
+    def keeping_log(self, so_far: Sequence[logging.LogRecord]) -> Iterator[None]:
+        """Appends the records `so_far`, and all that is logged in the block, to train.log."""
         handler = _LogFile(self.path / "train.log", encoding="utf-8", delay=True)
         handler.setFormatter(LogFormat("%(asctime)s %(kind)s%(message)s"))
-        for record in earlier:
+        for record in so_far:
             handler.emit(record)
         logging.getLogger("runner").addHandler(handler)
         try:
@@ -146,37 +162,40 @@ class RunDirectory:
                 handler.close()
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    """As plain YAML, so that nothing in it is resolved or run."""
-    text = read_text(path, 2**20)
+def load_sweep(folder: Path) -> Sweep | None:
+    """Returns the folder's sweep.json, or None if that is missing or damaged."""
     try:
-        if "*" in text and any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-            raise yaml.YAMLError("a saved config has no aliases")
-        settings = load_yaml(text)
-    except yaml.YAMLError as error:
-        raise Damaged(f"{path} is damaged: {error}") from error
-    if not isinstance(settings, dict):
-        raise Damaged(f"{path} is damaged: it holds no settings.")
-    # A cut file is still YAML, but it lacks a section that every run has saved, or its last line's end.
-    if not text.startswith("{") and not (settings.keys() >= set(GROUPS) and text.endswith("\n")):
-        raise Damaged(f"{path} is cut short.")
-    return settings
-
-
-def read_sweep(folder: Path) -> dict[str, Any]:
-    """The folder's sweep.json, or nothing if it holds no sweep."""
-    try:
-        sweep = read_json(folder / SWEEP_FILE)
+        return read_record(folder / SWEEP_FILE, Sweep)
     except Damaged as error:
         log.warning(f"{error} Each run still knows its place, and repeating the sweep's command writes it anew.")
-        return {}
-    if sweep:
-        check_format(sweep.get("format_version"), folder / SWEEP_FILE)
-    return sweep
+        return None
+
+
+def read_sweep(folder: Path) -> Any:  # TRANSITION
+    return load_sweep(folder) or {}
+
+
+def jobs_in(folder: Path) -> list[RunDirectory]:
+    """Returns the readable runs in the folder that know themselves to be jobs of a sweep."""
+    jobs = []
+    for run in (RunDirectory(file.parent) for file in sorted(folder.glob("*/meta.json"))):
+        with suppress(UserError):
+            if run.holds_run() and not _SET_ASIDE.fullmatch(run.path.name) and run.meta().sweep:
+                jobs.append(run)
+    return jobs
+
+
+def defaults_revision(folder: Path) -> int:
+    """Returns the revision of the defaults that the folder's run or sweep was made with."""
+    if occupant(folder) == "run":
+        return RunDirectory(folder).meta().defaults_revision
+    if sweep := load_sweep(folder):
+        return sweep.defaults_revision
+    return min((job.meta().defaults_revision for job in jobs_in(folder)), default=REVISION)
 
 
 def find_runs(folders: Sequence[Path], allow_none: bool = False) -> list[Path]:
-    """The runs at or below the folders, each once. Runs that were set aside count only if named."""
+    """Returns the runs at or below the folders, each once. Runs that were set aside count only if named."""
     found: dict[str, Path] = {}
     for folder in folders:
         if not folder.is_dir():
@@ -227,7 +246,7 @@ def set_aside(folder: Path) -> Path:
 
 
 def wait_for_lock(folder: Path, seconds: float) -> None:
-    """Until no process is running the folder, or the time is up."""
+    """Waits until no process is running the folder, or the time is up."""
     if (folder / LOCK_FILE).exists():
         with suppress(Timeout), FileLock(folder / LOCK_FILE, timeout=max(0, seconds)):
             pass
@@ -243,7 +262,7 @@ def _locked(folder: Path) -> Iterator[None]:
         ) from error
     lock = FileLock(folder / LOCK_FILE)
     try:
-        lock.acquire(timeout=1)  # a killed run's loader workers need a moment to notice and let go
+        lock.acquire(timeout=1)  # A killed run's loader workers need a moment to notice and let go.
     except Timeout:
         raise UserError(
             f"{folder} is locked: another process is running it. Wait for it, or choose another name."
@@ -252,11 +271,6 @@ def _locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-class _PlainDumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
 
 
 class _LogFile(logging.FileHandler):

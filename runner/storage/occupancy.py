@@ -35,7 +35,7 @@ def occupant(folder: Path) -> str | None:
             return "run"
     # If sweep.json is lost, each job still knows that it belongs to a sweep.
     jobs = (_record_in(file) or {} for file in folder.glob("*/meta.json"))
-    return "sweep" if any({"format_version", "sweep"} <= job.keys() for job in jobs) else None
+    return "sweep" if any("format_version" in job and job.get("sweep") for job in jobs) else None
 
 
 def require_room(folder: Path, kind: str, restart: bool = False) -> None:

@@ -1,4 +1,4 @@
-"""Which code and libraries made a run."""
+"""Finds out which code and libraries make a run."""
 
 import hashlib
 import platform
@@ -9,36 +9,34 @@ from contextlib import suppress
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
+from runner.storage.records import Git
 from runner.version import VERSION
 
-_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = "torch torchvision timm transformers numpy pillow hydra-core wandb pycocotools hotcoco"
+# A repository's own config could name a file-system monitor, which git would run.
+_GIT_STATUS = "git -c core.fsmonitor=false --no-optional-locks status --porcelain=v2 --branch -uno"
 
 
 @cache
 def versions() -> dict[str, str]:
     found = {"python": platform.python_version(), "vision-runner": VERSION}
-    for name in (
-        "torch",
-        "torchvision",
-        "timm",
-        "transformers",
-        "numpy",
-        "pillow",
-        "hydra-core",
-        "wandb",
-        "pycocotools",
-        "hotcoco",
-    ):
+    for name in _LIBRARIES.split():
         with suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
 
 
+@cache
+def runner_digest() -> str:
+    """Returns a digest of the runner's own source."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
 def code_fingerprint(targets: Iterable[str]) -> str:
-    """A hash of the runner's source and of the imported modules that hold the user's own targets."""
-    digest = hashlib.sha256(_package_digest())
+    """Returns a digest of the runner's source and of the imported modules that hold the user's own targets."""
+    digest = hashlib.sha256(runner_digest().encode())
     for target in sorted(set(targets)):
         parts = target.split(".")
         modules = (sys.modules.get(".".join(parts[:end])) for end in range(len(parts), 0, -1))
@@ -49,33 +47,14 @@ def code_fingerprint(targets: Iterable[str]) -> str:
     return digest.hexdigest()[:16]
 
 
-@cache
-def _package_digest() -> bytes:
-    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_PACKAGE.rglob("*.py")))).digest()
-
-
-def git_state() -> dict[str, Any] | None:
-    """Of the working directory. Remotes are left out: their addresses can hold credentials."""
-    # A repository's own config could name a file-system monitor, which git would run.
-    command = [
-        "git",
-        "-c",
-        "core.fsmonitor=false",
-        "--no-optional-locks",
-        "status",
-        "--porcelain=v2",
-        "--branch",
-        "-uno",
-    ]
+def git_state() -> Git | None:
+    """Describes the working directory. Remotes are left out, because their addresses can hold credentials."""
     try:
-        lines = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=10, check=True
-        ).stdout.splitlines()
+        done = subprocess.run(
+            _GIT_STATUS.split(), capture_output=True, text=True, errors="replace", timeout=10, check=True
+        )
     except (OSError, subprocess.SubprocessError):
         return None
+    lines = done.stdout.splitlines()
     header = dict(line[2:].split(" ", 1) for line in lines if line.startswith("# "))
-    return {
-        "commit": header.get("branch.oid"),
-        "branch": header.get("branch.head"),
-        "dirty": len(lines) > len(header),
-    }
+    return Git(header.get("branch.oid"), header.get("branch.head"), dirty=len(lines) > len(header))

@@ -20,14 +20,16 @@ from runner.config.tree import Settings, get
 from runner.errors import Interrupted, RunError, UserError, describe, explained
 from runner.jobs.callbacks import JobCallbacks
 from runner.jobs.invocation import record_membership
-from runner.jobs.job import Job, Membership, Outcome, is_rank
+from runner.jobs.job import Job, Membership, Outcome
 from runner.jobs.resume_rules import decide_start
-from runner.jobs.slurm import tasks_as_ranks
 from runner.jobs.start import run_job
+from runner.launch.ranks import is_rank
+from runner.launch.slurm import tasks_as_ranks
 from runner.machine import available_cores, exit_with_parent
 from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory
 from runner.storage.occupancy import require_room
+from runner.storage.records import Rounds, Summary, SweepJob
 from runner.sweeping import cluster, side_by_side
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, Point
@@ -44,7 +46,7 @@ class Trial:
     point: Point
     role: str = "run"
     untuned: Settings = field(default_factory=dict)
-    rounds: Settings | None = None
+    rounds: Rounds | None = None
     cut: Fraction | None = None
 
 
@@ -60,14 +62,14 @@ class Dispatcher:
         self._numbers: dict[str, int] = {}
         self._launched = 0
         self._pooled = False
-        self._one_thread = side_by_side.suits(plan)
+        self._one_thread = manifest.sweep.side_by_side and side_by_side.suits(plan)
         if self._one_thread and (count := side_by_side.spread_over_cores(plan, most_runs)) > 1:
             log.info(f"Its jobs are small, so {count} run at once, on one thread each.")
         self._tasks = cluster.tasks_of(plan.config.hydra.launcher)
         self.context = HydraContext(plan.composer.hydra.config_loader, JobCallbacks(plan.config))
 
     def run(
-        self, trials: Sequence[Trial], superseding: Callable[[Settings], bool] = lambda job: False
+        self, trials: Sequence[Trial], superseding: Callable[[SweepJob], bool] = lambda job: False
     ) -> list[Outcome]:
         """The earlier deciding jobs for which `superseding` holds no longer count, unless they are among these."""
         jobs = [self._job(trial) for trial in trials]
@@ -99,7 +101,7 @@ class Dispatcher:
         for name, outcome in outcomes.items():
             if outcome.status == Status.FAILED:
                 self.failures += 1
-                self.manifest.jobs[name]["error"] = outcome.summary.get("error")
+                self.manifest.jobs[name].error = outcome.summary.error
         self.manifest.save()
         if stopped := next((outcome.signal for outcome in outcomes.values() if outcome.signal), 0):
             raise Interrupted(stopped)
@@ -152,6 +154,7 @@ class Dispatcher:
             place,
             started=self._started,
             config_dirs=list(map(str, self._plan.composer.config_dirs)),
+            defaults_revision=self._plan.composer.revision,
         )
 
     def _launch(self, waiting: dict[str, tuple[Job, Point]]) -> dict[str, Outcome]:
@@ -233,7 +236,7 @@ class _JobFunction:
             if elsewhere:
                 stack.enter_context(obeying_stop_mark(job.sweep.directory))
                 if number := stop_signal(job.sweep.directory):
-                    return Outcome(job.directory, {"status": Status.INTERRUPTED}, number, trained=False)
+                    return Outcome(job.directory, Summary(Status.INTERRUPTED), number, trained=False)
             if job.sweep.parallel > 1 and not is_rank():
                 job = replace(job, sweep=replace(job.sweep, slot=stack.enter_context(_slot(job.sweep))))
             log.info(f"{self.counts[job.directory.name]} {job.directory.name}")
@@ -267,7 +270,7 @@ def _attempt(job: Job) -> Outcome:
             raise
         known = isinstance(explained(error), UserError | RunError) and os.environ.get("HYDRA_FULL_ERROR") != "1"
         log.error(f"{job.directory.name} failed: {describe(error) if known else traceback.format_exc()}")
-        return Outcome(job.directory, {"status": Status.FAILED, "error": describe(error)})
+        return Outcome(job.directory, Summary(Status.FAILED, error=describe(error)))
 
 
 @contextmanager

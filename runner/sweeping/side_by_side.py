@@ -5,7 +5,6 @@ from hydra.types import RunMode
 from runner.config.catalog import entry_of
 from runner.config.compose import overrides_in
 from runner.config.overrides import key_of
-from runner.config.released import SIDE_BY_SIDE
 from runner.config.saved import foreign_code
 from runner.config.schema import Config
 from runner.machine import available_cores, free_mb
@@ -19,8 +18,7 @@ def suits(plan: Plan) -> bool:
     hydra = plan.config.hydra
     typed = map(key_of, overrides_in(plan.config, "hydra"))
     return (
-        SIDE_BY_SIDE in plan.new_defaults
-        and "decide" in plan.sections
+        "decide" in plan.sections
         and hydra.launcher._target_.endswith("BasicLauncher")
         and "hydra/launcher" not in typed
         and not hydra.callbacks

@@ -13,10 +13,10 @@ from omegaconf import DictConfig
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer
 from runner.config.overrides import key_of, quoted
+from runner.config.trust import foreign_overrides, refuse_links
 from runner.errors import Interrupted, UserError, some
-from runner.jobs import slurm
-from runner.jobs.job import is_rank
-from runner.jobs.saved_job import refuse_links
+from runner.launch import slurm
+from runner.launch.ranks import is_rank
 from runner.loggers.wandb_logger import UNREACHABLE_MARK
 from runner.reports import tables
 from runner.reports.alike import Unlike
@@ -28,7 +28,7 @@ from runner.storage.occupancy import require_room
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan, plan_sweep
-from runner.sweeping.saved_command import command_of, compose_saved, foreign_overrides, foreign_parts, overrides_of
+from runner.sweeping.saved_command import command_of, compose_saved, foreign_parts
 from runner.sweeping.stale_jobs import settle_stale_jobs
 from runner.sweeping.stop_mark import STOP_MARK
 from runner.sweeping.strategies import choose_strategy
@@ -54,8 +54,7 @@ def run_sweep(
                 "Under torchrun, or as several tasks of srun, every rank would run every job. Start the sweep as one "
                 "process, and set trainer.processes=N or hydra.launcher.tasks_per_node=N."
             )
-    saved, plan = command_of(composer, config), plan_sweep(composer, config)
-    saved |= {"slurm": token} if (token := slurm.command_token(arguments)) else {}
+    saved, plan = command_of(composer, config, arguments), plan_sweep(composer, config)
     strategy, directory, restart = choose_strategy(plan), plan.directory, plan.samples[0].config.restart
     require_room(directory, "sweep", restart)
     for warning in dict.fromkeys(plan.warnings):
@@ -71,7 +70,9 @@ def run_sweep(
         invocation = uuid.uuid4().hex
         redone = settle_stale_jobs(plan, invocation, trust)
         finishing = isinstance(strategy, Grid) and (resuming or bool(redone))
-        manifest = Manifest(directory, saved, plan.new_defaults, keep_planned=finishing)
+        manifest = Manifest(
+            directory, saved, composer.revision, type(strategy).__name__.lower(), keep_planned=finishing
+        )
         dispatcher = Dispatcher(plan, manifest, arguments, strategy.most_runs, invocation)
         dispatcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         try:
@@ -108,7 +109,7 @@ def _finish_earlier_jobs(plan: Plan, dispatcher: Dispatcher, only: list[Path] | 
     for name, job in manifest.others().items():
         if job["role"] != "run" or RunDirectory(plan.directory / name).summary()["status"] in ENDED:
             continue
-        own = overrides_of(job)
+        own = job.overrides
         if only is not None and (plan.directory / name not in only or foreign_overrides(set(own) - typed)):
             continue
         # First with today's overrides, which may say where the data has moved.

@@ -1,18 +1,18 @@
-"""Where a run stands, in plain numbers. All of it is checkpointed, so a resumed run logs the same rows."""
+"""Keeps count of a run's steps, losses and times, and turns them into rows of metrics."""
 
 import copy
 import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
 
 from runner.clock import Clock
 from runner.machine import resident_mb
 from runner.metrics import Metrics
+from runner.storage.records import ProgressRecord
 
-# Enough halvings to bring any initial scale down to one that cannot overflow.
+# This many halvings bring any initial scale down to one that cannot overflow.
 MAX_SKIPS_IN_A_ROW = 64
 _RECENT_STEPS = 20
 
@@ -32,25 +32,7 @@ class StepReading:
     skipped: bool
 
 
-@dataclass
-class Progress:
-    step: int = 0
-    closed_step: int = 0  # the last step whose logging and evaluation are done
-    skipped_steps: int = 0
-    skips_in_a_row: int = 0
-    row_steps: int = 0  # steps since the last row
-    row_sums: dict[str, float] = field(default_factory=dict)
-    epoch_steps: int = 0
-    epoch_sum: float = 0.0
-    recent: list[dict[str, float]] = field(default_factory=list)
-    best: dict[str, Any] | None = None
-    evaluations_since_best: int = 0
-    latest: Metrics = field(default_factory=dict)  # each metric's last value
-    seconds: dict[str, float] = field(default_factory=dict)  # by phase
-    seconds_at_row: dict[str, float] = field(default_factory=dict)
-    peak_memory_mb: float = 0.0
-    peak_gpu_memory_mb: float = 0.0
-
+class Progress(ProgressRecord):
     def record(self, reading: StepReading) -> None:
         loss = sum(reading.losses.values())
         entry = {
@@ -78,7 +60,7 @@ class Progress:
         self.epoch_steps += 1
 
     def take_row(self, clock: Clock, epoch_over: bool, gpu_memory_mb: float | None = None) -> Metrics:
-        """The training metrics since the last row. Starts the next row's sums."""
+        """Returns the training metrics since the last row, and starts the next row's sums."""
         row: Metrics = {"step": self.step, "epoch": clock.fractional_epoch(self.step)}
         row |= {name: total / self.row_steps for name, total in self.row_sums.items()}
         if epoch_over:
@@ -107,9 +89,7 @@ class Progress:
         finally:
             self.seconds[phase] = self.seconds.get(phase, 0.0) + time.perf_counter() - start
 
-    def state_dict(self) -> dict[str, Any]:
-        return {f.name: copy.deepcopy(getattr(self, f.name)) for f in fields(self)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        for f in fields(self):
-            setattr(self, f.name, copy.deepcopy(state.get(f.name, getattr(self, f.name))))
+    def restore(self, saved: ProgressRecord) -> None:
+        """Takes over the saved values in place, because other objects hold this one."""
+        for name in saved.__struct_fields__:
+            setattr(self, name, copy.deepcopy(getattr(saved, name)))

@@ -4,17 +4,18 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import asdict
+
 from runner.loggers.interface import Loggers
 from runner.metrics import Metrics
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import strict_json
-from runner.storage.format import FORMAT_VERSION
 from runner.storage.mistakes import Mistake
 from runner.storage.outputs import Outputs, Refused
-from runner.storage.summary import summary_of
-from runner.tasks.review import as_jpeg
+from runner.storage.records import Checkpoint, CheckpointHeader
+from runner.tasks.drawing import as_jpeg
 from runner.text import file_stem
 from runner.training.display import Display
 from runner.training.progress import Progress
@@ -32,14 +33,14 @@ class Recorder:
         self,
         run: RunDirectory,
         progress: Progress,
-        header: dict[str, Any],
+        header: CheckpointHeader,
         loggers: Loggers,
         display: Display,
         writes: bool,
     ) -> None:
         self._run = run
         self._progress = progress
-        self._header = header
+        self._header: Any = header if isinstance(header, dict) else asdict(header)  # TRANSITION: asdict(header)
         self._loggers = loggers
         self._display = display
         self._writes = writes
@@ -84,16 +85,13 @@ class Recorder:
         # Saving one state twice would push the only older checkpoint out.
         if not self._writes or self._saved == (progress.step, progress.closed_step):
             return
-        training, best = state(), progress.best
-        selected = best["selected"] if best and best["selected"] in training else "model"
-        checkpoint = {
-            "format_version": FORMAT_VERSION,
-            "step": progress.step,
-            "selected": selected,
-            "best": best,
-        }
-        self._run.history.flush_to_disk()  # a checkpoint must never be ahead of the history
-        is_best = best is not None and best["step"] == progress.step
-        Checkpoints(self._run.path).save(checkpoint | self._header | training, is_best)
+        best, revision = progress.best, self._run.meta().defaults_revision
+        checkpoint = Checkpoint(
+            defaults_revision=revision, step=progress.step, best=best, selected="model", **self._header, **state()
+        )
+        if best and checkpoint.ema is not None:
+            checkpoint.selected = best.selected
+        self._run.history.flush_to_disk()  # A checkpoint must never be ahead of the history.
+        Checkpoints(self._run.path).save(checkpoint, is_best=best is not None and best.step == progress.step)
         self._saved = (progress.step, progress.closed_step)
-        self._run.write_summary(summary_of(training["progress"], Status.RUNNING))
+        self._run.write_summary(progress.summary(Status.RUNNING))

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from runner.clock import Clock
 from runner.seeds import derive, seed_globals
+from runner.storage.records import Checkpoint
 from runner.tasks.task import Task
 from runner.training.ema import Ema
 from runner.training.eval_weights import EvalWeights
@@ -25,7 +26,7 @@ from runner.training.world import World
 
 @dataclass
 class TrainState:
-    model: nn.Module  # bare: what is evaluated and saved
+    model: nn.Module  # without DDP or torch.compile around it
     task: Task
     optimizer: Optimizer
     schedule: Callable[[int], float]
@@ -45,7 +46,7 @@ class TrainState:
         self.network: Any = torch.compile(self._replica) if self.compile else self._replica
 
     def seed_forward(self, step: int, micro_batch: int, count: int) -> None:
-        # Numbered across ranks, so that two ranks draw what one rank draws with two micro-batches.
+        # Micro-batches are numbered across ranks, so that two ranks draw what one rank draws with two micro-batches.
         place = self.world.rank * count + micro_batch
         seed_globals(derive(self.seed, "forward", step, place), self.precision.device)
 
@@ -55,7 +56,7 @@ class TrainState:
         return self._replica.no_sync()
 
     def candidates(self) -> dict[str, nn.Module]:
-        """The models to validate, by the prefix of their metrics."""
+        """Returns the models to validate, by the prefix of their metrics."""
         self.refresh_eval_weights()
         return {"val": self.eval_weights.model if self.eval_weights else self.model} | (
             {"val_ema": self.ema.model} if self.ema else {}
@@ -76,28 +77,31 @@ class TrainState:
             raise Diverged(self.progress.step, "the weights or BatchNorm statistics are not finite")
 
     def state_dict(self) -> dict[str, Any]:
+        """Returns the fields of a Checkpoint that change as the run trains."""
         state = {
             "model": _portable(self.model),
             "optimizer": tree_map_only(torch.Tensor, torch.Tensor.cpu, self.optimizer.state_dict()),
             "scaler": self.precision.scaler.state_dict(),
-            "progress": self.progress.state_dict(),
+            "progress": self.progress,
         }
-        if self.eval_weights:  # `model` is always what was evaluated
+        if self.eval_weights:  # A checkpoint's `model` is always what was evaluated.
             state |= {"model": _portable(self.eval_weights.model), "training_model": state["model"]}
         return state | ({"ema": _portable(self.ema.model), "ema_updates": self.ema.updates} if self.ema else {})
 
-    def load_state_dict(self, state: dict[str, Any], changed: Collection[str] | None = None) -> None:
-        self.model.load_state_dict(state.get("training_model", state["model"]))
-        self.optimizer.load_state_dict(state["optimizer"], changed)
-        if state["scaler"]:  # empty unless the run was in fp16 when it was saved
-            self.precision.scaler.load_state_dict(state["scaler"])
+    def restore(self, checkpoint: Checkpoint, changed: Collection[str] | None = None) -> None:
+        """`changed` names the optimizer's options, if any may differ from the checkpoint's."""
+        assert checkpoint.progress is not None
+        self.model.load_state_dict(checkpoint.training_model or checkpoint.model)
+        self.optimizer.load_state_dict(checkpoint.optimizer, changed)
+        if checkpoint.scaler:  # It is empty unless the run was in fp16 when it was saved.
+            self.precision.scaler.load_state_dict(checkpoint.scaler)
         if self.ema:
-            self.ema.restore(state.get("ema", state["model"]), state.get("ema_updates", 0))
-        self.progress.load_state_dict(state["progress"])
+            self.ema.restore(checkpoint.ema or checkpoint.model, checkpoint.ema_updates or 0)
+        self.progress.restore(checkpoint.progress)
 
 
 def _portable(model: nn.Module) -> dict[str, Any]:
-    state = model.state_dict()  # edited in place: it carries the version of each module's format
+    state = model.state_dict()  # It is edited in place, because it carries the version of each module's format.
     for name, value in state.items():
         if isinstance(value, torch.Tensor):
             state[name] = value.cpu().contiguous()

@@ -79,7 +79,7 @@ STAGES = {
     "reading": "runner.data.photos.Photos.__getitem__",
     "set-up": "runner.storage.directory.RunDirectory.write_trained_images",
     "training": "runner.training.precision.Precision.step",
-    "evaluation": "runner.tasks.classification.Classification.score",
+    "evaluation": "runner.tasks.classification.task.Classification.score",
     "saving": "runner.training.recorder.Recorder.save",
 }
 

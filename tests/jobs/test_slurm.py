@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from runner.jobs.slurm import first_node
+from runner.launch.slurm import first_node
 from support import ROOT, TINY, Process, SavedRun, assert_same_run, cli, refused, rows_logged, slurm, train
 from support.parts import own
 
@@ -66,7 +66,7 @@ def as_task(monkeypatch, rank, **more):
 
 
 def test_a_task_that_no_other_joins_trains_alone_and_waits_once(monkeypatch):
-    monkeypatch.setattr("runner.jobs.slurm._MEETING_SECONDS", 1)
+    monkeypatch.setattr("runner.launch.slurm._MEETING_SECONDS", 1)
     as_task(monkeypatch, 0)
     first, second = train(name="first"), train(name="second")
     assert "so it trains alone" in first.text and "Waiting" not in second.text

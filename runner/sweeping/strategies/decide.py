@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import asdict
+
 from runner.config import rules
 from runner.config.tree import Settings, get
 from runner.errors import UserError, some
 from runner.reports.comparison import compare_runs, find_arm
 from runner.reports.runs import load_records
 from runner.status import SCORED
+from runner.storage.records import Rounds
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point
 from runner.sweeping.strategies.base import Strategy
@@ -57,7 +60,7 @@ class Decide(Strategy):
 
     def fix_the_rounds(self, dispatcher: Dispatcher) -> None:
         """Looks or a margin that are chosen after seeing the scores would void the error rates."""
-        saved = dispatcher.manifest.notes.setdefault("rounds", self._rounds)
+        saved = asdict(dispatcher.manifest.sweep.rounds or Rounds(**self._rounds))
         changed = [key for key in ("margin", "seeds", "first_seed") if saved[key] != self._rounds[key]]
         if changed and dispatcher.manifest.has_started(self._role):
             if not self.plan.samples[0].config.allow_changes:
@@ -68,7 +71,7 @@ class Decide(Strategy):
                 )
             saved["changed"] = True
         self._rounds |= {"changed": True} if saved.get("changed") else {}
-        dispatcher.manifest.notes["rounds"] = self._rounds
+        dispatcher.manifest.sweep.rounds = Rounds(**self._rounds)
 
     def run_rounds(self, dispatcher: Dispatcher, tuned: Sequence[Mapping[str, Any]]) -> None:
         """`tuned` holds the values that each arm runs with."""
@@ -99,4 +102,6 @@ class Decide(Strategy):
 
     def _trial(self, arm: Point, tuned: Mapping[str, Any], seed: int) -> Trial:
         untuned: Settings = {key: get(arm.config.settings, key) for key in tuned}
-        return Trial(self.plan.variant(arm, {**tuned, "seed": seed}, ["seed"]), self._role, untuned, self._rounds)
+        return Trial(
+            self.plan.variant(arm, {**tuned, "seed": seed}, ["seed"]), self._role, untuned, Rounds(**self._rounds)
+        )

@@ -15,7 +15,6 @@ from runner.config.tree import get
 from runner.errors import UserError
 from runner.metrics import is_finite, natural_mode
 from runner.status import Status
-from runner.storage.directory import read_sweep
 from runner.storage.files import write_atomically
 from runner.sweeping.launching import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point
@@ -86,18 +85,16 @@ class Search(Strategy):
                         )
 
     def run(self, dispatcher: Dispatcher) -> None:
-        study, notes = self._study, dispatcher.manifest.notes
-        if "trials" not in notes:
-            notes["trials"] = _trials_of_jobs(self.plan)
-        saved = [values for values in notes["trials"] if study.covers(values)]
+        study, notes = self._study, dispatcher.manifest.sweep
+        saved = [values for values in notes.search_trials if study.covers(values)]
         for first in range(0, self.most_runs, self._options.n_jobs):
             batch = []
             for index in range(first, min(first + self._options.n_jobs, self.most_runs)):
                 if index < len(saved):
                     trial, values = study.repeat(saved[index]), saved[index]
                 else:
-                    trial, values = study.ask(len(notes["trials"]))
-                    notes["trials"].append(values)  # The dispatcher saves the notes before it launches a job.
+                    trial, values = study.ask(len(notes.search_trials))
+                    notes.search_trials.append(values)  # The dispatcher saves the notes before it launches a job.
                 batch.append((trial, self._point(study.overrides(values), dispatcher)))
             outcomes = dispatcher.run([Trial(point) for _, point in batch if point])
             if any(outcome.status == Status.PAUSED for outcome in outcomes):
@@ -140,13 +137,3 @@ def _require_optuna() -> None:
             f"A search needs Optuna {_OLDEST_OPTUNA} or later, and {installed} is installed. Upgrade it with:\n"
             f"  {pip} uninstall -y hydra-optuna-sweeper\n  {pip} install --upgrade optuna"
         )
-
-
-def _trials_of_jobs(plan: Plan) -> list[dict[str, str]]:
-    """Returns the trials of a sweep.json that lists only its jobs. A job's arm names what varied, except the seed."""
-    trials = []
-    for job in read_sweep(plan.directory).get("jobs", {}).values():
-        values = {key_of(line): line.partition("=")[2] for line in job.get("overrides", [])}
-        varied = {*map(key_of, job["arm"].split()), *(plan.varied & {"seed"})}
-        trials.append({key: value for key, value in values.items() if key in varied})
-    return trials

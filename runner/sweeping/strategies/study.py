@@ -89,7 +89,7 @@ class Study(Decide):
     def run(self, dispatcher: Dispatcher) -> None:
         self.fix_the_rounds(dispatcher)
         tunings = [_Tuning(arm, spans, spans) for arm, spans in zip(self.arms, self._spans, strict=True)]
-        points = self._points(dispatcher.manifest.notes)
+        points = self._points(dispatcher.manifest.sweep.sobol_points)
         for number, count in enumerate(self._batches):
             # Every arm gets the extra trials, whichever of them lay at an edge.
             if number and not any([self._widen(tuning) for tuning in tunings]):  # noqa: C419
@@ -119,7 +119,7 @@ class Study(Decide):
 
     def _points(self, notes: dict[str, Any]) -> list[dict[str, float]]:
         """Scrambled Sobol points, the same for every arm. Saved, because another SciPy may scramble otherwise."""
-        saved, count = notes.setdefault("points", {}).setdefault(" ".join(self._space), []), sum(self._batches)
+        saved, count = notes.setdefault(" ".join(self._space), []), sum(self._batches)
         if len(saved) < count:
             from scipy.stats import qmc
 

@@ -1,4 +1,4 @@
-"""Under Slurm: a step's tasks become the ranks of one run, and a requeued job finds its run again."""
+"""Makes the tasks of a Slurm step the ranks of one run, and lets a requeued job find its run again."""
 
 import hashlib
 import itertools
@@ -16,14 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from runner.config.secrets import redact_argument
+from runner.errors import UserError
 from runner.seeds import derive
-from runner.storage.directory import SWEEP_FILE
-from runner.storage.files import Damaged, read_json
+from runner.storage.occupancy import SWEEP_FILE
+from runner.storage.records import Meta, Sweep, read_record
 
 log = logging.getLogger(__name__)
 
 _MEETING_SECONDS = 120
-_APART = "RUNNER_TASK_APART"  # set once a task trains alone; the processes that it starts inherit it
+_APART = "RUNNER_TASK_APART"  # It is set once a task trains alone, and the processes that it starts inherit it.
 _meetings = itertools.count()
 
 
@@ -62,33 +63,36 @@ def tasks_as_ranks(work: Callable[[], object]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 def _this_task() -> _Task | None:
     env = os.environ
-    if env.keys() & {"WORLD_SIZE", _APART, "SLURM_PTY_PORT"}:  # torchrun has spoken; with --pty only task 0 runs
+    if env.keys() & {"WORLD_SIZE", _APART, "SLURM_PTY_PORT"}:  # torchrun has set the ranks, or --pty runs one task.
         return None
-    if "SUBMITIT_LOCAL_JOB_ID" in env:  # submitit's stand-in for Slurm
+    if "SUBMITIT_LOCAL_JOB_ID" in env:  # This is submitit's stand-in for Slurm.
         rank, count = env["SUBMITIT_LOCAL_GLOBALID"], env["SUBMITIT_LOCAL_NTASKS"]
         step, host = env["SUBMITIT_LOCAL_JOB_ID"], "127.0.0.1"
-    elif "SLURM_STEP_NUM_TASKS" in env:  # a batch script has SLURM_NTASKS too, but is one process
+    elif "SLURM_STEP_NUM_TASKS" in env:  # A batch script has SLURM_NTASKS too, but is one process.
         rank, count = env["SLURM_PROCID"], env["SLURM_STEP_NUM_TASKS"]
         step = f"{env['SLURM_JOB_ID']}.{env.get('SLURM_STEP_ID')}.{env.get('SLURM_RESTART_COUNT')}"
         host = "127.0.0.1" if env.get("SLURM_STEP_NUM_NODES") == "1" else first_node(env["SLURM_STEP_NODELIST"])
     else:
         return None
-    port = int(env.get("MASTER_PORT") or 15000 + derive(step) % 15000)  # below those that Linux hands out itself
+    port = int(env.get("MASTER_PORT") or 15000 + derive(step) % 15000)  # Linux hands out only higher ports itself.
     return _Task(int(rank), int(count), env.get("MASTER_ADDR") or host, port) if int(count) > 1 else None
 
 
 def first_node(nodes: str) -> str:
-    """Of a list such as gpu[07-09,12],big3."""
+    """Returns the first node of a list such as gpu[07-09,12],big3."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
 def _nodes_if_together(task: _Task, work: object) -> list[str]:
-    """Each task's node, in order, if all come with the same work."""
+    """Returns each task's node, in order, if all come with the same work."""
     import torch.distributed as dist
 
     meeting = f"meeting {next(_meetings)}"
@@ -100,7 +104,7 @@ def _nodes_if_together(task: _Task, work: object) -> list[str]:
         brought = [json.loads(store.get(f"{meeting}/{rank}")) for rank in range(task.count)]
         if task.rank:
             store.set(f"{meeting}/{task.rank}/heard", "")
-        else:  # the store ends with this process, which may be soon
+        else:  # The store ends with this process, which may be soon.
             store.wait([f"{meeting}/{rank}/heard" for rank in range(1, task.count)])
     except dist.DistError as error:
         log.warning(
@@ -118,7 +122,7 @@ def _nodes_if_together(task: _Task, work: object) -> list[str]:
 
 @cache
 def _store(task: _Task) -> Any:
-    """The ranks' own rendezvous then shares its port."""
+    """Returns the store at which the tasks meet. The ranks' own rendezvous then shares its port."""
     from torch.distributed import TCPStore
 
     return TCPStore(
@@ -141,10 +145,12 @@ def is_requeued() -> bool:
 
 
 def started_by(arguments: Sequence[str], folder: Path) -> bool:
-    """Whether this command of this job made the run or sweep in the folder, before the job was requeued."""
-    with suppress(Damaged, OSError):
-        records = read_json(folder / "meta.json") or read_json(folder / SWEEP_FILE).get("command", {})
-        return records.get("slurm", "") in {_token(arguments, task) for task in (None, os.environ.get("SLURM_PROCID"))}
+    """Returns whether this command of this job made the folder's run or sweep, before the job was requeued."""
+    with suppress(UserError, OSError):
+        sweep = read_record(folder / SWEEP_FILE, Sweep)
+        record = sweep.command if sweep else read_record(folder / "meta.json", Meta)
+        tokens = {_token(arguments, task) for task in (None, os.environ.get("SLURM_PROCID"))}
+        return bool(record and record.slurm and record.slurm in tokens)
     return False
 
 

@@ -1,0 +1,319 @@
+"""What meta.json, summary.json, sweep.json and a checkpoint hold. Importing this does not import torch."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from runner.config.changes import Change
+from runner.config.tree import Settings
+from runner.metrics import Metrics
+from runner.status import Status
+from runner.storage.files import Damaged, read_json, write_json
+from runner.storage.upgrade import FORMAT_VERSION, Kind, upgrade
+
+R = TypeVar("R", bound=Struct)
+Weights = Literal["model", "ema"]
+
+if TYPE_CHECKING:  # TRANSITION
+    from typing import Any as _Base
+else:
+    _Base = type("_Base", (), {"__slots__": ()})
+
+
+class _Dict(Struct, _Base):  # type: ignore[misc]  # TRANSITION
+    def keys(self) -> Any:
+        return [name for name in self.__struct_fields__ if name in self]
+
+    def __getitem__(self, name: str) -> Any:
+        value = getattr(self, name)
+        nested = isinstance(value[0] if isinstance(value, list) and value else value, Struct) or name == "jobs"
+        return msgspec.to_builtins(value) if nested else value
+
+    def __contains__(self, name: str) -> bool:
+        return getattr(self, name, None) is not None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def __or__(self, other: Any) -> Any:
+        return msgspec.structs.replace(self, **other)
+
+
+class DataDescription(_Dict, kw_only=True, omit_defaults=True):
+    """The data that a run trains on."""
+
+    fingerprint: dict[str, str]  # by split
+    unsplit: str | None  # the fingerprint of data that came with no splits, from before any was held out
+    images: dict[str, int]  # by split
+    classes: int
+    skipped_images: int
+    folds: int | None = None
+    pool: str | None = None  # the fingerprint of the images that were dealt into folds
+    classes_not_in_fold: int | None = None
+
+
+class Git(Struct):
+    commit: str | None
+    branch: str | None
+    dirty: bool
+
+
+class Invocation(_Dict, kw_only=True):
+    """One command that worked on a run. Its fields are empty in a meta.json that had to be rebuilt."""
+
+    time: str | None = None
+    command: list[str] = []
+    cwd: str | None = None
+    versions: dict[str, str] = {}
+    git: Git | None = None
+
+
+class Resume(Invocation, kw_only=True):
+    step: int
+
+
+class RecordedChange(_Dict):
+    """A setting, or an ingredient, that changed when the run stood at `step`."""
+
+    key: str
+    old: Any
+    new: Any
+    step: int
+
+
+class Rounds(_Dict, omit_defaults=True):
+    """The rules of a sweep that adds seeds until it can decide."""
+
+    margin: float | None
+    seeds: list[int]  # the numbers of seeds at which the arms are compared
+    baseline: str | None
+    first_seed: int
+    changed: bool = False  # whether the rules were changed after runs had started
+
+
+class Tuning(Struct):
+    range_key: str  # the key that gave the trials' range
+    edge: float  # the fraction of that range that counts as its end
+
+
+class SweepPlace(_Dict, omit_defaults=True):
+    """A job's place in its sweep."""
+
+    name: str  # of the sweep's folder
+    arm: str  # what varies, without the seed
+    role: str  # run, trial, final or superseded
+    untuned: Settings = {}  # the arm's own value of each key that tuning has set
+    rounds: Rounds | None = None
+    tuning: Tuning | None = None
+    method: str = ""  # the strategy's own sentences for the report
+
+
+class Cut(_Dict):
+    """The score at which a tuning trial paused."""
+
+    step: int
+    value: float | None
+
+
+class Receipt(_Dict, omit_defaults=True):
+    """What W&B's copy of a run holds. Without a `digest`, the copy may have gaps or repeated steps."""
+
+    clean: bool  # whether the server has confirmed all of it
+    rows: int = 0
+    digest: str | None = None  # of those rows
+    lines: int | None = None  # the rows, and the pictures and test scores between them; None if they were not counted
+    status: str | None = None
+    arm: str | None = None
+    model: int | None = None  # the step of the uploaded checkpoint
+    images: bool = False
+
+
+class WandbRun(_Dict, kw_only=True, omit_defaults=True):
+    """Where a run goes on W&B, and what it is called there."""
+
+    id: str
+    project: str
+    entity: str | None
+    name: str
+    group: str | None
+    job_type: str | None
+    tags: list[str]
+    uploaded: Receipt | None  # None if nothing was ever sent
+    notes: str | None = None
+    sweep: str | None = None  # the id of the W&B sweep whose agent started the run
+    swept: Settings = {}  # the values that the agent chose
+    replaces: list[str] = []  # the ids of the run's earlier copies
+
+
+class Meta(Invocation, kw_only=True):
+    """meta.json. The inherited fields describe the command that started the run."""
+
+    defaults_revision: int  # of the built-in config files that the run was composed from
+    choices: dict[str, str] = {}  # the option of each config group
+    config_dirs: list[str] = []
+    slurm: str | None = None  # names the command within its Slurm job
+    runner_code: str | None = None  # a digest of the runner's source
+    code: dict[str, str] = {}  # digests of code that ingredients.json does not cover, by what they cover
+    # These stay empty if the run failed before it was built.
+    data: DataDescription | None = None
+    device: str | None = None
+    ranks: int | None = None
+    threads: int | None = None
+    channels_last: bool = False
+    emulated: bool = False  # whether 16-bit arithmetic ran in fp32
+    tf32: list[str] = []  # the kinds of operation that ran in TF32
+    cudnn_benchmark: bool = False
+
+    resumes: list[Resume] = []
+    changes: list[RecordedChange] = []
+    sweep: SweepPlace | None = None
+    cut: Cut | None = None
+    wandb: WandbRun | None = None
+    rebuilt: bool = False
+
+    def changes_with(self, changes: Iterable[Change], step: int) -> list[RecordedChange]:
+        return [*self.changes, *(RecordedChange(change.key, change.old, change.new, step) for change in changes)]
+
+
+class Best(_Dict):
+    """The evaluation with the best monitored score."""
+
+    step: int
+    metric: str
+    value: float
+    selected: Weights
+    metrics: Metrics
+
+
+class Perf(_Dict, omit_defaults=True):
+    seconds: float
+    phases: dict[str, float]  # seconds by phase
+    peak_memory_mb: float
+    peak_gpu_memory_mb: float = 0.0
+
+
+class Summary(_Dict):
+    """summary.json. The defaults describe a run that has yet to write one."""
+
+    status: Status = Status.RUNNING
+    step: int = 0
+    metrics: Metrics = {}  # each metric's last value
+    best: Best | None = None
+    perf: Perf | None = None
+    error: str | None = None
+
+
+class ProgressRecord(_Dict):
+    """Where a run stands. All of it is checkpointed, so a resumed run logs the same rows."""
+
+    step: int = 0
+    closed_step: int = 0  # the last step whose logging and evaluation are done
+    skipped_steps: int = 0
+    skips_in_a_row: int = 0
+    row_steps: int = 0  # steps since the last row
+    row_sums: dict[str, float] = {}
+    epoch_steps: int = 0
+    epoch_sum: float = 0.0
+    recent: list[Metrics] = []  # the step, loss, grad norm and loss scale of the last few steps
+    best: Best | None = None
+    evaluations_since_best: int = 0
+    latest: Metrics = {}  # each metric's last value
+    seconds: dict[str, float] = {}  # by phase
+    seconds_at_row: dict[str, float] = {}
+    peak_memory_mb: float = 0.0
+    peak_gpu_memory_mb: float = 0.0
+
+    def summary(self, status: Status, error: str | None = None) -> Summary:
+        perf = Perf(sum(self.seconds.values()), self.seconds, self.peak_memory_mb, self.peak_gpu_memory_mb)
+        return Summary(status, self.step, self.latest, self.best, perf, error)
+
+
+class CheckpointHeader(_Dict, kw_only=True):
+    """All that evaluation and prediction need besides the weights, so that a checkpoint stands alone."""
+
+    config: Settings
+    classes: list[str]
+    class_details: dict[str, Any]
+    preprocessing: dict[str, Any]
+    data: DataDescription
+    channels_last: bool
+    definition: dict[str, Any] | None = None  # describes a model that its config alone cannot build
+
+
+class Checkpoint(CheckpointHeader, kw_only=True):
+    """A checkpoint file. State dicts are typed as Any, so that msgspec hands them on with torch's own attributes."""
+
+    defaults_revision: int
+    step: int
+    best: Best | None
+    selected: Weights  # the weights that scored best
+    model: Any
+    ema: Any = None
+    # Only last.pt has the rest.
+    progress: ProgressRecord | None = None
+    optimizer: Any = None
+    scaler: Any = None
+    ema_updates: int | None = None
+    training_model: Any = None  # the weights that the optimizer trains, where they are not the evaluated ones
+
+    @property
+    def selected_weights(self) -> dict[str, Any]:
+        return self.ema if self.selected == "ema" else self.model
+
+
+class SweepCommand(_Dict):
+    overrides: list[str]
+    config_dirs: list[str]
+    config_name: str
+    cwd: str
+    slurm: str | None = None  # names the command within its Slurm job
+
+
+class SweepJob(_Dict, omit_defaults=True):
+    identity: str  # a hash of the job's settings
+    data: str  # a hash of its data's paths
+    seed: int
+    role: str
+    arm: str
+    overrides: list[str] = []  # of a job whose role is run, so that a later command can finish it
+    tuned: Settings = {}  # the values that tuning set
+    error: str | None = None
+
+
+class Sweep(_Dict, kw_only=True):
+    """sweep.json."""
+
+    command: SweepCommand | None = None  # None if the file was lost, and the rest is what the jobs know
+    defaults_revision: int  # of the built-in config files that its jobs are composed from
+    strategy: str = "grid"
+    side_by_side: bool = True  # whether small jobs may run at once, on one thread each
+    rounds: Rounds | None = None
+    sobol_points: dict[str, list[list[float]]] = {}  # a study's points, by the keys that it tunes
+    search_trials: list[dict[str, str]] = []
+    jobs: dict[str, SweepJob] = {}  # by the name of the job's folder
+
+
+def parsed(document: object, record_type: type[R], path: Path) -> R:
+    """Returns the record in a document of any format. `path` is the file that the document came from."""
+    kind: Kind = record_type.__name__  # type: ignore[assignment]
+    try:
+        return msgspec.convert(upgrade(kind, document, path), record_type)
+    except (msgspec.ValidationError, LookupError, TypeError, AttributeError) as error:
+        raise Damaged(f"{path} is damaged ({error}).") from error
+
+
+def read_record(path: Path, record_type: type[R]) -> R | None:
+    """Returns None if there is no such file."""
+    document = read_json(path)
+    return parsed(document, record_type, path) if document else None
+
+
+def as_document(record: Struct) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION} | msgspec.to_builtins(record)
+
+
+def write_record(path: Path, record: Struct) -> None:
+    write_json(path, as_document(record))

@@ -1,0 +1,31 @@
+# Each config key that some stored run lacks, with the value that behaves as the runner did without it.
+notes: null
+redo_stale: false
+param_groups.layer_decay: null
+
+data.drop_repeats: false
+data.fold: null
+data.folds: null
+data.group_column: null
+data.group_copies: false
+data.labels: single
+data.pixel_max: null
+data.resize: crop
+data.split_by: path
+data.transforms: []
+
+task.class_weights: null
+task.max_detections: null
+
+trainer.cudnn_benchmark: null
+trainer.feature_cache_mb: 4096
+trainer.find_unused_parameters: null
+trainer.keep: all
+trainer.probe: false
+trainer.tf32: null
+trainer.timeout_minutes: 30
+
+logger.wandb.images: false  # Runs sent pictures unasked before this key, and must stop.
+logger.wandb.job_type: null
+logger.wandb.log_model: false
+logger.wandb.name: null

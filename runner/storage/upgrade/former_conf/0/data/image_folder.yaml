@@ -1,0 +1,4 @@
+defaults:
+- _photos
+- _self_
+_target_: runner.components.image_folder
