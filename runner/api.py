@@ -45,7 +45,7 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any]:
-        """summary.json: the status, the last metrics and the best."""
+        """The content of summary.json: the status, the last metrics and the best."""
         return as_document(self._record().summary())
 
     @property
@@ -79,7 +79,7 @@ class Run:
         draw: PathLike | None = None,
         overwrite: bool = False,
     ) -> list[dict[str, Any]]:
-        """What `runner predict --json` prints: one result for each image, in order. The keywords are its options.
+        """Returns what `runner predict --json` prints: a result for each image, in order. The keywords are its options.
 
         It takes files, folders, PIL images, RGB arrays and tensors, encoded bytes, and lists or batches of those. The
         `file` of an image in memory is None. An image that is skipped has an `error` in place of its result.
@@ -100,7 +100,7 @@ class Run:
             return export(self._open(AS_EXPORTED), file, raw, overwrite)
 
     def evaluate(self, *overrides: str, split: str = "val") -> dict[str, float | None]:
-        """The metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""
+        """Returns the metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""
         from runner.inference.evaluate import evaluate_trained
 
         with _as_a_command():
@@ -138,7 +138,7 @@ class Verdict:
 
     @property
     def outcome(self) -> str:
-        """winner, equivalent, undecided or none."""
+        """One of winner, equivalent, undecided and none."""
         return self.document["outcome"]
 
     @property
@@ -191,7 +191,7 @@ def load(
     if checkpoint not in ("best", "last"):
         raise UserError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}.")
     run = Run(path, checkpoint, trust, str(device))
-    _ = run.model  # so that a bad path fails here, and not at the first use
+    _ = run.model  # A bad path should fail here, and not at the first use.
     return run
 
 

@@ -1,4 +1,4 @@
-"""The entry point: finds the command, and turns what it raises into a message and an exit code."""
+"""The entry point, which finds the command, and turns what it raises into a message and an exit code."""
 
 import logging
 import os
@@ -21,10 +21,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         remember_program(sys.argv[0])
         arguments = sys.argv[1:]
         collect_garbage_seldom()
-        warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF data")  # Pillow reads the picture all the same
+        warnings.filterwarnings("ignore", "(Possibly c|C)orrupt EXIF data")  # Pillow still reads the picture.
         for stream in (sys.stdout, sys.stderr):
             if hasattr(stream, "reconfigure"):
-                stream.reconfigure(errors="backslashreplace")  # a name must not crash an ASCII terminal
+                stream.reconfigure(errors="backslashreplace")  # A name must not crash an ASCII terminal.
     with logging_to_terminal(), handling(_interrupt, set(STOP_SIGNALS) - {signal.SIGINT, HANG_UP}):
         try:
             if arguments and re.fullmatch(r"[A-Za-z][\w-]*", arguments[0]):

@@ -1,6 +1,5 @@
 """Composes configs with Hydra, and turns its errors into messages that name the fix."""
 
-import copy
 import os
 import re
 import secrets
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from hydra import version
+from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException, MissingConfigException
@@ -49,7 +49,8 @@ class Composer:
         places = [("command-line", folder) for folder in self.config_dirs]
         places += [("main", folder) for folder in (*former, builtin.CONF)]
         self.hydra = new_hydra([(provider, f"runner://{folder}") for provider, folder in places])
-        _hide_optuna_plugin(self.hydra.config_loader.get_sources()[-1])
+        schemas: Any = self.hydra.config_loader.get_sources()[-1]
+        schemas.store = _Schemas.of(schemas.store)
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):
@@ -109,14 +110,20 @@ class Composer:
         return UserError(f"{text.partition('Config search path')[0].strip()}{cause}".strip())
 
 
-def _hide_optuna_plugin(schemas: Any) -> None:
-    """Hides the configs of hydra-optuna-sweeper, because Hydra refuses our files that have the same names.
+class _Schemas(ConfigStore):
+    """A read-only view of Hydra's global store of schemas, which other programs in this process may need as it is."""
 
-    Hydra's last config source reads a global store, which other programs in this process may need, so it gets a copy.
-    """
-    schemas.store = copy.deepcopy(schemas.store)
-    for name in ("optuna.yaml", "sampler"):
-        schemas.store.repo["hydra"]["sweeper"].pop(name, None)
+    @classmethod
+    def of(cls, store: ConfigStore) -> "_Schemas":
+        """Hides the configs of hydra-optuna-sweeper, because Hydra refuses our files that have the same names."""
+        sweepers = {k: v for k, v in store.repo["hydra"]["sweeper"].items() if k not in ("optuna.yaml", "sampler")}
+        view = object.__new__(cls)  # Calling the class would give a singleton.
+        view.repo = store.repo | {"hydra": store.repo["hydra"] | {"sweeper": sweepers}}
+        return view
+
+    def __deepcopy__(self, memo: object) -> "_Schemas":
+        """Hydra copies its sources for every composition, although a store hands out only copies of its configs."""
+        return self
 
 
 def _may_be_known(key: str, settings: Settings) -> bool:

@@ -17,11 +17,11 @@ from hydra.core.utils import JobReturn
 from hydra.plugins.config_source import ConfigSource
 from omegaconf import DictConfig
 
-__all__ = ["Callbacks"]  # launchers and run_job take one, and there is no public way to make it
+__all__ = ["Callbacks"]  # Launchers and run_job take one, and there is no public way to make it.
 
 
 def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
-    """Hydra on these (provider, path) pairs, the first winning. The public `initialize` would set a global one."""
+    """Returns a Hydra that searches these (provider, path) pairs in order. `initialize` would set a global one."""
     path = create_config_search_path(None)
     for provider, place in search_path:
         path.prepend(provider, place, SearchPathQuery(provider="schema"))
@@ -29,7 +29,7 @@ def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
 
 
 def argument_parser() -> argparse.ArgumentParser:
-    """Hydra's flags. Only @hydra.main offers them, and it would take over the process."""
+    """Returns the parser of Hydra's flags. Only @hydra.main has a public one, and it would take over the process."""
     with lenient_argparse():
         return get_args_parser()
 
@@ -44,7 +44,7 @@ def lenient_argparse() -> AbstractContextManager[Any]:
 
 
 def apply_values(overrides: Sequence[str], config: DictConfig) -> None:
-    """The last step of composing, for overrides that choose no group."""
+    """Takes the last step of composing, for overrides that choose no group."""
     ConfigLoaderImpl._apply_overrides_to_config(list(map(_parsed, overrides)), config)
 
 
@@ -54,10 +54,10 @@ def _parsed(override: str) -> Override:
 
 
 def file_header(text: str) -> dict[str, str | None]:
-    """The `# @package` line of a config file, which a config source must hand to Hydra."""
+    """Returns the `# @package` line of a config file, which a config source must hand to Hydra."""
     return ConfigSource._get_header_dict(text)
 
 
 def result_of(job: JobReturn) -> Any:
-    """What the job returned or raised. Reading `return_value` would print Hydra's own report of a failure."""
+    """Returns what the job returned or raised. Reading `return_value` would print Hydra's own report of a failure."""
     return job._return_value

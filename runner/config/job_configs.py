@@ -17,7 +17,7 @@ class JobConfigs:
         self._bases: dict[tuple[str, ...], bytes | None] = {}
 
     def of(self, overrides: Sequence[str]) -> DictConfig:
-        """As Hydra composes it, but of its `hydra` node only the choices and the overrides are sure to be there."""
+        """Returns the config that Hydra would compose. Its `hydra` node may hold only the choices and overrides."""
         groups = tuple(filter(self._chooses_a_group, overrides))
         values = [line for line in overrides if line not in groups]
         # A mapping that is given for a group is a value, whose place among the others matters.
@@ -26,7 +26,7 @@ class JobConfigs:
             self._bases[groups] = self._base(groups)
         if not (is_plain and (base := self._bases[groups])):
             return self._loader.load_sweep_config(self._sweep, list(overrides))
-        config = pickle.loads(base)  # several times as fast as a deep copy
+        config = pickle.loads(base)  # This is several times as fast as a deep copy.
         apply_values(values, config)
         config.hydra.overrides.task = list(overrides)
         OmegaConf.copy_cache(self._sweep, config)

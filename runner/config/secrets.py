@@ -28,15 +28,15 @@ _TOKEN_SHAPES = (
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----[\s\S]*?(?:-----END [A-Z ]*PRIVATE KEY-----|\Z)",
 )
 _TOKEN = re.compile(rf"(?<![A-Za-z0-9])(?:{'|'.join(_TOKEN_SHAPES)})")
-# W&B's older keys look like commit hashes, and AWS's secrets like any text. The words before them, or the variable
-# that holds them, give them away.
+# Some of W&B's keys look like commit hashes, and AWS's secrets like any text. The words before them, or the
+# variable that holds them, give them away.
 _LABELLED = re.compile(
     r"((?:(?:api|access|account|wandb)[ _-]?key|token|secret|password)['\"]?\s*[=:]\s*['\"]?|bearer\s+|wandb login\s+)"
     r"(?=\S*\d)[\w+/.~-]{20,}=*",
     re.IGNORECASE,
 )
 _VARIABLES = ("WANDB_API_KEY", "HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "KAGGLE_KEY")
-_SHORTEST = 20  # a shorter value of such a variable is a placeholder, which may be part of any word
+_SHORTEST = 20  # A shorter value of such a variable is a placeholder, which may be part of any word.
 
 
 def _is_secret(key: str) -> bool:
@@ -79,7 +79,7 @@ def redact_argument(argument: str) -> str:
     )
     if secret:
         return f"{key}={HIDDEN}"
-    if value.startswith("["):  # Hydra reads the mark only between quotes, and a list of tags is read again
+    if value.startswith("["):  # Hydra reads the mark only between quotes, and a list of tags is read again.
         return f"{key}=" + re.sub(rf"(?<=[\[,])([^][,'\"]*{HIDDEN}[^][,'\"]*)(?=[],])", r"'\1'", redact(value))
     return f"{key}={redact(value)}"
 

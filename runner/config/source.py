@@ -1,6 +1,8 @@
-"""A Hydra config source for the shipped folders and the user's `--config-dir`."""
+"""A Hydra config source for the built-in folders and the user's `--config-dir`."""
 
+import pickle
 import re
+from functools import lru_cache
 from pathlib import Path
 
 import yaml
@@ -15,7 +17,7 @@ from runner.errors import UserError
 from runner.text import read_text
 
 MAX_CONFIG_BYTES = 2**20
-MAX_CONFIG_ALIASES = 25  # each YAML alias can double the size of the tree
+MAX_CONFIG_ALIASES = 25  # Each YAML alias can double the size of the tree.
 
 
 def refuse_many_aliases(text: str, path: Path) -> None:
@@ -24,7 +26,7 @@ def refuse_many_aliases(text: str, path: Path) -> None:
 
 
 def parse_yaml(text: str, path: Path) -> DictConfig:
-    """The mapping in a YAML file, or an error that names the file and line."""
+    """Returns the mapping in a YAML file, or raises an error that names the file and line."""
     try:
         refuse_many_aliases(text, path)
         for number, line in enumerate(text.splitlines(), 1):
@@ -48,6 +50,12 @@ def parse_yaml(text: str, path: Path) -> DictConfig:
     return config
 
 
+@lru_cache(maxsize=256)
+def _pickled(text: str, path: Path) -> bytes:
+    """Every composition needs its own copy of each file, and unpickling is much faster than parsing."""
+    return pickle.dumps(parse_yaml(text, path))
+
+
 class FolderSource(ConfigSource):
     """Unlike Hydra's file source, it reads any encoding and mounts `sweeps/` as a group of `conf/`."""
 
@@ -63,7 +71,7 @@ class FolderSource(ConfigSource):
         if not file.is_file():
             raise ConfigLoadError(f"Config not found: {file}")
         text = read_text(file, MAX_CONFIG_BYTES)
-        config = parse_yaml(text, file)
+        config = pickle.loads(_pickled(text, file))
         if config_path.startswith("logger/") and "_target_" in config:
             # Flat files in a group that takes a list would merge into one logger.
             config = OmegaConf.create({file.stem: config})

@@ -18,9 +18,9 @@ _FREE = ("trainer.device", "trainer.processes", *DATA_PATHS)
 class Start:
     config: Config
     resuming: bool = False
-    over: bool = False  # finished or diverged, with nothing changed: there is nothing to train
+    over: bool = False  # whether it has finished or diverged, and nothing has changed
     changes: list[Change] = field(default_factory=list)
-    guarded: bool = False  # some of the changes needed allow_changes
+    guarded: bool = False  # whether some of the changes needed allow_changes
 
 
 def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:

@@ -1,4 +1,4 @@
-"""Writes that a kill or a full disk cannot leave half done."""
+"""Writes files so that a kill or a full disk cannot leave them half done."""
 
 import csv
 import errno
@@ -28,7 +28,7 @@ class Damaged(UserError):
 
 @contextmanager
 def naming(path: Path) -> Iterator[None]:
-    """A failed write or flush does not say which file it was."""
+    """Adds the path to an OSError, because a failed write or flush does not say which file it was."""
     try:
         yield
     except OSError as error:
@@ -82,7 +82,7 @@ def write_atomically(
     draft = draft or path.with_name(f".{path.name}.part")
     try:
         with naming(path):
-            draft.unlink(missing_ok=True)  # a stranger's run could hold a link of this name
+            draft.unlink(missing_ok=True)  # A stranger's run could hold a link of this name.
             with draft.open("wb") as file:
                 file.write(content)
                 file.flush()
@@ -98,7 +98,7 @@ def write_atomically(
             draft.unlink(missing_ok=True)
     if not durable:
         return
-    with suppress(OSError):  # Windows and some network file systems cannot flush a directory
+    with suppress(OSError):  # Windows and some network file systems cannot flush a directory.
         folder = os.open(path.parent, os.O_RDONLY)
         try:
             os.fsync(folder)
@@ -116,7 +116,7 @@ def _keep(path: Path, name: Path) -> None:
     link = name.with_name(f".{name.name}.part")
     link.unlink(missing_ok=True)
     try:
-        os.link(path, link)  # so that `path` never goes missing
+        os.link(path, link)  # With a link, `path` never goes missing.
     except OSError:
         link = path
     replace_path(link, name)
@@ -142,7 +142,7 @@ def csv_bytes(header: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> bytes
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The file's object, or an empty one if there is no file."""
+    """Returns the file's object, or an empty one if there is no file."""
     try:
         value = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):

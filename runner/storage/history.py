@@ -18,7 +18,7 @@ class History:
         self._damaged: set[int] = set()
 
     def rows(self) -> list[Metrics]:
-        """Without damaged lines. The last one is often cut short by a kill, and any other is warned of."""
+        """Skips damaged lines. It warns of each but the last, which a kill often cuts short."""
         if not self.path.exists():
             return []
         lines = [line for line in self.path.read_bytes().split(b"\n") if line.strip(b"\0\r ")]

@@ -1,4 +1,4 @@
-"""The code behind a target that a script or a notebook defines itself.
+"""Digests the code behind a target that a script or a notebook defines itself.
 
 The rest of such a program starts runs and looks at them, so only what the target refers to counts.
 """

@@ -1,4 +1,4 @@
-"""A finished run's worst validation mistakes, kept for the loggers that show them."""
+"""Keeps a finished run's worst validation mistakes for the loggers that show them."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""Whose files a folder holds. A run or sweep moves only into a folder that is free or already its own."""
+"""Tells whose files a folder holds. A run or sweep moves only into a folder that is free or already its own."""
 
 import os
 from contextlib import suppress

@@ -119,7 +119,7 @@ class Outputs:
                 write_atomically(file, content, draft=draft, durable=durable)
 
     def _keep_unrecorded(self, file: Path, new_hash: bytes) -> None:
-        """Keeps a file from before the records, since nothing tells whether the user has edited it."""
+        """Keeps a file that no record speaks of, since nothing tells whether the user has edited it."""
         if self._overwrite or not (file.exists() and self._authorship.predates_record(file)):
             return
         if hash_of(file) != new_hash:

@@ -1,4 +1,4 @@
-"""What a piece of Python source means, apart from its layout, and what it imports. Nothing in it is run."""
+"""Digests what Python source means, apart from its layout, and finds what it imports. Nothing in it is run."""
 
 import ast
 import hashlib
