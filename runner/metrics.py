@@ -10,6 +10,7 @@ _LOWER_IS_BETTER = {"loss", "error", "err", "mse", "mae", "rmse", "nll", "second
 
 
 def natural_mode(metric: str) -> str:
+    """Returns `min` if the metric's name says that lower is better, and otherwise `max`."""
     words = set(re.split(r"[^a-z0-9]+", "/".join(metric.lower().split("/")[:2])))
     return "min" if words & _LOWER_IS_BETTER else "max"
 
@@ -19,5 +20,5 @@ def is_finite(value: Any) -> TypeGuard[float]:
 
 
 def of_split(metrics: Metrics, split: str) -> Metrics:
-    """The split's metrics, without its prefix."""
+    """Returns the split's metrics, without its prefix."""
     return {name.removeprefix(f"{split}/"): value for name, value in metrics.items() if name.startswith(f"{split}/")}

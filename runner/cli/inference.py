@@ -1,4 +1,4 @@
-"""`eval`, `predict` and `export`."""
+"""The `eval`, `predict` and `export` commands."""
 
 import argparse
 import logging
@@ -27,9 +27,7 @@ _SHOWN_ROWS, _ROWS_AT_ONCE = 100, 1000
 def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     if args.out:
         require_writable(args.out / EvalFile.PAGE, "--out")
-    trained = open_trained(
-        args.run, args.checkpoint, args.overrides, args.trust, [args.config_dir] if args.config_dir else []
-    )
+    trained = _opened(args, args.overrides)
     folder, outputs = args.out or _folder_in_run(trained, args.split), trained.outputs("eval", args.overwrite)
     if folder:
         outputs.check(folder / name for name in report_names(trained.task))
@@ -42,7 +40,7 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
             raise
         log.warning(f"{error} --out DIR names one.")
 
-    step, weights = trained.checkpoint["step"], trained.checkpoint["selected"]
+    step, weights = trained.checkpoint.step, trained.checkpoint.selected
     say(
         f"Scored {len(evaluation.split):,} {args.split} images with the {'EMA' if weights == 'ema' else 'live'} "
         f"weights of step {step}."
@@ -60,6 +58,10 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
         "per_class": evaluation.per_class,
         "files": list(map(str, files)),
     }
+
+
+def _opened(args: argparse.Namespace, overrides: list[str]) -> Trained:
+    return open_trained(args.run, args.checkpoint, overrides, args.trust, [args.config_dir] if args.config_dir else [])
 
 
 def _folder_in_run(trained: Trained, split: str) -> Path | None:
@@ -114,13 +116,10 @@ def _show_rows(rows: list[dict[str, Any]]) -> None:
 
 def export(args: argparse.Namespace) -> tuple[int, Any]:
     exporting.require_exportable(args.out)
-    overrides = [*exporting.AS_EXPORTED, *args.overrides]
-    trained = open_trained(
-        args.run, args.checkpoint, overrides, args.trust, [args.config_dir] if args.config_dir else []
-    )
+    trained = _opened(args, [*exporting.AS_EXPORTED, *args.overrides])
     found = exporting.export(trained, args.out, args.raw, args.overwrite)
-    times, share = found["milliseconds"], found["agreement"]
-    compared = f"{share:.1%} of {found['compared']:,}" if found["compared"] else "there are no"
+    times, agreement = found["milliseconds"], found["agreement"]
+    compared = f"{agreement:.1%} of {found['compared']:,}" if found["compared"] else "there are no"
     say(f"Agreement with predict on {found['images']} validation images: {compared} {found['unit']}.")
     say(f"An image takes {times['onnxruntime']:.1f} ms in onnxruntime, and {times['torch']:.1f} ms in PyTorch.")
     say(f"Wrote {shell_path(args.out)} ({found['bytes'] / 1e6:.1f} MB), which gives {', '.join(found['outputs'])}.")

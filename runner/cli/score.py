@@ -1,4 +1,4 @@
-"""`score`."""
+"""The `score` command, which scores a file of COCO results."""
 
 import argparse
 import logging
@@ -18,22 +18,15 @@ def score(args: argparse.Namespace) -> tuple[int, Any]:
     evaluator = scoring.choose_evaluator(args.evaluator)
     read = read_coco(args.annotations, args.iou_type)
     truth = read.annotations
-    for problem in read.problems:
-        log.warning(problem.message)
-    if args.iou_type == "keypoints" and (
-        note := scoring.check_sigmas(args.sigmas, len(truth.keypoint_names), "--sigmas")
-    ):
-        log.warning(note)
-    if note := scoring.crowding(int(np.diff(truth.starts).max(initial=0)), args.max_detections, "--max-detections "):
-        log.warning(note)
-    scores = scoring.score(
-        truth,
-        read_results(args.results, truth, args.iou_type),
-        args.iou_type,
-        evaluator,
-        args.sigmas,
-        args.max_detections,
-    )
+    warnings: list[str | None] = [problem.message for problem in read.problems]
+    if args.iou_type == "keypoints":
+        warnings.append(scoring.check_sigmas(args.sigmas, len(truth.keypoint_names), "--sigmas"))
+    most_objects = int(np.diff(truth.starts).max(initial=0))
+    warnings.append(scoring.crowding(most_objects, args.max_detections, "--max-detections "))
+    for warning in filter(None, warnings):
+        log.warning(warning)
+    results = read_results(args.results, truth, args.iou_type)
+    scores = scoring.score(truth, results, args.iou_type, evaluator, args.sigmas, args.max_detections)
     show_table(["metric", args.iou_type], scores.figures.items())
     show_table(["class", "AP"], [row for row in scores.per_class.items() if row[1] is not None])
     return 0, {"metrics": scores.figures, "per_class": scores.per_class, "images": len(truth), "evaluator": evaluator}

@@ -3,7 +3,6 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from runner.data.folds import with_fold_held_out
 from runner.data.splits import Source, Split, numbered
 from runner.data.subsets import fixed_subset, hold_out
 from runner.errors import Problem, UserError
+from runner.storage.records import DataDescription
 
 log = logging.getLogger(__name__)
 
@@ -54,32 +54,32 @@ class Data:
     def content_digests(self) -> dict[str, str]:
         return {name: found for name, split in self.splits.items() if (found := split.content_digest())}
 
-    def description(self) -> dict[str, Any]:
-        """Returns what a run and its checkpoints record about their data."""
-        described = {
-            "fingerprint": self.fingerprints,
-            "unsplit": self.unsplit,
-            "images": {name: len(split) for name, split in self.splits.items()},
-            "classes": len(self.classes),
-            "skipped_images": self.skipped,
-        }
+    def description(self) -> DataDescription:
+        absent = None
         if self.folds:
-            absent = (self.splits["train"].class_counts() > 0) & (self.splits["val"].class_counts() == 0)
-            described |= {"folds": self.folds, "pool": self.pool, "classes_not_in_fold": int(absent.sum())}
-        return described
+            absent = int(((self.splits["train"].class_counts() > 0) & (self.splits["val"].class_counts() == 0)).sum())
+        return DataDescription(
+            fingerprint=self.fingerprints,
+            unsplit=self.unsplit,
+            images={name: len(split) for name, split in self.splits.items()},
+            classes=len(self.classes),
+            skipped_images=self.skipped,
+            folds=self.folds,
+            pool=self.pool,
+            classes_not_in_fold=absent,
+        )
 
-    def as_fingerprinted(self, recorded: dict[str, Any]) -> "Data":
+    def as_fingerprinted(self, recorded: DataDescription | None) -> "Data":
         """Returns the data with numbers for its classes' names, if that is how the `recorded` description knew it."""
-        then = recorded.get("fingerprint")
-        if then in (None, self.fingerprints):
+        if not recorded or recorded.fingerprint == self.fingerprints:
             return self
-        classes = numbered(recorded.get("classes", 0))
+        classes = numbered(recorded.classes)
         try:
             splits = {name: split.with_classes(classes, name) for name, split in self.splits.items()}
         except UserError:
             return self
         renamed = replace(self, classes=classes, splits=splits)
-        return renamed if renamed.fingerprints == then else self
+        return renamed if renamed.fingerprints == recorded.fingerprint else self
 
     def log_problems(self) -> None:
         for problem in self.problems:

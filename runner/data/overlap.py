@@ -3,12 +3,12 @@
 import logging
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from runner.data.assembly import Data
 from runner.data.checks import some_of
+from runner.storage.records import DataDescription
 
 log = logging.getLogger(__name__)
 
@@ -18,10 +18,14 @@ _UNKNOWN = 0  # In a list of content keys, this means that the weights have also
 @dataclass(frozen=True)
 class PastTraining:
     origin: object
-    description: dict[str, Any]  # what a checkpoint says about its data
+    description: DataDescription
     images: bytes | None  # the content keys of its training images, if its run is at hand and lists them
     same_place: bool  # That data lay where today's does.
     is_whole: bool  # Its training set is all that the weights have seen.
+
+    def __post_init__(self) -> None:  # TRANSITION
+        if isinstance(self.description, dict):
+            object.__setattr__(self, "description", DataDescription(**self.description))
 
     @cached_property
     def keys(self) -> np.ndarray:
@@ -29,7 +33,7 @@ class PastTraining:
 
     def warn_of_overlap(self, data: Data) -> None:
         for name, keys in data.content_keys.items():
-            if name == "train" or data.fingerprints[name] == self.description["fingerprint"].get(name):
+            if name == "train" or data.fingerprints[name] == self.description.fingerprint.get(name):
                 continue
             if len(seen := np.flatnonzero(np.isin(keys, self.keys))):
                 names = [data.splits[name].name(index) for index in seen[:3]]
@@ -44,7 +48,7 @@ class PastTraining:
                 )
 
     def _may_be_the_same(self, data: Data) -> bool:
-        counts, images = self.description["images"], sum(map(len, data.splits.values()))
+        counts, images = self.description.images, sum(map(len, data.splits.values()))
         return (
             self.same_place or images == sum(counts.values()) or (len(data.splits) == 1 and images >= counts["train"])
         )
@@ -53,7 +57,7 @@ class PastTraining:
 def trained_images(data: Data, past: PastTraining | None) -> bytes:
     """Returns the content keys of all that the weights will have been trained on."""
     inherited = np.empty(0, dtype=np.uint64)
-    same = past and past.description["fingerprint"]["train"] == data.fingerprints["train"]
+    same = past and past.description.fingerprint["train"] == data.fingerprints["train"]
     if past and (past.images or not (same and past.is_whole)):  # Otherwise today's training set is the missing list.
         inherited = past.keys
     return np.union1d(inherited, data.content_keys.get("train", inherited)).astype(">u8").tobytes()

@@ -1,7 +1,7 @@
 """How pixels become a model's input. A checkpoint carries this, so evaluation repeats it exactly."""
 
-from dataclasses import InitVar, dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from runner.data.datasets import InMemory, Prepared, View  # noqa: F401  # TRANSITION
 
@@ -15,9 +15,9 @@ LONGEST_STRIP = 20
 class Preprocessing:
     """An image either becomes a square, which needs `eval_size`, or keeps its shape, which needs `max_size`."""
 
-    label_kind: str | None = None  # that of the training data, which is None for a user's dataset
-    channels: int | None = None
-    size: int | None = None  # the side of a square training image, or else the shorter side
+    label_kind: str | None  # that of the training data, which is None for a user's dataset
+    channels: int | None
+    size: int | None  # the side of a square training image, or else the shorter side
     width: int | None = None  # the width of a user's images, which need not be square
     eval_size: int | None = None  # the side of the centre crop
     eval_resize: int | None = None  # the shorter side before that crop
@@ -27,17 +27,10 @@ class Preprocessing:
     interpolation: str = "bilinear"
     resize: str = "crop"  # how an image becomes square: crop, squash or pad
     model_normalises: bool = False  # The model takes values from 0 to 1, and applies the mean and std itself.
-    if TYPE_CHECKING:  # TRANSITION
-        kind: str | None = None
-    else:
-        kind: InitVar[str | None] = None
 
-    def __post_init__(self, kind: str | None = None) -> None:  # noqa: RUF033  # TRANSITION
-        if kind and self.label_kind is None:
-            object.__setattr__(self, "label_kind", {"classification": "class", "detection": "objects"}.get(kind))
-            object.__setattr__(self, "model_normalises", kind == "detection")
-        name = "detection" if self.keeps_shape else "classification" if self.is_known else "none"
-        object.__setattr__(self, "kind", name)
+    @property
+    def kind(self) -> str:  # TRANSITION
+        return "detection" if self.keeps_shape else "classification" if self.is_known else "none"
 
     @property
     def is_known(self) -> bool:

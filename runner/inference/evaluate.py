@@ -26,9 +26,9 @@ log = logging.getLogger(__name__)
 @dataclass
 class Evaluation:
     trained: Trained
-    name: str  # of the split
+    name: str  # the split's name
     split: Split
-    is_other_data: bool  # than the run's own
+    is_other_data: bool  # The split differs from the run's own.
     dataset: Any
     predictions: list[Any]
     scores: Metrics
@@ -54,7 +54,7 @@ def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
 
 
 def calibrated(trained: Trained) -> Trained:
-    """With its thresholds chosen on validation, if its checkpoint has none."""
+    """Returns the run with thresholds. If its checkpoint has none, they are chosen on validation."""
     if not trained.uncalibrated:
         return trained
     log.info("This run has recorded no threshold, so one is chosen on validation first.")
@@ -80,10 +80,10 @@ def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> E
 
 
 def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
-    """The split, and whether it differs from the run's own."""
-    config, recorded = trained.config, trained.checkpoint["data"]["fingerprint"]
+    """Returns the split, and whether it differs from the run's own."""
+    config, recorded = trained.config, trained.checkpoint.data.fingerprint
     require_secrets(config.settings, "data")
-    elsewhere = any(get(config.settings, key) != get(trained.checkpoint["config"], key) for key in DATA_PATHS)
+    elsewhere = any(get(config.settings, key) != get(trained.checkpoint.config, key) for key in DATA_PATHS)
     try:
         source = setup.read_source(config)
     except UserError as error:
@@ -94,29 +94,25 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     if elsewhere and list(source.splits) == ["train"]:
         # Other data with no splits is scored whole, unless it is the training data in a new place.
         whole = source.splits["train"]
-        if whole.fingerprint() != trained.checkpoint["data"]["unsplit"]:
+        if whole.fingerprint() != trained.checkpoint.data.unsplit:
             log.info(f"The data has no splits, so all of its {len(whole)} images are scored.")
-            source, options = (
-                replace(source, splits={split_name: whole}),
-                replace(options, eval_subset=None, folds=None),
-            )
+            source = replace(source, splits={split_name: whole})
+            options = replace(options, eval_subset=None, folds=None)
     data = assemble(source, options, classes=trained.classes, only=split_name)
-    if (
-        elsewhere
-        and options.folds
-        and "val" in source.splits
-        and data.fingerprints[split_name] != recorded.get(split_name)
-    ):
-        data = assemble(source, replace(options, folds=None), classes=trained.classes, only=split_name)  # its own split
+    is_other = data.fingerprints[split_name] != recorded.get(split_name)
+    if is_other and elsewhere and options.folds and "val" in source.splits:
+        # Other data keeps its own validation split, and is not dealt into folds.
+        data = assemble(source, replace(options, folds=None), classes=trained.classes, only=split_name)
+        is_other = data.fingerprints[split_name] != recorded.get(split_name)
     data.raise_errors()
     data.log_problems()
-    if is_other := data.fingerprints[split_name] != recorded.get(split_name):
+    if is_other:
         log.warning(
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
             "comparable with the recorded one."
         )
     setup.past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
-    data.splits[split_name].require_details(trained.checkpoint["class_details"])
+    data.splits[split_name].require_details(trained.checkpoint.class_details)
     return data.splits[split_name], is_other
 
 
@@ -130,6 +126,5 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
             "for it."
         )
     log.warning("The image size differs from training, so the score is not comparable with the recorded one.")
-    return replace(
-        split.preprocessing(setup.data_options(Sizes, trained.config)), channels=recorded.channels
-    ).normalised_like(recorded)
+    resized = split.preprocessing(setup.data_options(Sizes, trained.config))
+    return replace(resized, channels=recorded.channels).normalised_like(recorded)

@@ -21,7 +21,7 @@ _CHANNELS = (1, 3, 4)
 
 
 def store_of(inputs: Iterable[Any]) -> ListStore:
-    """In their order, repeats included."""
+    """Returns the images in their order, repeats included."""
     blobs: dict[int, Blob] = {}
 
     def names() -> Iterator[str]:
@@ -39,7 +39,10 @@ def _flat(inputs: Iterable[Any]) -> Iterator[Any]:
             yield from _files_at(os.path.expanduser(os.fspath(one)))
         elif isinstance(one, np.ndarray | torch.Tensor):
             is_many = one.ndim == 4 or (isinstance(one, np.ndarray) and one.dtype.kind in "OU")
-            yield from _flat(one.tolist() if one.ndim == 1 else one) if is_many else [one]
+            if is_many:
+                yield from _flat(one.tolist() if one.ndim == 1 else one)
+            else:
+                yield one
         elif isinstance(one, bytes | bytearray | memoryview | Image.Image):
             yield one
         elif hasattr(one, "read"):
@@ -76,14 +79,14 @@ def _encoded(image: Any, name: str) -> bytes:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     picture = ImageOps.exif_transpose(image) if isinstance(image, Image.Image) else _from_array(image, name)
-    if picture.has_transparency_data or picture.mode in ("HSV", "YCbCr"):  # a plain TIFF would lose these
+    if picture.has_transparency_data or picture.mode in ("HSV", "YCbCr"):  # A plain TIFF would lose these.
         picture = picture.convert("RGBA")
     picture.save(buffer := io.BytesIO(), "TIFF", compression="raw")
     return buffer.getvalue()
 
 
 def _from_array(image: np.ndarray | torch.Tensor, name: str) -> Image.Image:
-    """A tensor's channels come first and an array's last, unless only the other reading fits."""
+    """A tensor's channels come first and an array's last, unless only the other order fits."""
     is_tensor, shape = isinstance(image, torch.Tensor), tuple(image.shape)
     if isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)

@@ -16,10 +16,10 @@ from runner.config import builtin
 from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
 from runner.config.overrides import key_of, prepare
-from runner.config.saved import foreign_code, reopen, require_secrets, require_trust
+from runner.config.saved import reopen, require_secrets
 from runner.config.schema import Config
-from runner.config.targets import allow_saved_imports
 from runner.config.tree import Settings, get, put, under
+from runner.config.trust import foreign_code, require_trust
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
@@ -28,9 +28,10 @@ from runner.machine import available_cores
 from runner.metrics import of_split
 from runner.models.probe import Probe
 from runner.setup.sources import read_among
-from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint
+from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint
 from runner.storage.directory import RunDirectory
 from runner.storage.outputs import Outputs
+from runner.storage.records import Checkpoint
 from runner.tasks.builtin import BuiltinTask, adapt_model
 from runner.tasks.task import Task
 from runner.training import hardware
@@ -62,16 +63,16 @@ class Trained:
     model: nn.Module
     task: Task
     place: Placement
-    resized: bool  # the user asked for another image size
+    resized: bool  # The user asked for another image size.
     trusted: bool
 
     @property
     def classes(self) -> list[str]:
-        return self.checkpoint["classes"]
+        return self.checkpoint.classes
 
     @property
     def preprocessing(self) -> Preprocessing:
-        return Preprocessing(**self.checkpoint["preprocessing"])
+        return Preprocessing(**self.checkpoint.preprocessing)
 
     @property
     def precision(self) -> Precision:
@@ -79,27 +80,27 @@ class Trained:
 
     @property
     def uncalibrated(self) -> list[str]:
-        """The validation scores that the task needs and the checkpoint lacks, as those of version 0.1.0 do."""
+        """The validation scores that the task needs and the checkpoint lacks."""
         needed = self.task.calibration if isinstance(self.task, BuiltinTask) else ()
         return [name for name in needed if name not in _validation_scores(self.checkpoint)]
 
     def context(self, **options: Any) -> dict[str, Any]:
-        """What the task needs to put its outputs in the data's own terms."""
-        return {"classes": self.classes, **self.checkpoint["class_details"], **options}
+        """Returns what the task needs to put its outputs in the data's own terms."""
+        return {"classes": self.classes, **self.checkpoint.class_details, **options}
 
     def outputs(self, command: str, overwrite: bool, given: Iterable[str] = ()) -> Outputs:
         """Returns a writer that spares this run, its data and the files that were `given` to the command."""
         home = home_of(self.file)
 
         def read(files: Sequence[Path]) -> list[Path]:
-            configs = [self.config.settings, self.checkpoint["config"]]
+            configs = [self.config.settings, self.checkpoint.config]
             return read_among(files, configs, [home], itertools.chain([self.file], given), self.trusted)
 
         return Outputs(command, overwrite, read, home if RunDirectory(home).holds_run() else None)
 
     @contextmanager
     def running(self, split: Split, preprocessing: Preprocessing, cached: bool = False) -> Iterator[EvalBatches]:
-        """The split's batches, under training's thread count if this machine allows, so that they round alike.
+        """Gives the split's batches, under training's thread count if this machine allows, so that they round alike.
 
         With `cached`, a probe gets its features as in training.
         """
@@ -110,7 +111,7 @@ class Trained:
         ):
             batches = setup.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
             if cached and isinstance(self.model, Probe) and not split.is_custom and setup.takes_features(self.task):
-                definition = self.checkpoint.get("definition")
+                definition = self.checkpoint.definition
                 maker = setup.FeatureMaker(
                     self.config, self.model, preprocessing, definition, self.task, self.place, workers
                 )
@@ -124,29 +125,24 @@ def open_trained(
 ) -> Trained:
     run = run.expanduser().absolute()
     directory = RunDirectory(home_of(run))
-    meta = directory.meta() if directory.holds_run() else {}
-    beside = directory.settings() if directory.holds_run() else {}
-    if not trust:
-        require_trust(list(foreign_code(_for_inference(beside))), run)
+    beside, cwd = (directory.settings(), directory.meta().cwd) if directory.holds_run() else ({}, None)
+    require_trust(foreign_code(_for_inference(beside)), run, trust, cwd)
     file = find_checkpoint(run, which)
     checkpoint = read_checkpoint(file)
-    saved = _for_inference(checkpoint["config"])
-    if not trust:
-        require_trust(list(foreign_code(saved)), run)
-    else:
-        allow_saved_imports(meta.get("cwd"))
+    saved = _for_inference(checkpoint.config)
+    require_trust(foreign_code(saved), run, trust, cwd)
 
-    for key in DATA_PATHS:  # the data may have moved since this checkpoint was saved
+    for key in DATA_PATHS:  # The data may have moved since this checkpoint was saved.
         if get(beside, key):
             put(saved, key, get(beside, key))
     typed = [key_of(override) for override in prepare(overrides, sweeping=False)]
-    if "data.root" in typed:  # files that were named for the old data must not outvote the new root
+    if "data.root" in typed:  # Files that were named for the old data must not outvote the new root.
         saved["data"] |= {key: None for key in saved["data"] if f"data.{key}" in DATA_PATHS}
-    if "data.image_size" in typed and "eval_size" in saved["data"]:  # nor an old crop the new size
+    if "data.image_size" in typed and "eval_size" in saved["data"]:  # Nor may an old crop outvote the new size.
         saved["data"]["eval_size"] = None
     saved["trainer"] |= {"device": "auto", "processes": 1, "sync_bn": False}
     saved["data"]["workers"] = None
-    config, warnings = reopen(saved, overrides, trust=True, origin=run, config_dirs=config_dirs)
+    config, warnings = reopen(saved, overrides, config_dirs)
     warnings += [f"{key} has no effect on a trained model." for key in typed if not under(key, *_USED_KEYS)]
     for warning in warnings:
         log.warning(warning)
@@ -160,15 +156,15 @@ def open_trained(
     config = setup.with_recorded_layout(config, checkpoint, device)
     model = setup.trained_model(config, checkpoint, file)
     setup.place_model(config, model, device)
-    task = setup.build_task(config, checkpoint["classes"]).calibrated(_validation_scores(checkpoint))
+    task = setup.build_task(config, checkpoint.classes).calibrated(_validation_scores(checkpoint))
     adapt_model(task, model)
-    resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint["config"], key) for key in typed)
-    resized |= get(config.settings, "data.eval_size") != get(checkpoint["config"], "data.eval_size")
+    resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint.config, key) for key in typed)
+    resized |= get(config.settings, "data.eval_size") != get(checkpoint.config, "data.eval_size")
     return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized, trust)
 
 
 def _for_inference(saved: Settings) -> Settings:
-    """Without the components that only training uses, so that they need neither trust nor their libraries."""
+    """Drops the components that only training uses, so that they need neither trust nor their libraries."""
     unused = {"optimizer": builtin.option("optimizer", "sgd"), "sampler": builtin.option("sampler", "epoch")}
     settings: Settings = copy.deepcopy(saved | unused | {"logger": {}})
     if get(settings, "data.transforms") and entry_of("data", settings["data"]):
@@ -177,6 +173,8 @@ def _for_inference(saved: Settings) -> Settings:
 
 
 def _validation_scores(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The latest of the checkpoint's weights. Only last.pt has the progress."""
-    metrics = checkpoint["progress"]["latest"] if "progress" in checkpoint else get(checkpoint, "best.metrics") or {}
-    return of_split(metrics, "val_ema" if checkpoint["selected"] == "ema" else "val")
+    """Returns the latest validation scores of the checkpoint's weights. Only last.pt has the progress."""
+    metrics = checkpoint.best.metrics if checkpoint.best else {}
+    if checkpoint.progress:
+        metrics = checkpoint.progress.latest
+    return of_split(metrics, "val_ema" if checkpoint.selected == "ema" else "val")

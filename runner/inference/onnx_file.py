@@ -1,6 +1,7 @@
 """Turns a task's exported module into one ONNX model, with or without the steps that prepare its image."""
 
 import io
+import json
 import logging
 import os
 import warnings
@@ -18,8 +19,33 @@ _IR_VERSION = 10
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
-def network(exported: Exported, pixels: torch.Tensor, image: torch.Tensor, sides_vary: bool, batch_varies: bool) -> Any:
-    """From `pixels`, and `image` if the module takes it. Raises RunError with the exporter's reason."""
+def onnx_file(
+    exported: Exported,
+    pixels: torch.Tensor,
+    image: torch.Tensor,
+    sides_vary: bool,
+    steps: Any,
+    metadata: dict[str, Any],
+) -> bytes:
+    """Returns the file's content, given an example `image` and its prepared `pixels`."""
+    import onnx
+
+    model = _network(exported, pixels, image, sides_vary, batch_varies=not (steps or sides_vary))
+    model = _joined(steps, model) if steps else model
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        # The exporter's notes hold paths of this machine.
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
+    return model.SerializeToString()
+
+
+def _network(
+    exported: Exported, pixels: torch.Tensor, image: torch.Tensor, sides_vary: bool, batch_varies: bool
+) -> Any:
+    """Returns the module as an ONNX model, or raises RunError with the exporter's reason."""
     import onnx
 
     if sum(value.nbytes for value in exported.module.state_dict().values()) > _MAX_BYTES:
@@ -43,27 +69,28 @@ def network(exported: Exported, pixels: torch.Tensor, image: torch.Tensor, sides
         )
         return program.model_proto
 
-    reasons = []
+    reason = ""
     # torch's default exporter cannot follow a detector, whose number of boxes depends on the data.
-    for attempt in [by_tracing] if sides_vary else [by_capturing, by_tracing]:
+    attempts = [by_tracing] if sides_vary else [by_capturing, by_tracing]
+    for attempt in attempts:
         try:
             with _silenced(), torch.no_grad():
                 return attempt()
         except Exception as error:
             cause = error.__cause__ or error
-            reasons.append(f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}")
-    raise RunError(f"This model cannot be exported. torch's exporter says: {reasons[-1]}")
+            reason = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+    raise RunError(f"This model cannot be exported. torch's exporter says: {reason}")
 
 
 def _antialiased(graph: Any, pixels: Any, size: Any, *_: Any) -> Any:
-    """The tracing exporter lacks it. RT-DETR's images are made square with it."""
+    """Adds an antialiased resize, which the tracing exporter lacks. RT-DETR's images are made square with one."""
     leading, nothing = graph.op("Shape", pixels, end_i=2), graph.op("Constant", value_t=torch.zeros(0))
     target = graph.op("Concat", leading, size, axis_i=0)
     return graph.op("Resize", pixels, nothing, nothing, target, mode_s="linear", antialias_i=1, exclude_outside_i=1)
 
 
-def joined(steps: Any, net: Any) -> Any:
-    """One model, whose only input is `image`."""
+def _joined(steps: Any, net: Any) -> Any:
+    """Returns one model, whose only input is `image`."""
     import onnx
 
     steps = onnx.compose.add_prefix(steps, "preparing/", rename_inputs=False, rename_outputs=False)
@@ -76,24 +103,11 @@ def joined(steps: Any, net: Any) -> Any:
     return whole
 
 
-def finished(model: Any, metadata: dict[str, str]) -> bytes:
-    """Without the exporter's notes, which hold paths of this machine."""
-    import onnx
-
-    graph = model.graph
-    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
-        part.ClearField("metadata_props")
-        part.ClearField("doc_string")
-    model.ir_version = min(model.ir_version, _IR_VERSION)
-    onnx.helper.set_model_props(model, metadata)
-    return model.SerializeToString()
-
-
 @contextmanager
 def _silenced() -> Iterator[None]:
     """The exporters print pages of warnings. Running the file afterwards shows whether any mattered."""
     before, stdout = logging.root.manager.disable, os.dup(1)
-    with open(os.devnull, "w") as nowhere:  # on a failure, compiled code prints the whole graph
+    with open(os.devnull, "w") as nowhere:  # On a failure, compiled code prints the whole graph.
         os.dup2(nowhere.fileno(), 1)
     logging.disable(logging.CRITICAL)
     try:

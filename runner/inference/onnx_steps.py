@@ -6,7 +6,7 @@ import numpy as np
 
 from runner.data.preprocessing import LONGEST_STRIP, Preprocessing
 
-OPSET = 18  # the first with antialiasing
+OPSET = 18  # This is the first with antialiasing.
 _MODES = {"bilinear": 'mode = "linear", antialias = 1', "bicubic": 'mode = "cubic", antialias = 1'}
 _NEAREST = 'mode = "nearest", nearest_mode = "round_prefer_ceil"'
 
@@ -50,7 +50,7 @@ def preparing(prep: Preprocessing) -> Any:
             shorter = ReduceMin(size)  longer = ReduceMax(size)
             {_WANTED[how]}
             whole = Cast<to = 7>(wanted)  leading = Shape<end = 2>(coloured)  target = Concat<axis = 0>(leading, whole)
-            # As for uint8 in torchvision: across and then down, with whole values after each.
+            # torchvision resizes uint8 across and then down, and rounds after each.
             tall = Shape<end = 3>(coloured)  wide = Gather(whole, second)  halfway = Concat<axis = 0>(tall, wide)
             {_resizing("coloured", "halfway", "across", mode)}
             {_resizing("across", "target", "resized", mode)}
@@ -65,15 +65,13 @@ def preparing(prep: Preprocessing) -> Any:
     numbers |= {"two": 2, "strip": LONGEST_STRIP}
     constants = {name: np.array(value or 0, np.float64) for name, value in numbers.items()}
     constants |= {"ones": np.ones(2), "black": np.array(0, np.float32), "white": np.array(255, np.float32)}
-    constants |= {
-        name: np.array(axes, np.int64) for name, axes in {"first": [0], "second": [1], "sides": [2, 3]}.items()
-    }
+    axes = {"first": [0], "second": [1], "sides": [2, 3]}
+    constants |= {name: np.array(value, np.int64) for name, value in axes.items()}
     constants |= {"greys": by_channel([0.299, 0.587, 0.114]), "fill": by_channel([round(255 * one) for one in mean])}
     constants |= {"gain": by_channel(1 / (255 * np.array(std))), "offset": by_channel(-np.array(mean) / std)}
     used = {name for node in model.graph.node for name in node.input}
-    model.graph.initializer.extend(
-        onnx.numpy_helper.from_array(v, name) for name, v in constants.items() if name in used
-    )
+    for name in sorted(used & constants.keys()):
+        model.graph.initializer.append(onnx.numpy_helper.from_array(constants[name], name))
     return model
 
 

@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Options:
-    """Refuses bad ones before any work is done."""
+    """The options of `predict`. Bad values are refused here, before any work is done."""
 
     min_score: float | None = None
     top_k: int | str | None = None
@@ -55,7 +55,7 @@ class Options:
 
 
 def predict(trained: Trained, store: ListStore, options: Options) -> Generator[Prediction, None, None]:
-    """One result for each image, in order. That of an image which is skipped has only its `file` and `error`."""
+    """Yields one result for each image, in order. An image that is skipped has only its `file` and `error`."""
     if not trained.preprocessing.is_known:
         raise UserError(
             "This run has a dataset of your own, so the runner does not know how to prepare files for it. In Python, "
@@ -68,10 +68,8 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     if warning and trained.uncalibrated and options.min_score is None:
         log.warning(warning)
     outputs = trained.outputs("predict", options.overwrite, store.names)
-    pictures = list(_picture_names(store)) if options.draw else []
-    outputs.check([options.out] if options.out else [])
-    if options.draw:
-        outputs.check(options.draw / name for name in pictures)
+    pictures = [options.draw / name for name in _picture_names(store)] if options.draw else []
+    outputs.check([options.out, *pictures] if options.out else pictures)
     context = trained.context(min_score=options.min_score)
     store.white = setup.data_options(Splitting, trained.config).pixel_max
     damaged = _damaged(store, options.skip_unreadable)
@@ -91,15 +89,15 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
             if write:
                 write(file | record)
             if options.draw:
-                picture = trained.task.draw_prediction(
-                    read_image(store.file(index), white=store.white), file | record, context
-                )
-                outputs.write({options.draw / pictures[index]: as_jpeg(picture, quality=90)}, durable=False)
+                image = read_image(store.file(index), white=store.white)
+                picture = trained.task.draw_prediction(image, file | record, context)
+                outputs.write({pictures[index]: as_jpeg(picture, quality=90)}, durable=False)
             bar.advance(bar.task_ids[0])
             yield file | record
 
 
 def _records(trained: Trained, store: Any, context: dict[str, Any]) -> Generator[dict[str, Any] | None, None, None]:
+    """Yields each image's record. Before it raises for a damaged image, it yields those of all images before it."""
     task, done = trained.task, 0
     split = unlabelled_split(store, trained.preprocessing, trained.classes)
     with trained.running(split, trained.preprocessing) as batches:
@@ -109,7 +107,7 @@ def _records(trained: Trained, store: Any, context: dict[str, Any]) -> Generator
                 done += len(records)
                 yield from records
             return
-        except UnreadableImage as error:  # its damage did not show before it was decoded
+        except UnreadableImage as error:  # Its damage did not show before it was decoded.
             failure, rest = error, np.arange(done, min(done + batches.batch_size, len(store)))
     before = rest[: min(damaged_images(store.take(rest), thorough=True), default=0)]
     if len(before):

@@ -1,10 +1,9 @@
-"""The files that `eval` writes, and its page: one file that works offline."""
+"""Writes the files of `eval`. Its page is one file that works offline."""
 
 import base64
 import io
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from runner.data.eval_files import EvalFile
 from runner.data.features import Features
 from runner.errors import UserError
 from runner.inference.evaluate import Evaluation
-from runner.metrics import Metrics, is_finite, natural_mode
+from runner.metrics import is_finite, natural_mode
 from runner.reports.charts import COLOURS, Chart, inline_svg
 from runner.reports.report import PAGES
 from runner.stats.statistics import interval_over_images
@@ -45,59 +44,59 @@ def report_names(task: Task) -> list[str]:
 
 
 def write_report(evaluation: Evaluation, folder: Path, outputs: Outputs) -> list[Path]:
-    e, task = evaluation, evaluation.trained.task
-    files = dict(task.report_files(e.predictions, e.dataset, e.context))
-    if e.per_class:
-        files[EvalFile.PER_CLASS] = csv_bytes(list(e.per_class[0]), e.per_class)
-    review = shown = None
-    if isinstance(task, BuiltinTask):
-        review = shown = task.review_images(e.predictions, e.dataset, e.context)
-        if review and e.name == "train" and isinstance(e.dataset, Features):
-            shown = task.review_held_out(e.dataset, e.context) or review
-    if review and shown:
-        ranks = np.argsort(shown.worst(len(e.split), only_wrong=False)) + 1
+    task, split, dataset, context = evaluation.trained.task, evaluation.split, evaluation.dataset, evaluation.context
+    files = dict(task.report_files(evaluation.predictions, dataset, context))
+    if rows := evaluation.per_class:
+        files[EvalFile.PER_CLASS] = csv_bytes(list(rows[0]), rows)
+    review = ranking = None
+    if isinstance(task, BuiltinTask) and (review := task.review_images(evaluation.predictions, dataset, context)):
+        is_probes_training_set = evaluation.name == "train" and isinstance(dataset, Features)
+        ranking = (task.review_held_out(dataset, context) if is_probes_training_set else None) or review
+        ranks = np.argsort(ranking.worst(len(split), only_wrong=False)) + 1
 
         def row(index: int) -> dict[str, Any]:
-            return {"file": e.split.name(index)} | review.row(index) | {"rank": int(ranks[index])}
+            return {"file": split.name(index)} | review.row(index) | {"rank": int(ranks[index])}
 
-        files.setdefault(EvalFile.PREDICTIONS, csv_bytes(list(row(0)), map(row, range(len(e.split)))))
-    files.setdefault(EvalFile.PAGE, _page(e, review, shown, files.get(EvalFile.CONFUSION)).encode())
+        files.setdefault(EvalFile.PREDICTIONS, csv_bytes(list(row(0)), map(row, range(len(split)))))
+    files.setdefault(EvalFile.PAGE, _page(evaluation, review, ranking, files.get(EvalFile.CONFUSION)).encode())
     outputs.write({folder / name: content for name, content in files.items()})
     return [folder / name for name in sorted(files)]
 
 
-def _page(e: Evaluation, review: Review | None, shown: Review | None, confusion: bytes | None) -> str:
-    trained, home = e.trained, home_of(e.trained.file)
-    left_out = jackknife(trained.task, e.predictions, e.dataset, e.scores, e.split.groups)
-    monitored = str(trained.checkpoint["config"]["monitor"]["metric"]).partition("/")[2]
-    names = sorted((name for name in e.scores if "/" not in name or name == monitored), key=lambda n: n != monitored)
-    scores = [
-        (name, value, _interval(name, value, left_out.get(name), len(e.split)))
-        for name in names[:_CLASSES]
-        if (value := e.scores[name]) is not None
-    ]
-    plots = [*(review.plots if review else ()), *_curves(home, monitored, trained.checkpoint["step"])]
-    classes = e.per_class if len(e.per_class) <= _CLASSES else sorted(e.per_class, key=_first_score)[:_CLASSES]
+def _page(evaluation: Evaluation, review: Review | None, ranking: Review | None, confusion: bytes | None) -> str:
+    """Returns the page's HTML. `ranking` is the review that chooses the gallery's images."""
+    trained, home = evaluation.trained, home_of(evaluation.trained.file)
+    monitored = str(trained.checkpoint.config["monitor"]["metric"]).partition("/")[2]
+    plots = [*(review.plots if review else ()), *_curves(home, monitored, trained.checkpoint.step)]
+    classes = evaluation.per_class
     return PAGES.get_template("run.html").render(
         title=home.name,
-        evaluation=e,
-        other=e.is_other_data,
+        evaluation=evaluation,
+        other=evaluation.is_other_data,
         root=trained.config.data.root and Path(trained.config.data.root).name,
         checkpoint=trained.checkpoint,
-        notes=_cut(str(trained.checkpoint["config"].get("notes") or ""), 2000),
-        scores=scores,
+        notes=_cut(str(trained.checkpoint.config.get("notes") or ""), 2000),
+        scores=list(_scores(evaluation, monitored)),
         charts=[(plot.caption, inline_svg(Chart("", plot.caption, partial(_draw, plot)))) for plot in plots],
-        classes=classes,
+        classes=classes if len(classes) <= _CLASSES else sorted(classes, key=_first_score)[:_CLASSES],
         confusion=confusion and _embedded(_small_png(confusion), "png"),
         review=review,
-        held_out=shown is not review,
-        gallery=list(_gallery(e, shown)) if shown else [],
+        held_out=ranking is not review,
+        gallery=list(_gallery(evaluation, ranking)) if ranking else [],
         text=lambda value: _cut(figure(value)),
     )
 
 
-def _interval(name: str, value: float, left_out: list[float] | None, images: int) -> tuple[float, float] | None:
-    return interval_over_images(value, left_out, images, natural_mode(name) == "max") if left_out else None
+def _scores(evaluation: Evaluation, monitored: str) -> Iterator[tuple[str, float, tuple[float, float] | None]]:
+    """Yields the name, value and interval of the monitored score, and then of each score that is not one class's."""
+    scores, split = evaluation.scores, evaluation.split
+    left_out = jackknife(evaluation.trained.task, evaluation.predictions, evaluation.dataset, scores, split.groups)
+    names = sorted((name for name in scores if "/" not in name or name == monitored), key=lambda n: n != monitored)
+    for name in names[:_CLASSES]:
+        if (value := scores[name]) is None:
+            continue
+        values, is_maximised = left_out.get(name), natural_mode(name) == "max"
+        yield name, value, interval_over_images(value, values, len(split), is_maximised) if values else None
 
 
 def _first_score(row: dict[str, Any]) -> float:
@@ -108,15 +107,15 @@ def _cut(text: str, limit: int = _TEXT) -> str:
     return text if len(text) <= limit else f"{text[: limit // 2]}…{text[-limit // 2 :]}"
 
 
-def _gallery(e: Evaluation, review: Review) -> Iterator[dict[str, Any]]:
+def _gallery(evaluation: Evaluation, review: Review) -> Iterator[dict[str, Any]]:
     room = _GALLERY_BYTES
-    for index in review.worst(_GALLERY, only_wrong=e.name != "train" or bool(review.legend)):
-        image = e.split.picture(index, 640)
+    for index in review.worst(_GALLERY, only_wrong=evaluation.name != "train" or bool(review.legend)):
+        image = evaluation.split.picture(index, 640)
         content = b"" if image is None else as_jpeg(review.draw(index, image))
         if (room := room - len(content)) < 0:
             return
         yield {
-            "name": e.split.name(index),
+            "name": evaluation.split.name(index),
             "source": content and _embedded(content, "jpeg"),
             "lines": review.caption(index),
         }
@@ -134,9 +133,12 @@ def _small_png(content: bytes) -> bytes:
 
 
 def _curves(home: Path, monitored: str, step: int) -> Iterator[Plot]:
-    rows: list[Metrics] = []
-    with suppress(UserError, OSError):
-        rows = RunDirectory(home).rows() if RunDirectory(home).holds_run() else []
+    """Yields the training curves, if the checkpoint's run is at hand."""
+    run = RunDirectory(home)
+    try:
+        rows = run.rows() if run.holds_run() else []
+    except (UserError, OSError):
+        return
     for name in dict.fromkeys([monitored, "loss"]):
         lines = {}
         for metric in (f"{prefix}/{name}" for prefix in ("train", "val", "val_ema")):

@@ -30,7 +30,7 @@ def _item(prediction: Prediction, place: int) -> str:
 
 
 class JsonList:
-    """With a line for each item."""
+    """Writes a JSON list to a stream, with a line for each item."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream, self.count = stream, 0
@@ -95,7 +95,7 @@ class _CsvFile:
         self.count += 1
 
     def _widen(self, names: list[str]) -> None:
-        """A task of the user's own may bring a new column late."""
+        """Adds columns to the rows so far, because a task of the user's own may bring a new one late."""
         text = self._file.text()
         _, *rows = csv.reader(io.StringIO(text, newline=""))
         self._header += names
@@ -110,7 +110,7 @@ def _lines(rows: Iterable[Iterable[object]]) -> str:
 
 @contextmanager
 def file_of_results(out: Path, task: Task, outputs: Outputs) -> Iterator[Callable[[Prediction], None]]:
-    """The file gets its own name only when it holds every result. Until then it holds those of whole images."""
+    """Gives a function that adds a result. The file takes the name `out` only when it holds them all."""
     writer: _JsonFile | _CsvFile | None = None
     with outputs.growing(out) as partial:
         try:

@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from msgspec import UNSET, Struct, UnsetType
 
 from runner import setup
 from runner.config import targets
@@ -25,9 +26,27 @@ from runner.training import hardware
 from runner.training.evaluation import predictions_of
 from runner.training.hardware import Placement
 from runner.training.loop import take_step
+from runner.training.optimizer import Optimizer
 from runner.training.progress import Diverged
 
-Report = dict[str, Any]
+
+class Step(Struct):
+    loss: float
+    seconds: float
+    of: int  # the run's number of steps
+
+
+class Report(Struct, omit_defaults=True):
+    """What `check --json` prints. With several arms, it describes the first one's data and step."""
+
+    classes: list[str]
+    splits: dict[str, dict[str, int]]  # what the files hold
+    problems: list[Problem]
+    format: str | UnsetType | None = UNSET
+    used: dict[str, dict[str, Any]] = {}  # each split's number of images and summary
+    drawn: list[str] = []
+    param_groups: list[dict[str, Any]] = []
+    step: Step | None = None
 
 
 class Checker:
@@ -40,13 +59,13 @@ class Checker:
         configs = [config.settings for config in jobs.values()]
         self._outputs = Outputs("check", overwrite, partial(read_among, configs=configs, trusted=True))
         self._outputs.check(file for folder in self._folders.values() for file in sheets_in(folder))
-        self.report: Report = {"classes": [], "splits": {}, "problems": []}
+        self.report = Report([], {}, [])
         self._data: dict[str, Data | None] = {}
 
     def note(self, level: str, message: str) -> None:
-        problem = asdict(Problem(level, message))
-        if problem not in self.report["problems"]:
-            self.report["problems"].append(problem)
+        problem = Problem(level, message)
+        if problem not in self.report.problems:
+            self.report.problems.append(problem)
 
     @contextmanager
     def noting(self, prefix: str = "") -> Iterator[None]:
@@ -85,22 +104,20 @@ class Checker:
 
     def _check_data(self, config: Config) -> Data | None:
         source = setup.read_source(config)
-        first = not self.report["splits"]
+        first = not self.report.splits
         if first:
-            self.report["classes"] = next((split.classes for split in source.splits.values()), [])
-            self.report |= {"splits": source.counts, "format": source.format}
+            self.report.classes = next((split.classes for split in source.splits.values()), [])
+            self.report.splits, self.report.format = source.counts, source.format
         data = assemble(source, setup.data_options(Splitting, config), thorough=True)
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
-            self.report["used"] = {
-                name: {"images": len(split)} | split.summary() for name, split in data.splits.items()
-            }
+            self.report.used = {name: {"images": len(split)} | split.summary() for name, split in data.splits.items()}
         return None if any(problem.level == "error" for problem in data.problems) else data
 
     def _try_step(self, config: Config, data: Data, earlier: InitialRun | None, draw: Path | None) -> None:
         trainer = config.trainer
-        # One process takes every rank's share in turn, so that a micro-batch has its real size.
+        # One process takes every rank's part in turn, so that a micro-batch has its real size.
         alone = config.with_values(
             {"trainer.accumulate": trainer.accumulate * trainer.processes, "trainer.compile": False}
         )
@@ -113,33 +130,27 @@ class Checker:
             if draw:  # a sweep's arms may augment differently
                 sheets = {draw / name: content for name, content in draw_sheets(experiment).items()}
                 self._outputs.write(sheets, durable=False)
-                self.report.setdefault("drawn", []).extend(map(str, sheets))
-            t = experiment.state
-            start = time.perf_counter()
+                self.report.drawn += map(str, sheets)
+            state, start = experiment.state, time.perf_counter()
             with closing(experiment.train_batches.from_step(0, in_process=True)) as batches:
-                take_step(t, next(batches))
-            t.check_finite()
+                take_step(state, next(batches))
+            state.check_finite()
             seconds = time.perf_counter() - start
-            with (
-                closing(experiment.workers),
-                closing(
-                    predictions_of(t.model, t.task, experiment.eval_batches["val"], experiment.eval_precision, t.world)
-                ) as predictions,
-            ):
+            val, precision = experiment.eval_batches["val"], experiment.eval_precision
+            predictions = predictions_of(state.model, state.task, val, precision, state.world)
+            with closing(experiment.workers), closing(predictions):
                 next(predictions)
-        groups = [
-            {
-                "name": group.name,
-                "tensors": len(group.parameters),
-                "values": sum(p.numel() for p in group.parameters.values()),
-                "lr": lr,
-                "weight_decay": own.get("weight_decay"),
-            }
-            for group, lr, own in zip(
-                t.optimizer.groups, t.optimizer.base_lrs, t.optimizer.inner.param_groups, strict=True
-            )
-        ]
-        self.report.setdefault("param_groups", groups)
-        self.report.setdefault(
-            "step", {"loss": t.progress.recent[-1]["loss"], "seconds": seconds, "of": t.clock.total_steps}
-        )
+        if not self.report.step:
+            self.report.step = Step(state.progress.recent[-1]["loss"], seconds, state.clock.total_steps)
+            self.report.param_groups = list(_param_groups(state.optimizer))
+
+
+def _param_groups(optimizer: Optimizer) -> Iterator[dict[str, Any]]:
+    for group, lr, settings in zip(optimizer.groups, optimizer.base_lrs, optimizer.inner.param_groups, strict=True):
+        yield {
+            "name": group.name,
+            "tensors": len(group.parameters),
+            "values": sum(parameter.numel() for parameter in group.parameters.values()),
+            "lr": lr,
+            "weight_decay": settings.get("weight_decay"),
+        }

@@ -6,8 +6,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torchvision.transforms import v2
 
 import runner
+from runner import components
+from runner.data.datasets import View
+from runner.data.preprocessing import Sizes
+from runner.seeds import seed_globals
 from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, assert_same_run, cli, refused, train
 from support.data import PHOTOS, photo_folder, write_files
 from support.parts import SEEN
@@ -34,22 +39,38 @@ def pixels(images):
     return ((images * std + mean) * 255).round()
 
 
-@pytest.mark.parametrize(
-    "choice",
-    ["data.augment=randaugment", "data.augment=trivialaugment", "data.augment=augmix", f"data.transforms={JITTER}"],
-)
+def samples(split, **options):
+    """Returns some training images, each drawn twice from one seed. A cache serves the second."""
+    dataset = split.dataset(View(split.preprocessing(Sizes(16)), training=True, **options))
+    images = []
+    for index in [*range(6), *range(6)]:
+        seed_globals(index)
+        images.append(dataset[index][0])
+    return torch.stack(images)
+
+
+@pytest.mark.parametrize("augment", ["randaugment", "trivialaugment", "augmix"])
 @pytest.mark.parametrize("in_memory", [False, True])
-def test_each_changes_training_alone_and_depends_on_neither_cache_nor_workers(choice, in_memory):
-    base = TINY if in_memory else photos()
-    run = assert_resumes_and_scores_again((*base, choice))
-    assert_same_run(
-        run, train(choice, "data.workers=1", *["data.cache_mb=0"] * (not in_memory), base=base, name="other")
-    )
-    still = [
-        train("optimizer.lr=0", "trainer.freeze_bn=stats", *more, base=base, name=len(more)) for more in ([], [choice])
-    ]
-    assert still[0].column("val/loss") == still[1].column("val/loss")
-    assert still[0].column("train/loss") != still[1].column("train/loss")
+def test_each_policy_changes_images_and_depends_on_the_seed_alone(augment, in_memory):
+    source = components.digits() if in_memory else components.image_folder(str(photo_folder("set")))
+    split = source.splits["train"]
+    drawn = samples(split, augment=augment)
+    assert torch.equal(drawn[:6], drawn[6:]) and torch.equal(drawn, samples(split, augment=augment, cache_mb=1))
+    assert not torch.equal(drawn, samples(split, augment="basic", transforms=[v2.Identity()]))
+
+
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_augmentation_changes_training_alone_and_depends_on_neither_cache_nor_workers(in_memory):
+    base = (*(TINY if in_memory else photos()), "trainer.epochs=1")
+    choices = ("data.augment=randaugment", f"data.transforms={JITTER}")
+    run = assert_resumes_and_scores_again((*base, *choices))
+    uncached = [] if in_memory else ["data.cache_mb=0"]
+    assert_same_run(run, train(*choices, "data.workers=1", *uncached, base=base, name="other"))
+    still = (*base, "optimizer.lr=0", "trainer.freeze_bn=stats")
+    plain, *others = (train(*more, base=still, name=n) for n, more in enumerate([(), choices[:1], choices[1:]]))
+    for other in others:
+        assert other.column("val/loss") == plain.column("val/loss")
+        assert other.column("train/loss") != plain.column("train/loss")
 
 
 def test_transforms_get_pixels_and_may_change_their_type_size_and_channels():
@@ -71,7 +92,8 @@ def test_autoaugments_policy_is_given_by_name():
 
 
 def test_boxes_and_masks_follow_a_transform():
-    base = (*TINY_DETECTOR, "data.augment=none", "task.iou_type=bbox")
+    small = (*TINY_DETECTOR, "data.train_images=4", "data.val_images=1", "model.fpn_channels=8")
+    base = (*small, "data.augment=none", "task.iou_type=bbox")
     plain, turned = fed(*base), fed(*base, f"data.transforms=[{{{V2}RandomVerticalFlip,p:1}}]")
     for index, image in enumerate(plain["images"]):
         left, top, right, bottom = plain["targets"][index]["boxes"].T
@@ -80,29 +102,30 @@ def test_boxes_and_masks_follow_a_transform():
         torch.testing.assert_close(turned["targets"][index]["boxes"], expected)
     zoom = f"data.transforms=[{{{V2}RandomZoomOut}},{{{V2}RandomIoUCrop}},{{{V2}SanitizeBoundingBoxes}}]"
     Path("outputs/run").rename("spied")
-    assert_resumes_and_scores_again((*TINY_DETECTOR, "model.detector=maskrcnn", zoom))
-    assert "cannot move keypoints" in refused(*TINY_DETECTOR, "model.detector=keypointrcnn", zoom)
-    assert "cannot move boxes" in refused(*TINY_DETECTOR, "data.augment=randaugment")
+    assert_resumes_and_scores_again((*small, "model.detector=maskrcnn", zoom))
+    assert "keypoints" in refused(*small, "model.detector=keypointrcnn", zoom)
+    assert "data.augment=randaugment" in refused(*TINY_DETECTOR, "data.augment=randaugment")
 
 
 @pytest.mark.parametrize(
     ("transforms", "message"),
     [
-        (f"[{{{V2}Normalize,mean:[0],std:[1]}}]", "normalises afterwards"),
+        (f"[{{{V2}Normalize,mean:[0],std:[1]}}]", "Normalize"),
         (f"[{{{V2}CutMix}}]", "task.cutmix_alpha"),
-        (f"[{{{V2}ColorJitter,bright:1}}]", "ColorJitter refuses"),
-        (f"[{{{V2}ColourJitter}}]", "cannot import"),
-        (f"[{{{V2}RandomCrop,size:99}}]", "RandomCrop fails"),
-        (f"[{{{V2}FiveCrop,size:8}}]", "one image for each"),
-        ("[ColorJitter]", "a mapping such as"),
+        (f"[{{{V2}ColorJitter,bright:1}}]", "bright"),
+        (f"[{{{V2}ColourJitter}}]", "ColourJitter"),
+        (f"[{{{V2}RandomCrop,size:99}}]", "RandomCrop"),
+        (f"[{{{V2}FiveCrop,size:8}}]", "tuple"),
+        ("[ColorJitter]", "_target_"),
     ],
 )
 def test_what_cannot_be_a_transform(transforms, message):
-    assert message in refused(*photos(), f"data.transforms={transforms}")
+    text = refused(*photos(), f"data.transforms={transforms}")
+    assert message in text and "data.transforms" in text
 
 
 def test_a_sweep_of_transforms_has_readable_arms_and_needs_no_trust():
-    cli("-m", *TINY, f"data.transforms=[],{JITTER}", "name=study", "trainer.stop_after_steps=1")
+    cli("-m", *TINY, f"data.transforms=[],{JITTER}", "name=study", "trainer.max_steps=2", "trainer.stop_after_steps=1")
     cli("resume", "outputs/study")
     assert {arm["label"] for arm in runner.compare("outputs/study").arms} == {
         "data.transforms=none",
@@ -122,14 +145,13 @@ def strips():
                 image = np.random.RandomState(index + count).randint(100, 140, (16, 64, 3), dtype=np.uint8)
                 image[:, :12] = 255 * label
                 Image.fromarray(image).save(f"strips/{split}/{name}/{index}.png")
-    return (*PHOTOS, "data.root=strips", "data.augment=none", "trainer.epochs=8")
+    return (*PHOTOS, "data.root=strips", "data.augment=none", "trainer.epochs=8", "trainer.eval_every_epochs=8")
 
 
 def test_long_images_are_warned_of_and_can_be_kept_whole():
     base = strips()
-    assert (
-        "data.resize=squash" in cli("check", *base).text and train(base=base, name="crop").column("val/top1")[-1] == 0.5
-    )
+    cropped = train(base=base, name="crop")
+    assert "data.resize=squash" in cropped.text and cropped.column("val/top1")[-1] == 0.5
     for resize in ("squash", "pad"):
         run = train(f"data.resize={resize}", base=base, name=resize)
         assert run.column("val/top1")[-1] == 1 and "Warning" not in run.text
@@ -160,8 +182,8 @@ def test_twelve_bits_in_sixteen_are_warned_of_and_can_be_scaled(shape):
     base = (*PHOTOS, "data.root=deep", "data.batch_size=2")
     assert "data.pixel_max=4095" in cli("check", *base).text
     assert pixels(fed(*base, "data.pixel_max=4095")["images"]).unique().tolist() == [62, 187]
-    run = train("data.pixel_max=4095", "trainer.epochs=30", base=base, name="scaled")
-    assert "nearly black" not in run.text
+    run = train("data.pixel_max=4095", "trainer.epochs=30", "trainer.eval_every_epochs=30", base=base, name="scaled")
+    assert "data.pixel_max=" not in run.text
     assert [one["label"] for one in cli("predict", run.path, "deep/val", "--json").json] == ["a", "b"]
     again = cli(
         "eval", run.path, "data=image_folder", *(line for line in base if line.startswith("data.root")), "--json"

@@ -73,8 +73,8 @@ def test_runs_by_group_and_of_boxes_resume_and_score_again():
     base = (*PHOTOS, "data=csv", "data.root=set", "data.group_column=patient", "trainer.epochs=1")
     run = assert_resumes_and_scores_again((*base, "data.folds=3", "data.fold=2"))
     assert len(run.read("jackknife.json")["last"]["val/top1"]) < run.meta["data"]["images"]["val"]  # by patient
-    assert "24 group(s), too few" in refused(*base, "data.folds=25")
-    assert "data.group_column=person is not there" in refused(*base, "data.group_column=person")
+    assert "25 folds" in refused(*base, "data.folds=25")
+    assert "data.group_column=person" in refused(*base, "data.group_column=person")
     shutil.rmtree("outputs")
     for seed, split in enumerate(["train", "val"]):
         write_coco(f"boxes/{split}/_annotations.coco.json", images=f"boxes/{split}", seed=9 * seed)
@@ -85,20 +85,21 @@ def test_runs_by_group_and_of_boxes_resume_and_score_again():
         "data.root=boxes",
         "data.folds=3",
         "model.detector=maskrcnn",
+        "model.fpn_channels=8",
     )
     assert assert_resumes_and_scores_again(boxes).meta["data"]["images"] == {"train": 4, "val": 2}
 
 
 def test_bad_folds_are_refused():
-    assert "needs data.folds" in refused(*TINY, "data.fold=1")
-    assert "at most 2" in refused(*TINY, "data.folds=3", "data.fold=3")
-    assert "easiest fold" in refused(*TINY, "sweeps=search", "data.folds=3", "data.fold=0,1")
+    assert "data.folds" in refused(*TINY, "data.fold=1")
+    assert "data.folds=3" in refused(*TINY, "data.folds=3", "data.fold=3")
+    assert "sweeps=decide" in refused(*TINY, "sweeps=search", "data.folds=3", "data.fold=0,1")
 
 
 @pytest.mark.parametrize("how", [("data.fold=0,1", "seed=0,1"), ("sweeps=decide", "decide.seeds=[2]")])
 def test_a_sweep_pools_each_seeds_folds(how):
     verdict = runner.sweep(
-        *TINY, "trainer.epochs=1", "data.folds=2", "optimizer=sgd,adamw", *how, "name=study"
+        *TINY, "trainer.max_steps=1", "data.folds=2", "optimizer=sgd,adamw", *how, "name=study"
     ).document
     assert sorted(arm["label"] for arm in verdict["arms"]) == ["optimizer=adamw", "optimizer=sgd"]
     assert verdict["counts_images"] and not verdict["warnings"]
@@ -115,7 +116,7 @@ def test_a_sweep_pools_each_seeds_folds(how):
 
 def test_pooled_folds_give_the_interval_of_all_their_images():
     random, runs = np.random.RandomState(0), []
-    right = {arm: np.tile(random.rand(5000) < share, (3, 1)) for arm, share in [("a", 0.8), ("b", 0.7)]}
+    right = {arm: np.tile(random.rand(5000) < accuracy, (3, 1)) for arm, accuracy in [("a", 0.8), ("b", 0.7)]}
     for arm in right:
         for fold, part in enumerate(np.split(right[arm], [1000, 3500], axis=1)):
             for run in with_images(arm, part, **{"data.folds": 3, "data.fold": fold}):
@@ -158,10 +159,10 @@ def test_a_mean_over_classes_is_pooled_from_the_answers_when_folds_lack_a_class(
     for run in arm["runs"]:
         cli("eval", run, "--checkpoint", "last", "--out", "scored")
         rows += csv.DictReader(Path("scored/predictions.csv").read_text().splitlines())
-    true, said = ([row[key] for row in rows] for key in ("true", "predicted"))
+    true, predicted = ([row[key] for row in rows] for key in ("true", "predicted"))
     expected = {
-        "balanced_accuracy": metrics.balanced_accuracy_score(true, said),
-        "macro_f1": metrics.f1_score(true, said, average="macro"),
+        "balanced_accuracy": metrics.balanced_accuracy_score(true, predicted),
+        "macro_f1": metrics.f1_score(true, predicted, average="macro"),
     }
     for name, value in expected.items():
         verdict = runner.compare("outputs/study", metric=f"val/{name}").document

@@ -9,8 +9,10 @@ import pytest
 from PIL import Image, ImageOps
 
 from runner.data.images import UnreadableImage, read_image, upright_size, verify
-from support import cli, train
+from support import cli, trained
 from support.data import picture
+
+pytestmark = pytest.mark.quick
 
 
 def pixels(path, **options):
@@ -83,7 +85,7 @@ def test_real_awkward_images(real_data):
         if facts["mode"] == "I;16":
             assert image.max() == round(facts["max_value"] / 257), name
     assert np.abs(pixels(root / "pillow/pil_sample_cmyk.jpg") - pixels(root / "pillow/pil_sample_rgb.jpg")).mean() < 30
-    assert len(cli("predict", train().path, root, "--json").json) == len(expected)
+    assert len(cli("predict", trained().path, root, "--json").json) == len(expected)
 
 
 @pytest.mark.filterwarnings("error")

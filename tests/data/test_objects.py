@@ -15,6 +15,8 @@ from runner.tasks.detection.split import mirrored_keypoints
 from support import TINY_DETECTOR, cli, refused, train
 from support.data import coco_document, picture, write_coco
 
+pytestmark = pytest.mark.quick
+
 
 def read(root="set", iou_type="bbox", **keys):
     unset = dict.fromkeys(["train_annotations", "val_annotations", "test_annotations", "images", "keypoint_sigmas"])

@@ -23,6 +23,8 @@ from runner.formats.builtin import fashion_mnist
 from runner.tasks.classification.tensors import TensorSplit
 from support import refused, train
 
+pytestmark = pytest.mark.quick
+
 
 def test_digits_are_scikit_learns():
     split, reference = components.digits().splits["train"], load_digits()

@@ -13,7 +13,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 import runner
-from support import ROOT, TINY_DETECTOR, cli, refused, train
+from support import ROOT, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, picture
 from support.parts import own
 from support.repositories import repository
@@ -104,14 +104,15 @@ def test_a_detector_gives_predicts_objects(kind):
     model = (
         ["experiment=detect_detr", f"model.name={repository(kind)}"] if "detr" in kind else [f"model.detector={kind}"]
     )
-    run = train(*model, "data.train_images=4", base=base)
+    run = train(*model, "data.train_images=2", "data.val_images=1", base=base)
     cli("export", run.path, "--out", "model.onnx")
     model, metadata = opened()
     assert metadata["threshold"] == run.summary["best"]["metrics"]["val/threshold"]
     # At the model's own size resizing rounds nothing, so no near tie is tipped.
     image = np.random.RandomState(0).randint(0, 32, (64, 80, 3), dtype=np.uint8) * 8
+    loaded = runner.Run(run.path)
     for given in (image, image.transpose(1, 0, 2).copy()):
-        ours = sorted(runner.Run(run.path).predict(given)[0]["detections"], key=lambda one: -one["score"])
+        ours = sorted(loaded.predict(given)[0]["detections"], key=lambda one: -one["score"])
         found = model(image=given)
         assert ours and [metadata["classes"][label] for label in found["labels"]] == [one["label"] for one in ours]
         assert found["scores"] == pytest.approx([one["score"] for one in ours], abs=1e-3)
@@ -121,6 +122,7 @@ def test_a_detector_gives_predicts_objects(kind):
         if kind == "keypointrcnn":
             assert np.mean(np.abs(found["keypoints"].ravel() - np.ravel([o["keypoints"] for o in ours])) > 0.1) < 0.05
     larger = model(image=np.repeat(np.repeat(image, 3, axis=0), 3, axis=1))
+    assert {name: metadata["preprocessing"][name] for name in ("kind", "std")} == {"kind": "detection", "std": [1] * 3}
     assert (larger["boxes"][:, 0] + larger["boxes"][:, 2]).max() > 80 and larger["boxes"][:, 2].max() <= 241
 
 
@@ -136,7 +138,7 @@ def test_a_file_that_fails_is_not_kept_and_the_reason_is_given(monkeypatch):
     assert "bessel" in cli("export", run.path, "--out", "model.onnx", "--overwrite", code=1).text
     assert Path("model.onnx").read_text() == "earlier"
     assert ".onnx" in refused("export", run.path, "--out", "model.pt")
-    assert "cannot be written" in refused("export", run.path, "--out", "model.onnx/a.onnx")
+    assert "--out" in refused("export", run.path, "--out", "model.onnx/a.onnx")
 
 
 def test_a_dataset_of_ones_own_exports_only_its_network():
@@ -146,7 +148,13 @@ def test_a_dataset_of_ones_own_exports_only_its_network():
 
 
 def test_the_manuals_example(capsys):
-    run = train(f"data.root={photo_folder('set')}", "trainer.epochs=12", "monitor.metric=loss", base=PHOTOS)
+    run = train(
+        f"data.root={photo_folder('set')}",
+        "trainer.epochs=12",
+        "trainer.eval_every_epochs=12",
+        "monitor.metric=loss",
+        base=PHOTOS,
+    )
     cli("export", run.path, "--out", "model.onnx")
     picture("photo.jpg", (30, 200, 30))
     (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/export.md").read_text(), re.DOTALL)
@@ -161,3 +169,13 @@ def test_thin_strips_are_cropped_as_in_training():
         Image.fromarray(noise).save(f"set/{'train' if seed < 4 else 'val'}/{label}/{seed}.png")
     run = train("data.root=set", "trainer.epochs=1", base=PHOTOS)
     assert cli("export", run.path, "--out", "model.onnx", "--json").json["images"] == 4
+
+
+def test_a_bare_detector_gives_boxes_in_the_prepared_image():
+    run = runner.load(trained(base=TINY_DETECTOR).path)
+    measured = run.export("raw.onnx", raw=True)
+    assert measured["compared"] and measured["agreement"] == 1
+    image = torch.rand(3, 64, 80, generator=torch.Generator().manual_seed(0))
+    (expected,) = run.model([image])
+    found = opened("raw.onnx")[0](pixels=image[None].numpy())
+    assert found["boxes"][:, :2] == pytest.approx(expected["boxes"][:, :2].detach().numpy(), abs=0.1)

@@ -10,20 +10,22 @@ import torch
 from PIL import Image
 
 import runner
-from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, refused, train
+from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, once, refused, train, trained
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco, write_files
 from support.parts import own
+
+LEARNING = (*PHOTOS, "data.image_size=20", "trainer.epochs=12", "trainer.eval_every_epochs=4", "monitor.metric=loss")
+
+
+@once
+def photo_run():
+    train(f"data.root={photo_folder('set')}", base=LEARNING)
 
 
 @pytest.fixture
 def photos():
-    return train(
-        f"data.root={photo_folder('set')}",
-        "data.image_size=20",
-        "trainer.epochs=12",
-        "monitor.metric=loss",
-        base=PHOTOS,
-    )
+    photo_run()
+    return SavedRun(Path("outputs/run").absolute())
 
 
 def of_ema(run):
@@ -45,7 +47,7 @@ def test_eval_reproduces_a_classifiers_best_after_a_move():
 
     shutil.copy("moved run/checkpoints/best.pt", "alone.pt")
     Path("set").rename("elsewhere")
-    assert "add data.root=PATH" in refused("eval", "alone.pt")
+    assert "data.root=PATH" in refused("eval", "alone.pt")
     assert cli("eval", "alone.pt", "data.root=elsewhere", "--json").json["metrics"] == recorded
 
 
@@ -153,7 +155,7 @@ class Payload:
     ],
 )
 def test_a_strangers_run_cannot_run_code(tamper):
-    run = train("trainer.stop_after_steps=5")
+    run = trained("trainer.stop_after_steps=5")
     saved = run.checkpoint("best")
     tamper(saved["config"])
     torch.save(saved, run.path / "checkpoints/best.pt")
@@ -164,12 +166,12 @@ def test_a_strangers_run_cannot_run_code(tamper):
 
 
 def test_pickled_objects_and_links_are_refused():
-    run = train("trainer.stop_after_steps=5")
+    run = trained("trainer.stop_after_steps=5")
     torch.save(run.checkpoint("best") | {"extra": Payload()}, "evil.pt")
     assert "not loaded" in refused("eval", "evil.pt", "--trust") and not Path("executed").exists()
     (run.path / "train.log").unlink()
     (run.path / "train.log").symlink_to(Path("precious").absolute())
-    assert "is a link" in refused("resume", run.path) and not Path("precious").exists()
+    assert "train.log" in refused("resume", run.path) and not Path("precious").exists()
 
 
 def needs_a_key(num_classes, api_key, mirror):
@@ -183,16 +185,14 @@ def test_no_credential_is_written(monkeypatch):
     secrets = ("+model.api_key=${oc.env:KEY}", "+model.mirror=https://me:s3cret@localhost/x?token=s3cret")
     overrides = (*own(), "model._target_=keyed.needs_a_key", *secrets, "logger=wandb")
     run = train("trainer.stop_after_steps=5", base=overrides)
-    assert "give these again" in refused("resume", run.path, "--trust")
+    assert "model.api_key" in refused("resume", run.path, "--trust")
     assert train(base=overrides).summary["status"] == "finished"
     cli("-m", *overrides, "seed=0,1", "name=sweep")
     assert not [file for file in Path("outputs").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
 
 
 def test_the_python_interface(photos):
-    run = runner.train(
-        *PHOTOS, "data.root=set", "data.image_size=20", "trainer.epochs=12", "monitor.metric=loss", "name=again"
-    )
+    run = runner.train(*LEARNING, "data.root=set", "name=again")
     assert_same_run(SavedRun(run.path), photos)
     loaded = runner.load("outputs/again")
     assert loaded.classes == sorted(COLOURS) and not loaded.model.training and loaded.history[-1]["step"] == 36

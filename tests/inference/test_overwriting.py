@@ -17,7 +17,7 @@ import runner
 from runner import components
 from runner.inference import export as exporting
 from runner.storage.authorship import RECORD
-from support import TINY, cli, refused, train
+from support import TINY, cli, once, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture
 
 MINE = b"file,label\nmine.png,mine\n"
@@ -45,10 +45,24 @@ def table_run(table="set/labels.csv", name="run"):
     return train("data=csv", "data.root=set", "data.image_size=16", "data.workers=0", name=name).path
 
 
+@once
+def photo_run():
+    picture("new/a.png")
+    train(f"data.root={photo_folder('set')}", base=PHOTOS)
+    return Path.cwd()
+
+
+def move_data(run, old, new):
+    settings = run / "config.yaml"
+    settings.write_text(settings.read_text().replace(str(old), str(new)))
+
+
 @pytest.fixture
 def run():
-    picture("new/a.png")
-    return train(f"data.root={photo_folder('set')}", base=PHOTOS).path
+    """Returns a run whose data is the test's own folder `set`."""
+    run = Path("outputs/run").absolute()
+    move_data(run, photo_run(), Path.cwd())
+    return run
 
 
 @pytest.fixture
@@ -68,11 +82,9 @@ def no_work(monkeypatch):
 @pytest.fixture
 def quick_export(monkeypatch):
     """Skips the slow tracing, which test_export.py covers."""
-    for name in ("network", "preparing", "joined", "_session"):
-        monkeypatch.setattr(exporting, name, lambda *_: None)
-    monkeypatch.setattr(exporting, "finished", lambda *_: b"model")
+    monkeypatch.setattr(exporting, "onnx_file", lambda *_: b"model")
     measured = {"images": 1, "agreement": 1, "compared": 1, "unit": "", "milliseconds": {"onnxruntime": 1, "torch": 1}}
-    monkeypatch.setattr(exporting, "_check", lambda *_: measured)
+    monkeypatch.setattr(exporting, "check", lambda *_: measured)
 
 
 @pytest.mark.parametrize(
@@ -247,7 +259,7 @@ def test_pages_from_before_the_record_do_not_block_and_are_not_lost(run):
 
 
 def test_a_sweep_replaces_its_report_unless_it_was_edited():
-    sweep, page = ("-m", *TINY, "seed=0,1", "name=sweep"), Path("outputs/sweep/report.html")
+    sweep, page = ("-m", *TINY, "seed=0,1", "trainer.max_steps=1", "name=sweep"), Path("outputs/sweep/report.html")
     cli(*sweep)
     cli("compare", page.parent, "--html", page)
     (page.parent / RECORD).unlink()
@@ -312,11 +324,11 @@ def test_a_full_disk_leaves_the_earlier_export(run, quick_export):
     loaded.export("out/a.onnx")
 
 
-def test_a_checkpoint_file_finds_the_moved_data_as_its_run_does(run, quick_export):
+def test_a_checkpoint_file_finds_the_moved_data_as_its_run_does(quick_export):
+    run = train(f"data.root={photo_folder('set')}", base=PHOTOS).path
     right = cli("eval", run, "--json").json
     Path("set").rename("moved")
-    settings = run / "config.yaml"
-    settings.write_text(settings.read_text().replace(str(Path("set").absolute()), str(Path("moved").absolute())))
+    move_data(run, Path("set").absolute(), Path("moved").absolute())
     Path("link.pt").symlink_to(run / "checkpoints/best.pt")
     assert cli("eval", run / "checkpoints/best.pt", "--json").json == right
     assert cli("eval", "link.pt", "--json").json["metrics"] == right["metrics"]

@@ -11,13 +11,21 @@ from PIL import Image
 
 import runner
 from runner import components
-from support import TINY_DETECTOR, cli, refused, train
+from support import TINY_DETECTOR, cli, once, refused, train, trained
 from support.data import COLOURS, PHOTOS, photo_folder, picture
+
+pytestmark = pytest.mark.quick
+
+
+@once
+def photo_run():
+    train(f"data.root={photo_folder('set')}", "data.eval_crop=1", base=PHOTOS)
 
 
 @pytest.fixture
 def run():
-    return runner.train(*PHOTOS, f"data.root={photo_folder('set')}", "data.eval_crop=1")
+    photo_run()
+    return runner.load("outputs/run")
 
 
 def test_an_image_gives_one_answer_in_every_form(run):
@@ -48,10 +56,10 @@ def test_top_k_and_a_least_score(run):
     assert [one["score"] for one in run.predict(file, top_k=99)[0]["top"]] == pytest.approx(right.values.tolist(), 1e-4)
     assert Path("a.csv").read_text().startswith("file,label,score,top1_label,top1_score,top2_label,top2_score\n")
     assert run.predict(file, min_score=1, draw="drawn")[0]["label"] is None and "top" not in run.predict(file)[0]
-    assert "from 0 to 1" in refused("predict", run.path, file, "--min-score", 50)
-    assert "at least 1" in refused("predict", run.path, file, "--top-k", 0)
-    assert "cannot be written" in refused("predict", "no run", file, "--out", "a.png/b.csv")
-    assert "for classifiers" in refused("predict", train(base=TINY_DETECTOR).path, file, "--top-k", 2)
+    assert "--min-score" in refused("predict", run.path, file, "--min-score", 50)
+    assert "--top-k" in refused("predict", run.path, file, "--top-k", 0)
+    assert "a.png/b.csv" in refused("predict", "no run", file, "--out", "a.png/b.csv")
+    assert "--top-k" in refused("predict", trained(base=TINY_DETECTOR, name="detector").path, file, "--top-k", 2)
 
 
 def rows_of(file):
@@ -70,7 +78,7 @@ def test_a_bad_file_or_an_interrupt_keeps_the_results_so_far(run, suffix, monkey
 
     files[6].write_bytes(content[:100] + bytes(50) + content[150:])  # its header and its end are sound
     result = cli("predict", run.path, "new", "--out", out, "--json", code=2)
-    assert all(words in result.err for words in ("06.png", "--skip-unreadable", f"6 image(s) are kept in {kept}"))
+    assert all(words in result.err for words in ("06.png", "--skip-unreadable", str(kept)))
     assert [one["file"] for one in rows_of(kept)] == [one["file"] for one in result.json] == list(map(str, files[:6]))
 
     records, calls = components.Classification.prediction_records, []

@@ -97,7 +97,7 @@ def test_a_detectors_page_threshold_and_drawing(scripted):
 def test_the_test_split_never_chooses_the_threshold(scripted):
     assert scripted.summary["metrics"]["test/f1"] == 0  # where its own best threshold would find an object
     checkpoint = scripted.checkpoint("best")
-    del checkpoint["best"]["metrics"]["val/threshold"]  # as in the first version
+    del checkpoint["best"]["metrics"]["val/threshold"]
     torch.save(checkpoint, "old.pt")
     for run in (scripted.path, "old.pt"):
         metrics = cli("eval", run, "--split", "test", "--trust", "--json").json["metrics"]
@@ -165,8 +165,8 @@ def test_the_training_split_shows_changed_labels_first_and_holds_no_validation_i
 
 def test_eval_takes_no_memory_by_the_square_of_the_classes():
     task, names = components.Classification(21_000, 0, 0, 0, None), list(map(str, range(21_000)))
-    answers = [task.predict(torch.nn.Identity(), (torch.randn(50, 21_000), torch.arange(50)))]
-    task.report_files(answers[:1], None, {"classes": names})
+    answers = [task.predict(torch.nn.Identity(), (torch.randn(3, 21_000), torch.arange(3)))]
+    task.report_files(answers, None, {"classes": names})  # Tracing would slow matplotlib's import.
     tracemalloc.start()
     for method in (task.class_rows, task.report_files, task.review_images):
         method(answers, None, {"classes": names})

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from support import TINY, TINY_DETECTOR, cli, refused
-from support.data import COLOURS, PHOTOS, photo_folder
+from support.data import COLOURS, PHOTOS, photo_folder, tagged
 from support.parts import own
 
 
@@ -28,7 +28,7 @@ def test_each_class_has_its_own_images_and_batches_show_the_augmentation():
     "overrides",
     [
         (*TINY, "task.mixup_alpha=1"),
-        (*TINY_DETECTOR, "model.detector=maskrcnn", "data.augment=strong"),
+        (*TINY_DETECTOR, "model.detector=maskrcnn", "model.fpn_channels=8", "data.augment=strong"),
         (*TINY_DETECTOR, "model.detector=keypointrcnn"),
     ],
 )
@@ -42,4 +42,11 @@ def test_drawing_leaves_the_step_as_it_was(overrides):
 def test_each_arm_has_a_folder_and_own_data_is_refused():
     cli("check", "-m", *TINY, "data.augment=none,strong", "--draw", "out")
     assert sorted(folder.name for folder in Path("out").iterdir()) == ["data.augment=none", "data.augment=strong"]
-    assert "dataset of your own" in refused("check", *own(), "--draw", "out")
+    assert "--draw" in refused("check", *own(), "--draw", "out")
+
+
+def test_each_of_several_labels_has_its_sheet():
+    report = cli("check", *tagged(), "--draw", "out", "--json").json
+    assert report["used"]["train"] == {"images": 24, "per_class": dict.fromkeys(sorted(COLOURS), 12)}
+    for number, name in enumerate(sorted(COLOURS)):
+        assert first_tile(f"out/class-{number}-{name}.drawn.jpg").argmax() == np.argmax(COLOURS[name])

@@ -11,6 +11,8 @@ from runner import components
 from support import assert_resumes_and_scores_again, assert_same_run, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, tagged
 
+pytestmark = pytest.mark.quick
+
 NAMES = sorted(COLOURS)
 
 
@@ -45,7 +47,8 @@ def test_the_data_chooses_the_task_and_validation_the_thresholds():
     run = assert_resumes_and_scores_again(base)
     assert run.summary["best"]["metric"] == "val/mAP" and run.summary["best"]["value"] > 0.8
     assert_same_run(run, train("task=multilabel", base=base, name="named"))
-    assert "finished already" in train(base=base).text
+    written = (run.path / "checkpoints/last.pt").stat().st_mtime_ns
+    assert (train(base=base).path / "checkpoints/last.pt").stat().st_mtime_ns == written
 
     rows = [row for row in csv.DictReader(Path("set/labels.csv").read_text().splitlines()) if row["split"] == "test"]
     found = runner.load(run.path).predict([f"set/{row['file']}" for row in rows])
@@ -75,7 +78,9 @@ def test_sweeps_samplers_probes_and_reruns_take_it():
     )
     verdict = runner.sweep(*overrides).document
     assert verdict["counts_images"] and len(verdict["arms"]) == 2
-    assert "4 job(s) are over already" in cli("-m", *overrides).text
+    histories = {file: file.stat().st_mtime_ns for file in Path("outputs/study").glob("*/metrics.jsonl")}
+    cli("-m", *overrides)
+    assert len(histories) == 4 and all(file.stat().st_mtime_ns == time for file, time in histories.items())
     cli("rerun", train(base=base).path, "seed=1", "name=again")
     assert runner.load("outputs/again").summary["best"]["metric"] == "val/micro_f1"
 
@@ -84,7 +89,7 @@ def test_what_does_not_fit_is_named():
     assert "val/mAP" in refused(*tagged(), "monitor.metric=top1")
     assert "task=classification" in refused(*PHOTOS, f"data.root={photo_folder('plain')}", "task=multilabel")
     run = train("trainer.epochs=1", base=tagged())
-    assert "kind tags" in refused("eval", run.path, "data=image_folder", "data.root=plain")
+    assert "task=classification" in refused("eval", run.path, "data=image_folder", "data.root=plain")
 
 
 def test_an_own_reader_gives_lists_of_labels():
