@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from runner.data.checks import damaged_images, leaks
-from runner.data.copies import merged_keys, originals_of
 from runner.data.folds import with_fold_held_out
+from runner.data.groups import copy_keys
 from runner.data.splits import Source, Split, numbered
 from runner.data.subsets import fixed_subset, hold_out
 from runner.errors import Problem, UserError
@@ -156,32 +156,20 @@ def _readable(split: Split, name: str, options: Splitting, thorough: bool, probl
 
 def _with_fold(pool: Split, folds: int, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
     fold = options.fold or 0
-    train, val = with_fold_held_out(pool, folds, fold, _copy_keys(pool, options, problems))
+    train, val = with_fold_held_out(pool, folds, fold, copy_keys(pool, options.group_copies, problems))
     message = f"Fold {fold} of {folds} validates, with {len(val):,} of the {len(pool):,} images."
     problems.append(Problem("info", message))
     return train, val
 
 
 def _with_validation(whole: Split, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
+    by_content = whole.groups is not None or (options.split_by != "path" and whole.store is not None)
+    keys = copy_keys(whole, options.group_copies, problems) if by_content else None
     if whole.groups is None:
-        by_content = options.split_by != "path" and whole.store is not None
-        train, val = hold_out(whole, options.val_fraction, _copy_keys(whole, options, problems) if by_content else None)
+        train, val = hold_out(whole, options.val_fraction, keys)
     else:
         folds = max(2, min(round(1 / options.val_fraction), len(np.unique(whole.groups))))
-        train, val = with_fold_held_out(whole, folds, 0, _copy_keys(whole, options, problems))
+        train, val = with_fold_held_out(whole, folds, 0, keys)
     message = f"The data has no validation split, so {len(val)} training images are held out as one."
     problems.append(Problem("info", message))
     return train, val
-
-
-def _copy_keys(split: Split, options: Splitting, problems: list[Problem]) -> np.ndarray | None:
-    """Returns a number for each image. Images with the same number must stay on one side of a split."""
-    keys = split.content_keys()
-    if options.group_copies and keys is not None and split.store and (originals := originals_of(split.store.names)):
-        keys = merged_keys(keys, originals)
-        message = (
-            f"By their names, the {len(split):,} images are Roboflow's copies of {len(set(originals)):,} photographs. "
-            "The copies of each stay on one side of the split, unless data.group_copies=false."
-        )
-        problems.append(Problem("info", message))
-    return keys

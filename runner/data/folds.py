@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from runner.data.groups import merged_keys
 from runner.data.splits import Split
 from runner.data.subsets import strata
 from runner.errors import UserError
@@ -18,12 +19,11 @@ def fold_numbers(split: Split, folds: int, keys: np.ndarray | None) -> np.ndarra
     """Returns each image's fold, which follows from its key and not its place. Saved runs rely on this staying so."""
     classes = np.unique(strata(split.labels()), return_inverse=True)[1]
     keys = np.arange(len(split), dtype=np.uint64) if keys is None else keys
+    keys = keys if split.groups is None else merged_keys(keys, split.groups)
     _, first, units = np.unique(keys, return_index=True, return_inverse=True)  # They are numbered in hash order.
-    if split.groups is not None:
-        units = connected(units, np.unique(split.groups, return_inverse=True)[1])
-    if units.max() + 1 < folds:
+    if len(first) < folds:
         what = "distinct image(s)" if split.groups is None else "group(s)"
-        raise UserError(f"The data has {units.max() + 1} {what}, too few for {folds} folds.")
+        raise UserError(f"The data has {len(first)} {what}, too few for {folds} folds.")
     if split.groups is None:
         dealt = np.empty(len(first), dtype=np.int64)
         dealt[np.argsort(classes[first], kind="stable")] = np.arange(len(first)) % folds
@@ -31,19 +31,6 @@ def fold_numbers(split: Split, folds: int, keys: np.ndarray | None) -> np.ndarra
     from scipy import sparse  # It is slow to import.
 
     return _by_groups(sparse.coo_array((np.ones(len(split)), (units, classes))).tocsr(), folds)[units]
-
-
-def connected(copies: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Returns a group number for each image, where two groups that share an image count as one."""
-    from scipy import sparse
-    from scipy.sparse.csgraph import connected_components
-
-    size = copies.max() + 1 + groups.max() + 1
-    links = sparse.coo_array((np.ones(len(copies)), (copies, copies.max() + 1 + groups)), shape=(size, size))
-    parts = connected_components(links, directed=False)[1][copies]
-    lowest = np.full(parts.max() + 1, size)
-    np.minimum.at(lowest, parts, copies)
-    return np.unique(lowest[parts], return_inverse=True)[1]
 
 
 def _by_groups(counts: Any, folds: int) -> np.ndarray:
