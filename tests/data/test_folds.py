@@ -16,6 +16,7 @@ from runner.reports.comparison import Question, compare_runs
 from runner.reports.verdict import verdict_of
 from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
+from support.figures import blank_figures  # noqa: F401
 from support.records import record, with_images
 
 

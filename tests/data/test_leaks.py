@@ -13,6 +13,7 @@ from runner import components
 from runner.data.assembly import Splitting, assemble
 from support import ROOT, cli, train
 from support.data import PHOTOS, photo_folder, picture
+from support.figures import blank_figures  # noqa: F401
 
 
 def split_files(root, fraction=0.3, by=None):

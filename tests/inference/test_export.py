@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,15 @@ import pytest
 import torch
 from PIL import Image
 from pycocotools import mask as coco_mask
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.v2 import functional as TF
 
 import runner
+from runner.data.datasets import View
+from runner.data.preprocessing import Preprocessing, Sizes
+from runner.inference.inputs import store_of
+from runner.inference.onnx_steps import preparing
+from runner.tasks.classification.split import ClassSplit
 from support import ROOT, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, picture
 from support.parts import own
@@ -41,10 +49,9 @@ def scenes():
 @pytest.mark.parametrize(
     "overrides",
     [
-        ["data.eval_crop=0.8"],
         ["data.resize=pad", "model=mlp"],
         ["data.resize=squash", "data.channels=1", "trainer.amp=bf16"],
-        ["model=timm", "model.name=test_resnet", "data.image_size=32"],
+        ["model=timm", "model.name=test_resnet", "data.image_size=32", "data.eval_crop=0.8"],
         ["model=huggingface", "model.name=vit"],
         ["model=huggingface", "model.name=dinov2", "trainer.probe=true"],
     ],
@@ -65,12 +72,6 @@ def test_a_classifier_gives_predicts_probabilities(overrides):
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic", "nearest-exact"])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_steps_equal_torchvisions(mode, seed):
-    from torchvision.transforms import InterpolationMode
-    from torchvision.transforms.v2 import functional as TF
-
-    from runner.data.preprocessing import Preprocessing
-    from runner.inference.onnx_steps import preparing
-
     random = np.random.RandomState(seed)
     image = random.randint(0, 256, (*random.randint(5, 200, 2), 3), dtype=np.uint8)
     prep = Preprocessing("class", 3, 24, None, 24, 29, None, (0,) * 3, (1 / 255,) * 3, mode)
@@ -162,13 +163,13 @@ def test_the_manuals_example(capsys):
     assert capsys.readouterr().out.startswith("green ") and len(example.splitlines()) <= 10 and "runner" not in example
 
 
-def test_thin_strips_are_cropped_as_in_training():
-    for seed, (label, size) in enumerate([("a", (24, 271)), ("b", (273, 11)), ("a", (9, 200)), ("b", (7, 300))] * 2):
-        Path(f"set/{'train' if seed < 4 else 'val'}/{label}").mkdir(parents=True, exist_ok=True)
-        noise = np.random.RandomState(seed).randint(0, 256, (*size, 3), dtype=np.uint8)
-        Image.fromarray(noise).save(f"set/{'train' if seed < 4 else 'val'}/{label}/{seed}.png")
-    run = train("data.root=set", "trainer.epochs=1", base=PHOTOS)
-    assert cli("export", run.path, "--out", "model.onnx", "--json").json["images"] == 4
+@pytest.mark.parametrize("size", [(24, 271), (273, 11), (9, 200), (7, 300)])
+def test_thin_strips_are_cropped_as_in_training(size):
+    noise = np.random.RandomState(0).randint(0, 256, (*size, 3), dtype=np.uint8)
+    split = ClassSplit.unlabelled(store_of([noise]), ["a"])
+    prep = replace(split.preprocessing(Sizes(16, eval_crop=0.875)), mean=(0,) * 3, std=(1 / 255,) * 3)
+    found = opened(preparing(prep).SerializeToString())[0](image=noise)["pixels"][0]
+    assert np.abs(found - split.dataset(View(prep))[0][0].numpy()).mean() < 0.5
 
 
 def test_a_bare_detector_gives_boxes_in_the_prepared_image():

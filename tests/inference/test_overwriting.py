@@ -19,6 +19,7 @@ from runner.inference import export as exporting
 from runner.storage.authorship import RECORD
 from support import TINY, cli, once, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture
+from support.figures import blank_figures  # noqa: F401
 
 MINE = b"file,label\nmine.png,mine\n"
 

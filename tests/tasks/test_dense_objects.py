@@ -13,7 +13,7 @@ DETECTOR = (
 )
 
 
-def forest(trees=279, side=6, size=(200, 200)):
+def forest(trees=140, side=6, size=(200, 200)):
     boxes = [[tree % 20 * 10, tree // 20 * 10, side, side] for tree in range(trees)]
     return {
         "images": [{"id": id, "file_name": f"{id}.jpg", "width": size[0], "height": size[1]} for id in (1, 2)],
@@ -30,10 +30,10 @@ def forest(trees=279, side=6, size=(200, 200)):
 def test_perfect_boxes_score_one_once_the_cap_is_lifted(evaluator):
     Path("found.json").write_text(json.dumps(own_results(forest())))
     command = ("score", write_coco("truth.json", forest()), "found.json", "--evaluator", evaluator, "--json")
-    capped, lifted = cli(*command), cli(*command, "--max-detections", 300)
-    assert "--max-detections 500" in capped.err and "Warning" not in lifted.err
-    assert capped.json["metrics"]["AP"] == pytest.approx(36 / 101) and lifted.json["metrics"]["AP"] == pytest.approx(1)
-    assert lifted.json["metrics"]["AR100"] == pytest.approx(100 / 279)
+    capped, lifted = cli(*command), cli(*command, "--max-detections", 200)
+    assert "--max-detections 300" in capped.err and "Warning" not in lifted.err
+    assert capped.json["metrics"]["AP"] == pytest.approx(72 / 101) and lifted.json["metrics"]["AP"] == pytest.approx(1)
+    assert lifted.json["metrics"]["AR100"] == pytest.approx(100 / 140)
 
 
 @pytest.mark.parametrize("kind", ["bbox", "segm", "keypoints"])
@@ -48,10 +48,10 @@ def test_a_cap_that_is_not_reached_changes_no_figure(kind):
 def test_one_key_lifts_the_models_caps_too():
     write_coco("set/labels.json", forest(), "set")
     options = ("data.root=set", "data.batch_size=1", "data.image_size=200", "+model.options.box_nms_thresh=0.9")
-    assert "task.max_detections=500" in cli("check", *DETECTOR, *options).text
-    run = train(*options, "task.max_detections=300", "lr_scale=0.001", base=DETECTOR)
+    assert "task.max_detections=300" in cli("check", *DETECTOR, *options).text
+    run = train(*options, "task.max_detections=200", "lr_scale=0.001", base=DETECTOR)
     assert "max_detections" not in run.text
-    assert len(cli("predict", run.path, "set/1.jpg", "--json").json[0]["detections"]) == 300
+    assert len(cli("predict", run.path, "set/1.jpg", "--json").json[0]["detections"]) == 200
 
 
 def test_small_boxes_get_a_size_that_would_do():

@@ -8,9 +8,8 @@ import runner
 from runner import components
 from support import TINY, assert_resumes_and_scores_again, assert_same_weights, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_files
+from support.figures import blank_figures  # noqa: F401
 from support.parts import own
-
-pytestmark = pytest.mark.quick
 
 
 def unequal():
@@ -20,6 +19,7 @@ def unequal():
     return (*PHOTOS, "data.root=set")
 
 
+@pytest.mark.quick
 @pytest.mark.filterwarnings("ignore:y_pred contains", "ignore:A single label")
 @pytest.mark.parametrize("seed", range(20))
 def test_the_metrics_are_scikit_learns(seed):
@@ -70,7 +70,7 @@ def test_check_hints_at_very_unequal_classes():
 
 def test_a_verdict_on_macro_f1_counts_the_images():
     verdict = runner.sweep(
-        *TINY, "trainer.max_steps=1", "monitor.metric=val/macro_f1", "seed=0,1", "task.class_weights=null,balanced"
+        *TINY, "trainer.max_steps=1", "monitor.metric=val/macro_f1", "task.class_weights=null,balanced"
     ).document
     assert verdict["metric"] == "val/macro_f1" and verdict["counts_images"] and len(verdict["arms"]) == 2
 

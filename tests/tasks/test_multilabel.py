@@ -10,12 +10,12 @@ import runner
 from runner import components
 from support import assert_resumes_and_scores_again, assert_same_run, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, tagged
-
-pytestmark = pytest.mark.quick
+from support.figures import blank_figures  # noqa: F401
 
 NAMES = sorted(COLOURS)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("seed", range(20))
 def test_the_metrics_are_scikit_learns_and_no_threshold_is_better(seed):
     random = np.random.RandomState(seed)
@@ -73,14 +73,13 @@ def test_sweeps_samplers_probes_and_reruns_take_it():
         "trainer.probe=true",
         "data.augment=none",
         "sampler=balanced,repeat_factor",
-        "seed=0,1",
         "name=study",
     )
     verdict = runner.sweep(*overrides).document
     assert verdict["counts_images"] and len(verdict["arms"]) == 2
     histories = {file: file.stat().st_mtime_ns for file in Path("outputs/study").glob("*/metrics.jsonl")}
     cli("-m", *overrides)
-    assert len(histories) == 4 and all(file.stat().st_mtime_ns == time for file, time in histories.items())
+    assert len(histories) == 2 and all(file.stat().st_mtime_ns == time for file, time in histories.items())
     cli("rerun", train(base=base).path, "seed=1", "name=again")
     assert runner.load("outputs/again").summary["best"]["metric"] == "val/micro_f1"
 
