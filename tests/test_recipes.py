@@ -3,11 +3,9 @@
 Only the data, the sizes and the weights are stand-ins. A new recipe is covered as soon as its file exists.
 """
 
-import gzip
 import multiprocessing
 from pathlib import Path
 
-import numpy as np
 import onnxruntime
 import pytest
 
@@ -15,7 +13,7 @@ from runner.config.compose import Composer, resolve
 from runner.loading import workers
 from runner.training import hardware
 from support import ROOT, cli, train
-from support.data import coco_document, photo_folder, write_coco
+from support.data import coco_document, fashion_files, photo_folder, write_coco
 from support.machine import large_machine
 from support.repositories import repository
 
@@ -42,13 +40,7 @@ def loaders(monkeypatch):
 def small_data(settings):
     """Writes a few images of the kind that the recipe reads, and returns the overrides for them."""
     if settings["data"]["_target_"].endswith("fashion_mnist"):
-        random = np.random.RandomState(0)
-        Path("set").mkdir()
-        for part in ("train", "t10k"):
-            arrays = {"images-idx3": random.randint(0, 256, (40, 28, 28)), "labels-idx1": np.arange(40) % 10}
-            for kind, values in arrays.items():
-                header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
-                Path(f"set/{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + values.astype("u1").tobytes()))
+        fashion_files("set")
         return ["data.root=set"]
     if settings["task"]["_target_"].endswith("Detection"):
         for split, seed in [("train", 0), ("val", 9)]:

@@ -1,5 +1,6 @@
 """Small data sets on disk."""
 
+import gzip
 import json
 import os
 from pathlib import Path
@@ -38,6 +39,17 @@ def photo_folder(root, splits=(("train", 4), ("val", 2)), classes=COLOURS):
                 seed += 1
                 picture(Path(root, split, name, f"{index}.jpg"), colour, seed=seed)
     return Path(root).absolute()
+
+
+def fashion_files(root):
+    """Writes 40 random images for each part of Fashion-MNIST, in its own format."""
+    random = np.random.RandomState(0)
+    Path(root).mkdir()
+    for part in ("train", "t10k"):
+        arrays = {"images-idx3": random.randint(0, 256, (40, 28, 28)), "labels-idx1": np.arange(40) % 10}
+        for kind, values in arrays.items():
+            header = bytes([0, 0, 8, values.ndim]) + np.array(values.shape, ">u4").tobytes()
+            Path(root, f"{part}-{kind}-ubyte.gz").write_bytes(gzip.compress(header + values.astype("u1").tobytes()))
 
 
 def tagged():
