@@ -42,5 +42,5 @@ class Clock:
         return step * self.batch_size / self.pass_length
 
     def completes_epochs(self, step: int, every: int = 1) -> bool:
-        """Whether the step just done completed a multiple of `every` epochs."""
+        """Returns whether the step just done completed a multiple of `every` epochs."""
         return self.epoch(step) // every > self.epoch(step - 1) // every

@@ -18,15 +18,15 @@ _BLOCKED = (errno.ENOTDIR, errno.EEXIST)  # A file lies where a folder is needed
 
 
 class UserError(Exception):
-    """Bad config or data. The message says what, where and how to mend it. Exit code 2."""
+    """The config or the data is bad. The message says what, where and how to mend it. The exit code is 2."""
 
 
 class RunError(Exception):
-    """A run diverged, or failed for a cause that the message names. Exit code 1."""
+    """A run diverged, or failed for a cause that the message names. The exit code is 1."""
 
 
 class Interrupted(BaseException):
-    """A signal ended the work. Not an Exception, so that no launcher records it and moves on."""
+    """A signal ended the work. This is not an Exception, so that no launcher records it and moves on."""
 
     def __init__(self, signal: int) -> None:
         super().__init__(signal)
@@ -42,14 +42,14 @@ class Problem:
 
 
 def nearest(word: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message that offers the closest spelling, or nothing."""
+    """Returns a sentence that suggests the closest known spelling, or an empty string if none is close."""
     spellings = {name.casefold(): name for name in known}
     close = difflib.get_close_matches(word.casefold(), spellings, n=1, cutoff=0.6)
     return f" Did you mean {spellings[close[0]]}?" if close else ""
 
 
 def some(items: Sequence[object], limit: int = 5) -> str:
-    """The first few items and a count of the rest."""
+    """Returns the first few items and a count of the rest."""
     shown = ", ".join(str(item) for item in items[:limit])
     return shown if len(items) <= limit else f"{shown} and {len(items) - limit} more"
 
@@ -68,7 +68,7 @@ def using_cache(folder: str | Path, variable: str) -> Iterator[None]:
 
 
 def disk_failure(error: BaseException | None) -> str | None:
-    """Returns the system's words for it. Download clients wrap the failure, and compiled ones only quote it."""
+    """Returns the system's words for a full or unwritable disk, also if a library has wrapped or only quoted them."""
     while error is not None and not isinstance(error, UserError | RunError):
         # A firewall's refusal has the same numbers as a folder's, but names no file.
         if isinstance(error, OSError) and (
@@ -96,7 +96,7 @@ def _no_space(error: OSError) -> str:
 
 
 def explained(error: BaseException) -> BaseException:
-    """The error with its remedy if it is a known failure of the machine; otherwise unchanged."""
+    """Returns a known failure of the machine as an error that names its remedy, and any other error unchanged."""
     text = str(error)
     if isinstance(error, UserError | RunError):
         return error

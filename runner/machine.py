@@ -27,7 +27,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 def available_cores() -> int:
-    """The cores this process may really use: a container or Slurm often grants fewer than exist."""
+    """Returns the cores that this process may use. A container or Slurm often grants fewer than exist."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
@@ -38,10 +38,10 @@ def available_cores() -> int:
 
 
 def in_threads(work: Callable[[int], T], indices: range) -> Iterator[T]:
-    """The results in order, for work that mostly waits for files."""
+    """Yields the results in order. Use it for work that mostly waits for files."""
     threads, size = min(16, available_cores()), 64
     with ThreadPoolExecutor(threads) as pool:
-        for start in range(0, len(indices), threads * size):  # in rounds, so that Ctrl-C does not wait for all
+        for start in range(0, len(indices), threads * size):  # Ctrl-C then waits for one round only.
             parts = [indices[start + thread * size :][:size] for thread in range(threads)]
             for results in pool.map(lambda part: [work(index) for index in part], parts):
                 yield from results
@@ -52,7 +52,7 @@ def resident_mb() -> float:
 
 
 def free_mb() -> float:
-    """The memory that this process may still take. A container or Slurm often grants less than is free."""
+    """Returns the memory that this process may still take. A container or Slurm often grants less than is free."""
     free = psutil.virtual_memory().available / 2**20
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
@@ -62,7 +62,7 @@ def free_mb() -> float:
                 continue
             for folder in [group, *group.parents]:
                 file = "memory.limit_in_bytes" if controllers else "memory.max"
-                with contextlib.suppress(OSError, ValueError):  # no such level, or no limit on it
+                with contextlib.suppress(OSError, ValueError):  # There is no such level, or it has no limit.
                     limit = int(Path("/sys/fs/cgroup", controllers, folder, file).read_text())
                     free = min(free, limit / 2**20 - resident_mb())
     return max(0, free)
@@ -101,20 +101,20 @@ def reusing_memory() -> Iterator[None]:
     """
     libc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
     if libc:
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # the most that it takes
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)  # It accepts no more.
         libc.mallopt(_M_TRIM_THRESHOLD, 2**30)
     try:
         yield
     finally:
         if libc:
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**26)  # where its own adjustment would end up
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**26)  # Its own adjustment would end up here.
             libc.malloc_trim(0)
 
 
 def collect_garbage_seldom() -> None:
-    """For a process that is the runner's own, before it imports torch.
+    """Call this only in a process that is the runner's own, before it imports torch.
 
-    That makes a million objects which live on. Searching them for cycles, also at exit, takes seconds.
+    The import makes a million objects which live on. Searching them for cycles, also at exit, takes seconds.
     """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -126,7 +126,7 @@ def exit_with_parent(parent: int | None = None) -> None:
     Given the `parent`'s id, it also notices a parent that was killed before this call.
     """
     parent = parent or os.getppid()
-    starter = multiprocessing.parent_process()  # under forkserver that is not the parent
+    starter = multiprocessing.parent_process()  # Under forkserver this is not the parent.
 
     def watch() -> None:
         while os.getppid() == parent and (starter is None or psutil.pid_exists(starter.pid or 0)):

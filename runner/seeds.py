@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def derive(*parts: int | str) -> int:
-    """A 32-bit seed: torch's CPU generator ignores higher bits. Sums such as seed + epoch would collide."""
+    """Returns a seed of 32 bits, as torch's CPU generator ignores more. Sums such as seed + epoch would collide."""
     text = "/".join(map(str, parts)).encode(errors="backslashreplace")
     return int.from_bytes(hashlib.blake2b(text, digest_size=4).digest(), "big")
 

@@ -16,13 +16,14 @@ HANG_UP = getattr(signal, "SIGHUP", None)
 def handling(handler: Callable[[int], None], numbers: Iterable[int] = STOP_SIGNALS) -> Iterator[None]:
     """Calls the handler for these signals during the block. Python delivers them to the main thread only."""
     on_main = threading.current_thread() is threading.main_thread()
-    heard = [n for n in numbers if on_main and not (n == HANG_UP and signal.getsignal(n) == signal.SIG_IGN)]  # nohup
+    # Under nohup a closed terminal stays ignored.
+    heard = [n for n in numbers if on_main and not (n == HANG_UP and signal.getsignal(n) == signal.SIG_IGN)]
     before = {number: signal.signal(number, lambda number, _: handler(number)) for number in heard}
     try:
         yield
     finally:
-        for number, earlier in before.items():
-            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+        for number, previous in before.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
 @contextmanager

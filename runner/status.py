@@ -4,15 +4,15 @@ from enum import StrEnum, auto
 
 
 class Status(StrEnum):
-    PENDING = auto()  # a sweep has planned it
-    RUNNING = auto()  # also after a kill
+    PENDING = auto()  # A sweep has planned it.
+    RUNNING = auto()  # A killed run keeps this status.
     PAUSED = auto()
-    PRUNED = auto()  # a tuning trial that was paused at its cut and not taken further
+    PRUNED = auto()  # A tuning trial was paused at its cut and not taken further.
     INTERRUPTED = auto()
     FINISHED = auto()
     DIVERGED = auto()
     FAILED = auto()
 
 
-SCORED = (Status.FINISHED, Status.DIVERGED)  # divergence is a result
-ENDED = (*SCORED, Status.PRUNED)  # a sweep does not wait for these
+SCORED = (Status.FINISHED, Status.DIVERGED)  # Divergence is a result.
+ENDED = (*SCORED, Status.PRUNED)  # A sweep does not wait for these.

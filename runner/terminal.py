@@ -19,7 +19,7 @@ from rich.text import Text
 
 from runner.text import printable
 
-_PROGRAM = "RUNNER_PROGRAM"  # an environment variable, so that ranks and launched jobs inherit it
+_PROGRAM = "RUNNER_PROGRAM"  # This is an environment variable, so that ranks and launched jobs inherit it.
 
 
 class LogFormat(logging.Formatter):
@@ -30,15 +30,14 @@ class LogFormat(logging.Formatter):
 
 class _StandardError(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up on each call, because the progress bar swaps the stream while it runs.
-        if not getattr(record, "file_only", False):
-            try:
-                text = self.format(record)
-                print(
-                    _wrapped(text, sys.stderr) if getattr(record, "wrap", False) else text, file=sys.stderr, flush=True
-                )
-            except OSError:
-                self.handleError(record)  # a closed terminal must not cost the run
+        if getattr(record, "file_only", False):
+            return
+        stream = sys.stderr  # The progress bar swaps the stream while it runs.
+        try:
+            text = self.format(record)
+            print(_wrapped(text, stream) if getattr(record, "wrap", False) else text, file=stream, flush=True)
+        except OSError:
+            self.handleError(record)  # A closed terminal must not cost the run.
 
 
 @contextmanager
@@ -81,12 +80,12 @@ def say(text: str, wrap: bool = False) -> None:
 def terminal_width(stream: TextIO) -> int | None:
     try:
         return os.get_terminal_size(stream.fileno()).columns or None
-    except (OSError, ValueError):  # a file or a pipe
+    except (OSError, ValueError):  # The stream is a file or a pipe.
         return None
 
 
 def _wrapped(text: str, stream: TextIO) -> str:
-    """A terminal breaks lines in mid-word. Only for prose: a command must stay on one line to be pasted."""
+    """Breaks prose between words, which a terminal does not. A command must stay on one line to be pasted."""
     width = terminal_width(stream)
     if not width:
         return text
@@ -125,7 +124,7 @@ def remember_program(script: str) -> None:
 
 
 def command(*arguments: object) -> str:
-    """A runner command that works when pasted into the user's shell."""
+    """Returns a runner command that works when pasted into the user's shell."""
     program = os.environ.get(_PROGRAM) or shlex.join([_short(sys.executable), "-m", "runner"])
     return f"{program} {shlex.join(_nearby(a) if isinstance(a, Path) else str(a) for a in arguments)}"
 

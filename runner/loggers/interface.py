@@ -1,8 +1,8 @@
 """The Logger interface, and the guard that keeps a logger's failure from costing the run."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -19,41 +19,39 @@ class Logger(Protocol):
     """
 
     def log(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        """One row. None stands for a value that is not finite. After a kill, steps may come again."""
+        """Receives one row. None stands for a value that is not finite. After a kill, steps may come again."""
 
     def close(self, status: str) -> None:
-        """Called once, with finished, paused, interrupted, diverged or failed."""
+        """Is called once, with finished, paused, interrupted, diverged or failed."""
 
 
 class Loggers:
+    """Passes each call on to every logger. A logger that has raised is only closed."""
+
     def __init__(self, loggers: Mapping[str, Logger]) -> None:
         self._loggers = dict(loggers)
         self._broken: set[str] = set()
 
     def log(self, row: Mapping[str, Any]) -> None:
-        metrics = {name: value for name, value in row.items() if name != "step"}
-        for name, logger in self._loggers.items():
-            if name not in self._broken:
-                self._guarded(name, partial(logger.log, row["step"], dict(metrics)))
+        self._call("log", row["step"], {name: value for name, value in row.items() if name != "step"})
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
-        for name, logger in self._loggers.items():
-            if name not in self._broken and hasattr(logger, "log_images"):
-                self._guarded(name, partial(logger.log_images, step, files))
+        self._call("log_images", step, files, optional=True)
 
     def log_mistakes(self, make: Callable[[], Iterable[Mistake]]) -> None:
         """Drawing takes time, so only a logger that shows them calls `make`."""
-        for name, logger in self._loggers.items():
-            if name not in self._broken and hasattr(logger, "show_mistakes"):
-                self._guarded(name, partial(logger.show_mistakes, make))
+        self._call("show_mistakes", make, optional=True)
 
     def close(self, status: str) -> None:
-        for name, logger in self._loggers.items():
-            self._guarded(name, partial(logger.close, str(status)))
+        self._broken.clear()
+        self._call("close", str(status))
 
-    def _guarded(self, name: str, call: Callable[[], object]) -> None:
-        try:
-            call()
-        except Exception as error:
-            self._broken.add(name)
-            log.warning(f"The {name} logger failed and is now off; metrics.jsonl has every row. ({error!r})")
+    def _call(self, method: str, *arguments: object, optional: bool = False) -> None:
+        for name, logger in self._loggers.items():
+            if name in self._broken or (optional and not hasattr(logger, method)):
+                continue
+            try:
+                getattr(logger, method)(*map(copy.copy, arguments))  # A logger may change the row that it gets.
+            except Exception as error:
+                self._broken.add(name)
+                log.warning(f"The {name} logger failed and is now off; metrics.jsonl has every row. ({error!r})")

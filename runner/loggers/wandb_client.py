@@ -12,28 +12,32 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
+from msgspec.structs import asdict
+
 from runner.config.secrets import redact
 from runner.errors import RunError, UserError
+from runner.loggers.wandb_identity import config_for
 from runner.status import Status
+from runner.storage.records import Best, WandbRun
 
 T = TypeVar("T")
 
 _PROBE_SECONDS = 3
-_LONGEST = {"name": 128, "group": 128, "job_type": 64}  # the service refuses more characters
-# The question that the client itself asks before it resumes a run.
+_LONGEST = {"name": 128, "group": 128, "job_type": 64}  # The service refuses more characters.
+# The client itself asks this before it resumes a run.
 _LINES_QUERY = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
   model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) { historyLineCount } }
 }"""
 
 
 class Patience:
-    """The seconds that may still be spent waiting for the server."""
+    """Counts down the seconds that may still be spent waiting for the server."""
 
     def __init__(self, seconds: float) -> None:
         self.left = seconds
 
     def wait(self, work: Callable[[], T], most: float) -> T:
-        """Raises TimeoutError, and leaves the work behind. The client overruns its own limits by ten seconds."""
+        """Abandons the work and raises TimeoutError when time is up. The client overruns its own limits by 10 s."""
         result: Future[T] = Future()
 
         def attempt() -> None:
@@ -66,16 +70,16 @@ def client_settings() -> Any:
 def logged_in() -> bool:
     import wandb
 
-    if wandb.run is not None:  # the user's own run, during which login() always says no
+    if wandb.run is not None:  # During a run of the user's own, login() always says no.
         return bool(client_settings().api_key) or not (wandb.run.offline or wandb.run.disabled)
     try:
         return bool(wandb.login(prompt=False, verify=False))
-    except (wandb.errors.Error, ValueError):  # a malformed key
+    except (wandb.errors.Error, ValueError):  # The key is malformed.
         return False
 
 
 def reachable() -> bool:
-    """W&B's own client would retry a dead server for minutes."""
+    """Asks the server directly, because W&B's own client would retry a dead one for minutes."""
     settings = client_settings()
     own = {"http": settings.http_proxy, "https": settings.https_proxy}
     proxies = urllib.request.getproxies() | (settings.x_proxies or {}) | {k: v for k, v in own.items() if v}
@@ -106,42 +110,39 @@ def require_server() -> None:
         raise UserError("You are not logged in to W&B. Run `wandb login`, or set WANDB_API_KEY.")
 
 
-def lines_on_server(identity: Mapping[str, Any], seconds: float) -> int | None:
-    """The rows of history that the server holds for the run, or None if it has no such run."""
+def lines_on_server(identity: WandbRun, patience: Patience, seconds: float) -> int | None:
+    """Returns the lines of history that the server holds for the run, or None if it has no such run."""
     import wandb
 
-    names = {"project": identity["project"], "entity": identity.get("entity"), "name": identity["id"]}
-    answer: Any = wandb.Api(timeout=max(1, round(seconds)))._service_api.execute_graphql(_LINES_QUERY, variables=names)
-    bucket = (answer["model"] or {}).get("bucket")
+    def ask() -> Any:
+        names = {"project": identity.project, "entity": identity.entity, "name": identity.id}
+        return wandb.Api(timeout=max(1, round(seconds)))._service_api.execute_graphql(_LINES_QUERY, variables=names)
+
+    bucket = (patience.wait(ask, seconds)["model"] or {}).get("bucket")
     return None if bucket is None else bucket["historyLineCount"] or 0
 
 
 def start(
-    folder: Path,
-    identity: Mapping[str, Any],
-    config: Mapping[str, Any],
-    mode: str,
-    seconds: float,
-    finish_seconds: float,
+    folder: Path, identity: WandbRun, config: Mapping[str, Any], mode: str, seconds: float, finish_seconds: float
 ) -> Any:
-    """`identity` holds the run's id, name, project, entity, group, tags, job type and notes, and any W&B sweep."""
+    """Returns the client's run. `seconds` limits its start, and `finish_seconds` its end."""
     import wandb
 
-    # Also here, because an older run saved what is hidden today, and only the client knows the key of its login.
-    identity, config = redact([dict(identity), dict(config)], known=[client_settings().api_key])
+    # Saved values are redacted again, because only the client knows the key of its login.
+    labels, config = redact([asdict(identity), config_for(identity, config)], known=[client_settings().api_key])
     settings = wandb.Settings(
         silent=True,
         console="off",
         init_timeout=seconds,
         finish_timeout=finish_seconds,
         finish_timeout_raises=True,
-        sweep_id=identity.get("sweep"),
-        sagemaker_disable=True,  # it would choose another id at each start
+        sweep_id=identity.sweep,
+        sagemaker_disable=True,  # It would choose another id at each start.
         # W&B's metadata holds the raw command line and git remote, which can carry credentials.
         x_disable_meta=True,
         x_save_requirements=False,
         host="",
-        program="runner",  # in place of the path of the user's script
+        program="runner",  # It would send the path of the user's script.
         save_code=False,
         disable_git=True,
         disable_code=True,
@@ -155,10 +156,10 @@ def start(
             resume="allow" if mode == "online" else None,
             reinit="create_new",
             settings=settings,
-            **{key: identity.get(key) or None for key in ("id", "project", "entity", "tags", "notes")},
-            **{key: shortened(identity.get(key), most) for key, most in _LONGEST.items()},  # type: ignore[arg-type]
+            **{key: labels[key] or None for key in ("id", "project", "entity", "tags", "notes")},
+            **{key: _shortened(labels[key], most) for key, most in _LONGEST.items()},  # type: ignore[arg-type]
         )
-    if run.resumed:  # the server's config would otherwise win over a changed setting
+    if run.resumed:  # The server's config would otherwise win over a changed setting.
         run.config.update(dict(config), allow_val_change=True)
     # W&B's own step only counts rows. Charts use ours, which survives a resume.
     run.define_metric("step")
@@ -166,8 +167,8 @@ def start(
     return run
 
 
-def shortened(name: str | None, most: int) -> str | None:
-    """Long names that differ only at their ends stay different."""
+def _shortened(name: str | None, most: int) -> str | None:
+    """Ends a name that is too long with a hash, so that names that differ only at their ends stay different."""
     if not name or len(name) <= most:
         return name or None
     return f"{name[: most - 9]}-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
@@ -187,18 +188,18 @@ def _without_an_agent() -> Iterator[None]:
             setattr(settings, name, value)
 
 
-def upload_model(run: Any, file: Path, best: Mapping[str, Any], seconds: float) -> None:
-    """Returns once the server has it."""
+def upload_model(run: Any, file: Path, best: Best, seconds: float) -> None:
+    """Returns once the server has the file."""
     import wandb
 
-    artifact = wandb.Artifact(f"model-{run.id}", "model", metadata={k: best[k] for k in ("step", "metric", "value")})
+    metadata = {"step": best.step, "metric": best.metric, "value": best.value}
+    artifact = wandb.Artifact(f"model-{run.id}", "model", metadata=metadata)
     artifact.add_file(str(file), "best.pt", skip_cache=True, policy="immutable")
     run.log_artifact(artifact, aliases=["best"]).wait(max(1, int(seconds)))
 
 
-def finish(run: Any, status: str, summary: Mapping[str, Any]) -> None:
+def finish(run: Any, status: str, best: Best | None) -> None:
     """Raises TimeoutError if not all was handed over. That it returns does not mean that the server took it."""
-    best = summary.get("best") or {}
-    scores = {f"best/{name}": value for name, value in best.get("metrics", {}).items()}
-    run.summary.update({"status": status} | ({"best/step": best["step"]} if best else {}) | scores)
+    scores = {"step": best.step} | best.metrics if best else {}
+    run.summary.update({"status": status} | {f"best/{name}": value for name, value in scores.items()})
     run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED)))

@@ -1,4 +1,4 @@
-"""Where a run goes on W&B and what it is called there, from its config, W&B's variables and its own record."""
+"""Decides where a run goes on W&B and what it is called there, from its config, W&B's variables and its record."""
 
 import os
 import secrets
@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from runner.config.builtin import load_yaml
 from runner.config.secrets import redact
 from runner.config.tree import flatten
+from runner.storage.records import WandbRun
 
-Identity = dict[str, Any]
-
-PLACE = ("project", "entity")
+_PLACE = ("project", "entity")
 _VARIABLES = {
     "project": "WANDB_PROJECT",
     "entity": "WANDB_ENTITY",
@@ -22,51 +23,70 @@ _VARIABLES = {
     "job_type": "WANDB_JOB_TYPE",
     "notes": "WANDB_NOTES",
 }
-_taken_ids: set[str] = set()  # an agent's id serves one run, however many this process trains
+_taken_ids: set[str] = set()  # An agent's id serves one run, however many this process trains.
 
 
 def identity_of(
-    saved: Identity | None, options: Mapping[str, Any], run_name: str, sweep: Mapping[str, Any]
-) -> Identity:
-    """An option wins over its variable, and that over what was saved. `sweep` has a job's sweep name and role."""
+    saved: WandbRun | None, options: Mapping[str, Any], run_name: str, sweep: str | None, role: str | None
+) -> WandbRun:
+    """An option wins over its variable, and that over what was saved. A job gives its sweep's name and its role."""
     variables: dict[str, Any] = {key: os.environ.get(name) for key, name in _VARIABLES.items()}
     variables["tags"] = variables["tags"] and variables["tags"].split(",")
     asked = {key: options.get(key) or variables[key] for key in _VARIABLES}
-    if sweep and asked["name"]:
-        asked["name"] = f"{asked['name']} {run_name}"
-    identity: Identity = {"project": "vision-runner", "entity": None, "name": run_name, "tags": []}
-    identity |= {"group": sweep.get("name"), "job_type": sweep.get("role")} | (
-        saved or {"id": new_id(), "uploaded": None}
+    identity = saved or WandbRun(
+        id=_new_id(),
+        project="vision-runner",
+        entity=None,
+        name=run_name,
+        group=sweep,
+        job_type=role,
+        tags=[],
+        uploaded=None,
     )
     if saved is None and os.environ.get("WANDB_SWEEP_ID"):
-        identity |= _from_the_agent(takes_id=not sweep)
-        asked |= {key: variables[key] for key in PLACE if variables[key]}  # its sweep lives there
-    elif identity["uploaded"] is not None or identity.get("sweep"):  # the run stays where it is on the server
-        asked |= dict.fromkeys(PLACE)
-    return redact(identity | {key: value for key, value in asked.items() if value})
+        identity = _under_the_agent(identity, takes_id=not sweep)
+        asked |= {key: variables[key] for key in _PLACE if variables[key]}  # The agent's sweep lives there.
+    elif identity.uploaded is not None or identity.sweep:  # The run stays where it is on the server.
+        asked |= dict.fromkeys(_PLACE)
+    return _relabelled(identity, {key: value for key, value in asked.items() if value}, run_name if sweep else "")
 
 
-def _from_the_agent(takes_id: bool) -> Identity:
+def changed(identity: WandbRun, changes: Mapping[str, Any], job: str) -> WandbRun:
+    """Applies the options that `sync` was given. A run that moves leaves its W&B sweep, which cannot follow."""
+    new = _relabelled(identity, {key: value for key, value in changes.items() if key in _VARIABLES}, job)
+    new.project, new.name = new.project or identity.project, new.name or identity.name  # Neither can be null.
+    return new if (new.project, new.entity) == (identity.project, identity.entity) else replace(new, sweep=None)
+
+
+def _relabelled(identity: WandbRun, labels: dict[str, Any], job: str) -> WandbRun:
+    """Hides any credentials. A sweep's jobs are all given one name, so each adds its own, which is `job`."""
+    if job and labels.get("name"):
+        labels["name"] = f"{labels['name']} {job}"
+    return replace(identity, **redact({key: getattr(identity, key) for key in (*_VARIABLES, "swept")} | labels))
+
+
+def _under_the_agent(identity: WandbRun, takes_id: bool) -> WandbRun:
     file, given = os.environ.get("WANDB_SWEEP_PARAM_PATH"), os.environ.get("WANDB_RUN_ID")
     entries = load_yaml(Path(file).read_text(encoding="utf-8")) if file else {}
-    swept = {key: entry["value"] for key, entry in entries.items() if isinstance(entry, dict) and "value" in entry}
-    found = {"sweep": os.environ["WANDB_SWEEP_ID"], "swept": swept}
+    identity.sweep = os.environ["WANDB_SWEEP_ID"]
+    identity.swept = {
+        key: entry["value"] for key, entry in entries.items() if isinstance(entry, dict) and "value" in entry
+    }
     if takes_id and given and given not in _taken_ids:
         _taken_ids.add(given)
-        found["id"] = given
-    return found
+        identity.id = given
+    return identity
 
 
-def config_for(identity: Identity, config: Mapping[str, Any]) -> dict[str, Any]:
+def config_for(identity: WandbRun, config: Mapping[str, Any]) -> dict[str, Any]:
     """W&B's controller reads the swept values back, so a swept `optimizer` stays a name, beside its dotted keys."""
-    swept = identity.get("swept", {})
-    displaced = {key: value for key, value in config.items() if key in swept and isinstance(value, dict)}
-    return {**config, **flatten(displaced), **swept}
+    displaced = {key: value for key, value in config.items() if key in identity.swept and isinstance(value, dict)}
+    return {**config, **flatten(displaced), **identity.swept}
 
 
-def replacement_of(identity: Identity) -> Identity:
-    return identity | {"id": new_id(), "uploaded": None, "replaces": [*identity.get("replaces", []), identity["id"]]}
+def replacement_of(identity: WandbRun) -> WandbRun:
+    return replace(identity, id=_new_id(), uploaded=None, replaces=[*identity.replaces, identity.id])
 
 
-def new_id() -> str:
-    return secrets.token_hex(6)  # not from `random`, which training seeds
+def _new_id() -> str:
+    return secrets.token_hex(6)  # `random` would not do, because training seeds it.

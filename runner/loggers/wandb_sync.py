@@ -4,44 +4,44 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from runner.config.secrets import redact
+from msgspec.structs import replace
+
 from runner.errors import RunError
 from runner.loggers import wandb_client
-from runner.loggers.wandb_identity import PLACE, Identity, identity_of, replacement_of
-from runner.loggers.wandb_upload import Upload, contents_of, lines_of, unsent_rows
+from runner.loggers.wandb_identity import changed, identity_of, replacement_of
+from runner.loggers.wandb_upload import Upload, images_of, unsent_rows, whole_receipt
 from runner.storage.authorship import Authorship
 from runner.storage.directory import RunDirectory
+from runner.storage.records import Receipt
 
-_SECONDS_IN_ALL = 1800  # a large model may be on its way
-_EXTRAS = ("log_model", "images")  # the options that send more than numbers and settings
+_SECONDS_IN_ALL = 1800  # A large model may be on its way.
 
 
 def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> str:
     """Leaves one whole W&B run for this run, and says what that took. `changes` are options of the logger."""
-    meta, settings, status = directory.meta(), directory.settings(), directory.summary()["status"]
-    options, sweep = (settings.get("logger") or {}).get("wandb", {}), meta.get("sweep", {})
-    config = settings | {"choices": meta.get("choices", {})} | {k: v for k, v in sweep.items() if k in ("arm", "role")}
-    recorded = meta.get("wandb") or identity_of(None, options, directory.path.name, sweep)
-    saved = redact({"notes": settings.get("notes")} | recorded)
-    identity = _changed(saved, changes, directory.path.name if sweep else "")
-    log_model, images = (changes.get(key, options.get(key, False)) for key in _EXTRAS)
+    meta, settings, status = directory.meta(), directory.settings(), directory.summary().status
+    options, name = (settings.get("logger") or {}).get("wandb", {}), directory.path.name
+    config = settings | {"choices": meta.choices}
+    sweep = None
+    if meta.sweep:
+        sweep, config = meta.sweep.name, config | {"arm": meta.sweep.arm, "role": meta.sweep.role}
+    saved = meta.wandb or identity_of(None, options, name, sweep, config.get("role"))
+    saved = changed(saved, {"notes": saved.notes or settings.get("notes")}, "")
+    identity = changed(saved, changes, name if sweep else "")
+    log_model, images = (changes.get(key, options.get(key, False)) for key in ("log_model", "images"))
     patience, seconds = wandb_client.Patience(_SECONDS_IN_ALL), wandb_client.client_settings().init_timeout
 
-    rows, receipt = directory.rows(), saved["uploaded"] or {}
+    rows, receipt = directory.rows(), saved.uploaded
     try:
-        lines = None if force else lines_of(identity, patience, seconds)
-        unsent = None if force else unsent_rows(identity, rows, lines)
-        is_same = all(
-            receipt.get(key) == value
-            for key, value in contents_of(directory, status, log_model, images).items()
-            if value or key not in ("model", "images")
-        )
-        if unsent == [] and is_same and identity == saved:
-            directory.update_meta(wandb=identity | {"uploaded": receipt | {"clean": True}})
+        lines = None if force else wandb_client.lines_on_server(identity, patience, seconds)
+        unsent = None if force else unsent_rows(receipt, rows, lines)
+        whole = whole_receipt(directory, status, log_model, images)
+        if unsent == [] and identity == saved and receipt and _covers(receipt, whole):
+            directory.update_meta(wandb=replace(identity, uploaded=replace(receipt, clean=True)))
             return "already up to date"
         action = "uploaded"
         if unsent is None:
-            action += f" as a replacement for {saved['id']}{', which you can delete' * bool(lines)}"
+            action += f" as a replacement for {saved.id}" + (", which you can delete" if lines else "")
             identity, lines, unsent = replacement_of(identity), None, rows
         upload = Upload(directory, identity, config, lines, unsent, patience, seconds)
     except Exception as error:
@@ -51,7 +51,7 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
         ) from error
     if images:
         if pictures := _drawn_pictures(directory):
-            upload.show(pictures)
+            upload.run.summary["val/predictions"] = images_of(pictures)
         upload.show_mistakes()
     try:
         lack = upload.finish(status, log_model, images)
@@ -70,10 +70,7 @@ def _drawn_pictures(directory: RunDirectory) -> list[Path]:
     return list(filter(training.is_ours, files)) or list(filter(training.predates_record, files))
 
 
-def _changed(identity: Identity, changes: Mapping[str, Any], job: str) -> Identity:
-    changed = identity | {key: value for key, value in changes.items() if key not in _EXTRAS}
-    if job and changes.get("name"):
-        changed["name"] = f"{changes['name']} {job}"
-    if any(changed[key] != identity[key] for key in PLACE):  # a W&B sweep stays in its project
-        changed.pop("sweep", None)
-    return redact(changed)
+def _covers(sent: Receipt, wanted: Receipt) -> bool:
+    """Returns whether all that is wanted was sent. A model or pictures that nobody asks for may be there too."""
+    has_extras = wanted.model in (None, sent.model) and (sent.images or not wanted.images)
+    return has_extras and (sent.digest, sent.status, sent.arm) == (wanted.digest, wanted.status, wanted.arm)

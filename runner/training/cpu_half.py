@@ -45,9 +45,9 @@ def has_native_kernels(dtype: torch.dtype) -> bool:
 
 
 class Fp32Kernels(TorchDispatchMode):
-    """For a CPU with no 16-bit instructions, where these operators are up to fifty times slower than in fp32.
+    """Computes in fp32 the operators that take up to fifty times as long on a CPU with no 16-bit instructions.
 
-    Use under `no_grad`, not `inference_mode`, where they arrive under other names.
+    Use it under `no_grad`. Under `inference_mode` those operators arrive under other names.
     """
 
     def replaces(self, func: Any, args: Sequence[Any]) -> bool:
@@ -64,14 +64,14 @@ class Fp32Kernels(TorchDispatchMode):
         dtype = args[0].dtype
         result = func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
         if func is _ATTENTION:
-            return result[0].to(dtype), result[1]  # the log-sum-exp is fp32 in every precision
+            return result[0].to(dtype), result[1]  # The log-sum-exp is fp32 in every precision.
         if isinstance(result, torch.Tensor):
             return result.to(dtype)
         return tuple(part if part is None else part.to(dtype) for part in result)
 
 
 class NarrowGradientsInFp32(Fp32Kernels):
-    """For the backward pass on a CPU with 16-bit instructions.
+    """Corrects the backward pass on a CPU with 16-bit instructions.
 
     In torch 2.14, oneDNN's bf16 weight gradient is garbage for a strided convolution whose output is one column
     wide. A ResNet's last stage on 32 px images is one.
@@ -81,11 +81,12 @@ class NarrowGradientsInFp32(Fp32Kernels):
         if func is not _aten.convolution_backward.default:
             return False
         gradient, inputs, _, _, stride, *_ = args
-        return stride[-1] > 1 and 1 in (gradient.shape[-1], inputs.shape[-1])  # the input, if it is transposed
+        # In a transposed convolution it is the input that is narrow.
+        return stride[-1] > 1 and 1 in (gradient.shape[-1], inputs.shape[-1])
 
 
 class NarrowConvolutionsInFp32(TorchFunctionMode):
-    """For the forward pass on a CPU with 16-bit instructions.
+    """Corrects the forward pass on a CPU with 16-bit instructions.
 
     oneDNN's bf16 output can be wrong for such a convolution too, as for a transformer's patches of an image that is
     one patch wide. Unlike a dispatch mode, this one leaves `torch.compile` working.

@@ -1,18 +1,19 @@
-"""A run in the terminal: a progress bar or plain lines while it trains, and a table when it ends."""
+"""Shows a run in the terminal: a progress bar or plain lines while it trains, and a table when it ends."""
 
 import logging
 import math
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import contextmanager, nullcontext
 
 from rich import progress as bars
 from rich.console import Console
 
 from runner.clock import Clock
 from runner.metrics import Metrics
+from runner.storage.records import Best, Perf, Summary
+from runner.tasks.traits import traits_of
 from runner.terminal import figure, say, show_table, terminal_width
 from runner.training.progress import Progress
 
@@ -23,7 +24,7 @@ _SECONDS_BETWEEN_LINES = 10
 
 @contextmanager
 def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[bars.Progress]:
-    """A bar with one task, shown only in a terminal."""
+    """Yields a bar with one task, which is drawn only in a terminal."""
     bar = bars.Progress(
         bars.BarColumn(bar_width=20),
         bars.MofNCompleteColumn(),
@@ -36,11 +37,8 @@ def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[bar
         disable=not (wanted and sys.stderr.isatty()),
     )
     bar.add_task("", total=total, completed=done)
-    if bar.disable:
+    with nullcontext() if bar.disable else bar:
         yield bar
-    else:
-        with bar:
-            yield bar
 
 
 class Display:
@@ -67,7 +65,7 @@ class Display:
         left = (self._clock.total_steps - row["step"]) * self._clock.batch_size / row["perf/images_per_s"]
         due = self._metric in row or (self._bar.disable and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES)
         pieces = [f"step {row['step']}/{self._clock.total_steps}", f"epoch {row['epoch']:.2f}", *parts]
-        pieces += [f"{duration(left)} left", _speed(row["perf/images_per_s"])]
+        pieces += [f"{_duration(left)} left", _speed(row["perf/images_per_s"])]
         width = (due and terminal_width(sys.stderr)) or math.inf
         while len("  ".join(pieces)) > width and len(pieces) > 2 + len(parts):
             pieces.pop()
@@ -77,49 +75,42 @@ class Display:
 
 
 def _speed(rate: float) -> str:
-    return f"{rate:,.{int(rate < 20)}f} img/s"
+    return f"{rate:,.1f} img/s" if rate < 20 else f"{rate:,.0f} img/s"
 
 
-def duration(seconds: float) -> str:
-    return (
-        f"{seconds:.1f} s"
-        if seconds < 100
-        else f"{seconds / 60:.1f} min"
-        if seconds < 6000
-        else f"{seconds / 3600:.1f} h"
-    )
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-def show_result(summary: dict[str, Any]) -> None:
-    best, last = summary["best"], summary["metrics"]
-    if best:
-        main = best["metric"].partition("/")[2]
-        scores = [name for name in (*best["metrics"], *last) if name.startswith(("val/", "val_ema/", "test/"))]
-        brief = [n for n in dict.fromkeys(scores) if n.partition("/")[2] == main or _is_headline(n)]
-        rows = [
-            (n, last[n], None) if n.startswith("test/") else (n, best["metrics"].get(n), last.get(n)) for n in brief
-        ]
-        show_table(["metric", f"best (step {best['step']})", f"last (step {summary['step']})"], rows)
-        if any(name.startswith("val_ema/") for name in brief):
-            say(f"The best checkpoint was chosen by the {'EMA' if best['selected'] == 'ema' else 'live'} weights.")
-    if last.get("train/skipped_steps"):
-        say(f"fp16 skipped {last['train/skipped_steps']} of {summary['step']} steps while it found its loss scale.")
-    perf = summary.get("perf", {})
-    if perf.get("seconds"):
-        shares = {
-            phase: perf["phases"].get(phase, 0) / perf["seconds"]
-            for phase in ("data", "compute", "evaluation", "saving")
-        }
-        say(
-            f"Time: {duration(perf['seconds'])} "
-            f"({', '.join(f'{phase} {share:.0%}' for phase, share in shares.items())})."
-        )
-        if shares["data"] > 0.5 * shares["compute"] and perf["phases"]["data"] > 5:
-            say("The model waited for data. Try more data.workers, a larger data.cache_mb or smaller image files.")
+def show_result(summary: Summary) -> None:
+    if summary.best:
+        _show_scores(summary.best, summary.metrics, summary.step)
+    if skipped := summary.metrics.get("train/skipped_steps"):
+        say(f"fp16 skipped {skipped} of {summary.step} steps while it found its loss scale.")
+    if summary.perf and summary.perf.seconds:
+        _show_times(summary.perf)
+
+
+def _show_scores(best: Best, last: Metrics, step: int) -> None:
+    monitored = best.metric.partition("/")[2]
+    scores = [name for name in best.metrics | last if name.startswith(("val/", "val_ema/", "test/"))]
+    shown = [name for name in scores if name.partition("/")[2] == monitored or _is_headline(name)]
+    rows = [(n, last[n], None) if n.startswith("test/") else (n, best.metrics.get(n), last.get(n)) for n in shown]
+    show_table(["metric", f"best (step {best.step})", f"last (step {step})"], rows)
+    if any(name.startswith("val_ema/") for name in shown):
+        say(f"The best checkpoint was chosen by the {'EMA' if best.selected == 'ema' else 'live'} weights.")
+
+
+def _show_times(perf: Perf) -> None:
+    seconds = {phase: perf.phases.get(phase, 0) for phase in ("data", "compute", "evaluation", "saving")}
+    fractions = ", ".join(f"{phase} {spent / perf.seconds:.0%}" for phase, spent in seconds.items())
+    say(f"Time: {_duration(perf.seconds)} ({fractions}).")
+    if seconds["data"] > max(5, 0.5 * seconds["compute"]):
+        say("The model waited for data. Try more data.workers, a larger data.cache_mb or smaller image files.")
 
 
 def _is_headline(name: str) -> bool:
     metric = name.partition("/")[2]
-    if metric.startswith(("bbox_", "segm_", "keypoints_")):
-        return metric.endswith(("_AP", "_AP50", "_AP75"))
-    return metric != "best" and "/" not in metric
+    return metric != "best" and "/" not in metric and not traits_of(metric).is_detail

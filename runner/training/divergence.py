@@ -1,4 +1,4 @@
-"""Replays the step that diverged, to tell precision from data from lr."""
+"""Replays the step that diverged, to tell whether the precision, the data, the lr or the model is the cause."""
 
 import math
 from contextlib import ExitStack, closing
@@ -29,7 +29,7 @@ _BAD_GRADIENT = (
 
 
 def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str, Any]:
-    """Every rank must call this. It spends the model: its BatchNorm statistics are not restored."""
+    """Returns the content of divergence.json. Every rank must call this, and it spoils the BatchNorm statistics."""
     step = error.step - 1
     fp32 = Precision("fp32", t.precision.device)
     inputs_finite, module, _ = _replay(t, batches, step, t.precision)
@@ -70,7 +70,7 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str,
 
 
 def account_of(report: dict[str, Any]) -> str:
-    """What `diagnose` found, as lines for the log."""
+    """Returns what `diagnose` found, as lines for the log."""
     recent = report["recent"][-5:]
     return (
         f"  First non-finite output: {report['first_non_finite_module'] or 'none in the forward pass'}\n"
@@ -83,13 +83,13 @@ def account_of(report: dict[str, Any]) -> str:
 
 
 def _growing(t: TrainState) -> bool:
-    """Whether the loss had already run away before the step that failed."""
+    """Returns whether the loss had already run away before the step that failed."""
     losses = [abs(entry["loss"]) for entry in t.progress.recent if math.isfinite(entry["loss"])]
     return len(losses) > 1 and losses[-1] > 100 * max(losses[0], 1.0)
 
 
 def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precision) -> tuple[bool, str | None, bool]:
-    """Whether the inputs are finite, the first module whose output is not, and whether loss and gradient are."""
+    """Returns whether the inputs are finite, the first module whose output is not, and whether the gradient is."""
     culprits: list[str] = []
     with closing(batches.from_step(step, in_process=True)) as stream:
         micro_batches = next(stream)
@@ -111,9 +111,8 @@ def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precisio
                 trained = [p for p in t.model.parameters() if p.requires_grad]
                 with precision.backward_kernels():
                     finite &= _finite([loss, torch.autograd.grad(loss, trained, allow_unused=True)])
-    ranks = t.world.gather((_finite(micro_batches), culprits, finite))
-    first = next((found[0] for _, found, _ in ranks if found), None)
-    return all(rank[0] for rank in ranks), first, all(rank[2] for rank in ranks)
+    inputs, modules, gradients = zip(*t.world.gather((_finite(micro_batches), culprits, finite)), strict=True)
+    return all(inputs), next((names[0] for names in modules if names), None), all(gradients)
 
 
 def _finite(tree: Any) -> bool:

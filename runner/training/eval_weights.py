@@ -41,7 +41,7 @@ class EvalWeights:
         if step == self._step:
             return
         self._step = step
-        with self._optimizer.at_offered_weights():
+        with self._optimizer.at_eval_weights():
             self.model.load_state_dict(self._trained.state_dict())
         if not (layers := list(tracking_batchnorm(self.model).values())):
             return

@@ -19,7 +19,7 @@ from runner.training.world import World
 def predictions_of(
     model: nn.Module, task: Task, batches: EvalBatches, precision: Precision, world: World
 ) -> Generator[Any, None, None]:
-    """What the task predicts for each of this rank's batches. `model` is bare: DDP would deadlock."""
+    """Yields what the task predicts for each of this rank's batches. `model` must be bare, as DDP would deadlock."""
     was_training = model.training
     model.eval()
     try:
@@ -40,8 +40,8 @@ def evaluate(
     world: World,
     stopper: Stopper | None = None,
 ) -> tuple[Metrics, list[Any]]:
-    """The split's scores, and its predictions in the dataset's order. Raises Interrupted on a signal."""
-    world.align(model.buffers())  # each rank has gathered its own BatchNorm statistics
+    """Returns the split's scores, and its predictions in the dataset's order. Raises Interrupted on a signal."""
+    world.align(model.buffers())  # Each rank has gathered its own BatchNorm statistics.
     mine = []
     for predicted in predictions_of(model, task, batches, precision, world):
         mine.append(predicted)

@@ -12,27 +12,32 @@ from runner.loading.workers import batches_ahead, start_method
 from runner.machine import available_cores, free_mb, free_shared_mb, open_file_limit
 from runner.training.world import World
 
-_TORCH_THREADS = torch.get_num_threads()  # physical cores, or OMP_NUM_THREADS; read before any job changes it
-_FILES_FOR_A_WORKER = 16  # its pipes, and each tensor that it has made ahead
+# This is the number of physical cores, or OMP_NUM_THREADS. It is read before any job changes it.
+_TORCH_THREADS = torch.get_num_threads()
+_FILES_FOR_A_WORKER = 16  # A worker needs its pipes, and a file for each tensor that it has made ahead.
 
 
 @dataclass(frozen=True)
 class Placement:
     device: torch.device
     world: World = World()  # noqa: RUF009
-    sharers: int = 1  # the processes that train on this machine at once
-    cores: int = field(default_factory=available_cores)  # this process's share
+    processes: int = 1  # the processes that train on this machine at once
+    cores: int = field(default_factory=available_cores)  # the cores that this process may use
 
 
-def share_of_cores(world: World, jobs: int) -> int:
-    """Every rank must call this. Slurm binds each task to cores of its own, which it then shares with no other."""
+def cores_per_process(world: World, jobs: int) -> int:
+    """Every rank must call this. Only ranks with the same cores divide them, since Slurm gives each task its own."""
     mine = (platform.node(), sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None)
     return available_cores() // (jobs * world.gather(mine).count(mine))
 
 
+share_of_cores = cores_per_process  # TRANSITION
+
+
 def default_device() -> str:
-    alone = "WORLD_SIZE" not in os.environ
-    return "cuda" if torch.cuda.is_available() else "mps" if alone and torch.backends.mps.is_available() else "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if "WORLD_SIZE" not in os.environ and torch.backends.mps.is_available() else "cpu"
 
 
 def choose_device(name: str, place: int = 0) -> torch.device:
@@ -52,8 +57,8 @@ def choose_device(name: str, place: int = 0) -> torch.device:
 
 def _require_kernels(device: torch.device) -> None:
     """torch calls a GPU available even if it has no code for it, and then fails at the first operator."""
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))  # empty for AMD's GPUs
-    if not built or not torch.cuda.is_available():
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if not built or not torch.cuda.is_available():  # A build for AMD's GPUs lists none.
         return
     has = torch.cuda.get_device_capability(device)
     for kind, major, minor in built:
@@ -95,7 +100,7 @@ def choose_workers(place: Placement, images: int, batch_mb: float) -> int:
     spare = place.cores // 4 if place.device.type == "cpu" else place.cores - 1
     # A spawned worker imports torch anew, which takes seconds and most of a gigabyte.
     least_work, megabytes = (200, 200) if start_method() == "fork" else (5000, 1000)
-    memory, shared_memory = free_mb() / 2 / place.sharers, 0.8 * free_shared_mb() / place.sharers
+    memory, shared_memory = free_mb() / 2 / place.processes, 0.8 * free_shared_mb() / place.processes
 
     def fit(count: int) -> bool:
         # Training's batches wait while those of an evaluation are made. A worker also holds one, and its samples.
@@ -107,11 +112,11 @@ def choose_workers(place: Placement, images: int, batch_mb: float) -> int:
 
 
 def choose_cache_mb(place: Placement) -> float:
-    return free_mb() / 4 / place.sharers
+    return free_mb() / 4 / place.processes
 
 
 def peak_memory_mb(device: torch.device) -> float | None:
-    """Of a GPU's tensors, since the last call. MPS keeps no peak, so there it is what the driver holds now."""
+    """Returns the most that a GPU's tensors took since the last call. MPS keeps no peak, and gives its present use."""
     if device.type != "cuda":
         return torch.mps.driver_allocated_memory() / 2**20 if device.type == "mps" else None
     peak = torch.cuda.max_memory_allocated(device)

@@ -1,4 +1,4 @@
-"""A split's scores with each of some fixed groups of images left out, from which a verdict takes the images' luck."""
+"""Scores a split with each of some fixed groups of images left out, so that a verdict can count the images' luck."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _GROUPS = 50
 
 
 def group_numbers(images: int, groups: np.ndarray | None = None) -> np.ndarray:
-    """The group with which each image is left out. Saved runs are paired by it, so it can never change."""
+    """Returns the group with which each image is left out. Saved runs are paired by it, so it can never change."""
     # The images of one patient, say, are lucky together, so they are left out together.
     units = np.arange(images) if groups is None else np.unique(groups, return_inverse=True)[1]
     return (numpy_stream("jackknife").permutation(units.max() + 1) % _GROUPS)[units]
@@ -23,11 +23,11 @@ def group_numbers(images: int, groups: np.ndarray | None = None) -> np.ndarray:
 def jackknife(
     task: Task, predictions: Sequence[Any], dataset: Any, scores: Metrics, groups: np.ndarray | None = None
 ) -> dict[str, list[float]]:
-    """For the metrics whose `scores` the task also gives on all images: a subclass may have redefined one."""
+    """Leaves out a metric whose value on all images is not the one in `scores`, as when a subclass redefines it."""
     numbers = group_numbers(len(dataset), groups)
     if numbers.max() < 2:
         return {}
-    subsets = numbers != np.arange(-1, numbers.max() + 1)[:, None]  # the first keeps all
+    subsets = numbers != np.arange(-1, numbers.max() + 1)[:, None]  # The first subset keeps every image.
     return {
         name: [float(value) for value in values[1:]]
         for name, values in task.subset_scores(predictions, dataset, subsets).items()

@@ -24,7 +24,7 @@ class Cadence:
 
 
 def take_step(t: TrainState, micro_batches: list[Any]) -> None:
-    """One optimizer step. On a GPU it reads nothing back, unless the optimizer has no fused form."""
+    """Takes one optimizer step. On a GPU it reads nothing back, unless the optimizer has no fused form."""
     step, count = t.progress.step, len(micro_batches)
     t.optimizer.set_lr_factor(t.schedule(step))
 
@@ -43,7 +43,7 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
             step_losses[name] = step_losses[name] + value if name in step_losses else value
 
     t.precision.unscale(t.optimizer.inner)
-    norm = t.optimizer.gradient_norm()  # the true norm: unscaled, and before clipping
+    norm = t.optimizer.gradient_norm()  # This is the true norm: unscaled, and before clipping.
     t.optimizer.clip(norm)
     with t.optimizer.kernels():
         skipped = t.precision.step(t.optimizer.inner, norm)
@@ -51,8 +51,8 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
     if t.ema is not None:
         t.ema.update(t.model, skipped)
 
-    t.progress.step += 1  # the schedule advances even when fp16 skips the step
-    t.readings.add(step_losses, norm, t.precision.scale(), skipped)
+    t.progress.step += 1  # The schedule advances even when fp16 skips the step.
+    t.step_metrics.add(step_losses, norm, t.precision.scale(), skipped)
 
 
 def train(
@@ -64,7 +64,7 @@ def train(
     recorder: Recorder,
     stopper: Stopper,
 ) -> str:
-    """Trains from `t.progress` on. Returns finished, paused or interrupted; raises Diverged."""
+    """Trains from `t.progress` on. Returns finished, paused or interrupted, or raises Diverged."""
     progress, clock, timer = t.progress, t.clock, t.progress.timer
 
     def save() -> None:
@@ -82,7 +82,7 @@ def train(
         evaluate = last or clock.completes_epochs(step, cadence.eval_epochs)
         if evaluate or epoch_over or step % cadence.log_steps == 0:
             with timer("compute"):
-                t.readings.settle()
+                t.step_metrics.flush()
             scores: Metrics = {}
             if evaluate:
                 with timer("evaluation"):
@@ -97,7 +97,7 @@ def train(
 
     t.model.train()
     try:
-        if progress.closed_step < progress.step:  # the last invocation ended inside an evaluation
+        if progress.closed_step < progress.step:  # The last invocation ended inside an evaluation.
             close_step()
         while progress.step < clock.total_steps and not monitor.out_of_patience(progress):
             request = stopper.request(progress.step)
@@ -110,7 +110,7 @@ def train(
             with timer("compute"):
                 take_step(t, micro_batches)
             close_step()
-    except Interrupted:  # a signal does not wait for a long evaluation to end
+    except Interrupted:  # A signal does not wait for a long evaluation to end.
         save()
         return Status.INTERRUPTED
     return Status.FINISHED

@@ -17,7 +17,7 @@ def breaks_channels_last(device: torch.device) -> bool:
 
 
 def breaks_roi_align(device: torch.device) -> bool:
-    """Its backward pass is wrong."""
+    """RoIAlign's backward pass is wrong there."""
     return device.type == "mps" and TorchVersion(torchvision.__version__) < "0.29"
 
 
@@ -27,13 +27,13 @@ def breaks_fused_steps(device: torch.device, amp: str) -> bool:
 
 
 def pool_on_the_cpu(model: nn.Module, device: torch.device) -> None:
-    def leave(module: nn.Module, inputs: Any) -> Any:
+    def to_cpu(module: nn.Module, inputs: Any) -> Any:
         return move(inputs, torch.device("cpu"))
 
-    def come_back(module: nn.Module, inputs: Any, pooled: torch.Tensor) -> torch.Tensor:
+    def to_device(module: nn.Module, inputs: Any, pooled: torch.Tensor) -> torch.Tensor:
         return pooled.to(device)
 
     for module in model.modules():
         if isinstance(module, MultiScaleRoIAlign):
-            module.register_forward_pre_hook(leave)
-            module.register_forward_hook(come_back)
+            module.register_forward_pre_hook(to_cpu)
+            module.register_forward_hook(to_device)

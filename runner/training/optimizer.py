@@ -35,19 +35,20 @@ class Optimizer:
         self.base_lrs = [
             float(own["lr"]) * lr_scale * group.lr_factor for own, group in zip(inner.param_groups, groups, strict=True)
         ]
-        self.kernels: Callable[[], AbstractContextManager[Any]] = nullcontext  # to step under
+        self.kernels: Callable[[], AbstractContextManager[Any]] = nullcontext  # Each step runs in this context.
         self._clipping = clipping
         self._named = {name: p for group in groups for name, p in group.parameters.items()}
         self._parameters = list(self._named.values())
         # A schedule-free optimizer trains at one point, and has the weights to evaluate at another.
-        self.offers_weights = all(callable(getattr(inner, mode, None)) for mode in ("train", "eval"))
-        if self.offers_weights:
+        self.has_eval_weights = all(callable(getattr(inner, mode, None)) for mode in ("train", "eval"))
+        if self.has_eval_weights:
             inner.train()  # type: ignore[attr-defined]
+        self.offers_weights = self.has_eval_weights  # TRANSITION
         self._prepare_state()
 
     @contextmanager
-    def at_offered_weights(self) -> Iterator[None]:
-        """The model holds them during the block. Its own way back rounds, so the training weights are copied back."""
+    def at_eval_weights(self) -> Iterator[None]:
+        """Gives the model the weights to evaluate. The optimizer's way back rounds, so the others are copied back."""
         training = [parameter.detach().clone() for parameter in self._parameters]
         self.inner.eval()  # type: ignore[attr-defined]
         try:
@@ -95,7 +96,7 @@ class Optimizer:
                 old | {key: new[key] for key in _KERNEL_CHOICES if key in new}
                 for old, new in zip(saved["param_groups"], groups, strict=True)
             ]
-        else:  # some optimizers keep running values in their groups, such as the count of steps
+        else:  # Some optimizers keep running values in their groups, such as the count of steps.
             ours = {"params", "lr", "weight_decay", *_KERNEL_CHOICES, *changed}
             groups = [new | {k: v for k, v in saved["param_groups"][0].items() if k not in ours} for new in groups]
         place = {name: index for index, name in enumerate(self._named)}
@@ -111,14 +112,12 @@ class Optimizer:
     def _prepare_state(self) -> None:
         for own in self.inner.param_groups:
             for parameter in own["params"]:
+                state = self.inner.state.get(parameter, {})
                 # Fused kernels walk raw memory, and go silently wrong on state of another layout.
-                for key, value in self.inner.state.get(parameter, {}).items():
-                    if (
-                        torch.is_tensor(value)
-                        and value.shape == parameter.shape
-                        and value.stride() != parameter.stride()
-                    ):
-                        self.inner.state[parameter][key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+                for key, value in state.items():
+                    is_elementwise = torch.is_tensor(value) and value.shape == parameter.shape
+                    if is_elementwise and value.stride() != parameter.stride():
+                        state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
                 # Fused SGD leaves its buffer uninitialised if the very first step is skipped.
                 if isinstance(self.inner, torch.optim.SGD) and own.get("fused") and own["momentum"]:
                     self.inner.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))

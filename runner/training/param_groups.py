@@ -20,7 +20,7 @@ _NORM_LAYERS = (nn.modules.batchnorm._NormBase, nn.GroupNorm, nn.LayerNorm, nn.R
 class Group:
     name: str
     lr_factor: float
-    weight_decay: float | None  # None: the optimizer's own
+    weight_decay: float | None  # None stands for the optimizer's own.
     parameters: dict[str, nn.Parameter] = field(default_factory=dict)
 
 
@@ -31,7 +31,7 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def _matched(pattern: str, names: list[str], model: nn.Module, head: Callable[[], Collection[str]]) -> set[str]:
-    """Three words stand for parts that each model names in its own way."""
+    """Returns the names that the pattern matches. Three words stand for parts that each model names in its own way."""
     found = {name for name in names if matches(name, pattern)}
     if found:
         return found
@@ -62,7 +62,7 @@ def group_parameters(
 
     `weight_decay` is the optimizer's own, and `head` gives the names whose shapes depend on the classes.
     """
-    aliases: dict[nn.Parameter, list[str]] = {}  # a shared parameter counts once, and matches by any name
+    aliases: dict[nn.Parameter, list[str]] = {}  # A shared parameter counts once, and matches by any name.
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(parameter, []).append(name)
     every_name = [name for names in aliases.values() for name in names]
@@ -97,16 +97,15 @@ def group_parameters(
             kind = "bias" if (factor, decay) != (1.0, weight_decay) else ""
         if hits.intersection(no_decay):
             kind, decay = "no_decay", 0.0
-        pattern = max(sorted(hits.intersection(lr_factors)), key=len, default="")  # the most specific
+        pattern = max(sorted(hits.intersection(lr_factors)), key=len, default="")  # The most specific one wins.
         factor *= lr_factors.get(pattern, 1.0)
         layer = ""
         if layer_decay and (depth := depths.get(names[0], top)) < top:
             factor, layer = factor * layer_decay ** (top - depth), f"layer_{depth:02}"
 
         if (factor, decay) not in groups:
-            label = (
-                "default" if (factor, decay) == (1.0, weight_decay) else "_".join(filter(None, [layer, pattern, kind]))
-            )
+            is_default = (factor, decay) == (1.0, weight_decay)
+            label = "default" if is_default else "_".join(filter(None, [layer, pattern, kind]))
             taken = any(group.name == label for group in groups.values())
             groups[factor, decay] = Group(f"{label}_{len(groups)}" if taken else label, factor, decay)
         groups[factor, decay].parameters[names[0]] = parameter

@@ -36,7 +36,7 @@ class Precision:
         return nullcontext() if self.name == "fp32" else torch.autocast(self.device.type, self.dtype)
 
     def kernels(self) -> AbstractContextManager[Any]:
-        """Must wrap the backward pass as well as the forward one."""
+        """Returns a context that must wrap the backward pass as well as the forward one."""
         if self._native_on_cpu:
             return NarrowConvolutionsInFp32()
         return Fp32Kernels() if self.emulated else nullcontext()
@@ -60,9 +60,9 @@ class Precision:
             before = self.scale()
             self.scaler.step(optimizer)
             self.scaler.update()
-            return self.scale() < before  # only a skip lowers the scale; no host read is needed
+            return self.scale() < before  # Only a skip lowers the scale, so nothing is read back.
         if self.gate_on_device and getattr(optimizer, "_step_supports_amp_scaling", False):
-            # The flag through which the scaler tells a fused kernel to do nothing.
+            # Through this flag the scaler tells a fused kernel to do nothing.
             optimizer.found_inf = self._halted.logical_or_(~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
         elif math.isfinite(norm.item()):

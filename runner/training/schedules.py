@@ -17,7 +17,7 @@ class Schedule:
     gamma: float
 
     def __call__(self, step: int) -> float:
-        """The factor of the step that is taken after `step` steps are done."""
+        """Returns the factor of the step that is taken after `step` steps are done."""
         factor = self.gamma ** sum(step >= drop for drop in self.drop_steps)
         if step < self.warmup_steps:
             return factor * (self.warmup_start + (1 - self.warmup_start) * step / self.warmup_steps)
@@ -47,7 +47,7 @@ def make_schedule(
         warmup_steps = int(warmup_fraction * clock.total_steps) if warmup_epochs is None else step_at(warmup_epochs)
     drops: list[int] = []
     if name == "multistep" and milestones is None:
-        drops = [math.ceil(share * clock.total_steps) for share in (0.5, 0.75)]
+        drops = [math.ceil(fraction * clock.total_steps) for fraction in (0.5, 0.75)]
     elif milestones:
         drops = [step_at(epoch) for epoch in milestones]
     return Schedule(name, clock.total_steps, warmup_steps, warmup_start, final_factor, tuple(drops), gamma)

@@ -2,12 +2,13 @@
 
 import torch
 
-from runner.training.progress import Progress, StepReading
+from runner.training.progress import Progress
+from runner.training.progress import StepReading as StepResult  # TRANSITION
 from runner.training.world import World
 
 
 class StepMetrics:
-    """Keeps the steps' numbers on the device until `settle`, so that reading them does not stall a GPU at each step.
+    """Keeps the steps' numbers on the device until `flush`, so that reading them does not stall a GPU at each step.
 
     With `each_step` they are read at once. Either way they are recorded one step at a time, so the record does not
     depend on when they are read.
@@ -30,9 +31,9 @@ class StepMetrics:
         values = torch.stack([norm, scale, flag, *losses.values()])
         self._waiting.append((self._progress.step, list(losses), values))
         if self.each_step:
-            self.settle()
+            self.flush()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Records the waiting steps, averaged over the ranks.
 
         It raises Diverged, on every rank, at the first step that was not finite.
@@ -43,4 +44,6 @@ class StepMetrics:
         numbers = iter(self._world.mean(torch.cat([values for _, _, values in waiting])))
         for step, names, _ in waiting:
             norm, scale, skipped = next(numbers), next(numbers), next(numbers)
-            self._progress.record(StepReading(step, {name: next(numbers) for name in names}, norm, scale, skipped > 0))
+            self._progress.record(StepResult(step, {name: next(numbers) for name in names}, norm, scale, skipped > 0))
+
+    settle = flush  # TRANSITION

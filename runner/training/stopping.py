@@ -30,7 +30,7 @@ class Stopper:
         self._interrupts = 0
 
     def request(self, step: int) -> str | None:
-        """interrupted, paused, checkpoint or None: the same answer on every rank."""
+        """Returns interrupted, paused, checkpoint or None. Every rank gets the same answer."""
         late = self._deadline is not None and time.time() >= self._deadline
         stale = bool(self._interval and time.monotonic() - self._saved_at >= self._interval)
         number, pause, save = self._world.largest(self.signal, int(late), int(stale))
@@ -56,9 +56,9 @@ class Stopper:
     def _note(self, number: int) -> None:
         self._interrupts += number == signal.SIGINT
         if self._interrupts > 1:
-            os._exit(128 + number)  # every write is atomic, so the last checkpoint is safe
+            os._exit(128 + number)  # Every write is atomic, so the last checkpoint is safe.
         if not self.signal and self._world.leads:
             with suppress(OSError):
                 os.write(2, b"\nSaving at the next step boundary. Ctrl-C again exits at once.\n")
-        if not self.signal or number != signal.SIGTERM:  # a warning signal asks for a requeue, so it wins
+        if not self.signal or number != signal.SIGTERM:  # A warning signal asks for a requeue, so it wins.
             self.signal = number

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch.backends import cuda, cudnn
@@ -20,29 +20,24 @@ class TorchFlags:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        before = replace(
-            self,
-            threads=torch.get_num_threads(),
-            deterministic=torch.are_deterministic_algorithms_enabled(),
-            cudnn_benchmark=cudnn.benchmark,
-        )
+        before = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), cudnn.benchmark
         tf32_before = _tf32_in_effect()
         if self.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        self._set((bool(self.tf32),) * 2)
+        self._set(self.threads, self.deterministic, self.cudnn_benchmark, (bool(self.tf32), bool(self.tf32)))
         try:
             with reusing_memory():
                 yield
         finally:
-            before._set(tf32_before)
+            self._set(*before, tf32_before)
 
-    def _set(self, tf32: tuple[bool, ...]) -> None:
-        torch.set_num_threads(self.threads)
-        if self.deterministic != torch.are_deterministic_algorithms_enabled():  # The setter imports the compiler.
-            torch.use_deterministic_algorithms(self.deterministic)
-        cudnn.benchmark = self.cudnn_benchmark
+    def _set(self, threads: int, deterministic: bool, benchmark: bool, tf32: tuple[bool, bool]) -> None:
+        torch.set_num_threads(threads)
+        if deterministic != torch.are_deterministic_algorithms_enabled():  # The setter imports the compiler.
+            torch.use_deterministic_algorithms(deterministic)
+        cudnn.benchmark = benchmark
         if self.tf32 is not None:
-            # The older allow_tf32 names set torch's newer flags too. torch.compile refuses a mixture of the two.
+            # The allow_tf32 names set the fp32_precision flags too. torch.compile refuses a mixture of the two.
             cudnn.allow_tf32, cuda.matmul.allow_tf32 = tf32
 
 

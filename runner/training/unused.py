@@ -1,4 +1,4 @@
-"""Whether a model leaves some of its trained parameters out of the loss."""
+"""Finds out whether a model leaves some of its trained parameters out of the loss."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from runner.training.precision import Precision
 
 
 def has_unused_parameters(model: nn.Module, task: Task, precision: Precision, batch: Any) -> bool:
-    """For a model whose graph is the same at every step. It is left as it was."""
+    """The answer holds only if the model's graph is the same at every step. The model is left as it was."""
     buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
     model.train()
     with precision.kernels(), precision.autocast():
@@ -19,7 +19,7 @@ def has_unused_parameters(model: nn.Module, task: Task, precision: Precision, ba
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+            waiting += [parent for parent, _ in node.next_functions]
     with torch.no_grad():
         for name, buffer in model.named_buffers():
             buffer.copy_(buffers[name])

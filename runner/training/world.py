@@ -36,7 +36,7 @@ class World:
         return self.rank == 0
 
     def share(self, value: T) -> T:
-        """Rank 0's value."""
+        """Returns rank 0's value."""
         if self.size == 1:
             return value
         holder = [value]
@@ -57,7 +57,7 @@ class World:
         return result
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """Returns every rank's value, in rank order."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -74,7 +74,7 @@ class World:
     def mean(self, values: torch.Tensor) -> list[float]:
         if self.size == 1:
             return values.tolist()
-        # Gathered and then summed, because all_reduce's order of addition depends on the length.
+        # The values are gathered and then summed, because all_reduce's order of addition depends on the length.
         parts = [torch.empty(len(values), dtype=torch.float64) for _ in range(self.size)]
         dist.all_gather(parts, values.cpu().double())
         return (sum(parts[1:], parts[0]) / self.size).tolist()
@@ -138,13 +138,13 @@ def _require_reachable_nodes(store: Any, world: World) -> None:
 
 def leave_world() -> None:
     if dist.is_available() and dist.is_initialized():
-        with suppress(RuntimeError):  # a signal may have ended another rank since the run was saved
+        with suppress(RuntimeError):  # A signal may have ended another rank since the run was saved.
             dist.barrier()
         dist.destroy_process_group()
 
 
 def _fresh_prefix(store: Any, world: World) -> str:
-    """A key prefix for this attempt alone.
+    """Returns a key prefix for this attempt alone.
 
     The launcher's store outlives a restart, and gloo would connect to the dead ranks' addresses in it.
     The restart count cannot serve: it differs between nodes.
