@@ -50,23 +50,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         compileall.compile_dir(folder, quiet=2)
 
 
-QUICK = (
-    *("reports/*", "stats/*", "coco/*", "tasks/*", "config/test_job_configs.py", "inference/test_predict.py"),
-    *(f"data/test_{name}.py" for name in ("images", "objects", "tensors")),
-    *("formats/test_folders.py", "formats/test_table.py", "loading/test_loading.py", "loading/test_samplers.py"),
-    *(f"training/test_{name}.py" for name in ("divergence", "groups_and_schedules", "loop", "precision")),
-    *(f"tests/test_{name}.py" for name in ("arithmetic", "clock", "private_names", "text")),
-    *("models/test_own_models.py", "storage/test_released_formats.py"),
-)
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(map(item.path.match, QUICK)):
-            item.add_marker("quick")
-
-
 def pytest_collection_finish():
     gc.freeze()  # the libraries' million objects live on, and searching them for cycles takes long
 

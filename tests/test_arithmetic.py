@@ -14,6 +14,8 @@ from support import train
 from support.data import write_files
 from support.parts import SEEN
 
+pytestmark = pytest.mark.quick
+
 
 def test_derived_seeds():
     places = [(0, "weights"), (7, "order", 3), (0, "augment", 41), (1, "forward", 5, 2), ("hold out", "cat/1.jpg")]

@@ -1,6 +1,10 @@
 from fractions import Fraction
 
+import pytest
+
 from runner.clock import Clock
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_clock_agrees_with_counting_samples_one_by_one():

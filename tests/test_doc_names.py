@@ -6,12 +6,12 @@ import shlex
 from functools import cache
 from pathlib import Path
 
-import pytest
 import yaml
 
 import runner
 from runner.cli.commands import parsers
-from runner.cli.train import compose, parse
+from runner.config.compose import Composer
+from runner.jobs.composing import compose_command
 from runner.jobs.single import make_job
 from support import ROOT, TINY_DETECTOR, cli, train, trained
 from support.data import photo_folder, tagged
@@ -20,7 +20,8 @@ from support.docs import spans, spans_in, tables
 GROUPS = {folder.name: folder for folder in [*(ROOT / "conf").glob("*/"), ROOT / "sweeps"] if folder.name != "hydra"}
 # These stand for something of the reader's own, or belong to another program.
 EXAMPLES = {"model.x", "+model.width=16", "--key=value", "base_lr", "clip_001", "eye_L", "left_eye", "seg_test"}
-FOREIGN = {"--nnodes", "--max-restarts", "--shm-size", "train.py"}
+EXAMPLES |= {"legL1", "image_path", "is_valid", "IsGroupOf"}
+FOREIGN = {"--nnodes", "--max-restarts", "--shm-size", "train.py", "WANDB_DIR", "WANDB_RESUME", "max_num_timeout"}
 SPANS = [span for span in spans() if span not in EXAMPLES | FOREIGN]
 
 
@@ -37,7 +38,7 @@ def homes_of_keys():
     homes = dict.fromkeys(dotted(yaml.safe_load((ROOT / "conf/config.yaml").read_text())), ())
     for group, folder in GROUPS.items():
         for file in sorted(folder.glob("*.yaml"), key=lambda file: file.stem != "default"):
-            prefix = "" if group in ("experiment", "sweeps") else f"{group}."
+            prefix = "" if file.read_text().startswith("# @package _global_") else f"{group}."
             option = {"_photos": "image_folder", "_objects": "coco"}.get(file.stem, file.stem)
             for key in dotted(yaml.safe_load(file.read_text()) or {}, prefix):
                 if group != "experiment":
@@ -105,8 +106,9 @@ def test_the_values_of_keys_are_accepted():
         elif "," not in value:
             home = homes_of_keys()[key]
             given = [*home, *([f"data.root={root}"] if home and home[0].startswith("data=") else []), setting]
-            _, args, composer = parse(given)
-            make_job(composer, compose(args, composer)[0], given)
+            if "val_ema" in value:
+                given.append("trainer.ema_decay=0.9")
+            make_job(*compose_command(Composer(), given, multirun=False), given)
 
 
 def test_the_tables_of_options_keys_and_methods():
@@ -135,7 +137,7 @@ def test_the_tables_of_options_keys_and_methods():
 
 def test_commands_and_flags():
     flags = {name: set(re.findall(r"--[\w-]+", parser.format_help())) for name, parser in parsers().items()}
-    others = set(re.findall(r"--[\w-]+", parse([])[0].format_help() + (ROOT / "benchmarks/__main__.py").read_text()))
+    others = set(re.findall(r"--[\w-]+", cli("--hydra-help").out + (ROOT / "benchmarks/__main__.py").read_text()))
     for span in SPANS:
         words = span.removeprefix("runner ").split()
         if span.startswith("runner ") and words[0].isalpha():
@@ -192,12 +194,10 @@ def test_other_names_are_words_of_the_source():
     names = {match[1] for span in SPANS if (match := re.fullmatch(r"([A-Za-z]\w*)(\(.*\)|=.*|\.jsonl?|\.pt)?", span))}
     names = {name for name in names if "_" in name or not name.islower()}
     names |= {name for span in SPANS if span.startswith(("{", "[{")) for name in re.findall(r'"(\w+)"', span)}
-    assert len(names) > 100 and names - words == set()
+    assert len(names) > 100 and sorted(names - words) == []
 
 
-@pytest.mark.parametrize(
-    "page", sorted(page.relative_to(ROOT) for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]), ids=str
-)
-def test_links_lead_somewhere(page):
-    for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", (ROOT / page).read_text()):
-        assert ((ROOT / page).parent / link).exists(), link
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page, link)

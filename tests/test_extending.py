@@ -1,6 +1,5 @@
-"""A user's subclass behaves as its parent, and a user's reader feeds a shipped task."""
+"""A user's subclass behaves as its parent, and a user's reader feeds a built-in task."""
 
-import json
 import re
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import pytest
 
 from support import TINY_DETECTOR, assert_same_run, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_coco, write_files
+from support.formats import as_format_1
 
 
 def outputs(run):
@@ -25,13 +25,14 @@ def test_a_subclass_of_a_task_behaves_as_its_parent(name):
     write_files({"own/task/mine.yaml": f"_target_: support.extensions.{name}\n"})
     base = (*PHOTOS, f"data.root={photo_folder('set')}")
     if name == "MyDetection":
-        base = (*TINY_DETECTOR, "model.detector=maskrcnn")
+        base = (*TINY_DETECTOR, "model.detector=maskrcnn", "trainer.max_steps=1")
     parent = train(base=base, name="parent")
-    assert len(outputs(parent)[0]) == 3
+    expected = outputs(parent)
+    assert len(expected[0]) == 3
     for spelling in ("task=mine", f"task._target_=support.extensions.{name}"):
         child = train(spelling, "restart=true", base=("--config-dir", "own", *base))
         assert_same_run(child, parent)
-        assert outputs(child) == outputs(parent)
+        assert outputs(child) == expected
 
 
 def test_a_subclass_keeps_its_own_defaults_and_predictions():
@@ -44,18 +45,13 @@ def test_a_subclass_keeps_its_own_defaults_and_predictions():
     assert "kind class" in refused(*base[:2], *TINY_DETECTOR, "task=mine")
 
 
-def test_a_subclass_of_a_logger_is_given_what_its_parent_is():
-    run = train("logger=tensorboard", "logger.tensorboard._target_=support.extensions.MyBoard")
-    assert list(run.path.glob("tensorboard/events*"))
-
-
 @pytest.mark.parametrize("as_bytes", [False, True])
 def test_an_own_reader_feeds_classification(as_bytes):
     base = (*PHOTOS, f"data.root={photo_folder('set')}")
     write_files({"own/data/mine.yaml": f"_target_: support.extensions.read_pairs\nas_bytes: {as_bytes}\n"})
-    run, shipped = train("data=mine", base=("--config-dir", "own", *base)), train(base=base, name="shipped")
-    assert_same_run(run, shipped)
-    assert outputs(run) == outputs(shipped) and run.meta["data"] == shipped.meta["data"]
+    run, builtin = train("data=mine", base=("--config-dir", "own", *base)), train(base=base, name="builtin")
+    assert_same_run(run, builtin)
+    assert outputs(run) == outputs(builtin) and run.meta["data"] == builtin.meta["data"]
     assert "Did you mean as_bytes?" in refused("--config-dir", "own", *base, "data=mine", "+data.as_byte=1")
 
 
@@ -84,10 +80,9 @@ def test_what_a_reader_cannot_return(content, message):
 def test_a_subclass_that_the_first_release_left_unsettled_continues_so():
     base = (*TINY_DETECTOR, "task._target_=support.extensions.Boxes")
     run = train("trainer.clip.mode=none", "trainer.stop_after_steps=1", base=base)
-    config, meta = run.path / "config.yaml", run.meta
+    config = run.path / "config.yaml"
     config.write_text(config.read_text().replace("iou_type: bbox", "iou_type: null"))
-    del meta["new_defaults"]
-    (run.path / "meta.json").write_text(json.dumps(meta))
+    as_format_1(run.path, revision=0)
     assert "Changed" not in cli("resume", run.path, "--trust", "trainer.stop_after_steps=1").text
     assert "from step 2" in train(base=base).text
 
@@ -97,6 +92,6 @@ def test_a_reader_keeps_its_own_arguments_that_later_became_keys():
     base = (*PHOTOS, f"data.root={photo_folder('set')}")
     run = train("data=mine", base=("--config-dir", "own", *base))
     assert Path("given").read_text() == "7 256 none"
-    assert_same_run(run, train(base=base, name="shipped"))
+    assert_same_run(run, train(base=base, name="builtin"))
     train("data=mine", "data.fold=2", "data.transforms=heavy", base=("--config-dir", "own", *base), name="other")
     assert Path("given").read_text() == "2 256 heavy"

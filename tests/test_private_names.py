@@ -11,6 +11,8 @@ from torch.utils import _python_dispatch, _pytree
 
 from support import ROOT
 
+pytestmark = pytest.mark.quick
+
 
 def foreach():
     """One kernel launch for all tensors, in the EMA and the gradient norm. torch has no public form."""

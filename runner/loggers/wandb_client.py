@@ -201,5 +201,5 @@ def upload_model(run: Any, file: Path, best: Best, seconds: float) -> None:
 def finish(run: Any, status: str, best: Best | None) -> None:
     """Raises TimeoutError if not all was handed over. That it returns does not mean that the server took it."""
     scores = {"step": best.step} | best.metrics if best else {}
-    run.summary.update({"status": status} | {f"best/{name}": value for name, value in scores.items()})
+    run.summary.update({"status": str(status)} | {f"best/{name}": value for name, value in scores.items()})
     run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED)))

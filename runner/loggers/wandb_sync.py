@@ -21,7 +21,7 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
     """Leaves one whole W&B run for this run, and says what that took. `changes` are options of the logger."""
     meta, settings, status = directory.meta(), directory.settings(), directory.summary().status
     options, name = (settings.get("logger") or {}).get("wandb", {}), directory.path.name
-    config = settings | {"choices": meta.choices}
+    config: dict[str, Any] = settings | {"choices": meta.choices}
     sweep = None
     if meta.sweep:
         sweep, config = meta.sweep.name, config | {"arm": meta.sweep.arm, "role": meta.sweep.role}

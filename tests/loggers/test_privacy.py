@@ -11,6 +11,7 @@ import yaml
 from runner.config.secrets import HIDDEN, redact
 from support import TINY, TINY_DETECTOR, Process, SavedRun, cli
 from support.data import PHOTOS, photo_folder, picture
+from support.formats import as_format_1
 
 RUN = Path("outputs/run")
 FILLER = "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xYzC5eF7gH"  # made up; the tokens are joined here so that no scanner finds them
@@ -87,9 +88,8 @@ def test_an_older_run_continues_and_syncs_without_its_pictures(server):
     command = (*TINY_DETECTOR, "logger=wandb", "name=run", f"notes={TOKEN}", "trainer.epochs=2")
     Process(*command, "logger.wandb.images=true", "logger.wandb.mode=offline", "trainer.stop_after_steps=5").finish()
     assert list(RUN.glob("wandb/offline-run-*/files/media/**/*.jpg")) and list(RUN.glob("pictures/*.jpg"))
+    as_format_1(RUN, revision=1)
     settings, meta = yaml.safe_load((RUN / "config.yaml").read_text()), SavedRun(RUN).meta
-    del settings["logger"]["wandb"]["images"]
-    meta["new_defaults"].remove("logger.wandb.images")
     settings["notes"] = meta["wandb"]["notes"] = TOKEN
     (RUN / "config.yaml").write_text(yaml.safe_dump(settings))
     (RUN / "meta.json").write_text(json.dumps(meta))

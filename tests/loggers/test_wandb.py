@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support import TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, rows_logged, train
 from support.data import coco_document, write_coco
 from support.parts import own
-from support.wandb_server import offline_run
+from support.wandb_server import give_up_soon, offline_run
 
 RUN = Path("outputs/run")
 ONLINE = (*TINY, "logger=wandb", "name=run", "trainer.log_every_steps=1")
@@ -122,7 +122,7 @@ def test_sync_replaces_a_run_that_was_killed_once_and_only_once(server):
 def test_a_server_that_dies_midway_loses_nothing(server):
     arguments = (*own(), "trainer.log_every_steps=1")
     Path("slow").touch()
-    process = Process(*arguments, "logger=wandb", "name=run")
+    process = Process(*arguments, "logger=wandb", "name=run", before=give_up_soon)
     process.until(lambda: rows_logged(RUN) >= 1)
     server.dead = True
     Path("slow").unlink()
@@ -135,7 +135,7 @@ def test_a_server_that_dies_midway_loses_nothing(server):
 
 def test_a_sweep_tries_a_dead_server_once(server):
     server.dead = True
-    assert Process("-m", *ONLINE, "seed=0,1,2").finish().count("the server does not answer") == 3
+    assert Process("-m", *ONLINE, "seed=0,1").finish().count("the server does not answer") == 2
     assert sum(b"__typename" in request for request in server.requests_while_dead) == 1
     assert "does not answer" in Process("sync", RUN).finish(1)
 

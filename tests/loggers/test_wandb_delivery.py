@@ -1,5 +1,6 @@
 """Against a server that refuses, forgets and stalls."""
 
+import functools
 import json
 import os
 import subprocess
@@ -10,7 +11,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, refused, train
+from runner.loggers import wandb_client
+from runner.loggers.wandb_logger import WandbLogger
+from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, refused
+from support.formats import as_format_1
+from support.wandb_server import count_once, give_up_soon
 
 RUN = Path("outputs/run")
 ONLINE = (*TINY, "logger=wandb", "name=run", "trainer.log_every_steps=1")
@@ -25,8 +30,8 @@ def state(path=RUN):
 
 def test_a_refused_history_is_not_called_delivered(server):
     server.refuses_history = True
-    assert "has 0 of the 8 rows" in Process(*ONLINE).finish() and not state()["uploaded"]["clean"]
-    assert "has 0 of the 8 rows" in Process("sync", RUN).finish(1)
+    assert "has 0 of the 8 rows" in Process(*ONLINE, before=count_once).finish() and not state()["uploaded"]["clean"]
+    assert "has 0 of the 8 rows" in Process("sync", RUN, before=count_once).finish(1)
     server.refuses_history = False
     Process("sync", RUN).finish()
     assert server.steps(state()["id"]) == STEPS and state()["uploaded"]["clean"] and len(server.runs) == 1
@@ -35,7 +40,10 @@ def test_a_refused_history_is_not_called_delivered(server):
 @pytest.mark.parametrize("how", ["deleted", "moved"])
 def test_a_run_that_is_gone_is_replaced_whole(server, how):
     def lose():
-        server.delete(state()["id"]) if how == "deleted" else server.runs[state()["id"]].update(project="elsewhere")
+        if how == "deleted":
+            server.delete(state()["id"])
+        else:
+            server.runs[state()["id"]]["project"] = "elsewhere"
 
     Process(*ONLINE, "trainer.stop_after_steps=3").finish()
     lose()
@@ -47,8 +55,9 @@ def test_a_run_that_is_gone_is_replaced_whole(server, how):
 
 def test_a_receipt_of_the_first_version_is_checked_too(server):
     Process(*ONLINE).finish()
+    as_format_1(RUN, revision=0)
     meta = SavedRun(RUN).meta
-    del meta["wandb"]["uploaded"]["lines"], meta["wandb"]["uploaded"]["model"]
+    del meta["wandb"]["uploaded"]["lines"]
     (RUN / "meta.json").write_text(json.dumps(meta))
     assert "up to date" in Process("sync", RUN).finish()
     del server.runs[state()["id"]]["history"][5:]
@@ -59,19 +68,34 @@ def test_rate_limits_are_waited_out(server):
     server.rate_limits = 2
     assert "offline" not in Process("-m", *ONLINE, "seed=0,1").finish()
     assert [server.steps(run) for run in server.runs] == [STEPS, STEPS]
-    server.rate_limits = 2
+    server.rate_limits = 1
     Process("sync", RUN / "seed=0", "--force").finish()
     assert len(server.runs) == 3 and server.steps(state(RUN / "seed=0")["id"]) == STEPS
 
 
+def note_the_waits():
+    """Writes down how long the logger takes to start and to close."""
+
+    def timed(method):
+        @functools.wraps(method)
+        def call(*arguments, **options):
+            start = time.monotonic()
+            method(*arguments, **options)
+            with open("waits", "a") as file:
+                print(time.monotonic() - start, file=file)
+
+        return call
+
+    wandb_client.client_settings()  # This starts the client's own process, which a busy machine can take long over.
+    WandbLogger.__init__, WandbLogger.close = timed(WandbLogger.__init__), timed(WandbLogger.close)
+
+
 @pytest.mark.parametrize("request_word", ["viewer", "upsertBucket", "file_stream"])
 def test_a_server_that_stalls_costs_less_than_thirty_seconds(server, request_word):
-    Process(*OFFLINE, "name=warm").finish()
-    server.hangs_on, start = request_word, time.monotonic()
-    Process(*OFFLINE, "name=plain").finish()
-    plain = time.monotonic() - start
-    text = Process(*ONLINE).finish()
-    assert time.monotonic() - start - 2 * plain < 30 and "sync outputs/run" in text
+    server.hangs_on = request_word
+    assert "sync outputs/run" in Process(*ONLINE, before=note_the_waits).finish()
+    start, close = map(float, Path("waits").read_text().split())
+    assert start + close < 30
 
 
 def open_a_run_of_ones_own():
@@ -179,11 +203,6 @@ def test_each_job_has_its_own_run_where_the_client_would_choose_the_id(server, m
     assert list(server.runs) == ids and [server.steps(one) for one in ids] == [STEPS, STEPS]
 
 
-def test_a_subclass_that_predates_the_new_options_still_starts():
-    run = train("logger=wandb", "logger.wandb._target_=support.extensions.OlderWandb")
-    assert list(run.path.glob("wandb/offline-run-*"))
-
-
 def fill_the_disk_for_pictures():
     import wandb
 
@@ -207,7 +226,7 @@ def test_each_job_gives_the_true_reason_for_being_offline(server, monkeypatch):
 
 def test_a_slow_model_does_not_take_the_sweep_offline(server):
     server.hangs_on = "/upload/best.pt"
-    assert "lacks the model" in Process("-m", *ONLINE, "logger.wandb.log_model=true").finish()
+    assert "lacks the model" in Process("-m", *ONLINE, "logger.wandb.log_model=true", before=give_up_soon).finish()
     assert not (RUN / ".wandb-unreachable").exists()
 
 

@@ -21,10 +21,6 @@ class Boxes(components.Detection):
         super().__init__(iou_type or "bbox", evaluator, pictures)
 
 
-class MyBoard(components.TensorBoardLogger):
-    pass
-
-
 class Smoothed(components.Classification):
     """With a default and a prediction of its own."""
 
@@ -54,11 +50,6 @@ def read_document(root):
 
 def read_this(content):
     return content
-
-
-class OlderWandb(components.WandbLogger):
-    def __init__(self, run_dir, run_name, config, project, entity, group, tags, mode):
-        super().__init__(run_dir, run_name, config, project, entity, group, tags, mode)
 
 
 class Weighted(components.Classification):

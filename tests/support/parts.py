@@ -84,7 +84,7 @@ class Net(nn.Module):
         if Path(f"fail-rank-{os.environ.get('RANK')}").exists():
             raise RuntimeError("broken on purpose")
         if Path(f"stall-rank-{os.environ.get('RANK')}").exists() and not self.training:
-            time.sleep(12)
+            time.sleep(7)
         if Path("interrupt-evaluation").exists() and not self.training:
             Path("interrupt-evaluation").unlink()
             signal.raise_signal(signal.SIGTERM)

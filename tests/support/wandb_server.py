@@ -11,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from runner.loggers import wandb_upload
+
 _RECEIVING = threading.Lock()
 
 
@@ -221,3 +223,19 @@ def offline_run(run_dir):
     summary = {key: value for record in of("summary") for key, value in record.get("update", {}).items()}
     history = [record["item"] for record in of("history")]
     return run | {"config": run["config"]["update"], "history": history, "summary": summary, "exit": of("exit")[0]}
+
+
+def give_up_soon():
+    """For `Process(before=...)`: leaves a run four seconds for its end, where a test waits for it to give up."""
+    finish = wandb_upload.Upload.finish
+
+    def hurried(upload, *arguments):
+        upload._patience.left = 4
+        return finish(upload, *arguments)
+
+    wandb_upload.Upload.finish = hurried
+
+
+def count_once():
+    """For `Process(before=...)`: does not wait for the server to count rows that it has refused."""
+    wandb_upload._PAUSES_TO_COUNT = (0,)

@@ -15,7 +15,7 @@ from runner import setup
 from runner.config.compose import Composer
 from runner.config.overrides import prepare
 from runner.jobs.single import make_job
-from runner.tasks.classification import Classification
+from runner.tasks.classification.task import Classification
 from runner.training.hardware import Placement
 from runner.training.precision import Precision
 from runner.training.unused import has_unused_parameters
@@ -82,7 +82,7 @@ def test_three_ranks_resume_exactly():
     assert_same_run(train(base=overrides), train(base=overrides, name="whole"))
 
 
-def test_a_failure_on_one_rank_ends_all_and_is_the_one_shown():
+def test_a_failure_on_one_rank_ends_all_and_is_the_one_shown(cold_starts):
     Path("fail-rank-1").touch()
     run = train("trainer.processes=2", base=own(), code=1)
     assert "Rank 1 failed" in run.text and "broken on purpose" in run.summary["error"]
@@ -109,7 +109,7 @@ def free_port():
 def as_rank(rank, late):
     """The late rank's signal arrives once the run has saved, and the other's in its first evaluation."""
     os.environ["RANK"] = str(rank)
-    name = "runner.jobs.ranks.leave_world" if late else "runner.jobs.scoring.Scorer.validate"
+    name = "runner.launch.ranks.leave_world" if late else "runner.jobs.scoring.Scorer.validate"
     real = pkgutil.resolve_name(name)
     pytest.MonkeyPatch().setattr(name, lambda *given: signal.raise_signal(signal.SIGUSR1) or real(*given))
 
@@ -200,5 +200,5 @@ def test_a_parameter_outside_the_loss_is_found_and_the_model_is_left_alone():
 
 def test_the_wait_for_other_ranks_is_a_setting():
     Path("stall-rank-0").touch()
-    run = train("trainer.processes=2", "trainer.timeout_minutes=0.15", base=own(), code=1)
+    run = train("trainer.processes=2", "trainer.timeout_minutes=0.08", base=own(), code=1)
     assert "trainer.timeout_minutes" in run.text and "Traceback" not in run.text

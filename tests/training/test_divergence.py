@@ -3,6 +3,8 @@ import pytest
 from support import train
 from support.parts import odd, own
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("amp", ["fp32", "bf16", "fp16"])
 def test_a_huge_lr_diverges_and_leaves_no_best(amp):

@@ -9,6 +9,8 @@ from runner.training.param_groups import group_parameters
 from runner.training.schedules import make_schedule
 from support import train
 
+pytestmark = pytest.mark.quick
+
 UNSET = {
     "norm_weight_decay": None,
     "bias_weight_decay": None,

@@ -10,6 +10,8 @@ from torch.nn import functional as F
 from support import assert_same_weights, train
 from support.parts import ORDERS, WEIGHT_SEED, Net, Points, own
 
+pytestmark = pytest.mark.quick
+
 PLAIN = {
     "sgd": lambda p: torch.optim.SGD(p, 0.05, momentum=0.9, nesterov=True, weight_decay=5e-4),
     "adam": lambda p: torch.optim.Adam(p, 0.002),

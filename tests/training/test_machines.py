@@ -3,8 +3,6 @@
 import gc
 import itertools
 import re
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -20,7 +18,7 @@ from runner.errors import UserError
 from runner.models.detr import Detector
 from runner.training import hardware, world
 from runner.training.precision import Precision
-from support import ROOT, TINY_DETECTOR, cli
+from support import ROOT, TINY_DETECTOR, cli, python
 from support.repositories import repository
 
 WHEEL = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
@@ -165,5 +163,4 @@ assert state() == before
 
 
 def test_importing_the_runner_changes_nothing():
-    result = subprocess.run([sys.executable, "-c", IMPORT_TWICE], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    python("-c", IMPORT_TWICE)

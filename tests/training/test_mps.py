@@ -5,6 +5,8 @@ import torchvision
 from runner.training import mps
 from support import TINY, refused, train
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("versions", "faulty"),

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from support import TINY, Process, SavedRun, assert_same_run, assert_same_weights, cli, train
+from support import TINY, SavedRun, assert_same_run, assert_same_weights, cli, train
 from support.data import write_files
 from support.parts import ORDERS, WEIGHT_SEED, Points, odd, odd_net
 
@@ -72,9 +72,8 @@ def test_schedule_free_keeps_its_counts_when_the_lr_changes():
 
 
 def test_two_ranks_equal_two_micro_batches(tmp_path):
-    """One sweep, because starting ranks is slow."""
     base = (*TINY[:2], "model=mlp", "model.widths=[8]", "trainer.max_steps=3", "trainer.threads=1")
-    Process("-m", *base, "optimizer=muon,schedule_free", "trainer.processes=2", "name=ranks").finish()
+    cli("-m", *base, "optimizer=muon,schedule_free", "trainer.processes=2", "name=ranks")
     for name in ("muon", "schedule_free"):
         alone = train(f"optimizer={name}", "trainer.accumulate=2", base=base, name=name)
         assert_same_weights(SavedRun(tmp_path / f"outputs/ranks/optimizer={name}").weights, alone.weights, atol=1e-6)
