@@ -44,14 +44,15 @@ __import__("quick_starts").install()
 pytest.register_assert_rewrite("support")
 
 if "PYTEST_XDIST_WORKER" not in os.environ:
-    os.environ["RUNNER_TEST_SESSION"] = _HOME.name  # where `support.once` keeps what all the workers share
+    os.environ["RUNNER_TEST_SESSION"] = _HOME.name  # `support.once` keeps there what all the workers share.
+    os.environ["MPLCONFIGDIR"] = _HOME.name  # Otherwise matplotlib would list the fonts anew in each test's cache.
     # Under PYTHONDONTWRITEBYTECODE each process that the tests start would compile these anew.
     for folder in (TESTS.parent / "runner", TESTS / "support"):
         compileall.compile_dir(folder, quiet=2)
 
 
 def pytest_collection_finish():
-    gc.freeze()  # the libraries' million objects live on, and searching them for cycles takes long
+    gc.freeze()  # The libraries' million objects live on, and searching them for cycles takes long.
 
 
 @pytest.fixture(autouse=True)

@@ -22,6 +22,7 @@ GROUPS = {folder.name: folder for folder in [*(ROOT / "conf").glob("*/"), ROOT /
 EXAMPLES = {"model.x", "+model.width=16", "--key=value", "base_lr", "clip_001", "eye_L", "left_eye", "seg_test"}
 EXAMPLES |= {"legL1", "image_path", "is_valid", "IsGroupOf"}
 FOREIGN = {"--nnodes", "--max-restarts", "--shm-size", "train.py", "WANDB_DIR", "WANDB_RESUME", "max_num_timeout"}
+NEEDS = {"monitor.metric=val_ema/top1": ["trainer.ema_decay=0.9"], ("task=detection",): ["data=shapes"]}
 SPANS = [span for span in spans() if span not in EXAMPLES | FOREIGN]
 
 
@@ -106,8 +107,7 @@ def test_the_values_of_keys_are_accepted():
         elif "," not in value:
             home = homes_of_keys()[key]
             given = [*home, *([f"data.root={root}"] if home and home[0].startswith("data=") else []), setting]
-            if "val_ema" in value:
-                given.append("trainer.ema_decay=0.9")
+            given = [*given, *NEEDS.get(setting, NEEDS.get(home, ()))]
             make_job(*compose_command(Composer(), given, multirun=False), given)
 
 

@@ -3,8 +3,6 @@
 import gzip
 import json
 import re
-import subprocess
-import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +10,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from runner.loggers import wandb_upload
+from support import python
 
 _RECEIVING = threading.Lock()
 
@@ -213,8 +212,7 @@ class _Handler(BaseHTTPRequestHandler):
 def offline_run(run_dir):
     """The run that the W&B client wrote offline, read back by the client's own reader."""
     (folder,) = Path(run_dir).glob("wandb/offline-run-*")
-    command = [sys.executable, "-m", "wandb", "leet", "inspect", "--json", folder]
-    records = list(map(json.loads, subprocess.run(command, capture_output=True, check=True).stdout.splitlines()))
+    records = list(map(json.loads, python("-m", "wandb", "leet", "inspect", "--json", folder).out.splitlines()))
 
     def of(kind):
         return [record[kind] for record in records if record["type"] == kind]

@@ -3,6 +3,8 @@
 import gc
 
 import hydra.core.plugins
+import matplotlib.backends.backend_svg
+import matplotlib.figure  # noqa: F401
 import timm  # noqa: F401
 import wandb  # noqa: F401
 
