@@ -1,6 +1,7 @@
-"""Reads the built-in YAML files, which are the one list of keys and their defaults."""
+"""Reads the built-in YAML files, which give each key its default."""
 
 import copy
+from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 import yaml
 
 from runner.config import catalog
-from runner.config.catalog import Entry
-from runner.config.tree import Settings, flatten, merged, under
+from runner.config.entries import Entry
+from runner.config.keys import Trait
+from runner.config.tree import Settings, merged
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds the folders inside the package; a checkout holds them beside it.
@@ -18,7 +20,7 @@ SWEEPS = CONF.parent / "sweeps"
 
 COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
 GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
-OPEN_MAPPINGS = ("param_groups.lr_factors", "model.options", "task.class_weights")  # These take any key.
+OPEN_MAPPINGS = catalog.keys_with(Trait.ANY_KEYS)
 
 
 def load_yaml(text: str) -> Any:
@@ -50,25 +52,13 @@ def options(group: str) -> dict[str, Settings]:
 
 
 def defaults_of(entry: Entry) -> Settings:
-    found = option(entry.group, entry.file)
+    found = option(entry.group, entry.file) if entry.file else {}
     return copy.deepcopy(found[entry.file] if entry.group == "logger" else found)
 
 
-def keys_of(group: str, defaults: Settings) -> set[str]:
-    """Returns the keys that a section with these defaults may have."""
-    entry = catalog.entry_of(group, defaults)
-    return {*defaults, *(entry.keys if entry else ())}
-
-
-@cache
-def known_keys() -> frozenset[str]:
-    """Returns every dotted key that a built-in file or component has."""
-    keys = {*flatten(root()), *catalog.KEYS}
-    for group in GROUPS:
-        for found in options(group).values():
-            keys |= set(flatten(found, f"{group}."))
-    closed = (key for key in keys if not key.endswith("_target_") and not under(key, *OPEN_MAPPINGS))
-    return frozenset([*closed, *OPEN_MAPPINGS])
+def known_keys() -> Collection[str]:
+    """Returns every dotted key that the runner or a built-in component has."""
+    return catalog.KEYS.keys()
 
 
 @cache

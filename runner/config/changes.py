@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
-from runner.config.catalog import KEYS, keys_in, keys_with
-from runner.config.catalog.tasks import as_multilabel
-from runner.config.keys import UNSET, Role
+from runner.config.catalog import KEYS, keys_with
+from runner.config.keys import Open, Role
+from runner.config.schema import Config
 from runner.config.secrets import HIDDEN, redact
 from runner.config.tree import Settings, flatten, get, under
 
@@ -17,9 +17,7 @@ DATA_PATHS = keys_with(Role.PLACE)
 HARMLESS = (*keys_with(Role.ONE_TIME, Role.HARMLESS), "logger")
 HARDWARE = keys_with(Role.HARDWARE)
 # A run saves what it resolved these to. Asking for the open value again is no change.
-RESOLVED = {name: key.open_value for name, key in KEYS.items() if key.open_value is not UNSET}
-# Released sweeps hold a hash of these, in this order.
-_FIRST_PATHS = ("data.root", "data.images", "data.train_annotations", "data.val_annotations", "data.test_annotations")
+RESOLVED = {name: mark.value for name, marks in KEYS.items() for mark in marks if isinstance(mark, Open)}
 
 
 @dataclass(frozen=True)
@@ -33,25 +31,25 @@ class Change:
 
 
 def fixed_keys(settings: Settings) -> list[str]:
-    """A checkpoint's position and state only mean something while these stay as they were."""
-    own = [name for name, key in keys_in(settings).items() if key.role is Role.FIXED]
-    return [*own, "model", "sampler", "optimizer._target_", "optimizer.amsgrad", "data.channels", "task._target_"]
+    """Returns the keys without which a checkpoint's position and state would lose their meaning."""
+    own = Config.of(settings).keys_with(Role.FIXED)
+    return [*own, "model", "sampler", "optimizer._target_", "optimizer.amsgrad", "task._target_"]
 
 
 def significant(settings: Settings) -> Settings:
-    """The flat settings that define the experiment."""
+    """Returns the flat settings that define the experiment."""
     return {k: v for k, v in flatten(settings).items() if not under(k, *HARMLESS, *HARDWARE)}
 
 
 def identity(settings: Settings, without: Collection[str] = ()) -> str:
-    """Equal for two jobs exactly when they are the same experiment, wherever their data lies."""
+    """Returns a digest that two jobs share exactly when they are the same experiment, wherever their data lies."""
     flat = significant(redact(settings))
     return _hashed({key: value for key, value in flat.items() if key not in DATA_PATHS and key not in without})
 
 
 def data_place(settings: Settings) -> str:
-    later = [value for key in DATA_PATHS if key not in _FIRST_PATHS and (value := get(settings, key))]
-    return _hashed([*(get(settings, key) for key in _FIRST_PATHS), *later])
+    """Returns a digest of the paths from which the data is read."""
+    return _hashed({key: path for key in DATA_PATHS if (path := get(settings, key))})
 
 
 def _hashed(value: Any) -> str:
@@ -63,21 +61,22 @@ def is_open(value: Any, open_value: Any) -> bool:
 
 
 def chosen_before(requested: Settings, saved: Settings) -> Settings:
-    """What a saved run chose for the keys that the request leaves open."""
+    """Returns what a saved run chose for the keys that the request leaves open."""
     chosen = {
         key: get(saved, key)
         for key, open_value in RESOLVED.items()
         if is_open(get(requested, key, ""), open_value) and get(saved, key)
     }
-    chosen |= as_multilabel(requested, chosen.get("data.labels"))
+    config = Config.of(requested).with_values(chosen)
+    chosen |= config.task.implied(config)
     if (
         get(requested, "init_from")
         and get(saved, "model.pretrained") is not None
         and "pretrained" in requested["model"]
     ):
-        chosen["model.pretrained"] = saved["model"]["pretrained"]  # it may have come from that run
+        chosen["model.pretrained"] = saved["model"]["pretrained"]  # It may have come from that run.
     if get(requested, "monitor.metric") not in (None, get(saved, "monitor.metric")):
-        chosen.pop("monitor.mode", None)  # it belonged to the other metric
+        chosen.pop("monitor.mode", None)  # It belonged to the other metric.
     return chosen
 
 

@@ -10,11 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
-from runner.config import rules
 from runner.config.builtin import OPEN_MAPPINGS, known_keys
 from runner.config.catalog import keys_with
 from runner.config.keys import Spelling
 from runner.config.tree import flatten, under
+from runner.config.values import absolute
 from runner.errors import UserError
 
 INPUT_PATHS = keys_with(Spelling.INPUT_PATH)
@@ -92,7 +92,7 @@ def _prepare(override: str, sweeping: bool) -> str:
 def _anchored(key: str, text: str) -> str:
     """An input's absolute path, so that a sweep's saved command means the same from any folder."""
     is_path = key in INPUT_PATHS or (key == "model.pretrained" and os.path.isfile(os.path.expanduser(text)))
-    return rules.path(text) if is_path and text.strip() and "${" not in text else text
+    return absolute(text) if is_path and text.strip() and "${" not in text else text
 
 
 def _parses(override: str) -> bool:

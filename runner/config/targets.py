@@ -10,19 +10,19 @@ from hydra.errors import InstantiationException
 from hydra.utils import get_object, instantiate
 
 from runner.config import catalog
-from runner.config.keys import UNSET
+from runner.config.entries import Entry
 from runner.config.tree import Settings
 from runner.errors import UserError, nearest
 
 
 def allow_imports_from(folder: str) -> None:
-    """Only for the user's own targets: a shipped run, opened inside a stranger's folder, must import nothing there."""
+    """Call this only for the user's own targets. A run without any must import nothing from a stranger's folder."""
     if folder not in sys.path:
         sys.path.insert(0, folder)
 
 
 def allow_saved_imports(folder: object) -> None:
-    """For a trusted run or sweep: its own modules were in the folder where it started."""
+    """Lets a trusted run or sweep import its own modules from the folder where it started."""
     if isinstance(folder, str) and os.path.isdir(folder) and folder not in sys.path:
         sys.path.append(folder)
 
@@ -47,8 +47,8 @@ def accepts(node: Settings, key: str, argument: str) -> bool:
     return argument in _parameters(locate(node, key))
 
 
-def builtin_parent(node: Settings, key: str) -> catalog.Entry | None:
-    """The entry of the node's own class, or of the shipped class that it inherits from."""
+def builtin_parent(node: Settings, key: str) -> Entry | None:
+    """Returns the entry of the node's own class, or of the built-in class that it inherits from."""
     if entry := catalog.entry_of(key.partition(".")[0], node):
         return entry
     homes = {entry.home: entry for entry in catalog.ENTRIES.values()}
@@ -65,14 +65,13 @@ def required_arguments(node: Settings, key: str) -> list[str]:
     ]
 
 
-def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
-    """Calls the node's target with its keys, and with each offered argument that its signature names.
+def build(node: Settings, key: str, *positional: Any, **optional: Any) -> Any:
+    """Calls the node's target with its keys, and with each optional argument that its signature names.
 
-    An offered callable wrapped in `Lazy` is evaluated only if it is taken.
+    An argument that is wrapped in `Lazy` is computed only if it is taken.
     """
     parameters = _parameters(locate(node, key))
-    node = _without_dormant(node, key)
-    taken = {name: value for name, value in offered.items() if name in parameters and name not in node}
+    taken = {name: value for name, value in optional.items() if name in parameters and name not in node}
     _check(node, key, {*taken, *list(parameters)[: len(positional)]})
     try:
         # A partial keeps the run's objects away from OmegaConf, which would wrap or reject them.
@@ -80,29 +79,6 @@ def build(node: Settings, key: str, *positional: Any, **offered: Any) -> Any:
     except InstantiationException as error:
         raise (error.__cause__ or UserError(f"{key}: {error}")) from None
     return partial(*positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
-
-
-def takes_over(node: Settings, group: str, name: str) -> bool:
-    """Whether the user's component has an argument of its own by a name that a later version gave to a key."""
-    key = catalog.KEYS.get(f"{group}.{name}")
-    if (
-        key is None
-        or key.released in (UNSET, node.get(name, key.released))
-        or catalog.entry_of(group, node)
-        or name == "split_by"
-    ):
-        return False  # split_by has an open value, which a reader that names it shares with the runner
-    parameters = _parameters(locate(node, group)).values()
-    return any(name == one.name or one.kind is one.VAR_KEYWORD for one in parameters)
-
-
-def _without_dormant(node: Settings, key: str) -> Settings:
-    """A later version's key, at the value that does nothing, came from the defaults and not from the user."""
-    if catalog.entry_of(key.partition(".")[0], node) or not (key == "data" or builtin_parent(node, key)):
-        return node
-    later = {name: found.released for name in node if (found := catalog.KEYS.get(f"{key}.{name}"))}
-    required = required_arguments(node, key)
-    return {name: value for name, value in node.items() if later.get(name, UNSET) != value or name in required}
 
 
 class Lazy:
@@ -133,7 +109,7 @@ def _parameters(target: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     try:
         return dict(inspect.signature(target).parameters)
     except ValueError:
-        return {}  # built-in types have no signature
+        return {}  # Python's own types have no signature.
 
 
 def _literal(value: Any) -> Any:

@@ -1,126 +1,152 @@
-"""Refuses bad keys, values and combinations, and warns of settings that do nothing."""
+"""Turns composed settings into a `Config`: it fills their gaps, refuses mistakes, and warns of keys that do nothing."""
 
 import copy
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+from collections import ChainMap
+from collections.abc import Collection, Mapping
 
 from runner import extras
 from runner.config import builtin, catalog, targets
-from runner.config.catalog import Entry
-from runner.config.catalog.entry import rank_count
-from runner.config.ineffective_keys import ineffective_keys
-from runner.config.keys import UNSET, Key
-from runner.config.schema import SHARED_KEYS, Config
-from runner.config.sections import fill_sections
-from runner.config.tree import Settings, get, put
+from runner.config.catalog.schedulers import SCHEDULERS
+from runner.config.entries import Entry
+from runner.config.keys import Section
+from runner.config.root_keys import RootKeys
+from runner.config.schema import Config
+from runner.config.sections import GLOBAL_GROUPS, checked, no_package_line, plain_values, unknown_key
+from runner.config.tree import Settings, merged
 from runner.errors import UserError
 
 
-def validate(raw: Settings, typed: Collection[str] = (), settle_subclass: bool = True) -> tuple[Config, list[str]]:
-    """The settings in their plain form, and warnings. `typed` are the keys that the user set.
-
-    Without `settle_subclass` a subclass of a shipped task keeps its settings as they are, as in a saved run.
-    """
-    settings = copy.deepcopy(raw)
-    warnings = fill_sections(settings)
-    entries = catalog.entries_in(settings) + _stand_ins(settings, settle_subclass)
-    _check_values(settings, SHARED_KEYS | {n: key for entry in entries for n, key in catalog.keys_of(entry).items()})
-    check_combinations(settings)
-    if any("folds" in entry.keys and "fold" in entry.keys for entry in entries):
-        _check_folds(settings["data"])
-    if catalog.entry_of("task", settings["task"]):  # a subclass may take more, and is asked once it is built
-        _check_fit({entry.group: entry for entry in entries})
-    for entry in entries:
-        if entry.extra:
-            extras.ensure(*entry.extra, f"{entry.group}={entry.file}")
-        entry.settle(settings)
-    if settings["trainer"]["clip"]["mode"] == "auto":  # no task has asked for clipping
-        settings["trainer"]["clip"]["mode"] = "none"
+def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[str]]:
+    """Returns the config, with each value in its plain form, and warnings. `typed` are the keys that the user set."""
+    settings = _with_root_checked(copy.deepcopy(raw))
+    warnings = _check_scheduler(settings) + _check_loggers(settings)
+    for entry in vars(catalog.Entries.of(settings)).values():
+        if entry.is_builtin:
+            warnings += _check_builtin(settings, entry)
+        else:
+            _check_own(settings, entry)
     config = Config.of(settings)
-    ineffective = ineffective_keys(config, entries)
+    if config.entries.task.is_builtin:  # A subclass may take more, and is asked once it is built.
+        _require_fit(config)
+    config = with_implied(config)
+    sections = _sections(config)
+    for section in sections:
+        section.check(config)
+    cases = [case for section in sections for case in section.ineffective(config)]
+    ineffective = {key: why for applies, keys, why in cases if applies for key in keys.split()}
     return config, warnings + [f"{key} has no effect {why}." for key, why in ineffective.items() if key in typed]
 
 
-def _stand_ins(settings: Settings, settle_subclass: bool) -> list[Entry]:
-    """Entries for the user's own reader, and for a subclass of a shipped task, which behaves as its parent."""
-    found, data = [], settings["data"]
-    if not catalog.entry_of("data", data):
-        reader = catalog.reader_of(settings)
-        ours = {name: key for name, key in reader.keys.items() if not targets.takes_over(data, "data", name)}
-        found.append(replace(reader, keys=ours))
-    task = settings["task"]
-    if settle_subclass and not catalog.entry_of("task", task) and (parent := targets.builtin_parent(task, "task")):
-        required = targets.required_arguments(task, "task")
-        task |= {key: value for key, value in builtin.defaults_of(parent).items() if key in required} | task
-        found.append(
-            replace(
-                parent,
-                keys={name: key for name, key in parent.keys.items() if name in required and key.released is UNSET},
-            )
-        )
-    return found
+def with_implied(config: Config) -> Config:
+    """Returns the config with the values that follow from its other settings. The first section to give one wins."""
+    return config.with_values(ChainMap(*(section.implied(config) for section in _sections(config))))
 
 
-def _check_values(settings: Settings, keys: dict[str, Key]) -> None:
-    for name, key in keys.items():
-        value = get(settings, name, UNSET)
-        if value is not UNSET:
-            try:
-                put(settings, name, key.rule(value))
-            except ValueError as error:
-                raise UserError(f"{name}={_as_typed(value)} is not valid: it must be {error}.") from None
+def _sections(config: Config) -> list[Section]:
+    """Returns the sections that have rules of their own. A subclass of a built-in task behaves as its parent."""
+    parent = targets.builtin_parent(config.node("task"), "task")
+    task = parent.keys.view(config.node("task")) if parent else config.task
+    return [config.data, task, config.model, config.optimizer, config.sampler, config.scheduler, config.trainer]
 
 
-def _as_typed(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+def _with_root_checked(settings: Settings) -> Settings:
+    for group in GLOBAL_GROUPS:
+        if isinstance(settings.get(group), dict):
+            raise no_package_line(group)
+    for group in builtin.COMPONENT_GROUPS:
+        if not isinstance(settings.get(group), dict) or "_target_" not in settings[group]:
+            hint = " A data file of your own starts with `defaults: [custom, _self_]`." if group == "data" else ""
+            raise UserError(f"{group} needs a _target_, or one of: {', '.join(builtin.options(group))}.{hint}")
+    defaults = builtin.root() | {"trainer": copy.deepcopy(builtin.option("trainer", "default"))}
+    settings |= merged(defaults, settings)
+    root = {key: value for key, value in settings.items() if key == "trainer" or key not in builtin.GROUPS}
+    return plain_values(checked(RootKeys, root), settings)
 
 
-def check_combinations(settings: Settings) -> None:
-    config, ranks = Config.of(settings), rank_count(settings)
-    trainer = config.trainer
-    if config.data.batch_size % (ranks * trainer.accumulate):
+def _check_scheduler(settings: Settings) -> list[str]:
+    section = settings.get("scheduler")
+    name = str(section.get("name")) if isinstance(section, dict) else None
+    if name not in SCHEDULERS:
         raise UserError(
-            f"data.batch_size={config.data.batch_size} is the batch of a whole step, so it must be a multiple of "
-            f"{ranks} rank(s) times trainer.accumulate={trainer.accumulate}."
+            f"scheduler must build on one of: {', '.join(SCHEDULERS)}. Start your file with "
+            "`defaults: [cosine, _self_]`."
         )
-    if ranks > 1 and trainer.device not in ("auto", "cpu", "cuda"):
-        raise UserError(f"Several ranks cannot share trainer.device={trainer.device}. Use cuda or cpu.")
-    if trainer.sync_bn and ranks > 1 and trainer.device == "cpu":
-        raise UserError("trainer.sync_bn works on CUDA only. Set trainer.sync_bn=false.")
-    if trainer.cudnn_benchmark and trainer.deterministic:
-        raise UserError(
-            "trainer.cudnn_benchmark chooses kernels by the clock, which trainer.deterministic forbids. Set only one."
-        )
-    if str(config.monitor.metric).startswith("val_ema/") and not trainer.ema_decay:
-        raise UserError(f"monitor.metric={config.monitor.metric} needs trainer.ema_decay, such as 0.999.")
+    warnings = _drop_keys_of_other_options(settings, "scheduler", SCHEDULERS[name], SCHEDULERS)
+    values = merged(builtin.option("scheduler", name), settings["scheduler"])
+    settings["scheduler"] = plain_values(checked(SCHEDULERS[name], values, "scheduler."), values)
+    return warnings
 
 
-def _check_folds(data: Settings) -> None:
-    if data["fold"] is not None and data["folds"] is None:
-        raise UserError(f"data.fold={data['fold']} needs data.folds, the number of folds, such as 5.")
-    if data["folds"] and (data["fold"] or 0) >= data["folds"]:
-        raise UserError(
-            f"data.fold counts from 0, so with data.folds={data['folds']} it is at most {data['folds'] - 1}."
-        )
-    if data["folds"]:
-        data["fold"] = data["fold"] or 0
+def _check_loggers(settings: Settings) -> list[str]:
+    loggers = settings["logger"] = settings.get("logger") or {}
+    warnings = []
+    for name, node in list(loggers.items()):
+        if not isinstance(node, dict) or ("_target_" not in node and name not in builtin.options("logger")):
+            raise unknown_key(f"logger.{name}")
+        if "_target_" not in node:
+            warnings.append(f"logger.{name}.* has no effect without logger={name}.")
+            del loggers[name]
+        elif (entry := catalog.entry_of("logger", node)) and entry.file == name:
+            node = merged(builtin.defaults_of(entry), node)
+            loggers[name] = _with_checked(entry, node, node.keys())
+    return warnings
 
 
-def _check_fit(entries: dict[str, Entry]) -> None:
+def _check_builtin(settings: Settings, entry: Entry) -> list[str]:
+    group = entry.group
+    options = {name: catalog.ENTRIES[node["_target_"]].keys for name, node in builtin.options(group).items()}
+    warnings = _drop_keys_of_other_options(settings, group, entry.keys, options)
+    # A user's file for a torch optimizer gets torch's defaults, not ours.
+    section = merged({} if group == "optimizer" else builtin.defaults_of(entry), settings[group])
+    settings[group] = _with_checked(entry, section, section.keys())
+    return warnings
+
+
+def _check_own(settings: Settings, entry: Entry) -> None:
+    """Fills in and checks the runner's keys. The others are held against the signature when the component is built."""
+    group, section = entry.group, settings[entry.group]
+    ours: Collection[str] = entry.keys.model_fields
+    if group == "task" and (parent := targets.builtin_parent(section, group)):
+        entry, ours = parent, parent.keys.model_fields.keys() & targets.required_arguments(section, group)
+    defaults = {name: value for name, value in builtin.defaults_of(entry).items() if name in ours}
+    settings[group] = _with_checked(entry, merged(defaults, section), ours)
+
+
+def _with_checked(entry: Entry, section: Settings, names: Collection[str]) -> Settings:
+    """Returns the section with the named keys in their plain form."""
+    given = {name: value for name, value in section.items() if name in names}
+    values = {name: value for name, value in (builtin.defaults_of(entry) | given).items() if name != "_target_"}
+    section = section | plain_values(checked(entry.keys, values, f"{entry.place}."), given)
+    if entry.extra:
+        extras.ensure(*entry.extra, f"{entry.group}={entry.file}")
+    return section
+
+
+def _drop_keys_of_other_options(
+    settings: Settings, group: str, struct: type[Section], options: Mapping[str, type[Section]]
+) -> list[str]:
+    """Drops the keys that only other options of the group have, and returns a warning for each."""
+    warnings = []
+    for key in [key for key in settings[group] if key not in struct.model_fields]:
+        if owners := [name for name, other in options.items() if key in other.model_fields]:
+            warnings.append(f"{group}.{key} has no effect here: it belongs to {group}={' or '.join(owners)}.")
+            del settings[group][key]
+    return warnings
+
+
+def _require_fit(config: Config) -> None:
     """The data, the task and the model must agree on the kind of label."""
-    task = entries["task"]
-    if entries["data"].labels != task.labels:
-        fitting = " or ".join(f"data={name}" for name in _options_for("data", task.labels))
+    task = config.entries.task
+    if not isinstance(config.data, task.readers):
+        fitting = " or ".join(f"data={name}" for name in _options_with("data", task.readers))
         raise UserError(f"task={task.file} does not fit this data. It goes with {fitting}.")
-    if "model" in entries and entries["model"].labels != task.labels:
+    if config.entries.model.is_builtin and not isinstance(config.model, task.models):
         raise UserError(
             f"The model does not fit this data, which is for {task.file}. "
-            f"Choose model= from: {', '.join(_options_for('model', task.labels))}."
+            f"Choose model= from: {', '.join(_options_with('model', task.models))}."
         )
 
 
-def _options_for(group: str, labels: str | None) -> list[str]:
-    return [
-        name for name, found in builtin.options(group).items() if catalog.ENTRIES[found["_target_"]].labels == labels
-    ]
+def _options_with(group: str, keys: type[Section]) -> list[str]:
+    options = builtin.options(group).items()
+    return [name for name, node in options if issubclass(catalog.ENTRIES[node["_target_"]].keys, keys)]

@@ -1,50 +1,99 @@
-"""Every shipped component. A new one is its module, its YAML and an entry in its group's file here."""
+"""Every built-in component, and the lists of keys that are derived from their structs.
 
-from runner.config.catalog import data, loggers, models, optimizers, samplers, tasks
-from runner.config.catalog.entry import Entry
-from runner.config.keys import Key, Role, Spelling
-from runner.config.schema import SHARED_KEYS
-from runner.config.tree import Settings, get
+Each package of `runner.tasks` gives its task, readers and model families as the `ENTRIES` of its own catalog.py.
+"""
 
-ENTRIES = {
-    entry.target: entry for group in (data, models, tasks, optimizers, samplers, loggers) for entry in group.ENTRIES
-}
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any, TypeVar
+
+from runner.config.catalog import loggers, optimizers, samplers
+from runner.config.catalog.schedulers import SCHEDULERS
+from runner.config.entries import Entry, ModelFamily, OptimizerEntry, Reader, SamplerEntry, TaskEntry
+from runner.config.keys import Role, Spelling, Trait
+from runner.config.root_keys import RootKeys
+from runner.config.tree import Settings
+
+E = TypeVar("E", bound=Entry)
+
+_TASKS = sorted(file.parent.name for file in Path(__file__).parents[2].glob("tasks/*/catalog.py"))
+_CATALOGS = [*(import_module(f"runner.tasks.{name}.catalog") for name in _TASKS), optimizers, samplers, loggers]
+_ALL: list[Entry] = [ModelFamily(), TaskEntry(), *(entry for catalog in _CATALOGS for entry in catalog.ENTRIES)]
+
+ENTRIES = {entry.target: entry for entry in _ALL if entry.is_builtin}
 
 
-def place_of(entry: Entry) -> str:
-    """The dotted key of the entry's node."""
-    return f"logger.{entry.file}" if entry.group == "logger" else entry.group
+def _all_keys() -> dict[str, list[Any]]:
+    found = RootKeys.marks()
+    for place, keys in [*((entry.place, entry.keys) for entry in _ALL), *(("scheduler", k) for k in SCHEDULERS.values())]:
+        for name, marks in keys.marks(f"{place}.").items():
+            found[name] = [*found.get(name, ()), *marks]
+    return found
 
 
-def keys_of(entry: Entry) -> dict[str, Key]:
-    return {f"{place_of(entry)}.{name}": key for name, key in entry.keys.items()}
+KEYS = _all_keys()  # This gives each dotted key the marks that it has in any component.
 
 
-# A name has one meaning, whichever component has it.
-KEYS = {name: key for entry in ENTRIES.values() for name, key in keys_of(entry).items()} | SHARED_KEYS
+def keys_with(*wanted: Role | Spelling | Trait) -> tuple[str, ...]:
+    return tuple(name for name, marks in KEYS.items() if any(mark in wanted for mark in marks))
+
+
+def entries(kind: type[E]) -> list[E]:
+    """Returns the built-in components of one group."""
+    return [entry for entry in ENTRIES.values() if isinstance(entry, kind)]
 
 
 def entry_of(group: str, node: Settings) -> Entry | None:
-    """None for a component of the user's own."""
+    """Returns the entry of a built-in component, and None for one of the user's own."""
     entry = ENTRIES.get(str(node.get("_target_")))
     return entry if entry and entry.group == group else None
 
 
-def reader_of(settings: Settings) -> Entry:
-    """The data's entry, or what stands for it if the reader is the user's own."""
-    task = entry_of("task", settings["task"])
-    for_objects = "max_size" in settings["data"] or (task and task.labels == "objects")
-    return entry_of("data", settings["data"]) or data.OWN_READERS["objects" if for_objects else "class"]
+def task_for(reader: Reader) -> TaskEntry:
+    """Returns the task that goes with a reader's kind of label."""
+    return next(task for task in entries(TaskEntry) if issubclass(reader.keys, task.readers))
 
 
-def entries_in(settings: Settings) -> list[Entry]:
-    return [entry for target, entry in ENTRIES.items() if get(settings, f"{place_of(entry)}._target_") == target]
+def reader_of(settings: Settings) -> Reader:
+    """Returns the data's entry. A user's own reader takes the keys that present its kind of label.
+
+    That kind is the usual one, unless the task or a data key belongs to another.
+    """
+    data, task = settings["data"], _entry(TaskEntry, settings["task"])
+    if isinstance(entry := entry_of("data", data), Reader):
+        return entry
+    usual, *others = (entry for entry in _ALL if isinstance(entry, Reader) and not entry.is_builtin)
+    for reader in others:
+        own_keys = reader.keys.model_fields.keys() - usual.keys.model_fields.keys()
+        if own_keys & data.keys() or (task.is_builtin and issubclass(reader.keys, task.readers)):
+            return reader
+    return usual
 
 
-def keys_in(settings: Settings) -> dict[str, Key]:
-    """The keys of these settings' own components."""
-    return SHARED_KEYS | {name: key for entry in entries_in(settings) for name, key in keys_of(entry).items()}
+@dataclass(frozen=True)
+class Entries:
+    """The entries of a config's components."""
+
+    data: Reader
+    task: TaskEntry
+    model: ModelFamily
+    optimizer: OptimizerEntry
+    sampler: SamplerEntry
+
+    @staticmethod
+    def of(settings: Settings) -> "Entries":
+        return Entries(
+            reader_of(settings),
+            _entry(TaskEntry, settings["task"]),
+            _entry(ModelFamily, settings["model"]),
+            _entry(OptimizerEntry, settings["optimizer"]),
+            _entry(SamplerEntry, settings["sampler"]),
+        )
 
 
-def keys_with(*marks: Role | Spelling) -> tuple[str, ...]:
-    return tuple(name for name, key in KEYS.items() if key.role in marks or key.spelling in marks)
+def _entry(kind: type[E], node: Settings) -> E:
+    entry = ENTRIES.get(str(node.get("_target_")))
+    if isinstance(entry, kind):
+        return entry
+    return next(entry for entry in _ALL if isinstance(entry, kind) and not entry.is_builtin)

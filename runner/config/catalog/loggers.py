@@ -1,33 +1,27 @@
 """The loggers. A logger's keys lie under its file's name, as in logger.wandb.project."""
 
-from runner.config.catalog.entry import Entry
-from runner.config.keys import Key, Spelling
-from runner.config.rules import boolean, list_of, matching, one_of, optional, text
+from typing import Annotated, Literal
 
-_NAME = Key(optional(text), spelling=Spelling.TEXT)
-_PROJECT = matching(r"[^/\\,#?%:]{1,128}", r"a name without any of / \ , # ? % :")
+from runner.config.entries import LoggerEntry
+from runner.config.keys import Name, Section, Spelling
+from runner.config.values import ListOf, Text, Word, matching
+
+Project = Annotated[Text, matching(r"[^/\\,#?%:]{1,128}", r"a name without any of / \ , # ? % :")]
+
+
+class WandbKeys(Section):
+    project: Annotated[Project | None, Spelling.TEXT]
+    entity: Name
+    name: Name
+    group: Name
+    job_type: Name
+    tags: ListOf[Annotated[Text, matching(r".{1,64}", "tags of at most 64 characters")]]
+    images: bool
+    log_model: bool
+    mode: Word[Literal["auto", "online", "offline", "disabled"]]
+
 
 ENTRIES = [
-    Entry(
-        "logger",
-        "runner.loggers.wandb_logger.WandbLogger",
-        "wandb",
-        {
-            "project": Key(optional(_PROJECT), spelling=Spelling.TEXT),
-            "entity": _NAME,
-            "group": _NAME,
-            "name": Key(optional(text), spelling=Spelling.TEXT, released=None),
-            "job_type": Key(optional(text), spelling=Spelling.TEXT, released=None),
-            "images": Key(boolean, released=False),  # older runs sent pictures unasked, and must stop
-            "log_model": Key(boolean, released=False),
-            "tags": Key(list_of(matching(r".{1,64}", "of at most 64 characters"))),
-            "mode": Key(one_of("auto", "online", "offline", "disabled")),
-        },
-    ),
-    Entry(
-        "logger",
-        "runner.loggers.tensorboard.TensorBoardLogger",
-        "tensorboard",
-        extra=("tensorboard", "tensorboard"),
-    ),
+    LoggerEntry("runner.loggers.wandb_logger.WandbLogger", "wandb", WandbKeys),
+    LoggerEntry("runner.loggers.tensorboard.TensorBoardLogger", "tensorboard", extra=("tensorboard", "tensorboard")),
 ]

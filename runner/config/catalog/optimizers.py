@@ -1,78 +1,97 @@
-"""The optimizers."""
+"""The optimizers. A key that has a default here is left to torch, unless the user sets it."""
 
-from runner.config.catalog.entry import Entry, IneffectiveKeys
-from runner.config.keys import Key, Role
-from runner.config.rules import anything, boolean, list_of, number, optional, positive
+from typing import TYPE_CHECKING, Any
+
+from runner.config.entries import OptimizerEntry
+from runner.config.keys import Fixed, IneffectiveKeys, Section
 from runner.config.tree import Settings
+from runner.config.values import BelowOne, Number, OpenFraction, Pair, Positive
 from runner.errors import UserError
 
-
-def _left_to_torch(names: str) -> dict[str, Key]:
-    """Arguments that the files leave at torch's defaults."""
-    return dict.fromkeys(names.split(), Key(anything))
+if TYPE_CHECKING:
+    from runner.config.schema import Config
 
 
-_COMMON = {"lr": Key(number()), "weight_decay": Key(number())}
-_BETAS = {"betas": Key(list_of(number(0, 1), 2, 2))}
-_EPS = {"eps": Key(number())}
+class OptimizerKeys(Section):
+    lr: Number
+    weight_decay: Number
+
+
+class TorchKeys(OptimizerKeys):
+    maximize: Any = None
+    foreach: Any = None
+    fused: Any = None
+
+
+class SgdKeys(TorchKeys):
+    momentum: BelowOne
+    nesterov: bool
+    dampening: Any = None
+
+    def implied(self, config: "Config") -> Settings:
+        # With no momentum the two updates are the same, and torch refuses one of them.
+        return {"optimizer.nesterov": False} if self.nesterov and not self.momentum else {}
+
+    def check(self, config: "Config") -> None:
+        if self.nesterov and self.dampening:
+            raise UserError("optimizer.dampening needs optimizer.nesterov=false.")
+
+    def ineffective(self, config: "Config") -> IneffectiveKeys:
+        return [(self.momentum == 0, "optimizer.nesterov", "with optimizer.momentum=0")]
+
+
+class AdamWKeys(TorchKeys):
+    betas: Pair[BelowOne]
+    eps: Number
+    amsgrad: Fixed[bool]
+    capturable: Any = None
+
+
+class AdamKeys(AdamWKeys):
+    decoupled_weight_decay: Any = None
+
+
+class RmspropKeys(OptimizerKeys):
+    alpha: BelowOne
+    eps: Number
+    momentum: Fixed[BelowOne]
+    centered: Fixed[bool]
+
+
+class LionKeys(OptimizerKeys):
+    betas: Pair[BelowOne]
+
+
+class MuonKeys(LionKeys):
+    momentum: BelowOne
+    nesterov: bool
+
+
+class LambKeys(LionKeys):
+    eps: Number
+    max_grad_norm: Positive | None
+
+
+class ScheduleFreeKeys(OptimizerKeys):
+    betas: Pair[OpenFraction]
+    eps: Number
+
+
 _TIMM = ("timm", "timm")
-_SGD = _COMMON | {"momentum": Key(number(0, 1)), "nesterov": Key(boolean)}
-_ADAM = {
-    **_COMMON,
-    **_BETAS,
-    **_EPS,
-    "amsgrad": Key(boolean, Role.FIXED),
-    **_left_to_torch("maximize foreach fused capturable"),
-}
-
-
-def _settle_sgd(settings: Settings) -> None:
-    optimizer = settings["optimizer"]
-    if optimizer.get("nesterov") and not optimizer.get("momentum"):
-        optimizer["nesterov"] = False  # with no momentum the two updates are the same, and torch refuses one
-    if optimizer.get("nesterov") and optimizer.get("dampening"):
-        raise UserError("optimizer.dampening needs optimizer.nesterov=false.")
-
-
-def _without_momentum(settings: Settings) -> IneffectiveKeys:
-    return [(settings["optimizer"].get("momentum") == 0, "optimizer.nesterov", "with optimizer.momentum=0")]
-
 
 ENTRIES = [
-    Entry(
-        "optimizer",
-        "torch.optim.SGD",
-        "sgd",
-        _SGD | _left_to_torch("dampening maximize foreach fused"),
-        settle=_settle_sgd,
-        ineffective=_without_momentum,
-    ),
-    Entry("optimizer", "torch.optim.Adam", "adam", _ADAM | _left_to_torch("decoupled_weight_decay")),
-    Entry("optimizer", "torch.optim.AdamW", "adamw", _ADAM),
-    Entry(
-        "optimizer",
-        "torch.optim.RMSprop",
-        "rmsprop",
-        _COMMON
-        | _EPS
-        | {"alpha": Key(number(0, 1)), "momentum": Key(number(0, 1), Role.FIXED), "centered": Key(boolean, Role.FIXED)},
-        alias="RMSprop",
-    ),
-    Entry("optimizer", "timm.optim.Muon", "muon", _SGD | _BETAS, alias="Muon", extra=_TIMM, uses_bf16=True),
-    Entry("optimizer", "timm.optim.Lion", "lion", _COMMON | _BETAS, alias="Lion", extra=_TIMM),
-    Entry(
-        "optimizer",
-        "timm.optim.Lamb",
-        "lamb",
-        _COMMON | _BETAS | _EPS | {"max_grad_norm": Key(optional(positive))},
-        alias="Lamb",
-        extra=_TIMM,
-    ),
-    Entry(
-        "optimizer",
+    OptimizerEntry(),
+    OptimizerEntry("torch.optim.SGD", "sgd", SgdKeys),
+    OptimizerEntry("torch.optim.Adam", "adam", AdamKeys),
+    OptimizerEntry("torch.optim.AdamW", "adamw", AdamWKeys),
+    OptimizerEntry("torch.optim.RMSprop", "rmsprop", RmspropKeys, alias="RMSprop"),
+    OptimizerEntry("timm.optim.Muon", "muon", MuonKeys, alias="Muon", extra=_TIMM, uses_bf16=True),
+    OptimizerEntry("timm.optim.Lion", "lion", LionKeys, alias="Lion", extra=_TIMM),
+    OptimizerEntry("timm.optim.Lamb", "lamb", LambKeys, alias="Lamb", extra=_TIMM),
+    OptimizerEntry(
         "schedulefree.AdamWScheduleFree",
         "schedule_free",
-        _COMMON | _EPS | {"betas": Key(list_of(number(0, 1, "()"), 2, 2))},
+        ScheduleFreeKeys,
         alias="ScheduleFreeAdamW",
         extra=("schedulefree", "schedulefree"),
     ),

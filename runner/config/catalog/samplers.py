@@ -1,26 +1,42 @@
 """The samplers."""
 
-from functools import partial
+from typing import TYPE_CHECKING
 
-from runner.config.catalog.entry import Entry, IneffectiveKeys
-from runner.config.keys import Key
-from runner.config.rules import optional, share, whole
-from runner.config.tree import Settings
+from runner.config.entries import SamplerEntry
+from runner.config.keys import IneffectiveKeys, Section
+from runner.config.values import Count, Fraction, Whole
 
-_SUBSET = {"subset_ratio": Key(share), "subset_size": Key(optional(whole())), "subset_seed": Key(whole(0))}
-
-
-def _counted(settings: Settings) -> IneffectiveKeys:
-    return [(settings["sampler"].get("subset_size"), "sampler.subset_ratio", "while sampler.subset_size is set")]
+if TYPE_CHECKING:
+    from runner.config.schema import Config
 
 
-_sampler = partial(Entry, "sampler")
+class SamplerKeys(Section):
+    group_by_aspect: bool = False  # A user's own file need not have it.
+
+    def ineffective(self, config: "Config") -> IneffectiveKeys:
+        return [(self.group_by_aspect and config.data.one_shape, "sampler.group_by_aspect", "on images of one size")]
+
+
+class SubsetKeys(SamplerKeys):
+    subset_ratio: Fraction
+    subset_size: Count | None
+    subset_seed: Whole
+
+    def ineffective(self, config: "Config") -> IneffectiveKeys:
+        counted = (self.subset_size, "sampler.subset_ratio", "while sampler.subset_size is set")
+        return [*super().ineffective(config), counted]
+
+
+class RepeatFactorKeys(SamplerKeys):
+    threshold: Fraction
+
 
 ENTRIES = [
-    _sampler("runner.loading.samplers.EpochSampler", "epoch"),
-    _sampler("runner.loading.samplers.StreamSampler", "stream"),
-    _sampler("runner.loading.samplers.EpochSubsetSampler", "epoch_subset", _SUBSET, ineffective=_counted),
-    _sampler("runner.loading.samplers.StreamSubsetSampler", "stream_subset", _SUBSET, ineffective=_counted),
-    _sampler("runner.loading.samplers.BalancedSampler", "balanced"),
-    _sampler("runner.loading.samplers.RepeatFactorSampler", "repeat_factor", {"threshold": Key(share)}),
+    SamplerEntry(keys=SamplerKeys),
+    SamplerEntry("runner.loading.samplers.EpochSampler", "epoch", SamplerKeys),
+    SamplerEntry("runner.loading.samplers.StreamSampler", "stream", SamplerKeys),
+    SamplerEntry("runner.loading.samplers.EpochSubsetSampler", "epoch_subset", SubsetKeys),
+    SamplerEntry("runner.loading.samplers.StreamSubsetSampler", "stream_subset", SubsetKeys),
+    SamplerEntry("runner.loading.samplers.BalancedSampler", "balanced", SamplerKeys),
+    SamplerEntry("runner.loading.samplers.RepeatFactorSampler", "repeat_factor", RepeatFactorKeys),
 ]

@@ -1,0 +1,20 @@
+"""The `model` keys that families of any kind of label build on."""
+
+from typing import Annotated, Any
+
+from runner.config.keys import Name, Open, Section, Spelling, Trait
+from runner.config.values import NameOrFolder, Pretrained
+
+TRANSFORMERS = ("transformers", "huggingface")
+
+Options = Annotated[dict[str, Any], Trait.ANY_KEYS]
+
+
+class ModelKeys(Section):
+    pretrained: Annotated[Pretrained, Spelling.TEXT, Open(True)]
+
+
+class HubKeys(ModelKeys):
+    name: NameOrFolder
+    revision: Annotated[Name, Open(None)]
+    options: Options

@@ -1,0 +1,91 @@
+"""The keys of `trainer`."""
+
+import os
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from runner.config.keys import Budget, Fixed, Hardware, Harmless, IneffectiveKeys, OneTime, Open, Scoring, Section
+from runner.config.tree import Settings
+from runner.config.values import BelowOne, Count, Device, Numeric, Positive, Precision, Whole, Word
+from runner.errors import UserError
+
+if TYPE_CHECKING:
+    from runner.config.schema import Config
+
+
+class ClipKeys(Section):
+    mode: Word[Literal["none", "norm", "norm_per_param", "value", "auto"]]
+    threshold: Positive
+    p: Numeric[Annotated[float, Field(gt=0)]]
+
+
+class TrainerKeys(Section):
+    epochs: Budget[Count]
+    max_steps: Budget[Count | None]
+    steps_per_epoch: Budget[Fixed[Count | None]]
+    accumulate: Count
+    stop_after_steps: OneTime[Count | None]
+    stop_after_minutes: OneTime[Positive | None]
+    amp: Precision
+    eval_amp: Scoring[Precision]
+    initial_loss_scale: Positive
+    clip: ClipKeys
+    ema_decay: BelowOne | None
+    freeze_bn: Word[Literal["none", "stats", "all"]]
+    sync_bn: bool
+    probe: Fixed[bool]
+    feature_cache_mb: Harmless[Whole]
+    processes: Hardware[Count]
+    timeout_minutes: Harmless[Positive]
+    find_unused_parameters: Hardware[bool | None]
+    device: Hardware[Device]
+    threads: Hardware[Annotated[Count | None, Open(None)]]
+    channels_last: bool | None
+    compile: bool
+    deterministic: bool
+    tf32: bool | None
+    cudnn_benchmark: bool | None
+    profile: Harmless[bool]
+    log_every_steps: Harmless[Count]
+    eval_every_epochs: Count
+    checkpoint_every_steps: Harmless[Count | None]
+    checkpoint_every_minutes: Harmless[Positive | None]
+    keep: Harmless[Word[Literal["all", "last", "best", "none"]]]
+
+    @property
+    def ranks(self) -> int:
+        """The number of ranks, whether the runner starts them or torchrun has."""
+        return int(os.environ.get("WORLD_SIZE", 0)) or self.processes
+
+    def implied(self, config: "Config") -> Settings:
+        return {"trainer.clip.mode": "none"} if self.clip.mode == "auto" else {}  # The task has not asked for clipping.
+
+    def check(self, config: "Config") -> None:
+        if config.data.batch_size % (self.ranks * self.accumulate):
+            raise UserError(
+                f"data.batch_size={config.data.batch_size} is the batch of a whole step, so it must be a multiple of "
+                f"{self.ranks} rank(s) times trainer.accumulate={self.accumulate}."
+            )
+        if self.ranks > 1 and self.device not in ("auto", "cpu", "cuda"):
+            raise UserError(f"Several ranks cannot share trainer.device={self.device}. Use cuda or cpu.")
+        if self.sync_bn and self.ranks > 1 and self.device == "cpu":
+            raise UserError("trainer.sync_bn works on CUDA only. Set trainer.sync_bn=false.")
+        if self.cudnn_benchmark and self.deterministic:
+            raise UserError(
+                "trainer.cudnn_benchmark chooses kernels by the clock, which trainer.deterministic forbids. Set only "
+                "one."
+            )
+        if str(config.monitor.metric).startswith("val_ema/") and not self.ema_decay:
+            raise UserError(f"monitor.metric={config.monitor.metric} needs trainer.ema_decay, such as 0.999.")
+
+    def ineffective(self, config: "Config") -> IneffectiveKeys:
+        return [
+            (self.max_steps is not None, "trainer.epochs", "while trainer.max_steps is set"),
+            (self.clip.mode == "none", "trainer.clip.threshold trainer.clip.p", "with trainer.clip.mode=none"),
+            (self.clip.mode == "value", "trainer.clip.p", "with trainer.clip.mode=value"),
+            (self.amp != "fp16", "trainer.initial_loss_scale", "without trainer.amp=fp16"),
+            (self.sync_bn and self.ranks == 1, "trainer.sync_bn", "in a single process"),
+            (self.device in ("cpu", "mps"), "trainer.tf32 trainer.cudnn_benchmark", "without CUDA"),
+            (not self.probe, "trainer.feature_cache_mb", "without trainer.probe"),
+        ]
