@@ -4,7 +4,20 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from runner.config.keys import Budget, Splits, Trait, AnyReader, Fixed, Harmless, IneffectiveKeys, Open, Place, Scoring, Section, SelectsData
+from runner.config.keys import (
+    AnyReader,
+    Budget,
+    Fixed,
+    Harmless,
+    IneffectiveKeys,
+    Open,
+    Place,
+    Scoring,
+    Section,
+    SelectsData,
+    Splits,
+    Trait,
+)
 from runner.config.tree import Settings
 from runner.config.values import (
     Auto,

@@ -58,7 +58,7 @@ class ModelFamily(Entry):
     group = "model"
 
     _: KW_ONLY
-    origin: str | None = None  # This function describes the model's weights without building it.
+    describe: str | None = None  # This function gives the `Description` of a model without building it.
     is_small: bool = False  # With a small data set, it gains little from more threads.
     channels_last: bool = False  # That memory layout is its default.
     fixed_graph: bool = False  # Every step uses the same parameters.

@@ -4,7 +4,19 @@ from typing import Annotated, Literal
 
 from runner.config.keys import Budget, Harmless, OneTime, Open, Scoring, Section, Spelling, Trait
 from runner.config.trainer_keys import TrainerKeys
-from runner.config.values import AbsolutePath, Count, Factors, Fraction, ListOf, Metric, Number, Positive, Text, Whole, Word
+from runner.config.values import (
+    AbsolutePath,
+    Count,
+    Factors,
+    Fraction,
+    ListOf,
+    Metric,
+    Number,
+    Positive,
+    Text,
+    Whole,
+    Word,
+)
 
 
 class MonitorKeys(Section):

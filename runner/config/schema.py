@@ -28,7 +28,7 @@ class Config(RootKeys):
     def of(settings: Settings) -> "Config":
         """Returns the view of settings that were validated before. It checks nothing and imports nothing."""
         structs = {group: entry.keys for group, entry in vars(Entries.of(settings)).items()}
-        structs["scheduler"] = SCHEDULERS[settings["scheduler"]["name"]]
+        structs["scheduler"] = SCHEDULERS.get(settings["scheduler"]["name"], SchedulerKeys)
         sections = {group: struct.view(settings[group]) for group, struct in structs.items()}
         return Config.model_construct(settings=settings, **dict(RootKeys.view(settings)), **sections)
 
@@ -40,12 +40,12 @@ class Config(RootKeys):
         """Returns a component's `_target_` and arguments."""
         return dict(self.settings[group])
 
-    def keys_with(self, role: Role) -> list[str]:
-        """Returns the keys that have this role in this config's own components."""
+    def keys_with(self, *roles: Role) -> list[str]:
+        """Returns the keys that have one of these roles in this config's own components."""
         marks = RootKeys.marks()
         for entry in vars(self.entries).values():
             marks |= entry.keys.marks(f"{entry.place}.")
-        return [name for name in marks if role in marks[name]]
+        return [name for name in marks if any(role in marks[name] for role in roles)]
 
     def with_values(self, values: Mapping[str, Any]) -> "Config":
         """Returns a copy in which these dotted keys have these values."""

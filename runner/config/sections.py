@@ -15,6 +15,13 @@ S = TypeVar("S", bound=Section)
 
 GLOBAL_GROUPS = ("experiment", "sweeps")  # Their files set keys anywhere.
 
+_PLAINER = {
+    **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "should be a whole number"),
+    **dict.fromkeys(["float_type", "float_parsing"], "should be a number"),
+    **dict.fromkeys(["bool_type", "bool_parsing"], "should be true or false"),
+    "dict_type": "should be a mapping, such as {key: value}",
+}
+
 
 def no_package_line(group: str) -> UserError:
     return UserError(
@@ -46,8 +53,9 @@ def checked(struct: type[S], values: Any, prefix: str = "") -> S:
         inner = ", ".join(key for key in keys if key.startswith(f"{section}."))
         raise UserError(f"{section} is a section, not a value. Set {inner}.")
     key = next(key for key in keys if f"{location}.".startswith(f"{key}."))
-    message = problem["msg"].removeprefix("Value error, ")
-    reason = f"it should{message.partition('should')[2]}" if "should" in message else message
+    message = _PLAINER.get(problem["type"], problem["msg"])
+    subject = "each item" if isinstance(problem["loc"][-1], int) else "it"
+    reason = f"{subject} should{message.partition('should')[2]}" if "should" in message else message
     raise UserError(f"{key}={_as_typed(get(values, key.removeprefix(prefix)))} is not valid: {reason}.")
 
 

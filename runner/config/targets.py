@@ -47,6 +47,12 @@ def accepts(node: Settings, key: str, argument: str) -> bool:
     return argument in _parameters(locate(node, key))
 
 
+def may_take(node: Settings, key: str, argument: str) -> bool:
+    """Returns whether the target names the argument, or takes any keyword."""
+    parameters = _parameters(locate(node, key))
+    return argument in parameters or not parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
+
+
 def builtin_parent(node: Settings, key: str) -> Entry | None:
     """Returns the entry of the node's own class, or of the built-in class that it inherits from."""
     if entry := catalog.entry_of(key.partition(".")[0], node):
@@ -88,9 +94,8 @@ class Lazy:
 
 def _check(node: Settings, key: str, supplied: set[str]) -> None:
     parameters = _parameters(locate(node, key))
-    open_ended = not parameters or any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     for name, value in node.items():
-        if not name.startswith("_") and name not in parameters and not open_ended:
+        if not name.startswith("_") and not may_take(node, key, name):
             raise UserError(
                 f"{key}.{name} is not an argument of {node['_target_']}.{nearest(name, parameters)} "
                 f"It takes: {', '.join(parameters)}."

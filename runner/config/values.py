@@ -81,7 +81,7 @@ def _metric(name: str) -> str:
 def _count_or_fraction(value: float) -> float:
     is_count = isinstance(value, int) or value > 1
     if not value > 0 or (is_count and value % 1):
-        raise ValueError("should be a count of images, or a fraction between 0 and 1")
+        raise ValueError
     return int(value) if is_count else value
 
 
@@ -114,7 +114,11 @@ Fraction = Numeric[Annotated[float, Field(gt=0, le=1)]]
 ZeroToOne = Numeric[Annotated[float, Field(ge=0, le=1)]]
 BelowOne = Numeric[Annotated[float, Field(ge=0, lt=1)]]
 OpenFraction = Numeric[Annotated[float, Field(gt=0, lt=1)]]
-CountOrFraction = Annotated[Numeric[int | float], AfterValidator(_count_or_fraction)]
+CountOrFraction = Annotated[
+    Numeric[int | float],
+    AfterValidator(_count_or_fraction),
+    described("a count of images, or a fraction between 0 and 1"),
+]
 
 Auto = Word[Literal["auto"]]
 Text = Annotated[str, BeforeValidator(_text)]

@@ -15,8 +15,9 @@ from torchvision.ops.feature_pyramid_network import LastLevelMaxPool, LastLevelP
 
 from runner.errors import UserError
 from runner.models.classifiers import as_timm_loads, require_timm, timm_weights, torchvision_weights
-from runner.models.weights import State, Weights, file_weights, fits
+from runner.models.weights import Description, State, Weights, file_weights, fits
 
+_RESNETS = ("resnet18", "resnet50")
 # Transformers accept other image sizes only when asked, each family in its own words.
 _FREE_SIZE_OPTIONS: list[dict[str, bool]] = [
     {"dynamic_img_size": True, "dynamic_img_pad": True},
@@ -75,12 +76,17 @@ class _ResNetStages(nn.Module):
         stages = []
         for name, module in self.named_children():
             features = module(features)
-            stages += [features] if name.startswith("layer") else []
+            if name.startswith("layer"):
+                stages.append(features)
         return stages
 
 
+def describe_backbone(backbone: str, pretrained: bool | str) -> Description:
+    return Description.of((torchvision_weights if backbone in _RESNETS else timm_weights)(backbone, pretrained))
+
+
 def make_body(name: str, pretrained: bool | str, strides: list[int]) -> tuple[Body, Weights | None]:
-    if name in ("resnet18", "resnet50"):
+    if name in _RESNETS:
         widths = [width * (4 if name == "resnet50" else 1) for width in (64, 128, 256, 512)]
         return Body(_ResNetStages(name), [4, 8, 16, 32], widths, strides), torchvision_weights(name, pretrained)
 
@@ -93,7 +99,7 @@ def make_body(name: str, pretrained: bool | str, strides: list[int]) -> tuple[Bo
             failure = error
             continue
         if options and any(getattr(part, "strict_img_size", False) for part in net.modules()):
-            continue  # it took the option and ignored it
+            continue  # It took the option and ignored it.
         weights = timm_weights(name, pretrained, features_only=True, **options)
         if weights and file_weights(pretrained):
             weights = replace(weights, fetch=partial(_as_features, net, name, options, weights.fetch))
@@ -102,7 +108,7 @@ def make_body(name: str, pretrained: bool | str, strides: list[int]) -> tuple[Bo
 
 
 def _as_features(net: nn.Module, name: str, options: dict[str, bool], fetch: Callable[[], State]) -> State:
-    """A classifier's file under the names of its feature extractor. The file of a whole detector stays as it is."""
+    """Returns a classifier's file under the names of its feature extractor. A whole detector's stays as it is."""
     state = fetch()
     if fits(net, state) or any(key.startswith("backbone.body.") for key in state):
         return state

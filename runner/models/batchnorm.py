@@ -10,8 +10,8 @@ from runner.errors import UserError
 
 
 def synchronise_batchnorm(model: nn.Module) -> None:
-    """A converter replaces each layer, and with it whatever a subclass does beside normalising."""
-    timm = sys.modules.get("timm.layers")  # loaded, if the model has any of its layers
+    """Refuses a subclass with a forward of its own, because the converter would replace that too."""
+    timm = sys.modules.get("timm.layers")  # It is loaded if the model has any of its layers.
     known: list[Any] = [nn.BatchNorm2d, nn.SyncBatchNorm, *([timm.BatchNormAct2d] if timm else [])]
     for name, layer in model.named_modules():
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) and all(
@@ -21,7 +21,7 @@ def synchronise_batchnorm(model: nn.Module) -> None:
                 f"trainer.sync_bn would drop the own forward of {name}, a {type(layer).__name__}. "
                 "Set trainer.sync_bn=false, or build the model with synchronised layers."
             )
-    (timm or nn.SyncBatchNorm).convert_sync_batchnorm(model)  # torch's drops the activations inside timm's layers
+    (timm or nn.SyncBatchNorm).convert_sync_batchnorm(model)  # torch's would drop the activations inside timm's layers.
 
 
 def freeze_batchnorm(model: nn.Module, mode: str) -> int:
@@ -41,7 +41,7 @@ def _stay_frozen(layer: nn.Module, mode: bool = True) -> nn.Module:
 
 
 def tracking_batchnorm(model: nn.Module) -> dict[str, Any]:
-    """By name, the layers whose statistics move in training. Puts the model in training mode."""
+    """Puts the model in training mode, and returns by name the layers whose statistics then move."""
     model.train()
     return {
         name: layer
@@ -51,6 +51,6 @@ def tracking_batchnorm(model: nn.Module) -> dict[str, Any]:
 
 
 def drifting_batchnorm(model: nn.Module) -> list[str]:
-    """The layers whose weights are frozen while their statistics still move."""
+    """Returns the layers whose weights are frozen while their statistics still move."""
     layers = tracking_batchnorm(model).items()
     return [name for name, layer in layers if layer.affine and not any(p.requires_grad for p in layer.parameters())]

@@ -9,9 +9,9 @@ _LISTS = (nn.Sequential, nn.ModuleList)
 
 
 def depths_of(model: nn.Module) -> dict[str, int]:
-    """0 for the stem or the embeddings, then one more for each block, and the most for what follows the last."""
+    """Returns 0 for the stem or the embeddings, one more for each block, and the most for what follows the last."""
     timm = sys.modules.get("timm.models")
-    if timm and hasattr(model, "group_matcher"):  # timm's models say it themselves
+    if timm and hasattr(model, "group_matcher"):  # timm's models say it themselves.
         return timm.group_parameters(model, model.group_matcher(coarse=False), reverse=True)  # type: ignore[operator]
     blocks = {name: number for number, name in enumerate(_blocks(model, "", False), 1)}
     depths, depth = {}, 0
@@ -24,7 +24,7 @@ def depths_of(model: nn.Module) -> dict[str, int]:
 
 
 def _blocks(module: nn.Module, name: str, listed: bool) -> Iterator[str]:
-    """The outermost members of lists that have weights, and are no list or stage themselves."""
+    """Yields the outermost members of lists that have weights, and are no list or stage themselves."""
     is_stage = type(module) in _LISTS or type(module).__name__.endswith("Stage")
     if listed and not is_stage:
         if any(parameter.ndim > 1 for parameter in module.parameters()):

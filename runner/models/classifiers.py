@@ -16,9 +16,9 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 from runner import extras
 from runner.errors import UserError, nearest
 from runner.models.hub import asking_the_hub, asking_torchvision
-from runner.models.weights import Normalisation, State, Weights, file_weights, with_weights
+from runner.models.weights import Description, Normalisation, State, Weights, file_weights, with_weights
 
-# What pretrained=true means for these two. timm's ResNets have torchvision's names and layout.
+# This is what pretrained=true means for these two. timm's ResNets have torchvision's names and layout.
 _HUB_DEFAULTS = {"resnet18": "timm/resnet18.a1_in1k", "resnet50": "timm/resnet50.a1_in1k"}
 
 
@@ -30,17 +30,12 @@ def torchvision_classifier(
     in_channels: int,
     image_size: int,
 ) -> nn.Module:
-    known = models.list_models(models)
-    if name not in known:
-        raise UserError(
-            f"torchvision has no classifier {name!r}.{nearest(name, known)} For a timm model, use model=timm."
-        )
     weights = torchvision_weights(name, pretrained)
     needed: dict[str, Any] = {}
     if name.startswith("vit_"):
         needed = {"image_size": image_size}
     elif name in ("googlenet", "inception_v3"):
-        # One output for the loss. Their published weights expect the builder's own input transform.
+        # The loss needs a single output. Their published weights expect the builder's own input transform.
         needed = {
             "aux_logits": False,
             "init_weights": True,
@@ -71,13 +66,22 @@ def torchvision_state(name: str, **arguments: Any) -> State:
         return models.get_model(name, **arguments).state_dict()
 
 
+def describe_torchvision(name: str, pretrained: bool | str) -> Description:
+    return Description.of(torchvision_weights(name, pretrained))
+
+
 def torchvision_weights(name: str, pretrained: bool | str) -> Weights | None:
+    known = models.list_models(models)
+    if name not in known:
+        raise UserError(
+            f"torchvision has no classifier {name!r}.{nearest(name, known)} For a timm model, use model=timm."
+        )
     if not pretrained:
         return None
     if from_file := file_weights(pretrained):
         return from_file
     wanted = _HUB_DEFAULTS.get(name, "DEFAULT") if pretrained is True else str(pretrained)
-    if wanted == _HUB_DEFAULTS.get(name):  # described without timm, so that a trained run opens without it
+    if wanted == _HUB_DEFAULTS.get(name):  # These are described without timm, so that a trained run opens without it.
         return Weights(
             wanted,
             lambda: _timm_state(wanted.removeprefix("timm/")),
@@ -120,16 +124,32 @@ def timm_classifier(
     config = timm.get_pretrained_cfg(name.partition(".")[0]) if ":" not in name else None
     sized = {"img_size": image_size} if config and config.fixed_input_size else {}
     arguments = {"num_classes": num_classes, "in_chans": in_channels} | sized | options
-    try:
-        model = timm.create_model(name, **arguments)
-    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
-        raise UserError(f"timm cannot build {name} with model.options={options} at {image_size} px: {error}") from error
-    if ":" in name and (pretrained in (True, name) or file_weights(pretrained)):  # a hub repository describes itself
+    model = _random_timm(name, arguments)
+    if _describes_itself(name, pretrained):
         weights = file_weights(pretrained) or Weights(name, partial(_timm_state, name, **arguments), None)
-        return with_weights(model, replace(weights, normalisation=_normalisation(model.pretrained_cfg)))
+        return with_weights(model, weights, normalisation=_normalisation(model.pretrained_cfg))
     return with_weights(
         model, timm_weights(name, pretrained, **arguments), convert=partial(as_timm_loads, name, arguments)
     )
+
+
+def describe_timm(name: str, pretrained: bool | str) -> Description:
+    if _describes_itself(name, pretrained):
+        expected = _normalisation(_random_timm(name, {}).pretrained_cfg)
+        return Description(expected, {"pretrained": name if pretrained is True else pretrained})
+    return Description.of(timm_weights(name, pretrained))
+
+
+def _describes_itself(name: str, pretrained: bool | str) -> bool:
+    """Returns whether the model is a repository, such as hf-hub:ID, whose own config says what its weights expect."""
+    return ":" in name and bool(pretrained in (True, name) or file_weights(pretrained))
+
+
+def _random_timm(name: str, arguments: dict[str, Any]) -> Any:
+    try:
+        return require_timm(name).create_model(name, **arguments)
+    except (TypeError, ValueError, RuntimeError, AssertionError) as error:
+        raise UserError(f"timm cannot build {name} with {arguments}: {error}") from error
 
 
 def require_timm(name: str) -> Any:
@@ -143,9 +163,9 @@ def timm_weights(name: str, pretrained: bool | str, **arguments: Any) -> Weights
     if not pretrained:
         return None
     timm = require_timm(name)
-    if from_file := file_weights(pretrained):  # a file does not say what input it expects, but the architecture does
+    if from_file := file_weights(pretrained):  # A file does not say what input it expects, but the architecture does.
         config = timm.get_pretrained_cfg(name) if ":" not in name else None
-        if from_file.id.endswith(".npz"):  # Google's ViT and BiT files
+        if from_file.id.endswith(".npz"):  # These are Google's ViT and BiT files.
             overlay = {"file": from_file.id, "custom_load": True}
             from_file = replace(from_file, fetch=partial(_timm_created, name, overlay, arguments))
         return replace(from_file, normalisation=_normalisation(config.to_dict())) if config else from_file
@@ -180,7 +200,7 @@ def _timm_created(name: str, overlay: dict[str, Any] | None, arguments: dict[str
 
 
 def as_timm_loads(name: str, arguments: dict[str, Any], state: State) -> State:
-    """timm renames other libraries' entries and resizes position embeddings. What stays unfilled is left out."""
+    """Returns the entries that timm fills from the state, by renaming them and resizing position embeddings."""
     load = nn.Module.load_state_dict
 
     def marking_the_rest(model: nn.Module, given: State, **options: Any) -> Any:

@@ -19,10 +19,11 @@ from torchvision.ops.poolers import LevelMapper
 from runner.errors import UserError, nearest
 from runner.models.backbones import Pyramid, make_body
 from runner.models.classifiers import torchvision_state, weights_member
-from runner.models.weights import Normalisation, State, Weights, file_weights, with_weights
+from runner.models.weights import Description, Normalisation, State, Weights, file_weights, with_weights
 
 # These builders set FrozenBatchNorm's eps to 0 for their first COCO weights, which were trained so.
 _ZERO_EPS = ("fasterrcnn_resnet50_fpn", "maskrcnn_resnet50_fpn", "keypointrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
+_BACKBONES = {"vgg": models.VGG16_Weights, "mobilenet": models.MobileNet_V3_Large_Weights}
 _CLASSES = {
     "fasterrcnn": detection.FasterRCNN,
     "maskrcnn": detection.MaskRCNN,
@@ -35,39 +36,11 @@ _CLASSES = {
 def torchvision_detector(
     name: str, pretrained: bool | str, options: dict[str, Any], num_classes: int, num_keypoints: int
 ) -> nn.Module:
-    known = models.list_models(detection)
-    if name not in known:
-        raise UserError(f"torchvision has no detector {name!r}.{nearest(name, known)} It has: {', '.join(known)}.")
-    backbones: Any = (
-        models.VGG16_Weights
-        if "vgg" in name
-        else models.MobileNet_V3_Large_Weights
-        if "mobilenet" in name
-        else models.ResNet50_Weights
-    )
-    arguments = (
-        {"num_classes": num_classes + 1}
-        | ({"num_keypoints": num_keypoints} if name.startswith("keypoint") else {})
-        | options
-    )
-
-    weights, backbone, whole = file_weights(pretrained, normalised=False), None, None
-    if weights is None and "IMAGENET" in str(pretrained).upper():
-        backbone = weights_member(backbones, str(pretrained), f"The backbone of {name}")
-        weights = Weights(
-            str(backbone),
-            partial(torchvision_state, name, weights_backbone=backbone, **arguments),
-            None,
-            "backbone.",
-        )
-    elif pretrained:
-        whole = weights_member(
-            models.get_model_weights(name), "DEFAULT" if weights or pretrained is True else str(pretrained), name
-        )
-        weights = weights or Weights(str(whole), partial(torchvision_state, name, weights=whole), None)
-        # SSDLite's COCO weights are for the shorter tail that it builds when given no backbone weights.
-        backbone = None if name.startswith("ssdlite") else backbones.DEFAULT
-
+    arguments = {"num_classes": num_classes + 1}
+    if name.startswith("keypoint"):
+        arguments["num_keypoints"] = num_keypoints
+    arguments |= options
+    weights, backbone, whole = _detector_weights(name, pretrained, arguments)
     with _no_download(), _refusing_options(name, options):
         model = models.get_model(name, weights_backbone=backbone, **arguments)
     _refuse_unused_options(type(model), options, {"trainable_backbone_layers"})
@@ -77,6 +50,30 @@ def torchvision_detector(
                 module.eps = 0.0
     _fix_pooling_scales(model, [32, 32] if "mobilenet" in name else [4, 8, 16, 32])
     return with_weights(_without_resizing(model), weights)
+
+
+def describe_torchvision_detector(name: str, pretrained: bool | str) -> Description:
+    return Description.of(_detector_weights(name, pretrained, {})[0])
+
+
+def _detector_weights(name: str, pretrained: bool | str, arguments: dict[str, Any]) -> tuple[Weights | None, Any, Any]:
+    """Returns the weights to load, and torchvision's members for the backbone and the whole, which shape the model."""
+    known = models.list_models(detection)
+    if name not in known:
+        raise UserError(f"torchvision has no detector {name!r}.{nearest(name, known)} It has: {', '.join(known)}.")
+    if not pretrained:
+        return None, None, None
+    backbones: Any = next((kind for word, kind in _BACKBONES.items() if word in name), models.ResNet50_Weights)
+    from_file = file_weights(pretrained, normalised=False)
+    if from_file is None and "IMAGENET" in str(pretrained).upper():
+        backbone = weights_member(backbones, str(pretrained), f"The backbone of {name}")
+        fetch = partial(torchvision_state, name, weights_backbone=backbone, **arguments)
+        return Weights(str(backbone), fetch, None, "backbone."), backbone, None
+    wanted = "DEFAULT" if from_file or pretrained is True else str(pretrained)
+    whole = weights_member(models.get_model_weights(name), wanted, name)
+    weights = from_file or Weights(str(whole), partial(torchvision_state, name, weights=whole), None)
+    # SSDLite's COCO weights are for the shorter tail that it builds when given no backbone weights.
+    return weights, None if name.startswith("ssdlite") else backbones.DEFAULT, whole
 
 
 def backbone_detector(
@@ -131,16 +128,14 @@ def _rcnn_parts(
 
 
 def _placed(weights: Weights) -> Weights:
-    """The backbone's weights under their names in the detector. A file may hold a whole detector instead."""
+    """Returns the backbone's weights under their names in the detector. A file may hold a whole detector instead."""
     prefix = "backbone.body.net."
 
     def fetch() -> State:
         state = weights.fetch()
-        return (
-            state
-            if any(name.startswith(prefix) for name in state)
-            else {prefix + name: value for name, value in state.items()}
-        )
+        if any(name.startswith(prefix) for name in state):
+            return state
+        return {prefix + name: value for name, value in state.items()}
 
     return replace(weights, fetch=fetch, scope=prefix)
 

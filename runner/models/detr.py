@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 from torchvision.ops import box_convert
 
 from runner.errors import UserError
-from runner.models.huggingface import Wrapped, built, described, in_wrapper
+from runner.models.huggingface import Wrapped, built, in_wrapper, with_repository
 from runner.models.repository import Repository, library, open_repository
 from runner.models.weights import State, head_entries
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class _Autocast:
-    dtype: torch.dtype | None = None  # what the caller asked for
+    dtype: torch.dtype | None = None  # This is what the caller asked for.
 
 
 class Detector(Wrapped):
@@ -35,7 +35,7 @@ class Detector(Wrapped):
         self._takes_mask = "pixel_mask" in inspect.signature(net.forward).parameters
         self.register_buffer("mean", torch.tensor(expected.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(expected.std).view(-1, 1, 1), persistent=False)
-        self.detections_per_img: int | None = None  # None is one for each query
+        self.detections_per_img: int | None = None  # None gives one for each query.
         self._autocast = _Autocast()
         backbone = getattr(net.base_model, "backbone", net.base_model)
         backbone.forward = partial(_under_autocast, backbone, self._autocast)
@@ -58,7 +58,7 @@ class Detector(Wrapped):
             return {"total": self.net(**self._batch(images), labels=labels).loss}
 
     def _batch(self, images: list[torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Boxes are shares of the image without its padding."""
+        """Returns the model's arguments. Its boxes are fractions of an image without the padding."""
         if self._square:
             images = [F.interpolate(one[None], self._square, mode="bilinear", antialias=True)[0] for one in images]
         height, width = (max(image.shape[axis] for image in images) for axis in (1, 2))
@@ -69,13 +69,13 @@ class Detector(Wrapped):
             mask[index, : image.shape[1], : image.shape[2]] = 1
         if self._takes_mask:
             return {"pixel_values": self.coloured(pixels), "pixel_mask": mask}
-        # With no mask, padding would count as image. Stretching keeps the shares true.
+        # With no mask, padding would count as image. Stretching keeps the fractions true.
         stretched = [F.interpolate(one[None], (height, width), mode="bilinear")[0] for one in images]
         return {"pixel_values": self.coloured((torch.stack(stretched) - self.mean) / self.std)}  # type: ignore[operator]
 
     def _found(self, logits: torch.Tensor, boxes: torch.Tensor, image: torch.Tensor) -> dict[str, torch.Tensor]:
         classes = self.net.config.num_labels
-        if logits.shape[1] > classes:  # the last stands for no object
+        if logits.shape[1] > classes:  # The last stands for no object.
             scores, labels = logits.softmax(1)[:, :-1].max(1)
             if self.detections_per_img:
                 scores, kept = scores.topk(min(self.detections_per_img, len(scores)))
@@ -89,7 +89,7 @@ class Detector(Wrapped):
 
 
 def _sides(image: torch.Tensor) -> torch.Tensor:
-    if torch.jit.is_tracing():  # the sides are then tensors, which new_tensor would fix for good
+    if torch.jit.is_tracing():  # The sides are then tensors, which new_tensor would fix for good.
         return torch.stack([image.shape[2], image.shape[1]] * 2).float()  # type: ignore[list-item]
     return image.new_tensor([image.shape[2], image.shape[1]] * 2)
 
@@ -136,7 +136,7 @@ def huggingface_detector(
             head = head_entries(model, build(len(classes) + 1))
         return published | _head_by_name(published, repository.labels, model.state_dict(), classes, head)
 
-    return described(model, repository, revision, pretrained, convert, lambda: build(len(classes) + 1))
+    return with_repository(model, repository, pretrained, convert, lambda: build(len(classes) + 1))
 
 
 def _head_by_name(published: State, labels: list[str], own: State, classes: list[str], head: set[str]) -> State:
@@ -147,6 +147,8 @@ def _head_by_name(published: State, labels: list[str], own: State, classes: list
         log.info(f"The weights know {len(rows)} of the {len(classes)} classes by name, and those keep their head.")
     result = {name: published[name][: len(labels)].mean(dim=0).expand_as(own[name]).clone() for name in head}
     for name, value in result.items():
-        last = {len(classes): len(labels)} if len(value) > len(classes) else {}  # no object, or padding
+        last = (
+            {len(classes): len(labels)} if len(value) > len(classes) else {}
+        )  # This row is for no object, or for padding.
         value[list(rows | last)] = published[name][list((rows | last).values())]
     return result

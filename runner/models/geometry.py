@@ -16,7 +16,7 @@ _HEADS = ("head", "rpn.head", "roi_heads.box_predictor", "roi_heads.mask_predict
 
 
 def keep_geometry_in_fp32(model: nn.Module) -> None:
-    """Everything after the heads then sees fp32: decoding, NMS and the losses."""
+    """Makes all that follows the heads run in fp32: decoding, NMS and the losses."""
     modules = dict(model.named_modules())
     if not any(name in modules for name in _ANCHOR_MAKERS):
         return

@@ -34,7 +34,7 @@ def _answers(endpoint: str) -> bool:
 
     try:
         get_session().head(endpoint, timeout=SECONDS)
-    except Exception:  # the errors are those of whichever HTTP library it uses
+    except Exception:  # The errors are those of whichever HTTP library it uses.
         log.warning(f"{endpoint} does not answer, so only what was downloaded before can be used.")
         return False
     return True
@@ -42,7 +42,7 @@ def _answers(endpoint: str) -> bool:
 
 @contextmanager
 def asking_torchvision() -> Iterator[None]:
-    """Its downloads show their progress, but have no time limit."""
+    """Gives torchvision's downloads a time limit, which they lack."""
     before = socket.getdefaulttimeout()
     socket.setdefaulttimeout(SECONDS)
     try:

@@ -11,13 +11,13 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.models.repository import Repository, library, open_repository
-from runner.models.weights import State, Weights, file_weights, head_entries, with_weights
+from runner.models.weights import Description, State, Weights, file_weights, head_entries, with_weights
 
 _NO_DECAY = re.compile(r"_tokens?$|position_embed|pos_embed|class_embedding|relative_position_bias|lambda|layer_scale")
 
 
 class Wrapped(nn.Module):
-    """`net` is transformers' own module."""
+    """Holds transformers' own module as `net`."""
 
     def __init__(self, net: Any, repository: Repository) -> None:
         super().__init__()
@@ -25,7 +25,7 @@ class Wrapped(nn.Module):
         self._reverses = repository.reverses_colours
 
     def no_weight_decay(self) -> set[str]:
-        """As timm's models list them: learned tokens, positions and layer scales."""
+        """Returns the learned tokens, positions and layer scales, as timm's models do."""
         return {name for name, _ in self.named_parameters() if _NO_DECAY.search(name)}
 
     def coloured(self, images: torch.Tensor) -> torch.Tensor:
@@ -42,14 +42,8 @@ class Classifier(Wrapped):
         takes = inspect.signature(net.forward).parameters
         fixed = getattr(getattr(net.config, "vision_config", net.config), "image_size", None)
         # The others take any size, or pass the option on to a part that names it.
-        self._fixed_size = (
-            fixed
-            if any(
-                "interpolate_pos_encoding" in inspect.signature(part.forward).parameters
-                for part in (net, *net.children())
-            )
-            else None
-        )
+        signatures = [inspect.signature(part.forward) for part in (net, *net.children())]
+        self._fixed_size = fixed if any("interpolate_pos_encoding" in one.parameters for one in signatures) else None
         if "pixel_values" not in takes or "input_ids" in takes:
             raise UserError(f"{repository.name} is a {type(net).__name__}, which does not take images alone.")
         self.head = None
@@ -78,7 +72,7 @@ def huggingface_classifier(
     definition: dict[str, Any] | None = None,
 ) -> nn.Module:
     repository, transformers = open_repository(name, revision, definition), library()
-    if "mask_ratio" in repository.config:  # a masked autoencoder would hide most of each image
+    if "mask_ratio" in repository.config:  # A masked autoencoder would hide most of each image.
         options = {"mask_ratio": 0.0} | options
 
     def build(classes: int) -> Classifier:
@@ -100,7 +94,12 @@ def huggingface_classifier(
         }
         return new | loaded
 
-    return described(model, repository, revision, pretrained, convert, lambda: build(num_classes + 1))
+    return with_repository(model, repository, pretrained, convert, lambda: build(num_classes + 1))
+
+
+def describe_huggingface(name: str, revision: str | None, definition: dict[str, Any] | None) -> Description:
+    repository = open_repository(name, revision, definition)
+    return Description(repository.normalisation, {"revision": revision or repository.revision}, asdict(repository))
 
 
 def built(kind: Any, config: Any, name: str) -> Any:
@@ -111,15 +110,14 @@ def built(kind: Any, config: Any, name: str) -> Any:
 
 
 def in_wrapper(model: Wrapped, repository: Repository, config: Any, state: State | None) -> State:
-    """The published weights, or a state with another version's names, as `model` names them."""
+    """Returns the published weights, or a state with another version's names, as `model` names them."""
     inner = state and {name.removeprefix("net."): value for name, value in state.items()}
     return {f"net.{name}": value for name, value in repository.weights(type(model.net), config, inner).items()}
 
 
-def described(
+def with_repository(
     model: nn.Module,
     repository: Repository,
-    revision: str | None,
     pretrained: bool | str,
     convert: Callable[..., State],
     with_another_class: Callable[[], nn.Module],
@@ -133,12 +131,4 @@ def described(
         if pretrained is not True:
             raise UserError(f"model.pretrained is true, false or a file here. For {pretrained}, set model.name.")
         weights = Weights(repository.name, convert, None)
-    return with_weights(
-        model,
-        weights,
-        convert=convert,
-        normalisation=repository.normalisation,
-        definition=asdict(repository),
-        settings={"revision": revision or repository.revision},
-        head=head,
-    )
+    return with_weights(model, weights, convert=convert, normalisation=repository.normalisation, head=head)

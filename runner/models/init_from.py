@@ -12,14 +12,15 @@ from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError, some
 from runner.models.probe import Probe, without_probe
 from runner.models.weights import State, load_weights
-from runner.storage.checkpoints import Checkpoint, find_checkpoint, home_of, read_checkpoint, selected_weights
+from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint
+from runner.storage.records import Checkpoint
 
 log = logging.getLogger(__name__)
 
 
 def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
     """Returns whether the checkpoint's model has the same `_target_` and `name` as these model settings."""
-    return all(checkpoint["config"]["model"].get(key) == model.get(key) for key in ("_target_", "name"))
+    return all(checkpoint.config["model"].get(key) == model.get(key) for key in ("_target_", "name"))
 
 
 class InitialRun:
@@ -28,17 +29,17 @@ class InitialRun:
         self.file = find_checkpoint(path, "best" if (path / "checkpoints/best.pt").is_file() else "last")
         self.checkpoint = read_checkpoint(self.file)
         self.folder = home_of(self.file)
-        self.preprocessing = Preprocessing(**self.checkpoint["preprocessing"])
-        self.is_probe = bool(self.checkpoint["config"]["trainer"]["probe"])
+        self.preprocessing = Preprocessing(**self.checkpoint.preprocessing)
+        self.is_probe = bool(self.checkpoint.config["trainer"]["probe"])
 
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
         """Returns whether the run was trained on the same classes and keypoints, in the same order."""
-        keypoints = self.checkpoint["class_details"].get("keypoints")
-        return self.checkpoint["classes"] == classes and keypoints == details.get("keypoints")
+        keypoints = self.checkpoint.class_details.get("keypoints")
+        return self.checkpoint.classes == classes and keypoints == details.get("keypoints")
 
     def warn_of_other_settings(self, model: dict[str, Any]) -> None:
         """Warns if the model settings differ, since a setting can change what weights compute although they fit."""
-        changes = differences({"model": self.checkpoint["config"]["model"]}, {"model": model})
+        changes = differences({"model": self.checkpoint.config["model"]}, {"model": model})
         if changes := [
             change for change in changes if change.key not in ("model.pretrained", "model.dropout", "model.revision")
         ]:
@@ -55,7 +56,7 @@ class InitialRun:
         new_head = set() if keeps_head else head()
         if new_head:
             log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
-        weights, own = selected_weights(self.checkpoint), model.state_dict()
+        weights, own = self.checkpoint.selected_weights, model.state_dict()
         if self.is_probe and not isinstance(model, Probe):
             weights = without_probe(weights, model, head())
             if not new_head and (new_head := head() - weights.keys()):
@@ -63,6 +64,6 @@ class InitialRun:
         if unused := [name for name in weights if name not in own and not name.endswith("num_batches_tracked")]:
             raise UserError(
                 f"init_from={self.path} has weights that this model lacks, such as {unused[0]}. It was trained with "
-                f"model: {self.checkpoint['config']['model']}"
+                f"model: {self.checkpoint.config['model']}"
             )
         load_weights(model, weights, f"init_from={self.path}", new_head, convert=convert)

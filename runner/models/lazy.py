@@ -15,9 +15,9 @@ def unshaped(model: nn.Module) -> list[str]:
 
 
 def shape_lazy_layers(model: nn.Module, forward: Callable[[], object]) -> None:
-    """In eval mode, so that the pass leaves no trace in BatchNorm's statistics."""
+    """Runs `forward` in eval mode, so that the pass leaves no trace in BatchNorm's statistics."""
     model.eval()
-    with torch.no_grad(), suppress(UserError):  # a task that refuses the output does so again at the first step
+    with torch.no_grad(), suppress(UserError):  # A task that refuses the output does so again at the first step.
         forward()
     model.train()
     if names := unshaped(model):

@@ -32,19 +32,19 @@ class Probe(nn.Module):
             model.set_submodule(name, nn.Identity())
         self.backbone = model.requires_grad_(False).eval()
         self.head = nn.Linear(width := widths.pop(), num_classes)
-        for parameter in self.head.parameters():  # the problem is convex, so a random start would only add noise
+        for parameter in self.head.parameters():  # The problem is convex, so a random start would only add noise.
             nn.init.zeros_(parameter)
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("std", torch.ones(width))
 
     def train(self, mode: bool = True) -> Self:
-        self.training = mode  # and the backbone stays in eval mode
+        self.training = mode  # The backbone stays in eval mode.
         return self
 
     def standardise_for(self, features: torch.Tensor) -> None:
-        """Unless it has been done, as for the weights of an earlier run."""
+        """Takes the mean and std from the features, unless loaded weights have brought their own."""
         if not self.mean.any():
-            values = features.numpy()  # whose sums do not depend on the number of threads
+            values = features.numpy()  # NumPy's sums do not depend on the number of threads.
             std = torch.from_numpy(values.std(axis=0, dtype="float64"))
             self.mean.copy_(torch.from_numpy(values.mean(axis=0, dtype="float64")))
             self.std.copy_(std.clamp(min=max(1e-6, 0.1 * float(std.median()))))  # a feature may be dead in training
@@ -53,14 +53,14 @@ class Probe(nn.Module):
         return self.head(((batch if batch.ndim == 2 else self.features(batch)) - self.mean) / self.std)
 
     def features(self, images: torch.Tensor) -> torch.Tensor:
-        """In fp32, and rounded alike whatever else is in the batch, so that a cached feature equals a new one."""
+        """Returns fp32 features, rounded alike whatever else is in the batch, so that a cached one equals a new one."""
         if torch.compiler.is_exporting() or torch.jit.is_tracing():
             return self._of(images)
         if images.device.type != "cpu":
             padded = torch.cat([images, images.new_zeros(-len(images) % _GPU_BATCH, *images.shape[1:])])
             return torch.cat([self._of(part) for part in padded.split(_GPU_BATCH)])[: len(images)]
         threads = torch.get_num_threads()
-        try:  # an image to a thread, which is also faster than sharing out each operator
+        try:  # Each image gets one thread, which is also faster than sharing out each operator.
             with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
                 return torch.cat(list(pool.map(self._of, images.split(1))))
         finally:
@@ -75,7 +75,7 @@ class Probe(nn.Module):
 def without_probe(
     state: Mapping[str, torch.Tensor], model: nn.Module, head: Collection[str]
 ) -> dict[str, torch.Tensor]:
-    """A probe's weights by the plain model's names. Its head is among them if that is one linear layer with a bias."""
+    """Returns a probe's weights by the plain model's names, with its head if that is one linear layer with a bias."""
     plain = {name.removeprefix("backbone."): value for name, value in state.items() if name.startswith("backbone.")}
     layer = min(head).rpartition(".")[0]
     if set(head) == {f"{layer}.weight", f"{layer}.bias"} and isinstance(model.get_submodule(layer), nn.Linear):

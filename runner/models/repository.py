@@ -29,13 +29,13 @@ _PER_RUN = ("id2label", "label2id", "dtype", "torch_dtype", "problem_type")
 
 @dataclass(frozen=True)
 class Repository:
-    """All but the weights, as plain data. A checkpoint carries it, so that a trained run needs no network."""
+    """Holds all but the weights as plain data. A checkpoint carries it, so that a trained run needs no network."""
 
     name: str
-    revision: str | None  # None for a folder
+    revision: str | None  # A folder has none.
     config: dict[str, Any]
     labels: list[str]
-    input: dict[str, Any]  # a Normalisation
+    input: dict[str, Any]  # These are the fields of a Normalisation.
     reverses_colours: bool
 
     @property
@@ -50,11 +50,11 @@ class Repository:
             return transformers.AutoConfig.for_model(**_harmless(self.config | options), num_labels=num_labels)
         except UserError:
             raise
-        except Exception as error:  # its validation has error types of its own
+        except Exception as error:  # Its validation has error types of its own.
             raise UserError(f"transformers refuses the config of {self.name}: {_first_lines(error)}") from error
 
     def weights(self, kind: Any, config: Any, state: State | None = None) -> State:
-        """The published weights, or `state`, under today's names. An entry that they lack is left out."""
+        """Returns the published weights, or `state`, under today's names. An entry that they lack is left out."""
         source = {"state_dict": state} if state else {"revision": self.revision, "trust_remote_code": False}
         with _quietly(), _asking(self.name, needed=state is None), torch.random.fork_rng([]):
             model, report = kind.from_pretrained(
@@ -88,7 +88,7 @@ def open_repository(name: str, revision: str | None, saved: dict[str, Any] | Non
                 )
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
             expected, reverses = _expected_input(folder)
-    except Exception as error:  # each client has its own error types
+    except Exception as error:  # Each client has its own error types.
         if isinstance(explained(error), UserError | RunError):
             raise
         raise UserError(
@@ -134,7 +134,7 @@ def _expected_input(folder: Path) -> tuple[Normalisation, bool]:
     )
     settings = processor.to_dict()
     size = settings.get("size") or {}
-    crop = settings.get("crop_pct") if side < 384 else None  # ConvNeXt squashes from there on
+    crop = settings.get("crop_pct") if side < 384 else None  # ConvNeXt squashes from there on.
     if settings.get("do_center_crop") and (resized := size.get("shortest_edge") or size.get("height")):
         crop = crop or side / resized
     squashes = not crop and ("height" in size or "crop_pct" in settings)
@@ -172,7 +172,7 @@ def _asking(name: str, needed: bool = True) -> Iterator[None]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Without the report of a new head, which is expected here. A download keeps its progress bar."""
+    """Hides transformers' report of a new head, which is expected here. A download keeps its progress bar."""
     logging = library().logging
     before = logging.get_verbosity()
     logging.set_verbosity_error()

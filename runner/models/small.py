@@ -19,7 +19,7 @@ def small_cnn(
 ) -> nn.Module:
     layers: list[nn.Module] = []
     for stage, width in enumerate(widths):
-        if stage:  # before the last ReLU, which gives the same values from a quarter of the work
+        if stage:  # Pooling before the last ReLU gives the same values from a quarter of the work.
             layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))
         for _ in range(depth if isinstance(depth, int) else depth[stage]):
             layers += [

@@ -28,7 +28,7 @@ class Normalisation:
     mean: tuple[float, ...] = IMAGENET_MEAN
     std: tuple[float, ...] = IMAGENET_STD
     interpolation: str = "bilinear"
-    # How the weights were evaluated, where that is published.
+    # The rest says how the weights were evaluated, where that is published.
     image_size: int | None = None
     eval_crop: float | None = None
     resize: str | None = None
@@ -39,7 +39,7 @@ class Weights:
     id: str
     fetch: Callable[[], State]
     normalisation: Normalisation | None
-    scope: str = ""  # the prefix of the model's entries that they must fill
+    scope: str = ""  # They must fill the model's entries that have this prefix.
 
     def download(self) -> State:
         log.info(f"Loading the weights {self.id}.")
@@ -47,7 +47,7 @@ class Weights:
             return self.fetch()
         except (UserError, RunError):
             raise
-        except Exception as error:  # each hub client has its own error types
+        except Exception as error:  # Each hub client has its own error types.
             if explained(error) is not error:
                 raise
             raise UserError(
@@ -57,20 +57,31 @@ class Weights:
 
 
 @dataclass(frozen=True)
+class Description:
+    """What is known of a model before it is built."""
+
+    normalisation: Normalisation | None = None  # This is the input that it expects, if that is published.
+    settings: dict[str, Any] = field(default_factory=dict)  # These values pin the model keys that were left open.
+    definition: dict[str, Any] | None = None  # This is what its builder needs besides the config.
+
+    @staticmethod
+    def of(weights: Weights | None) -> "Description":
+        return Description(weights.normalisation, {"pretrained": weights.id}) if weights else Description()
+
+
+@dataclass(frozen=True)
 class Origin:
-    """What a shipped builder knows about the model that it has built."""
+    """What a built-in builder knows about the model that it has built."""
 
     weights: Weights | None = None
-    convert: Callable[[State], State] | None = None  # its library's way with older names and other image sizes
-    normalisation: Normalisation | None = None  # what it expects even without weights
-    definition: dict[str, Any] | None = None  # for the checkpoint, if the config alone cannot build it again
-    settings: dict[str, Any] = field(default_factory=dict)  # the model keys that it has resolved
-    head: Callable[[], set[str]] | None = None  # quicker than building another model
+    convert: Callable[[State], State] | None = None  # This adapts a state with older names or for another image size.
+    normalisation: Normalisation | None = None  # This is the input that the model expects.
+    head: Callable[[], set[str]] | None = None  # This finds the head's entries more quickly than another build would.
 
 
 def with_weights(model: nn.Module, weights: Weights | None, **more: Any) -> nn.Module:
-    """Builders hand the `Origin` to the experiment on the model itself."""
-    more.setdefault("settings", {"pretrained": weights.id} if weights else {})
+    """Returns the model with its `Origin` attached, because a builder returns nothing but a module."""
+    more.setdefault("normalisation", weights and weights.normalisation)
     model.__dict__["_runner_origin"] = Origin(weights, **more)
     return model
 
@@ -80,7 +91,7 @@ def take_origin(model: nn.Module) -> Origin:
 
 
 def own_normalisation(model: nn.Module) -> Normalisation | None:
-    """torchvision's detectors normalise their input themselves."""
+    """Returns the normalisation of a model that applies its own, as torchvision's detectors do."""
     transform: Any = getattr(model, "transform", None)
     if not hasattr(transform, "image_mean"):
         return None
@@ -88,12 +99,12 @@ def own_normalisation(model: nn.Module) -> Normalisation | None:
 
 
 def normalise_as(model: Any, recorded: Preprocessing) -> None:
-    if recorded.kind == "detection" and own_normalisation(model):
+    if recorded.model_normalises and own_normalisation(model):
         model.transform.image_mean, model.transform.image_std = list(recorded.mean), list(recorded.std)
 
 
 def file_weights(pretrained: bool | str, normalised: bool = True) -> Weights | None:
-    """The config's rules make a file's path absolute, which tells it from an id."""
+    """Returns the weights in a file, or None for an id. Validation has made a file's path absolute."""
     if not isinstance(pretrained, str) or not os.path.isabs(pretrained):
         return None
     return Weights(pretrained, lambda: _read_state(Path(pretrained)), Normalisation() if normalised else None)
@@ -107,7 +118,7 @@ def _read_state(path: Path) -> State:
 
         state = load_file(path)
     else:
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
+        with torch.serialization.safe_globals([argparse.Namespace]):  # Training scripts save their arguments.
             state = read_file(path)
     for key in ("state_dict", "model", "state_dict_ema", "model_ema"):
         if isinstance(state, dict) and isinstance(state.get(key), dict):
@@ -118,13 +129,13 @@ def _read_state(path: Path) -> State:
 
 
 def head_entries(model: nn.Module, with_other_classes: nn.Module) -> set[str]:
-    """The entries whose shape depends on the classes: the one definition of "head" that fits any model."""
+    """Returns the entries whose shape depends on the classes. That definition of a head fits any model."""
     other = with_other_classes.state_dict()
     return {name for name, value in model.state_dict().items() if name not in other or other[name].shape != value.shape}
 
 
 def fits(model: nn.Module, state: State, names: Collection[str] | None = None) -> bool:
-    """Whether the state has these entries of the model, or all, in their shapes."""
+    """Returns whether the state has the named entries of the model, or all of them, in the right shapes."""
     own = model.state_dict()
     return all(name in state and state[name].shape == own[name].shape for name in (own if names is None else names))
 
@@ -138,15 +149,15 @@ def load_weights(
     convert: Callable[[State], State] | None = None,
 ) -> None:
     """Loads every entry in `scope` except those to `keep`, or refuses."""
-    own = model.state_dict()  # edited in place: it carries the version of each module's format
+    own = model.state_dict()  # This is edited in place, because it carries the version of each module's format.
     wanted = {name: value for name, value in own.items() if name not in keep and name.startswith(scope)}
     fitted, problems = _fitted(wanted, state)
     if problems and convert:
-        with suppress(RuntimeError, ValueError, KeyError, AssertionError, IndexError):  # then the first problems stand
+        with suppress(RuntimeError, ValueError, KeyError, AssertionError, IndexError):  # The first problems stand.
             fitted, problems = _fitted(wanted, state | convert(state))
     own.update(fitted)
     model.load_state_dict(own)
-    if problems:  # with no versions, the modules' own hooks take their older names, as an FPN's and an RPN's do
+    if problems:  # Given no versions, modules such as an FPN and an RPN accept their older names.
         with suppress(RuntimeError, ValueError):
             unknown = {name: value for name, value in state.items() if name not in own}
             missing = set(model.load_state_dict(unknown, strict=False).missing_keys)
@@ -159,7 +170,7 @@ def load_weights(
 
 
 def _fitted(wanted: State, state: State) -> tuple[State, dict[str, str]]:
-    """The entries that fit, and what is wrong with the others. Colour filters are summed for grey input."""
+    """Returns the entries that fit, and what is wrong with the others. Colour filters are summed for grey input."""
     fitted, problems = {}, {}
     for name, target in wanted.items():
         value = state.get(name)

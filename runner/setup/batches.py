@@ -1,98 +1,71 @@
 """Builds the workers, loaders and sample order that turn splits into batches on the training device."""
 
-import torch
+from dataclasses import dataclass
 
 from runner.clock import Clock
 from runner.config import targets
-from runner.config.catalog import entry_of
 from runner.config.schema import Config
-from runner.data.preprocessing import Preprocessing, View
+from runner.data.datasets import View
+from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
-from runner.loading.batches import EvalBatches, Loader
+from runner.loading.batches import EvalBatches, Loader, TrainBatches
 from runner.loading.order import Order
 from runner.loading.workers import Workers
-from runner.setup.data import data_keys, data_options
+from runner.setup.data import data_options
 from runner.setup.transforms import build_transforms
 from runner.tasks.task import Task
-from runner.training import hardware, mps
+from runner.training import hardware
 from runner.training.hardware import Placement
 
-_USUAL_SIDE = 224  # This is assumed for a user's dataset that states no image size.
+
+@dataclass(frozen=True)
+class Feeder:
+    """Makes any split's batches in the form that one model takes."""
+
+    config: Config
+    preprocessing: Preprocessing
+    task: Task
+    place: Placement
+    workers: Workers
+    channels_last: bool
+
+    def training(self, split: Split, order: Order, cache_mb: float = 0) -> TrainBatches:
+        config, world = self.config, self.place.world
+        loader = self._loader(split, True, cache_mb)
+        return TrainBatches(loader, order, config.seed, config.trainer.accumulate, world.rank, world.size, split.name)
+
+    def evaluation(self, split: Split, cache_mb: float = 0) -> EvalBatches:
+        return EvalBatches(self._loader(split, False, cache_mb), _eval_batch_size(self.config))
+
+    def _loader(self, split: Split, training: bool, cache_mb: float) -> Loader:
+        view = data_options(
+            View,
+            self.config,
+            preprocessing=self.preprocessing,
+            device=self.place.device,
+            channels_last=self.channels_last,
+            training=training,
+            augment=self.config.data.augment if training else "none",
+            transforms=build_transforms(self.config.node("data").get("transforms", [])) if training else [],
+            cache_mb=cache_mb,
+        )
+        collate = None if type(self.task).collate is Task.collate else self.task.collate
+        return Loader(split.dataset(view), collate, self.place.device, self.workers)
 
 
 def build_workers(config: Config, place: Placement, images: int) -> Workers:
     count = config.data.workers
-    count = hardware.choose_workers(place, images, _batch_mb(config, place)) if count is None else count
+    if count is None:
+        micro_batch = config.data.batch_size // (config.trainer.accumulate * place.world.size)
+        batch_mb = max(micro_batch, _eval_batch_size(config)) * config.data.image_bytes() / 2**20
+        count = hardware.choose_workers(place, images, batch_mb)
     return Workers(count, pin_memory=place.device.type == "cuda")
-
-
-def _batch_mb(config: Config, place: Placement) -> float:
-    """Estimates the size in MB of the largest batch that a worker sends, without reading an image."""
-    keys = data_keys(config)
-    images = max(config.data.batch_size // (config.trainer.accumulate * place.world.size), _eval_batch_size(config))
-    sides = [side for name in ("image_size", "eval_size") if isinstance(side := keys.get(name), int)]
-    side = max(sides, default=_USUAL_SIDE)
-    longer_side = (keys["max_size"] or side * 5 // 3) if "max_size" in keys else side
-    pixels = side * longer_side * max(keys.get("scale_range") or [1]) ** 2
-    # The runner's own datasets, which all have `transforms`, send bytes. A user's is taken to send floats.
-    return images * pixels * 3 * (1 if "transforms" in keys else 4) / 2**20
 
 
 def _eval_batch_size(config: Config) -> int:
     # The size is not divided by the number of ranks: it affects rounding, and the score must not depend on them.
     return config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
-
-
-def build_eval_batches(
-    config: Config,
-    split: Split,
-    preprocessing: Preprocessing,
-    task: Task,
-    place: Placement,
-    workers: Workers,
-    cache_mb: float = 0,
-) -> EvalBatches:
-    loader = build_loader(config, split, preprocessing, task, place, workers, False, cache_mb)
-    return EvalBatches(loader, _eval_batch_size(config))
-
-
-def build_loader(
-    config: Config,
-    split: Split,
-    preprocessing: Preprocessing,
-    task: Task,
-    place: Placement,
-    workers: Workers,
-    training: bool,
-    cache_mb: float,
-) -> Loader:
-    view = data_options(
-        View,
-        config,
-        preprocessing=preprocessing,
-        device=place.device,
-        channels_last=channels_last(config, place.device),
-        training=training,
-        augment=config.data.augment if training else "none",
-        transforms=build_transforms(data_keys(config).get("transforms", [])) if training else [],
-        cache_mb=cache_mb,
-    )
-    collate = None if type(task).collate is Task.collate else task.collate
-    return Loader(split.dataset(view), collate, place.device, workers)
-
-
-def channels_last(config: Config, device: torch.device) -> bool:
-    """Returns whether the model and its batches use the channels-last memory layout."""
-    if mps.breaks_channels_last(device):
-        if config.trainer.channels_last:
-            raise UserError("Before torch 2.14, trainer.channels_last gives wrong gradients on MPS. Leave it null.")
-        return False
-    if config.trainer.channels_last is not None:
-        return config.trainer.channels_last
-    # A user's model may call .view() on a convolution's output, which this layout breaks.
-    entry = entry_of("model", config.node("model"))
-    return bool(entry and entry.channels_last)
 
 
 def build_clock(config: Config, pass_length: int) -> Clock:

@@ -9,12 +9,10 @@ from typing import Any, TypeVar
 
 from runner.coco.json_file import collector_paused
 from runner.config import builtin, targets
-from runner.config.catalog import Entry, entry_of
 from runner.config.changes import DATA_PATHS, data_place
+from runner.config.entries import Reader
 from runner.config.schema import Config
 from runner.config.tree import Settings, get
-from runner.config.validate import validate
-from runner.data.advice import crowded_images, dark_images, long_images, small_boxes
 from runner.data.assembly import Data, Splitting, assemble
 from runner.data.listing import is_no_data, listing_once
 from runner.data.overlap import PastTraining
@@ -24,33 +22,26 @@ from runner.errors import Problem, RunError, UserError
 from runner.formats.own import source_from
 from runner.formats.recognition import packed_set, read_as_found, refuse_rival_table
 from runner.seeds import derive, seed_globals
-from runner.storage.checkpoints import Checkpoint
 from runner.storage.directory import RunDirectory
+from runner.storage.records import Checkpoint
 
 T = TypeVar("T")
 
 
 def reader_node(config: Config) -> Settings:
-    """Returns the keys of `data` that its reader takes. The other keys say how to present what it has read."""
-    data = config.node("data")
-    ours = builtin.known_keys()
-    node = {
-        name: value
-        for name, value in data.items()
-        if f"data.{name}" not in ours or targets.accepts(data, "data", name) or targets.takes_over(data, "data", name)
-    }
-    if targets.accepts(data, "data", "iou_type"):
-        node["iou_type"] = config.node("task").get("iou_type") or "bbox"
-    return node
+    """Returns the reader's arguments: the keys that the runner does not know, and those that its signature names."""
+    data = config.node("data") | config.data.from_the_task(config)
+    ours = {*builtin.known_keys(), *(f"data.{name}" for name in config.data.from_the_task(config))}
+    return {name: data[name] for name in data if f"data.{name}" not in ours or targets.accepts(data, "data", name)}
 
 
 def read_source(config: Config) -> Source:
     """Returns the splits that the reader finds. A general reader may hand the folder to that of another format."""
-    entry, root = entry_of("data", config.node("data")), config.data.root
-    if not (entry and entry.format and root):
+    entry, root = config.entries.data, config.data.root
+    if not (entry.format and root):
         return _read(config)
 
-    def read(reader: Entry, place: Path) -> Source:
+    def read(reader: Reader, place: Path) -> Source:
         keys = config.node("data") | {"root": str(place)}
         if reader is not entry:
             defaults = builtin.defaults_of(reader)
@@ -68,9 +59,9 @@ def read_source(config: Config) -> Source:
 def _read(config: Config) -> Source:
     # A user's dataset may split itself at random, and runs with different seeds must get the same split.
     seed_globals(derive("data"))
-    found, entry = targets.build(reader_node(config), "data"), entry_of("data", config.node("data"))
+    found = targets.build(reader_node(config), "data")
     if isinstance(found, Source):
-        found.format = entry.file if entry else None
+        found.format = config.entries.data.file if config.entries.data.is_builtin else None
         return found
     iou_type, sigmas = config.node("task").get("iou_type"), config.node("data").get("keypoint_sigmas")
     return source_from(found, Path(config.data.root or ""), iou_type or "bbox", sigmas)
@@ -84,8 +75,8 @@ def data_files_among(config: Config, files: Sequence[Path]) -> list[Path]:
     """
     places = [Path(place) for key in DATA_PATHS if (place := get(config.settings, key))]
     files = [file for file in files if not any(map(is_no_data, file.resolve().parents))]
-    entry, read = entry_of("data", config.node("data")), None
-    if files and places and entry and entry.format:
+    read = None
+    if files and places and config.entries.data.format:
         with suppress(UserError, RunError):
             archive = packed_set(Path(config.data.root)) if config.data.root else None
             read = [archive, *places] if archive else read_source(config).files()
@@ -104,15 +95,9 @@ def file_identity(path: str | Path) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def data_keys(config: Config) -> Settings:
-    """Returns the `data` keys, without those that a user's reader takes as arguments of its own."""
-    data = config.node("data")
-    return {name: value for name, value in data.items() if not targets.takes_over(data, "data", name)}
-
-
 def data_options(kind: type[T], config: Config, **given: Any) -> T:
     """Returns an instance of the dataclass, with each field that is not `given` taken from the data key of its name."""
-    keys = data_keys(config)
+    keys = config.node("data")
     return kind(**{f.name: keys[f.name] for f in fields(kind) if f.name in keys} | given)  # type: ignore[arg-type]
 
 
@@ -125,36 +110,17 @@ def load_data(config: Config) -> Data:
     return assemble(read_source(config), data_options(Splitting, config))
 
 
-def settle_labels(config: Config, data: Data) -> Config:
-    """Returns the config with an open `data.labels` set to single or multi, as the table's content shows.
-
-    The config is then validated again, so that the task follows.
-    """
-    entry = entry_of("data", config.node("data"))
-    if not (entry and "labels" in entry.keys and config.node("data")["labels"] is None):
-        return config
-    labels = "multi" if data.splits["train"].label_kind == "tags" else "single"
-    return validate(config.with_values({"data.labels": labels}).settings, settle_subclass=False)[0]
-
-
 def advice_on(config: Config, data: Data) -> list[Problem]:
-    train = data.splits["train"]
-    if train.label_kind == "objects":
-        sizes = data_options(Sizes, config) if config.data.image_size != "auto" else Sizes()
-        limit = config.node("task").get("max_detections")
-        return [*dark_images(train), *crowded_images(data, limit), *small_boxes(train, train.preprocessing(sizes))]
-    if data_keys(config).get("resize") in ("crop", "auto"):
-        return [*dark_images(train), *long_images(train)]
-    return list(dark_images(train))
+    return data.splits["train"].advice(data.splits, data_options(Sizes, config), config.settings)
 
 
 def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastTraining:
     """Returns what a checkpoint was trained on, so that scoring it on those images can be noticed."""
-    same_place = data_place(config.settings) == data_place(checkpoint["config"]) and config.data.root is not None
+    same_place = data_place(config.settings) == data_place(checkpoint.config) and config.data.root is not None
     return PastTraining(
         folder,
-        checkpoint["data"],
+        checkpoint.data,
         RunDirectory(folder).trained_images(),
         same_place,
-        not checkpoint["config"]["init_from"],
+        not checkpoint.config["init_from"],
     )

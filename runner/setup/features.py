@@ -9,18 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from runner.config.catalog import entry_of
-from runner.config.schema import Config
 from runner.data.features import FeatureCache, Features
-from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.formats.downloads import download_folder
 from runner.loading.batches import EvalBatches, Loader
 from runner.loading.workers import Workers
 from runner.models.probe import Probe
-from runner.setup.batches import build_eval_batches, channels_last
-from runner.setup.data import data_keys
+from runner.setup.batches import Feeder
 from runner.setup.experiment import Experiment
 from runner.storage.provenance import code_fingerprint, versions
 from runner.tasks.task import Task
@@ -31,7 +27,7 @@ from runner.training.hardware import Placement, device_name
 log = logging.getLogger(__name__)
 
 
-def with_features(experiment: Experiment, place: Placement) -> Experiment:
+def with_features(experiment: Experiment) -> Experiment:
     """Returns a probe's experiment with features in place of images, and any other experiment unchanged.
 
     Every rank must call this. Images that are augmented still pass through the backbone at each step.
@@ -39,26 +35,23 @@ def with_features(experiment: Experiment, place: Placement) -> Experiment:
     config, probe, splits = experiment.config, experiment.state.model, experiment.data.splits
     if not isinstance(probe, Probe):
         return experiment
-    maker = FeatureMaker(
-        config, probe, experiment.preprocessing, experiment.definition, experiment.state.task, place, experiment.workers
-    )
-    features = maker.of(splits)
+    features = FeatureMaker(experiment.feeder, probe, experiment.definition).of(splits)
     probe.standardise_for(features["train"])
     for copy in (experiment.state.ema, experiment.state.eval_weights):
         if copy:
             copy.model.standardise_for(features["train"])  # type: ignore[operator]
 
     def loader(name: str) -> Loader:
-        return feature_loader(splits[name], features[name], place.device)
+        return feature_loader(splits[name], features[name], experiment.feeder.place.device)
 
-    if splits["train"].label_kind is None:  # A user's dataset may augment, and has its own form of batch.
+    if splits["train"].is_custom:  # A user's dataset may augment, and has its own form of batch.
         return experiment
     if not takes_features(experiment.state.task):
         log.info("Your task may need the images themselves, so they pass through the backbone at every step.")
         return experiment
     task = config.node("task")
     mixes = task.get("mixup_alpha") or task.get("cutmix_alpha")
-    if config.data.augment == "none" and not data_keys(config).get("transforms") and not mixes:
+    if config.data.augment == "none" and not config.node("data").get("transforms") and not mixes:
         experiment.train_batches.loader = loader("train")
     scored = {name: EvalBatches(loader(name), batches.batch_size) for name, batches in experiment.eval_batches.items()}
     return replace(experiment, eval_batches=scored)
@@ -76,34 +69,30 @@ def takes_features(task: Task) -> bool:
 
 @dataclass(frozen=True)
 class FeatureMaker:
-    config: Config
+    feeder: Feeder
     probe: Probe
-    preprocessing: Preprocessing
     definition: dict[str, Any] | None
-    task: Task
-    place: Placement
-    workers: Workers
 
     def of(self, splits: dict[str, Split]) -> dict[str, torch.Tensor]:
         """Returns each split's features, with a row for each image."""
         file, identity = download_folder() / "features.sqlite", self._identity(next(iter(splits.values())))
         # The workers would be idle from here on. Those that are needed after all start again.
         with (
-            closing(FeatureCache(file, identity, self.config.trainer.feature_cache_mb)) as cache,
-            closing(self.workers),
+            closing(FeatureCache(file, identity, self.feeder.config.trainer.feature_cache_mb)) as cache,
+            closing(self.feeder.workers),
         ):
             return {name: self._features_of(name, split, cache) for name, split in splits.items()}
 
     def _identity(self, example: Split) -> bytes:
         """Returns a digest of everything that decides an image's features, besides the image itself."""
-        config, probe, place = self.config, self.probe, self.place
+        config, probe, place = self.feeder.config, self.probe, self.feeder.place
         model = {key: value for key, value in config.node("model").items() if key not in ("pretrained", "revision")}
         facts = [
             model,
             self.definition,
-            asdict(self.preprocessing),
-            data_keys(config).get("pixel_max"),
-            channels_last(config, place.device),
+            asdict(self.feeder.preprocessing),
+            config.node("data").get("pixel_max"),
+            self.feeder.channels_last,
             device_name(place.device).rpartition("(")[2],
             torch_flags.in_effect(place.device)["tf32"],
             torch.backends.cpu.get_cpu_capability(),
@@ -111,9 +100,10 @@ class FeatureMaker:
             code_fingerprint([model["_target_"], config.node("task")["_target_"]]),
         ]
         hashed = hashlib.sha256(repr(facts).encode())
-        if entry_of("model", model) is None:
+        if not config.entries.model.is_builtin:
             # The code of a user's model may lie in any module, so only its output is sure to show a change.
-            ((images, _),) = self._batches(example.take(np.arange(1)), Placement(place.device), Workers(0)).shard()
+            alone = replace(self.feeder, place=Placement(place.device), workers=Workers(0))
+            ((images, _),) = alone.evaluation(example.take(np.arange(1))).shard()
             noise = torch.randn(images.shape, generator=torch.Generator().manual_seed(0))
             hashed.update(probe.features(noise.to(images.device)).cpu().numpy().tobytes())
         for name, value in probe.backbone.state_dict().items():
@@ -123,8 +113,7 @@ class FeatureMaker:
 
     def _features_of(self, name: str, split: Split, cache: FeatureCache) -> torch.Tensor:
         """Returns the split's features. The first rank reads the cache, and all ranks compute what it lacks."""
-        probe, place = self.probe, self.place
-        world, keys = place.world, split.content_hashes()
+        probe, world, keys = self.probe, self.feeder.place.world, split.content_hashes()
         features = np.empty((len(split), len(probe.mean)), dtype=np.float32)
         found = cache.read(keys, features) if keys and world.leads else np.zeros(len(split), dtype=bool)
         features, missing = world.share(features), np.flatnonzero(~world.share(found))
@@ -133,7 +122,7 @@ class FeatureMaker:
         log.info(f"Computing the features of {len(missing):,} {name} image(s).")
         mine, done = missing[world.rank :: world.size], 0
         if len(mine):
-            batches = self._batches(split.take(mine), place, self.workers)
+            batches = self.feeder.evaluation(split.take(mine))
             with progress_bar(len(mine), wanted=world.leads) as bar, closing(batches.shard()) as shard:
                 for images, _ in shard:
                     rows, done = mine[done : done + len(images)], done + len(images)
@@ -148,9 +137,6 @@ class FeatureMaker:
         for rank, part in enumerate(world.gather(features[mine])):
             features[missing[rank :: world.size]] = part
         return torch.from_numpy(features)
-
-    def _batches(self, split: Split, place: Placement, workers: Workers) -> EvalBatches:
-        return build_eval_batches(self.config, split, self.preprocessing, self.task, place, workers)
 
 
 def feature_loader(split: Split, features: torch.Tensor, device: torch.device) -> Loader:

@@ -1,64 +1,77 @@
-"""Finds out whether a model of the user's own can take the channels-last layout, in which convolutions are faster."""
+"""Chooses a model's memory layout, and puts the model on its device. Convolutions are faster in channels-last."""
 
 import copy
 import logging
-from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 from torch import nn
 
-from runner.config.catalog import entry_of
 from runner.config.schema import Config
-from runner.loading.batches import TrainBatches
-from runner.setup.model import place_model
-from runner.storage.checkpoints import Checkpoint
-from runner.tasks.task import Task
+from runner.data.splits import Split
+from runner.errors import UserError
+from runner.loading.order import Order
+from runner.loading.workers import Workers
+from runner.setup.batches import Feeder
+from runner.tasks.kinds import can_predict_training_batches
 from runner.training import mps
 from runner.training.precision import Precision
 
 log = logging.getLogger(__name__)
 
-
-def in_channels_last(config: Config) -> Config:
-    return config.with_values({"trainer.channels_last": True})
+_CONVOLUTIONS = (nn.Conv2d, nn.ConvTranspose2d)
 
 
-def with_recorded_layout(config: Config, checkpoint: Checkpoint, device: torch.device) -> Config:
-    """Returns the config with channels-last turned on, if the checkpoint used it and the key is null.
+def channels_last(config: Config, device: torch.device, known_to_work: bool = False) -> bool:
+    """Returns whether the model and its batches use the channels-last layout.
 
-    The layout is recorded in the checkpoint and not in the run's config, where the key stays null. That keeps runs with
-    and without a recorded layout in one arm.
+    A user's model may call .view() on a convolution's output, which this layout breaks. So it must be `known_to_work`,
+    from a trial or from its checkpoint. The config's key stays null, which keeps runs of both layouts in one arm.
     """
-    follows = checkpoint.get("channels_last") and config.trainer.channels_last is None
-    return in_channels_last(config) if follows and not mps.breaks_channels_last(device) else config
+    if mps.breaks_channels_last(device):
+        if config.trainer.channels_last:
+            raise UserError("Before torch 2.14, trainer.channels_last gives wrong gradients on MPS. Leave it null.")
+        return False
+    if config.trainer.channels_last is not None:
+        return config.trainer.channels_last
+    return known_to_work or config.entries.model.channels_last
 
 
-def with_tried_layout(
-    config: Config, model: nn.Module, task: Task, device: torch.device, batches: Callable[[Config], TrainBatches]
-) -> Config:
-    """Returns the config with channels-last turned on, if a copy of the model can take the first batch in it.
+def passes_the_trial(model: nn.Module, feeder: Feeder, train: Split, order: Order) -> bool:
+    """Returns whether a copy of the user's own model takes the first batch in channels-last, on every rank.
 
-    Otherwise it returns the same config object. Nothing is timed, so the choice is always the same.
+    Nothing is timed, so the answer is always the same.
     """
-    is_open = config.trainer.channels_last is None and not entry_of("model", config.node("model"))
-    convolves = any(isinstance(module, nn.Conv2d | nn.ConvTranspose2d) for module in model.modules())
+    config, device, task = feeder.config, feeder.place.device, feeder.task
+    is_open = config.trainer.channels_last is None and not config.entries.model.is_builtin
+    convolves = any(isinstance(module, _CONVOLUTIONS) for module in model.modules())
     if not (is_open and convolves) or config.trainer.probe or mps.breaks_channels_last(device):
-        return config
-    tried, precision = in_channels_last(config), Precision(config.trainer.amp, device)
+        return False
+    precision, failed = Precision(config.trainer.amp, device), False
     try:
-        place_model(tried, twin := copy.deepcopy(model), device)
-        with closing(batches(tried).from_step(0, in_process=True)) as steps, precision.kernels():
+        place_model(twin := copy.deepcopy(model), device, True)
+        batches = replace(feeder, workers=Workers(0), channels_last=True).training(train, order)
+        with closing(batches.from_step(0, in_process=True)) as steps, precision.kernels():
             batch = next(steps)[0]
             with precision.autocast():
                 first, *others = task.losses(twin.train(), task.augment(batch, 0)).values()
             sum(others, first).backward()
-            if task.label_kind != "objects":  # A detector's evaluation batches have another form.
+            if can_predict_training_batches(task):
                 with torch.no_grad():
                     task.predict(twin.eval(), batch)
     except Exception as error:  # If the layout is not at fault, the first step will raise this again.
-        log.info(
-            f"The model keeps its own memory layout, because channels-last raised {error!r}.", extra={"file_only": True}
-        )
-        return config
-    return tried
+        message = f"The model keeps its own memory layout, because channels-last raised {error!r}."
+        log.info(message, extra={"file_only": True})
+        failed = True
+    return not feeder.place.world.largest(int(failed))[0]
+
+
+def place_model(model: nn.Module, device: torch.device, in_channels_last: bool) -> None:
+    model.to(device)
+    if mps.breaks_roi_align(device):
+        mps.pool_on_the_cpu(model, device)
+    if in_channels_last:
+        for module in model.modules():  # Calling .to() on the whole model would fail on 3-d convolutions.
+            if isinstance(module, _CONVOLUTIONS):
+                module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -1,41 +1,27 @@
-"""Resolves a run's image sizes, and checks them against those that its weights were published with."""
+"""Checks a run's image sizes against its model, and against those that its weights were published with."""
 
 import logging
 
 import torch
 from torch import nn
 
-from runner.config.catalog import entry_of
+from runner.config.data_keys import PhotoKeys
 from runner.config.schema import Config
-from runner.data.preprocessing import Preprocessing, Sizes
-from runner.data.splits import Split
+from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError, explained
 from runner.models.weights import Normalisation
-from runner.setup.data import data_keys
 
 log = logging.getLogger(__name__)
 
 
-def sized_for(config: Config, train: Split, expected: Normalisation | None) -> Config:
-    """Returns the config with each `auto` size key set to the weights' published value, or else to the usual one."""
-    keys = data_keys(config)
-    usual = {
-        "image_size": lambda: train.preprocessing(Sizes()).size,
-        "eval_crop": lambda: 0.875,
-        "resize": lambda: "crop",
-    }
-    open_keys = [name for name in usual if keys.get(name) == "auto"]
-    return config.with_values({f"data.{name}": getattr(expected, name, None) or usual[name]() for name in open_keys})
-
-
 def point_out_sizes(config: Config, used: Preprocessing, expected: Normalisation | None) -> None:
     """Logs the size settings that the weights were published with, where the run uses others."""
-    keys = data_keys(config)
-    if expected is None or not expected.image_size or "eval_crop" not in keys:
+    data = config.data
+    if expected is None or not expected.image_size or not isinstance(data, PhotoKeys):
         return
-    ours = {"image_size": used.size, "resize": keys["resize"]}
-    if keys["resize"] == "crop" and expected.resize != "squash":
-        ours["eval_crop"] = keys["eval_crop"]
+    ours: dict[str, object] = {"image_size": used.size, "resize": data.resize}
+    if data.resize == "crop" and expected.resize != "squash":
+        ours["eval_crop"] = data.eval_crop
     other = {name: theirs for name, value in ours.items() if (theirs := getattr(expected, name)) not in (None, value)}
     if other:
         published = " ".join(
@@ -51,7 +37,7 @@ def require_eval_size(config: Config, model: nn.Module, used: Preprocessing, bui
     A transformer is built for one size, and would otherwise fail only at its first evaluation.
     """
     side = used.eval_size
-    if used.kind != "classification" or side in (None, built_for) or not entry_of("model", config.node("model")):
+    if side in (None, built_for) or not config.entries.model.is_builtin:
         return
     assert side and used.channels
     was_training = model.training

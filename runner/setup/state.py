@@ -3,19 +3,20 @@
 import logging
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import asdict
 from functools import partial
 
 from torch import nn
 
 from runner.clock import Clock
-from runner.config import targets
-from runner.config.catalog import entry_of, reader_of
+from runner.config import builtin, targets
 from runner.config.schema import Config
+from runner.config.tree import without
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.loading.batches import TrainBatches
 from runner.models.batchnorm import drifting_batchnorm
+from runner.seeds import derive, seed_globals
+from runner.tasks.kinds import require_fit
 from runner.tasks.task import Task
 from runner.training import mps
 from runner.training.ema import Ema
@@ -34,40 +35,27 @@ log = logging.getLogger(__name__)
 
 def build_task(config: Config, classes: list[str], train: Split | None = None) -> Task:
     node = config.node("task")
-    weighs = train is not None and node.get("class_weights") == "balanced"
+    if not config.entries.task.is_builtin and (parent := targets.builtin_parent(node, "task")):
+        # A subclass need not take those of its parent's keys that the user has left at their defaults.
+        defaults = builtin.defaults_of(parent)
+        untouched = [key for key in parent.keys.model_fields if node.get(key, ...) == defaults[key]]
+        node = without(node, [key for key in untouched if not targets.may_take(node, "task", key)])
     fractions = {}
-    if train is not None and weighs:
+    if train is not None and node.get("class_weights") == "balanced":
         fractions["class_shares"] = targets.Lazy(lambda: train.class_counts() / len(train))
-    if weighs and config.node("sampler")["_target_"].endswith(".BalancedSampler"):
-        log.warning(
-            "task.class_weights and sampler=balanced each make up for the rare classes, so together they overdo it."
-        )
+    seed_globals(derive("data"))  # A task that draws random numbers is then the same each time that it is built.
     task = targets.build(node, "task", classes=classes, num_classes=len(classes), **fractions)
     if not isinstance(task, Task):
         raise UserError(f"task._target_={node['_target_']} must be a subclass of runner.Task.")
+    if train is not None:
+        require_fit(task, train)
     return task
 
 
-def require_fit(task: Task, split: Split) -> None:
-    """Raises UserError if the task takes another kind of label than the split has."""
-    if task.label_kind and split.label_kind not in (None, task.label_kind):
-        fitting = {"class": "classification", "tags": "multilabel", "objects": "detection"}[split.label_kind]
-        raise UserError(
-            f"The task takes labels of the kind {task.label_kind}, but the data's are {split.label_kind}. They go with "
-            f"task={fitting}."
-        )
-
-
 def build_torch_flags(config: Config, threads: int, training: bool = True) -> TorchFlags:
-    trainer, reader = config.trainer, reader_of(config.settings)
+    trainer = config.trainer
     # cuDNN times its kernels anew for each shape, which only pays over many batches of one size.
-    pays = (
-        training
-        and not trainer.probe
-        and reader.labels != "objects"
-        and not reader.as_given
-        and not trainer.deterministic
-    )
+    pays = training and config.data.one_shape and not trainer.probe and not trainer.deterministic
     benchmark = pays if trainer.cudnn_benchmark is None else trainer.cudnn_benchmark
     return TorchFlags(threads, trainer.deterministic, trainer.tf32, benchmark)
 
@@ -81,14 +69,18 @@ def build_state(
 ) -> TrainState:
     clock = batches.order.clock
     trainer, node = config.trainer, config.node("optimizer")
-    groups = group_parameters(model, node.get("weight_decay"), **asdict(config.param_groups), head=head)
+    if config.node("task").get("class_weights") == "balanced" and config.entries.sampler.file == "balanced":
+        log.warning(
+            "task.class_weights and sampler=balanced each make up for the rare classes, so together they overdo it."
+        )
+    groups = group_parameters(model, node.get("weight_decay"), **dict(config.param_groups), head=head)
     if drifting := drifting_batchnorm(model):
         log.warning(
             f"The weights of {len(drifting)} BatchNorm layer(s) are frozen, such as {drifting[0]}, but their running "
             "statistics still follow your data. To keep those too, set trainer.freeze_bn=stats."
         )
-    entry = entry_of("optimizer", node)
-    fusable = entry and not (
+    entry = config.entries.optimizer
+    fusable = entry.is_builtin and not (
         mps.breaks_fused_steps(place.device, trainer.amp) or node.get("foreach") or node.get("dampening")
     )
     try:
@@ -107,8 +99,8 @@ def build_state(
         )
     if precision.emulated and trainer.compile:
         log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
-    optimizer = Optimizer(inner, groups, config.lr_scale, Clipping(**asdict(trainer.clip)))
-    if entry and entry.uses_bf16 and place.device.type == "cpu":
+    optimizer = Optimizer(inner, groups, config.lr_scale, Clipping(**dict(trainer.clip)))
+    if entry.uses_bf16 and place.device.type == "cpu":
         optimizer.kernels = Precision("bf16", place.device).kernels
     batches_from = partial(batches.from_step, in_process=True)
     return TrainState(
@@ -137,8 +129,7 @@ def _must_find_unused(
     # addition over three or more ranks, so a resumed run would differ in the last bit.
     if batches.ranks > 2 and (precision.device.type == "cpu" or config.trainer.deterministic):
         return True
-    family = entry_of("model", config.node("model"))
-    if not (family and family.fixed_graph and entry_of("task", config.node("task"))):
+    if not (config.entries.model.fixed_graph and config.entries.task.is_builtin):
         return True
     with closing(batches.from_step(0, in_process=True)) as steps:
         return has_unused_parameters(model, task, precision, next(steps)[0])

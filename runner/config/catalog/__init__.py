@@ -26,7 +26,10 @@ ENTRIES = {entry.target: entry for entry in _ALL if entry.is_builtin}
 
 def _all_keys() -> dict[str, list[Any]]:
     found = RootKeys.marks()
-    for place, keys in [*((entry.place, entry.keys) for entry in _ALL), *(("scheduler", k) for k in SCHEDULERS.values())]:
+    for place, keys in [
+        *((entry.place, entry.keys) for entry in _ALL),
+        *(("scheduler", k) for k in SCHEDULERS.values()),
+    ]:
         for name, marks in keys.marks(f"{place}.").items():
             found[name] = [*found.get(name, ()), *marks]
     return found

@@ -169,7 +169,7 @@ ENTRIES = [
         "runner.models.detr.huggingface_detector",
         "huggingface_detector",
         HubDetectorKeys,
-        origin="runner.models.huggingface.huggingface_origin",
+        describe="runner.models.huggingface.describe_huggingface",
         extra=TRANSFORMERS,
         channels_last=True,
     ),
@@ -177,7 +177,7 @@ ENTRIES = [
         "runner.models.detectors.torchvision_detector",
         "torchvision_detector",
         TorchvisionDetectorKeys,
-        origin="runner.models.detectors.torchvision_detector_origin",
+        describe="runner.models.detectors.describe_torchvision_detector",
         channels_last=True,
         shaped_by_weights=lambda model: True,  # They choose FrozenBatchNorm and its eps, and SSDLite's tail.
     ),
@@ -185,7 +185,7 @@ ENTRIES = [
         "runner.models.detectors.backbone_detector",
         "timm_detector",
         PyramidKeys,
-        origin="runner.models.backbones.backbone_origin",
+        describe="runner.models.backbones.describe_backbone",
         channels_last=True,
     ),
     TaskEntry(

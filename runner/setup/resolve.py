@@ -1,0 +1,129 @@
+"""Settles every value that a config leaves open, and records why. Nothing after this step changes the config."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runner.config import targets
+from runner.config.changes import RESOLVED, data_place, is_open
+from runner.config.keys import Role
+from runner.config.schema import Config
+from runner.config.tree import Settings, get
+from runner.config.validate import validate
+from runner.data.assembly import Data
+from runner.data.preprocessing import Sizes
+from runner.data.splits import Split
+from runner.metrics import natural_mode
+from runner.models.init_from import InitialRun, is_of
+from runner.models.weights import Description
+from runner.setup.state import build_task
+from runner.storage.records import Checkpoint
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """All that a run is built from."""
+
+    config: Config
+    reasons: dict[str, str]  # This says, for each key that was settled, why it has its value.
+    data: Data
+    definition: dict[str, Any] | None  # This describes a model that its config alone cannot build.
+    resumed: Checkpoint | None
+    initial: InitialRun | None  # This is the run that `init_from` names. A resumed run has none.
+
+
+class _Choices:
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.reasons: dict[str, str] = {}
+
+    def is_open(self, key: str) -> bool:
+        """Returns whether the config has the key, and leaves its value to the run."""
+        return is_open(get(self.config.settings, key, ...), RESOLVED[key])
+
+    def settle(self, values: Settings, reason: str) -> None:
+        """Gives these values to those of the keys that are open."""
+        self.overrule({key: value for key, value in values.items() if value is not None and self.is_open(key)}, reason)
+
+    def overrule(self, values: Settings, reason: str) -> None:
+        if changed := {key: value for key, value in values.items() if get(self.config.settings, key) != value}:
+            self.config = self.config.with_values(changed)
+            self.reasons |= dict.fromkeys(changed, reason)
+
+
+def resolve(
+    config: Config, read: Callable[[Config], Data], threads: int, resumed: Checkpoint | None = None
+) -> Resolved:
+    """Returns the final config with its data, which `read` gives once it is settled how that is split.
+
+    A resumed run's config already holds what it chose. `threads` is the number that the hardware suggests.
+    """
+    choices = _Choices(config)
+    choices.settle({"trainer.threads": threads}, "It is this process's fraction of the cores.")
+    initial = InitialRun(Path(config.init_from)) if config.init_from and not resumed else None
+    if initial:
+        _follow_initial_run(choices, initial)
+    choices.settle({"data.split_by": "content"}, "An image then stays on its side of the split when files are renamed.")
+    data = read(choices.config)
+    train = data.splits["train"]
+    _follow_labels(choices, train)
+    description = _describe_model(choices.config, resumed or (initial.checkpoint if initial else None))
+    _follow_weights(choices, description, train)
+    _follow_task(choices, train)
+    return Resolved(choices.config, choices.reasons, data, description.definition, resumed, initial)
+
+
+def _follow_initial_run(choices: _Choices, initial: InitialRun) -> None:
+    config, before = choices.config, initial.checkpoint.config
+    if choices.is_open("data.split_by"):
+        reason = "Another split of the same images would validate on those that init_from's run trained on."
+        choices.settle({"data.split_by": get(before, "data.split_by")}, reason)
+        if data_place(before) == data_place(config.settings):
+            choices.overrule({"data.group_copies": bool(get(before, "data.group_copies"))}, reason)
+    if is_of(initial.checkpoint, config.node("model")):
+        if config.entries.model.shaped_by_weights(config.node("model")):
+            reason = "It shaped the model of init_from's run. Nothing is fetched."
+            choices.overrule({"model.pretrained": before["model"]["pretrained"]}, reason)
+        initial.warn_of_other_settings(choices.config.node("model"))
+
+
+def _follow_labels(choices: _Choices, train: Split) -> None:
+    before = choices.config
+    ours = before.keys_with(*Role)  # A user's own reader may have an argument of the same name.
+    choices.settle(
+        {key: value for key, value in train.implied_settings().items() if key in ours}, "The labels show it."
+    )
+    if choices.config is not before:
+        choices.config, _ = validate(choices.config.settings)  # The task follows, and the monitor must fit it.
+
+
+def _describe_model(config: Config, known: Checkpoint | None) -> Description:
+    """Asks the model's family. A checkpoint of the same model spares it the network."""
+    model, describe = config.node("model"), config.entries.model.describe
+    if describe is None:
+        return Description()
+    definition = known.definition if known and is_of(known, model) else None
+    return targets.build({"_target_": describe}, "model", **model, definition=definition)
+
+
+def _follow_weights(choices: _Choices, description: Description, train: Split) -> None:
+    pinned = {f"model.{key}": value for key, value in description.settings.items()}
+    choices.overrule(pinned, "It names the same weights whatever is published later.")
+    if published := description.normalisation:
+        sizes = {"image_size": published.image_size, "eval_crop": published.eval_crop, "resize": published.resize}
+        choices.settle({f"data.{key}": value for key, value in sizes.items()}, "The weights were published for it.")
+    if choices.is_open("data.image_size"):
+        choices.overrule({"data.image_size": train.preprocessing(Sizes()).size}, "It is the data's usual size.")
+    choices.settle(
+        {"data.eval_crop": 0.875, "data.resize": "crop"}, "It is the usual value, and no other is published."
+    )
+
+
+def _follow_task(choices: _Choices, train: Split) -> None:
+    if choices.is_open("monitor.metric"):
+        metric = build_task(choices.config, train.classes, train).monitor
+        metric = metric if metric.startswith("val") else f"val/{metric}"
+        choices.settle({"monitor.metric": metric}, "It is the task's main score.")
+    mode = natural_mode(str(choices.config.monitor.metric))
+    choices.settle({"monitor.mode": mode}, "The metric's name says whether higher is better.")
