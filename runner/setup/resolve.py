@@ -1,11 +1,12 @@
 """Settles every value that a config leaves open, and records why. Nothing after this step changes the config."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from runner.config import targets
 from runner.config.changes import RESOLVED, data_place, is_open
 from runner.config.keys import Role
 from runner.config.schema import Config
@@ -60,7 +61,7 @@ def resolve(
     A resumed run's config already holds what it chose. `threads` is the number that the hardware suggests.
     """
     choices = _Choices(config)
-    choices.settle({"trainer.threads": threads}, "It is this process's fraction of the cores.")
+    choices.settle({"trainer.threads": threads}, "It is the number of cores that this process has.")
     initial = InitialRun(Path(config.init_from)) if config.init_from and not resumed else None
     if initial:
         _follow_initial_run(choices, initial)
@@ -91,20 +92,20 @@ def _follow_initial_run(choices: _Choices, initial: InitialRun) -> None:
 def _follow_labels(choices: _Choices, train: Split) -> None:
     before = choices.config
     ours = before.keys_with(*Role)  # A user's own reader may have an argument of the same name.
-    choices.settle(
-        {key: value for key, value in train.implied_settings().items() if key in ours}, "The labels show it."
-    )
+    implied = {key: value for key, value in train.implied_settings().items() if key in ours}
+    choices.settle(implied, "The labels show it.")
     if choices.config is not before:
         choices.config, _ = validate(choices.config.settings)  # The task follows, and the monitor must fit it.
 
 
 def _describe_model(config: Config, known: Checkpoint | None) -> Description:
     """Asks the model's family. A checkpoint of the same model spares it the network."""
-    model, describe = config.node("model"), config.entries.model.describe
-    if describe is None:
+    model, home = config.node("model"), config.entries.model.describe
+    if home is None:
         return Description()
-    definition = known.definition if known and is_of(known, model) else None
-    return targets.build({"_target_": describe}, "model", **model, definition=definition)
+    describe = resolve_name(":".join(home.rsplit(".", 1)))
+    arguments = model | {"definition": known.definition if known and is_of(known, model) else None}
+    return describe(**{name: arguments[name] for name in inspect.signature(describe).parameters})
 
 
 def _follow_weights(choices: _Choices, description: Description, train: Split) -> None:
@@ -115,9 +116,7 @@ def _follow_weights(choices: _Choices, description: Description, train: Split) -
         choices.settle({f"data.{key}": value for key, value in sizes.items()}, "The weights were published for it.")
     if choices.is_open("data.image_size"):
         choices.overrule({"data.image_size": train.preprocessing(Sizes()).size}, "It is the data's usual size.")
-    choices.settle(
-        {"data.eval_crop": 0.875, "data.resize": "crop"}, "It is the usual value, and no other is published."
-    )
+    choices.settle({"data.eval_crop": 0.875, "data.resize": "crop"}, "The weights publish no other value.")
 
 
 def _follow_task(choices: _Choices, train: Split) -> None:

@@ -41,9 +41,10 @@ def build_task(config: Config, classes: list[str], train: Split | None = None) -
         untouched = [key for key in parent.keys.model_fields if node.get(key, ...) == defaults[key]]
         node = without(node, [key for key in untouched if not targets.may_take(node, "task", key)])
     fractions = {}
-    if train is not None and node.get("class_weights") == "balanced":
-        fractions["class_shares"] = targets.Lazy(lambda: train.class_counts() / len(train))
-    seed_globals(derive("data"))  # A task that draws random numbers is then the same each time that it is built.
+    if train is not None:
+        seed_globals(derive("data"))  # A task that draws random numbers is then the same in each invocation.
+        if node.get("class_weights") == "balanced":
+            fractions["class_shares"] = targets.Lazy(lambda: train.class_counts() / len(train))
     task = targets.build(node, "task", classes=classes, num_classes=len(classes), **fractions)
     if not isinstance(task, Task):
         raise UserError(f"task._target_={node['_target_']} must be a subclass of runner.Task.")
