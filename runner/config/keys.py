@@ -112,3 +112,6 @@ class Section(BaseModel):
 
     def ineffective(self, config: "Config") -> IneffectiveKeys:
         return []
+
+
+UNSET = ...  # TRANSITION

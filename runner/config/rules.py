@@ -1,4 +1,4 @@
-"""The values that each key accepts. A rule returns the value's plain form or raises ValueError."""
+"""TRANSITION"""
 
 import math
 import os

@@ -147,8 +147,7 @@ def _head_by_name(published: State, labels: list[str], own: State, classes: list
         log.info(f"The weights know {len(rows)} of the {len(classes)} classes by name, and those keep their head.")
     result = {name: published[name][: len(labels)].mean(dim=0).expand_as(own[name]).clone() for name in head}
     for name, value in result.items():
-        last = (
-            {len(classes): len(labels)} if len(value) > len(classes) else {}
-        )  # This row is for no object, or for padding.
+        # A further row stands for no object, or for padding.
+        last = {len(classes): len(labels)} if len(value) > len(classes) else {}
         value[list(rows | last)] = published[name][list((rows | last).values())]
     return result

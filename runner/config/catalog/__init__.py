@@ -13,7 +13,7 @@ from runner.config.catalog.schedulers import SCHEDULERS
 from runner.config.entries import Entry, ModelFamily, OptimizerEntry, Reader, SamplerEntry, TaskEntry
 from runner.config.keys import Role, Spelling, Trait
 from runner.config.root_keys import RootKeys
-from runner.config.tree import Settings
+from runner.config.tree import Settings, get
 
 E = TypeVar("E", bound=Entry)
 
@@ -26,10 +26,8 @@ ENTRIES = {entry.target: entry for entry in _ALL if entry.is_builtin}
 
 def _all_keys() -> dict[str, list[Any]]:
     found = RootKeys.marks()
-    for place, keys in [
-        *((entry.place, entry.keys) for entry in _ALL),
-        *(("scheduler", k) for k in SCHEDULERS.values()),
-    ]:
+    sections = [(entry.place, entry.keys) for entry in _ALL] + [("scheduler", keys) for keys in SCHEDULERS.values()]
+    for place, keys in sections:
         for name, marks in keys.marks(f"{place}.").items():
             found[name] = [*found.get(name, ()), *marks]
     return found
@@ -100,3 +98,17 @@ def _entry(kind: type[E], node: Settings) -> E:
     if isinstance(entry, kind):
         return entry
     return next(entry for entry in _ALL if isinstance(entry, kind) and not entry.is_builtin)
+
+
+def entries_in(settings: Settings) -> list[Entry]:
+    """Returns the entries of the built-in components that the settings name."""
+    return [entry for target, entry in ENTRIES.items() if get(settings, f"{entry.place}._target_") == target]
+
+
+def keys_in(settings: Settings) -> dict[str, Any]:  # TRANSITION
+    from types import SimpleNamespace
+
+    marks = RootKeys.marks()
+    for entry in entries_in(settings):
+        marks |= entry.keys.marks(f"{entry.place}.")
+    return {name: SimpleNamespace(role=next(m for m in found if isinstance(m, Role))) for name, found in marks.items()}

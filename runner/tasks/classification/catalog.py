@@ -68,7 +68,7 @@ class CustomKeys(ClassData):
         return 4 * super().image_bytes()  # A user's dataset is taken to send floats.
 
     def check(self, config: "Config") -> None:
-        for split, node in dict(train=self.train, val=self.val, test=self.test).items():
+        for split, node in {"train": self.train, "val": self.val, "test": self.test}.items():
             if get(node, "_target_") is None and (split != "test" or node is not None):
                 raise UserError(f"data=custom needs data.{split} to be a node with a _target_ that builds a dataset.")
 
