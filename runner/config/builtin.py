@@ -1,7 +1,7 @@
 """Reads the built-in YAML files, which give each key its default."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -35,11 +35,16 @@ def root() -> Settings:
 @cache
 def option(group: str, name: str) -> Settings:
     """Returns the settings of one option of a group, merged over the files of that group that it builds on."""
-    content = _file(CONF / group / f"{name}.yaml")
+    return option_from(lambda path: _file(CONF / f"{path}.yaml"), group, name)
+
+
+def option_from(read: Callable[[str], Settings], group: str, name: str) -> Settings:
+    """Does the same for other files. `read` returns a file's content, given a name such as data/coco."""
+    content = read(f"{group}/{name}")
     result: Settings = {}
     for parent in content.get("defaults", []):
         if isinstance(parent, str) and parent != "_self_":
-            result = merged(result, option(group, parent.partition("@")[0]))
+            result = merged(result, option_from(read, group, parent.partition("@")[0]))
     # A file that also chooses other groups is global, and nests its own keys under its group.
     own = content[group] if group in content else {k: v for k, v in content.items() if k != "defaults"}
     return merged(result, own)

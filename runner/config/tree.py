@@ -20,7 +20,7 @@ def flatten(tree: Settings, prefix: str = "") -> Settings:
 def get(tree: Settings, key: str, default: Any = None) -> Any:
     node: Any = tree
     for part in key.split("."):
-        if not isinstance(node, dict) or part not in node:
+        if not hasattr(node, "keys") or part not in node:  # TRANSITION: isinstance(node, dict)
             return default
         node = node[part]
     return node
