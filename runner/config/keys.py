@@ -94,7 +94,8 @@ class Section(BaseModel):
     @classmethod
     def marks(cls, prefix: str = "") -> dict[str, list[Any]]:
         """Returns the role, spelling and traits of each key, by its dotted name."""
-        found, subsections = {}, cls.subsections()
+        found: dict[str, list[Any]] = {}
+        subsections = cls.subsections()
         for name, field in cls.model_fields.items():
             if name in subsections:
                 found |= subsections[name].marks(f"{prefix}{name}.")

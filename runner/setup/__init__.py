@@ -21,7 +21,11 @@ from runner.tasks.kinds import require_fit
 
 
 def advice_on(config: Any, data: Any) -> Any:
-    return _advice_on(config, data) if config.data.image_size != "auto" and config.node("data").get("eval_crop") != "auto" else []
+    return (
+        _advice_on(config, data)
+        if config.data.image_size != "auto" and config.node("data").get("eval_crop") != "auto"
+        else []
+    )
 
 
 def initial_run(config: Any) -> Any:
@@ -48,7 +52,9 @@ def with_features(experiment: Any, place: Any) -> Experiment:
 
 
 def with_recorded_layout(config: Any, checkpoint: Any, device: Any) -> Any:
-    return config.with_values({"trainer.channels_last": _layout.channels_last(config, device, checkpoint.channels_last)})
+    return config.with_values(
+        {"trainer.channels_last": _layout.channels_last(config, device, checkpoint.channels_last)}
+    )
 
 
 def place_model(config: Any, model: Any, device: Any) -> None:

@@ -47,6 +47,10 @@ class Experiment:
         """The loader's workers, which the experiment's owner must close."""
         return self.feeder.workers
 
+    @property
+    def channels_last(self) -> bool:
+        return self.feeder.channels_last
+
     def checkpoint_header(self) -> CheckpointHeader:
         return CheckpointHeader(
             config=redact(self.config.settings),
@@ -54,7 +58,7 @@ class Experiment:
             class_details=self.data.splits["train"].details(),
             preprocessing=asdict(self.preprocessing),
             data=self.data.description(),
-            channels_last=self.feeder.channels_last,
+            channels_last=self.channels_last,
             definition=self.definition,
         )
 

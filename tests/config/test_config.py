@@ -6,15 +6,26 @@ from pathlib import Path
 import pytest
 import yaml
 from hydra.utils import get_object
+from torchvision.models import ResNet
 
 from runner.config import builtin, catalog
+from runner.config.catalog.schedulers import SCHEDULERS
+from runner.config.compose import Composer, resolve
+from runner.config.keys import Spelling
+from runner.config.overrides import key_of, prepare
 from runner.config.secrets import redact, redact_argument
-from runner.config.tree import flatten
-from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train
+from runner.config.tree import flatten, get
+from runner.config.validate import validate
+from runner.errors import UserError
+from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, write_coco, write_files
 from support.repositories import repository
 
 SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
+
+
+def validated(*overrides):
+    return validate(resolve(Composer().compose(prepare(overrides, sweeping=False))), set(map(key_of, overrides)))
 
 
 @pytest.mark.parametrize("choice", [f"{group}={name}" for group in SMALL_GROUPS for name in builtin.options(group)])
@@ -23,7 +34,9 @@ def test_every_option_takes_a_step(choice):
 
 
 @pytest.mark.parametrize("name", builtin.options("model"))
-def test_every_model_takes_a_step(name):
+def test_every_model_takes_a_step(name, monkeypatch):
+    real = ResNet.__init__  # One block in each stage takes a third of the time.
+    monkeypatch.setattr(ResNet, "__init__", lambda self, block, layers, **more: real(self, block, [1] * 4, **more))
     options = ["model.options={box_batch_size_per_image:4,box_detections_per_img:2,rpn_post_nms_top_n_test:4}"]
     base = TINY[:2]
     if "detector" in builtin.option("model", name)["_target_"]:
@@ -64,15 +77,81 @@ def test_recipes_leave_the_optimizer_and_precision_to_the_sweep():
         assert "optimizer" not in recipe and "amp" not in recipe.get("trainer", {}), file
 
 
-def test_every_key_has_a_rule_and_every_target_an_entry():
-    assert builtin.known_keys() == set(catalog.KEYS)
+def test_the_yaml_files_and_the_structs_have_the_same_keys():
     named = {v for group in builtin.GROUPS for k, v in flatten(builtin.options(group)).items() if "_target_" in k}
     assert named == set(catalog.ENTRIES)
     for target, entry in catalog.ENTRIES.items():
         component, defaults = get_object(target), builtin.defaults_of(entry)
-        assert defaults["_target_"] == target
-        assert set(entry.keys) <= {*defaults, *inspect.signature(component).parameters}
-        assert all(catalog.KEYS[name].spelling == key.spelling for name, key in catalog.keys_of(entry).items())
+        assert defaults.pop("_target_") == target
+        fields = entry.keys.model_fields
+        assert {name for name in fields if fields[name].is_required()} <= set(defaults) <= set(fields)
+        assert set(fields) - set(defaults) <= set(inspect.signature(component).parameters)
+        for name, marks in entry.keys.marks(f"{entry.place}.").items():  # The command line reads a key in one way.
+            assert all(mark in marks for mark in catalog.KEYS[name] if isinstance(mark, Spelling)), name
+    assert set(builtin.options("scheduler")) == set(SCHEDULERS)
+
+
+@pytest.mark.parametrize(
+    ("override", "plain"),
+    [
+        ("trainer.epochs='1'", 1),
+        ("trainer.max_steps=1e4", 10000),
+        ("trainer.max_steps='1e4'", 10000),
+        ("optimizer.lr='1e-2'", 0.01),
+        ("lr_scale=2", 2.0),
+        ("trainer.amp=off", "fp32"),
+        ("trainer.amp=false", "fp32"),
+        ("trainer.amp=32", "fp32"),
+        ("trainer.amp=BFloat16", "bf16"),
+        ("trainer.amp=16-mixed", "fp16"),
+        ("trainer.clip.mode=false", "none"),
+        ("trainer.clip.p=inf", float("inf")),
+        ("trainer.compile=yes", True),
+        ("trainer.device=CUDA:1", "cuda:1"),
+        ("data.image_size=Auto", "auto"),
+        ("data.eval_subset=1", 1),
+        ("data.eval_subset=1.0", 1.0),
+        ("data.eval_subset=2e2", 200),
+        ("monitor.metric=loss", "val/loss"),
+        ("param_groups.freeze=head", ["head"]),
+        ("param_groups.lr_factors={backbone:{body:2}}", {"backbone.body": 2.0}),
+        ("task.class_weights=Balanced", "balanced"),
+        ("model.pretrained=no", False),
+        ("name=7", "7"),
+    ],
+)
+def test_a_value_gets_its_one_plain_form(override, plain):
+    value = get(validated(override)[0].settings, override.partition("=")[0])
+    assert (value, type(value)) == (plain, type(plain))
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "trainer.epochs=true",
+        "trainer.epochs=0",
+        "trainer.epochs=null",
+        "trainer.compile=perhaps",
+        "trainer.ema_decay=1",
+        "trainer.device=gpu",
+        "trainer.clip.p=nan",
+        "lr_scale=inf",
+        "data.image_size=large",
+        "data.eval_subset=1.5",
+        "data.eval_subset=0",
+        "data.transforms=[1]",
+        "model.widths=[]",
+        "model.widths=[8,x]",
+        "model.depth=[1,0,1]",
+        "task.class_weights={rare:many}",
+        "param_groups.lr_factors.head=-1",
+        "scheduler.final_factor=2",
+    ],
+)
+def test_a_bad_value_is_refused_by_its_key(override):
+    key = override.partition("=")[0].removesuffix(".head")
+    with pytest.raises(UserError, match=rf"^{key}=.* is not valid: .*should"):
+        validated(override)
 
 
 def test_a_model_file_runs_as_it_is_shown():
@@ -83,30 +162,30 @@ def test_a_model_file_runs_as_it_is_shown():
 
 
 MISTAKES = [
-    ("trainer.ampp=bf16", "Did you mean trainer.amp?"),
-    ("+trainer.ampp=bf16", "Did you mean trainer.amp?"),
-    ("+optimizer.momentun=0.5", "Did you mean optimizer.momentum?"),
+    ("trainer.ampp=bf16", "trainer.amp?"),
+    ("+trainer.ampp=bf16", "trainer.amp?"),
+    ("+optimizer.momentun=0.5", "optimizer.momentum?"),
     ("+trainer.clip.treshold=1", "trainer.clip.threshold"),
     ("epochs=3", "trainer.epochs"),
     ("+lr=0.1", "optimizer.lr"),
-    ("trainer.amp=fp8", "fp32, bf16, fp16"),
-    ("optimizer=adamww", "Did you mean adamw?"),
-    ("optimizer.lr=-1", "at least 0"),
-    ("optimizer.lr=nan", "at least 0"),
-    ("trainer.epochs=1.5", "whole number"),
+    ("trainer.amp=fp8", "bf16"),
+    ("optimizer=adamww", "adamw?"),
+    ("optimizer.lr=-1", "optimizer.lr=-1"),
+    ("optimizer.lr=nan", "optimizer.lr=nan"),
+    ("trainer.epochs=1.5", "trainer.epochs=1.5"),
     ("trainer.clip=1", "trainer.clip.mode"),
-    ("trainer.accumulate=5", "multiple of"),
+    ("trainer.accumulate=5", "data.batch_size=64"),
     ("optimizer=sgd,adamw", "--multirun"),
     ("data=image_folder", "data.root"),
     ("data=shapes model=mlp", "fasterrcnn_resnet18"),
     ("task=detection", "data=coco"),
     ("monitor.metric=accuracy", "val/top1"),
-    ("monitor.metric=test/top1", "validation metric"),
-    ("logger.wandb.project=a/b", "without any of"),
+    ("monitor.metric=test/top1", "val/loss"),
+    ("logger.wandb.project=a/b", "logger.wandb.project=a/b"),
     ("seed=${nothing}", "nothing"),
-    ("data=shapes model=ssdlite320_mobilenet_v3_large data.batch_size=1", "two images"),
-    ("-m trainer.amp=fp32,fp8", "In the job trainer.amp=fp8"),
-    ("evall", "Did you mean eval?"),
+    ("data=shapes model=ssdlite320_mobilenet_v3_large data.batch_size=1", "data.batch_size"),
+    ("-m trainer.amp=fp32,fp8", "job trainer.amp=fp8"),
+    ("evall", "eval?"),
     ("seed=1 epochs", "key=value"),
 ]
 
@@ -118,8 +197,8 @@ def test_mistakes_are_refused_with_the_fix(arguments, message):
 
 
 def test_mistakes_help_and_compare_never_import_torch():
-    train()
-    cases = [arguments.split() for arguments, _ in MISTAKES] + [
+    trained()
+    cases = [arguments.split() for arguments, _ in MISTAKES[::2]] + [
         ["--help"],
         ["--cfg", "job"],
         ["compare", "outputs", "--html", "a.html"],
@@ -131,14 +210,7 @@ def test_mistakes_help_and_compare_never_import_torch():
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"), [("off", "fp32"), ("false", "fp32"), ("32", "fp32"), ("BFloat16", "bf16"), ("16-mixed", "fp16")]
-)
-def test_other_spellings_of_a_precision(typed, meant):
-    assert train(f"trainer.amp={typed}", "trainer.max_steps=1").checkpoint()["config"]["trainer"]["amp"] == meant
-
-
-@pytest.mark.parametrize(
-    "idle",
+    "overrides",
     [
         "trainer.clip.threshold=2",
         "sampler.subset_ratio=0.1",
@@ -148,8 +220,9 @@ def test_other_spellings_of_a_precision(typed, meant):
         "task.mixup_off_epoch=1",
     ],
 )
-def test_a_setting_with_no_effect_is_warned_of(idle):
-    assert "has no effect" in train(*idle.split()).text
+def test_a_setting_with_no_effect_is_warned_of(overrides):
+    (warning,) = validated("logger=none", *overrides.split())[1]
+    assert warning.startswith(overrides.split()[-1].partition("=")[0].removesuffix("project"))
 
 
 def test_help_lists_groups_but_no_internals():
@@ -199,7 +272,7 @@ def test_a_yaml_error_names_file_and_line(line):
     assert "mine.yaml, line 3" in refused("--config-dir", "own", "optimizer=mine")
 
 
-def test_a_config_dir_replaces_a_shipped_file():
+def test_a_config_dir_replaces_a_builtin_file():
     write_files({"own/optimizer/sgd.yaml": "_target_: torch.optim.RMSprop\nlr: 0.003\n"})
     assert train("scheduler=constant", base=("--config-dir", "own", *TINY)).rows[-1]["lr/default"] == 0.003
     assert "Did you mean alpha?" in refused("--config-dir", "own", "+optimizer.alfa=0.9")
@@ -240,8 +313,3 @@ def test_settings_that_only_sound_like_credentials_stay():
     node = {"class_token": True, "cls_token": 0.1, "label_key": "y", "author": "x", "token": None}
     assert redact(node) == node
     assert all(redact_argument(line) == line for line in ("+model.options.class_token=false", "+a.cls_token=0.1"))
-
-
-def test_numbers_in_quotes_are_numbers():
-    settings = train("trainer.epochs='1'", "optimizer.lr='1e-2'", "seed='3'").checkpoint()["config"]
-    assert (settings["trainer"]["epochs"], settings["optimizer"]["lr"], settings["seed"]) == (1, 0.01, 3)

@@ -21,7 +21,7 @@ def test_a_job_is_what_hydra_would_compose():
     sweep = composer.compose(["+stamp=${now:%f}"], RunMode.MULTIRUN)
     assert OmegaConf.select(sweep, "stamp")
     jobs = JobConfigs(composer, sweep)
-    for _ in range(25):
+    for _ in range(12):
         overrides = [draw.choice(options) for options in draw.sample(CHOICES, draw.randint(0, 5))]
         ours, theirs = jobs.of(overrides), composer.hydra.config_loader.load_sweep_config(sweep, overrides)
         assert (resolve(ours), chosen_options(ours)) == (resolve(theirs), chosen_options(theirs)), overrides

@@ -82,13 +82,13 @@ def test_init_from_keeps_the_head_only_for_the_same_classes():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ("model=torchvision model.name=resnet19", "Did you mean resnet18?"),
+        ("model=torchvision model.name=resnet19", "resnet18?"),
         ("model=timm model.name=resnet19", "timm has no model"),
         ("model=resnet18 model.pretrained=V9", "IMAGENET1K_V1"),
         ("model=timm model.pretrained=v9", "resnet18.a1_in1k"),
         ("model.pretrained=true", "no published weights"),
         ("model.widths=[4,4,4] model.depth=[1,2]", "lists 2 stage(s), but model.widths lists 3"),
-        ("model.widths=[4,4] model.depth=[1,0]", "a whole number of at least 1"),
+        ("model.widths=[4,4] model.depth=[1,0]", "model.depth=[1, 0]"),
         ("data=shapes model.options.box_scor_thresh=0.1", "box_score_thresh"),
     ],
 )

@@ -14,7 +14,7 @@ from runner.coco.reading import parse_coco
 from runner.models.detectors import backbone_detector, torchvision_detector
 from runner.models.geometry import keep_geometry_in_fp32
 from runner.models.weights import load_weights, take_origin
-from runner.tasks.detection import Detection
+from runner.tasks.detection.task import Detection
 from runner.training.precision import Precision
 from support import TINY_DETECTOR, train
 
@@ -72,9 +72,10 @@ def test_every_detector_steps_and_evaluates_with_empty_images(detector, amp):
     overrides = (
         f"trainer.amp={amp}",
         f"trainer.eval_amp={amp}",
-        "trainer.accumulate=2",
         "trainer.initial_loss_scale=8",
         "data.augment=strong",
+        "data.batch_size=4",
+        "trainer.accumulate=4",
     )
     run = train(f"model.detector={detector}", *overrides, base=TINY_DETECTOR)
     row = run.rows[-1]

@@ -1,9 +1,6 @@
 import json
-import os
 import shutil
 import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -13,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import runner
-from support import assert_resumes_and_scores_again, cli, refused, train
+from support import assert_resumes_and_scores_again, cli, python, refused, train
 from support.data import PHOTOS, photo_folder, picture
 from support.repositories import publish, repository
 
@@ -98,13 +95,13 @@ def test_what_is_wrong_with_a_repository_is_named():
 
 def test_a_hub_that_never_answers_is_given_up():
     program = (
-        "import sys, runner.models.hub as hub; hub.SECONDS = 1; from runner.cli.main import main; sys.exit(main())"
+        "import sys, runner.models.hub as hub; from huggingface_hub import constants; "
+        "from runner.cli.main import main; hub.SECONDS = 0.3; constants.HF_HUB_OFFLINE = False"
     )
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        environment = os.environ | {"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
-        command = [sys.executable, "-c", program, "model=resnet50", "model.pretrained=true", "logger=none"]
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
-    assert done.returncode == 2 and "Loading the weights" in done.stderr and "does not answer" in done.stderr
+        program += f"; constants.ENDPOINT = 'http://127.0.0.1:{silent.getsockname()[1]}'; sys.exit(main())"
+        said = python("-c", program, "model=resnet18", "model.pretrained=true", "logger=none", code=2).err
+    assert "timm/resnet18.a1_in1k" in said and "does not answer" in said
 
 
 def test_the_recipe_decays_the_lr_by_block_and_spares_tokens_and_norms():

@@ -39,9 +39,9 @@ def test_the_layout_is_used_where_it_works_and_the_trial_leaves_no_trace(own, vi
         assert "trainer.channels_last=false" in refused(*base, "trainer.channels_last=true")
 
 
-def test_a_run_from_before_the_choice_keeps_its_layout(own):
+def test_a_resumed_run_keeps_the_layout_of_its_checkpoint(own):
     base = (*own, "+model.views=never")
     run = train("trainer.stop_after_steps=1", base=base)
-    torch.save({k: v for k, v in run.checkpoint().items() if k != "channels_last"}, run.path / "checkpoints/last.pt")
+    torch.save(run.checkpoint() | {"channels_last": False}, run.path / "checkpoints/last.pt")
     SEEN.clear()
     assert not train(base=base).meta["channels_last"] and not any(SEEN)

@@ -33,4 +33,9 @@ class MultistepKeys(SchedulerKeys):
     gamma: Positive
 
 
-SCHEDULERS = {"constant": SchedulerKeys, "cosine": DecayKeys, "linear": DecayKeys, "multistep": MultistepKeys}
+SCHEDULERS: dict[str, type[SchedulerKeys]] = {
+    "constant": SchedulerKeys,
+    "cosine": DecayKeys,
+    "linear": DecayKeys,
+    "multistep": MultistepKeys,
+}
