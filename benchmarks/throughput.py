@@ -150,9 +150,10 @@ def detector(setup: Setup) -> Rows:
 def _without_test_split(setup: Setup) -> float:
     """Scoring it would take longer than the steps that are timed."""
     from runner.formats.boxes.coco import label_files
+    from runner.formats.builder import SourceBuilder
 
     assert setup.coco
-    files = label_files(setup.coco, {}, "bbox", [])
+    files = label_files(SourceBuilder(setup.coco), {}, "bbox")
     return the_runner(
         _longer(DETECTOR),
         setup.scratch,

@@ -1,4 +1,7 @@
-"""Many small byte strings in one buffer."""
+"""Holds many small byte strings or names in one buffer.
+
+A list of Python objects is copied into every forked loader worker as its reference counts change. A buffer is not.
+"""
 
 import os
 import zlib
@@ -7,10 +10,6 @@ from collections.abc import Iterable, Iterator
 
 
 class Packed:
-    """A list of Python objects is copied into every forked loader worker as its reference counts change.
-    One buffer and one array are not.
-    """
-
     def __init__(self, items: Iterable[bytes]) -> None:
         buffer, ends = bytearray(), array("q", [0])
         for item in items:
@@ -25,12 +24,18 @@ class Packed:
     def __getitem__(self, index: int) -> bytes:
         return bytes(self._buffer[self._ends[index] : self._ends[index + 1]])
 
+    def __iter__(self) -> Iterator[bytes]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, indices: Iterable[int]) -> "Packed":
+        return Packed(map(self.__getitem__, indices))
+
     def checksum(self) -> int:
         return zlib.crc32(self._buffer)
 
 
 class Names:
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str | bytes]) -> None:
         self._packed = Packed(map(os.fsencode, names))
 
     def __len__(self) -> int:
@@ -40,9 +45,9 @@ class Names:
         return os.fsdecode(self._packed[index])
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
+        return map(os.fsdecode, self._packed)
 
     def take(self, indices: Iterable[int]) -> "Names":
         part = Names(())
-        part._packed = Packed(map(self._packed.__getitem__, indices))
+        part._packed = self._packed.take(indices)
         return part

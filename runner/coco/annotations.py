@@ -1,4 +1,4 @@
-"""A COCO file after normalising: compact arrays, with images and classes numbered from 0."""
+"""Holds a COCO file in compact arrays, with images and classes numbered from 0."""
 
 import marshal
 from dataclasses import dataclass, replace
@@ -45,20 +45,20 @@ class Annotations:
         return marshal.loads(self.masks[index])
 
     def joined(self, other: Self) -> Self:
-        """With the images of the other, which has the same classes. If they share an id, all are numbered anew."""
-
-        def both(name: str) -> list[Any]:
-            return [own[index] for own in (getattr(self, name), getattr(other, name)) for index in range(len(own))]
-
-        ids = both("image_ids")
-        arrays = ("sizes", "labels", "boxes", "areas", "crowd", *["keypoints"] * (self.keypoints is not None))
+        """Adds the images of the other, which has the same classes. If they share an id, all are numbered anew."""
+        ids = [*self.image_ids, *other.image_ids]
+        arrays: dict[str, Any] = {
+            name: np.concatenate([array, getattr(other, name)])
+            for name, array in vars(self).items()
+            if isinstance(array, np.ndarray)
+        }
+        arrays["starts"] = np.concatenate([self.starts, self.starts[-1] + other.starts[1:]])
         return replace(
             self,
-            files=Names(both("files")),
+            files=Names([*self.files, *other.files]),
             image_ids=Packed(ids if len(set(ids)) == len(ids) else map(marshal.dumps, range(len(ids)))),
-            starts=np.concatenate([self.starts, self.starts[-1] + other.starts[1:]]),
-            masks=None if self.masks is None else Packed(both("masks")),
-            **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in arrays},  # type: ignore[arg-type]
+            masks=None if self.masks is None else Packed([*self.masks, *(other.masks or ())]),
+            **arrays,
         )
 
     def take(self, images: np.ndarray) -> Self:
@@ -67,15 +67,15 @@ class Annotations:
         rows = np.repeat(self.starts[images] - starts[:-1], counts) + np.arange(starts[-1])
         return replace(
             self,
-            files=Names(self.files[image] for image in images),
-            image_ids=Packed(self.image_ids[image] for image in images),
+            files=self.files.take(images),
+            image_ids=self.image_ids.take(images),
             sizes=self.sizes[images],
             starts=starts,
             labels=self.labels[rows],
             boxes=self.boxes[rows],
             areas=self.areas[rows],
             crowd=self.crowd[rows],
-            masks=None if self.masks is None else Packed(self.masks[row] for row in rows),
+            masks=None if self.masks is None else self.masks.take(rows),
             keypoints=None if self.keypoints is None else self.keypoints[rows],
         )
 
@@ -88,7 +88,7 @@ class Detections:
     labels: np.ndarray
     scores: np.ndarray
     boxes: np.ndarray | None  # x, y, width, height
-    masks: list[dict[str, Any]] | None = None  # RLE: a hundred bitmaps an image would fill the memory
+    masks: list[dict[str, Any]] | None = None  # They are RLE, since a hundred bitmaps an image would fill the memory.
     keypoints: np.ndarray | None = None
 
     @classmethod
@@ -100,7 +100,7 @@ class Detections:
         return cls(column("images"), column("labels"), column("scores"), column("boxes"), masks, column("keypoints"))
 
     def records(self, classes: list[str], category_ids: list[Any]) -> list[dict[str, Any]]:
-        """One plain dict for each object, with the data's own category ids."""
+        """Returns a plain dict for each object, with the data's own category ids."""
         records = []
         for index, (label, score) in enumerate(zip(self.labels.tolist(), self.scores.tolist(), strict=True)):
             record = {"label": classes[label], "category_id": category_ids[label], "score": score}

@@ -19,7 +19,7 @@ MAX_JSON_BYTES = 4 * 2**30
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """The garbage collector would walk millions of new objects over and over, and find no garbage."""
+    """Pauses the garbage collector, which would walk millions of new objects over and over, and find no garbage."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -53,7 +53,7 @@ def load_json(path: Path, masks: bool = True) -> Any:
                 key: msgspec.json.decode(part, type=list[_Unmasked] if key == "annotations" else Any)
                 for key, part in msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items()
             }
-            if all(item.get("bbox") for item in document.get("annotations", [])):  # or a box comes from its mask
+            if all(item.get("bbox") for item in document.get("annotations", [])):  # Otherwise a mask is needed.
                 return document
     try:
         return json.loads(text)
@@ -69,7 +69,7 @@ def load_json(path: Path, masks: bool = True) -> Any:
 
 
 def id_key(value: Any) -> int | str | None:
-    """Scripts write one id as 7, 7.0 or "7"."""
+    """Returns one spelling for an id, which scripts write as 7, 7.0 or "7"."""
     if isinstance(value, str):
         text = value.strip()
         return int(text.partition(".")[0]) if re.fullmatch(r"(0|-?[1-9]\d{0,30})(\.0+)?", text) else text or None
@@ -78,10 +78,12 @@ def id_key(value: Any) -> int | str | None:
     return value if isinstance(value, int) and not isinstance(value, bool) else None
 
 
-class Records:
+class RecordList:
+    """The images, categories or annotations of a file, which `kind` names in messages."""
+
     def __init__(self, items: Any, kind: str, origin: object) -> None:
         if isinstance(items, dict) and all(isinstance(item, dict) for item in items.values()):
-            items = list(items.values())  # keyed by id, as pycocotools holds them in memory
+            items = list(items.values())  # They are keyed by id, as pycocotools holds them in memory.
         if not isinstance(items, list):
             raise UserError(f"{origin}: the {kind} records must be a list.")
         self.items: list[dict[str, Any]] = items
@@ -94,12 +96,11 @@ class Records:
         return len(self.items)
 
     def label(self, index: int) -> str:
-        if place := self.items[index].get("_place"):  # in a file of another format
+        if place := self.items[index].get("_place"):  # The record comes from a file of another format.
             return str(place)
         own = self.items[index].get("id")
-        return (
-            f"{self._kind} number {index + 1}" if own is None else f"{self._kind} {str(own)[:40]} (number {index + 1})"
-        )
+        number = f"number {index + 1}"
+        return f"{self._kind} {number}" if own is None else f"{self._kind} {str(own)[:40]} ({number})"
 
     def refuse(self, index: int, reason: str) -> UserError:
         return UserError(f"{self._origin}: {self.label(index)} {reason}.")
@@ -108,7 +109,7 @@ class Records:
         return [item.get(key) for item in self.items]
 
     def references(self, key: str, places: dict[Any, int], what: str) -> np.ndarray:
-        """Each record's place among the things that its `key` refers to."""
+        """Returns each record's place among the things that its `key` refers to."""
         values = self.column(key)
         try:
             return np.fromiter(map(places.__getitem__, values), np.int64, len(values))
@@ -118,33 +119,32 @@ class Records:
             index = found.index(-1)
             if values[index] is None:
                 raise self.refuse(index, f"has no {key}")
-            raise self.refuse(
-                index, f"has {key} {_brief(values[index])}, which is not among the {what} ({some(list(places))})"
-            )
+            known = f"the {what} ({some(list(places))})"
+            raise self.refuse(index, f"has {key} {_brief(values[index])}, which is not among {known}")
         return np.array(found, dtype=np.int64)
 
     def numbers(self, key: str, values: Sequence[Any], width: int | None = None) -> np.ndarray:
-        """One finite number for each record, or `width` of them. Numbers written as text are read too."""
+        """Returns one finite number for each record, or `width` of them. Numbers written as text are read too."""
         shape = (len(values),) if width is None else (len(values), width)
-        try:
-            array = np.array(values, dtype=np.float64)
-            if (array.shape == shape or not len(values)) and np.isfinite(array).all():
-                return array.reshape(shape)
-        except (TypeError, ValueError, OverflowError):
-            pass
+        if (array := _finite(values)) is not None and (array.shape == shape or not len(values)):
+            return array.reshape(shape)
         array = np.empty(shape)
         for index, value in enumerate(values):
-            try:
-                row = np.array(value, dtype=np.float64).reshape(shape[1:])
-                if not np.isfinite(row).all():
-                    raise ValueError
-            except (TypeError, ValueError, OverflowError):
+            if (row := _finite(value)) is None or row.size != (1 if width is None else width):
                 wanted = "a finite number" if width is None else f"{width} finite numbers"
-                raise self.refuse(
-                    index, f"has no {key}" if value is None else f"has {key} {_brief(value)}, not {wanted}"
-                ) from None
-            array[index] = row
+                reason = f"has no {key}" if value is None else f"has {key} {_brief(value)}, not {wanted}"
+                raise self.refuse(index, reason)
+            array[index] = row.reshape(shape[1:])
         return array
+
+
+def _finite(values: Any) -> np.ndarray | None:
+    """Returns the values as an array, or None unless all are finite numbers."""
+    try:
+        array = np.array(values, dtype=np.float64)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return array if np.isfinite(array).all() else None
 
 
 def _brief(value: Any) -> str:

@@ -1,4 +1,4 @@
-"""COCO's masks: polygons, and run-length encodings with the counts as a list or compressed."""
+"""Checks and converts COCO's masks, which are polygons or run-length encodings (RLE)."""
 
 import warnings
 from typing import Any
@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
-_MAX_COORDINATE = 10**6  # pycocotools allocates along each edge
+_MAX_COORDINATE = 10**6  # pycocotools allocates memory along each edge.
 
 
 def checked(segmentation: Any, width: int, height: int) -> Any:
-    """Polygons of three points or more, or a compressed RLE. Raises ValueError with the reason.
+    """Returns polygons of three points or more, or a compressed RLE. Raises ValueError with the reason.
 
     pycocotools trusts its input, and can hang or write out of bounds on a bad one.
     """
@@ -39,7 +39,7 @@ def _checked_rle(rle: dict[str, Any], width: int, height: int) -> dict[str, Any]
     counts = rle.get("counts")
     try:
         size = [int(float(side)) for side in rle["size"]]
-        if isinstance(counts, str) and counts.startswith("b'"):  # str() of Python's bytes
+        if isinstance(counts, str) and counts.startswith("b'"):  # A script has called str() on bytes.
             counts = counts[2:-1].replace("\\\\", "\\")
         runs = _runs(counts) if isinstance(counts, str) else [int(float(count)) for count in rle["counts"]]
     except (KeyError, TypeError, ValueError, OverflowError):
@@ -54,7 +54,10 @@ def _checked_rle(rle: dict[str, Any], width: int, height: int) -> dict[str, Any]
 
 
 def _runs(text: str) -> list[int]:
-    """Five bits a character, a sixth that says more follow; from the fourth on, a run is a difference."""
+    """Returns the runs of a compressed RLE.
+
+    A character holds five bits, and a sixth that says that more follow. From the fourth run on, a difference is stored.
+    """
     runs: list[int] = []
     value = shift = 0
     for code in (byte - 48 for byte in text.encode("ascii")):
@@ -71,7 +74,7 @@ def _runs(text: str) -> list[int]:
 
 
 def to_rle(segmentation: Any, width: int, height: int) -> dict[str, Any]:
-    """Of what `checked` returned."""
+    """Returns the RLE of a mask that `checked` has returned."""
     if isinstance(segmentation, dict):
         return segmentation
     if not segmentation:

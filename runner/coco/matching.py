@@ -1,4 +1,4 @@
-"""Which boxes are right, false or missed, and the score from which a detection should count."""
+"""Finds which boxes are right, false or missed, and the score from which a detection should count."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,12 @@ from pycocotools import mask as coco_mask
 from runner.coco.annotations import Annotations, Detections
 
 MIN_IOU = 0.5
-FALSE, IGNORED = -1, -2  # a detection inside a crowd is neither right nor wrong
+FALSE, IGNORED = -1, -2  # A detection inside a crowd is neither right nor wrong.
 _NO_THRESHOLD = 0.5
 
 
 def matches(truth: Annotations, found: Detections, by_class: bool = True) -> np.ndarray:
-    """For each detection the object that it finds, or FALSE or IGNORED.
+    """Returns, for each detection, the object that it finds, or FALSE or IGNORED.
 
     The most confident choose first, so dropping those under a threshold changes nothing for the rest.
     """
@@ -54,16 +54,16 @@ class Curve:
         return cls(found.scores[order], np.append(0, np.cumsum(matched[order] >= 0)), int(objects))
 
     def at(self, threshold: float) -> dict[str, float | None]:
-        said = int(np.searchsorted(-self.scores, -threshold, side="right"))
-        right = int(self.hits[said])
+        predicted = int(np.searchsorted(-self.scores, -threshold, side="right"))
+        right = int(self.hits[predicted])
         return {
-            "precision": right / said if said else None,
+            "precision": right / predicted if predicted else None,
             "recall": right / self.objects if self.objects else None,
-            "f1": 2 * right / (said + self.objects) if said + self.objects else None,
+            "f1": 2 * right / (predicted + self.objects) if predicted + self.objects else None,
         }
 
     def best_threshold(self) -> float:
-        """For F1: halfway between the last detection that counts and the first that does not."""
+        """Returns the threshold with the best F1, halfway between the last detection that counts and the next."""
         if not self.hits[-1]:
             return _NO_THRESHOLD
         counts = np.append(np.flatnonzero(np.diff(self.scores)) + 1, len(self.scores))
@@ -73,10 +73,10 @@ class Curve:
 
 
 def confusions(truth: Annotations, found: Detections, threshold: float) -> tuple[np.ndarray, np.ndarray]:
-    """The true and the predicted class of each case. One past the last class stands for nothing there."""
+    """Returns the true and the predicted class of each case. The index past the last class stands for background."""
     matched, nothing = matches(truth, found, by_class=False), len(truth.classes)
-    said = (found.scores >= threshold) & (matched != IGNORED)
+    counted = (found.scores >= threshold) & (matched != IGNORED)
     missed = ~truth.crowd
-    missed[matched[said & (matched >= 0)]] = False
-    true = np.append(truth.labels, nothing)[matched[said]]  # FALSE takes the last
-    return np.append(true, truth.labels[missed]), np.append(found.labels[said], np.full(missed.sum(), nothing))
+    missed[matched[counted & (matched >= 0)]] = False
+    true = np.append(truth.labels, nothing)[matched[counted]]  # FALSE, which is -1, takes the last.
+    return np.append(true, truth.labels[missed]), np.append(found.labels[counted], np.full(missed.sum(), nothing))

@@ -1,7 +1,7 @@
 """Reads a COCO annotation file once, as labelling tools and scripts really write it."""
 
 import marshal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,13 @@ import numpy as np
 
 from runner.coco import masks
 from runner.coco.annotations import Annotations
-from runner.coco.json_file import Records, collector_paused, id_key, load_json
-from runner.coco.units import doubt_box_format, refuse_shares
+from runner.coco.json_file import RecordList, collector_paused, id_key, load_json
+from runner.coco.units import doubt_box_format, refuse_fractions
 from runner.errors import Problem, UserError, some
 from runner.packed import Names, Packed
 from runner.text import class_name
+
+_Measure = Callable[[str], tuple[int, int]]  # It returns the size of an image whose record has none.
 
 _MAX_SIDE = 10**6
 _FLAGS = {"": 0, "none": 0, "false": 0, "0": 0, "0.0": 0, "true": 1, "1": 1, "1.0": 1}
@@ -27,31 +29,13 @@ class CocoFile:
     counts: dict[str, int]  # of the file, before any repair
 
 
-def read_coco(path: Path, iou_type: str = "bbox", measure: Callable[[str], tuple[int, int]] | None = None) -> CocoFile:
-    """`measure` gives the size of an image whose record has none."""
+def read_coco(path: Path, iou_type: str = "bbox", measure: _Measure | None = None) -> CocoFile:
     with collector_paused():
         return parse_coco(load_json(path, masks=iou_type == "segm"), path, iou_type, measure)
 
 
-def parse_coco(
-    document: Any, origin: object, iou_type: str = "bbox", measure: Callable[[str], tuple[int, int]] | None = None
-) -> CocoFile:
-    missing = [key for key in ("images", "categories") if not isinstance(document, dict) or key not in document]
-    if missing:
-        found = (
-            f"has the keys {some(list(document))}" if isinstance(document, dict) else "is a list, as a results file is"
-        )
-        raise UserError(f"{origin} is not a COCO annotation file: it has no {' and no '.join(missing)}, and {found}.")
-    if "annotations" not in document and (
-        alike := [key for key in document if key.strip().lower().startswith("annot")]
-    ):
-        raise UserError(f'{origin} has {alike[0]!r} where COCO has "annotations". Rename it.')
-    images = Records(document["images"], "image", origin)
-    categories = Records(document["categories"], "category", origin)
-    objects = Records(document.get("annotations") or [], "annotation", origin)
-    if objects.items and "segments_info" in objects.items[0]:
-        raise UserError(f"{origin} is a panoptic file. Use the instances file.")
-
+def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _Measure | None = None) -> CocoFile:
+    images, categories, objects = _record_lists(document, origin)
     problems: list[Problem] = []
 
     def note(chosen: Any, what: str) -> None:
@@ -66,28 +50,25 @@ def parse_coco(
     labels = objects.references("category_id", category_places, "categories' ids")
     crowd = _crowd_flags(objects)
     kept_categories = [categories.items[row] for row in category_rows]
+    category_ids = [category["id"] for category in kept_categories]
 
-    names, skeleton, keypoints = (
-        _keypoints(objects, kept_categories, origin) if iou_type == "keypoints" else ([], [], None)
-    )
-    shapes = (
-        [_mask(objects, index, sizes[place], bool(crowd[index])) for index, place in enumerate(image)]
-        if iou_type == "segm"
-        else None
-    )
+    names, skeleton, keypoints, shapes = list[str](), list[list[int]](), None, None
+    if iou_type == "keypoints":
+        names, skeleton, keypoints = _keypoints(objects, kept_categories, origin)
+    if iou_type == "segm":
+        shapes = [_mask(objects, index, sizes[place], bool(crowd[index])) for index, place in enumerate(image)]
     boxes, derived = _boxes(objects, sizes[image], shapes)
     areas = objects.numbers("area", [area or 0 for area in objects.column("area")])
     problems += doubt_box_format(boxes[~derived], areas[~derived], sizes[image][~derived], origin)
-    refuse_shares(boxes, shapes, keypoints, origin)
+    refuse_fractions(boxes, shapes, keypoints, origin)
     _fill_areas(areas, boxes, sizes[image], shapes)
 
     empty = (boxes[:, 2:] <= 0).any(axis=1)
     if shapes is not None:
         empty |= np.array([not shape for shape in shapes], dtype=bool)
     # Half a pixel is rounding, and not worth a report.
-    outside = (boxes[:, :2] < -0.5).any(axis=1) | (
-        (boxes[:, :2] + boxes[:, 2:] > sizes[image] + 0.5) & (sizes[image] > 0)
-    ).any(axis=1)
+    too_far = (boxes[:, :2] + boxes[:, 2:] > sizes[image] + 0.5) & (sizes[image] > 0)
+    outside = ((boxes[:, :2] < -0.5) | too_far).any(axis=1)
     note(derived, "annotation(s) have no box, so it is taken from the mask or keypoints")
     note(_rotated(objects), "box(es) have a rotation, which COCO lacks, and are read without it")
     note(empty, "annotation(s) have a zero or negative size, and are dropped")
@@ -96,8 +77,8 @@ def parse_coco(
     rows = np.flatnonzero(~empty)
     rows = rows[np.argsort(image[rows], kind="stable")]
     annotations = Annotations(
-        classes=_class_names(kept_categories),
-        category_ids=[category["id"] for category in kept_categories],
+        classes=distinct_names(list(map(_class_name, kept_categories)), category_ids),
+        category_ids=category_ids,
         keypoint_names=names,
         skeleton=skeleton,
         files=Names(files),
@@ -114,8 +95,25 @@ def parse_coco(
     return CocoFile(annotations, problems, {"images": len(images), "annotations": len(objects)})
 
 
-def _unique(records: Records, must_agree: tuple[str, ...]) -> tuple[list[int], dict[Any, int]]:
-    """The records' rows in order of id, as pycocotools takes them, and each id's place in that order."""
+def _record_lists(document: Any, origin: object) -> tuple[RecordList, RecordList, RecordList]:
+    """Returns the images, categories and annotations."""
+    is_dict = isinstance(document, dict)
+    if missing := [key for key in ("images", "categories") if not is_dict or key not in document]:
+        found = f"has the keys {some(list(document))}" if is_dict else "is a list, as a results file is"
+        raise UserError(f"{origin} is not a COCO annotation file: it has no {' and no '.join(missing)}, and {found}.")
+    alike = [key for key in document if str(key).strip().lower().startswith("annot")]
+    if alike and "annotations" not in document:
+        raise UserError(f'{origin} has {alike[0]!r} where COCO has "annotations". Rename it.')
+    images = RecordList(document["images"], "image", origin)
+    categories = RecordList(document["categories"], "category", origin)
+    objects = RecordList(document.get("annotations") or [], "annotation", origin)
+    if objects.items and "segments_info" in objects.items[0]:
+        raise UserError(f"{origin} is a panoptic file. Use the instances file.")
+    return images, categories, objects
+
+
+def _unique(records: RecordList, must_agree: tuple[str, ...]) -> tuple[list[int], dict[Any, int]]:
+    """Returns the records' rows in order of id, as pycocotools takes them, and each id's place in that order."""
     first: dict[Any, int] = {}
     for row, item in enumerate(records.items):
         key = id_key(item.get("id"))
@@ -123,19 +121,15 @@ def _unique(records: Records, must_agree: tuple[str, ...]) -> tuple[list[int], d
             raise records.refuse(row, "has no usable id")
         twin = first.setdefault(key, row)
         if twin != row and any(item.get(name) != records.items[twin].get(name) for name in must_agree):
-            raise records.refuse(
-                row, f"has the id of number {twin + 1}, so an annotation could mean either. Renumber them"
-            )
+            reason = f"has the id of number {twin + 1}, so an annotation could mean either. Renumber them"
+            raise records.refuse(row, reason)
     keys = sorted(first, key=lambda key: (isinstance(key, str), key))
     return [first[key] for key in keys], {key: place for place, key in enumerate(keys)}
 
 
-def _files_and_sizes(
-    images: Records, rows: list[int], measure: Callable[[str], tuple[int, int]] | None
-) -> tuple[list[str], np.ndarray]:
-    sizes = images.numbers(
-        "width and height", [[item.get("width") or 0, item.get("height") or 0] for item in images.items], 2
-    )
+def _files_and_sizes(images: RecordList, rows: list[int], measure: _Measure | None) -> tuple[list[str], np.ndarray]:
+    written = [[item.get("width") or 0, item.get("height") or 0] for item in images.items]
+    sizes = images.numbers("width and height", written, 2)
     if len(wrong := np.flatnonzero(((sizes < 0) | (sizes > _MAX_SIDE) | (sizes % 1 != 0)).any(axis=1))):
         raise images.refuse(wrong[0], f"has the impossible size {sizes[wrong[0]].tolist()}")
     # LVIS names its images by address only.
@@ -151,17 +145,20 @@ def _files_and_sizes(
     return [files[row].encode(errors="replace").decode() for row in rows], sizes[rows].astype(np.int64)
 
 
-def _class_names(categories: list[dict[str, Any]]) -> list[str]:
-    names = [
-        class_name(str(category["id"] if category.get("name") in (None, "") else category["name"]))
-        for category in categories
-    ]
-    # Roboflow's unused parent category often has the name of a real one, and comes first.
+def distinct_names(names: list[str], ids: Sequence[object]) -> list[str]:
+    """Adds its id to each name that occurs again later.
+
+    Roboflow's unused parent category often has the name of a real one, and comes first.
+    """
     last = {name: place for place, name in enumerate(names)}
-    return [name if last[name] == place else f"{name} ({categories[place]['id']})" for place, name in enumerate(names)]
+    return [name if last[name] == place else f"{name} ({ids[place]})" for place, name in enumerate(names)]
 
 
-def _crowd_flags(objects: Records) -> np.ndarray:
+def _class_name(category: dict[str, Any]) -> str:
+    return class_name(str(category["id"] if category.get("name") in (None, "") else category["name"]))
+
+
+def _crowd_flags(objects: RecordList) -> np.ndarray:
     values = objects.column("iscrowd")
     if not set(map(type, values)) <= {int, bool} or not set(values) <= {0, 1}:
         written, values = values, [_FLAGS.get(str(value).strip().lower()) for value in values]
@@ -170,7 +167,7 @@ def _crowd_flags(objects: Records) -> np.ndarray:
     return np.array(values, dtype=bool)
 
 
-def _mask(objects: Records, index: int, size: np.ndarray, is_crowd: bool = False) -> Any:
+def _mask(objects: RecordList, index: int, size: np.ndarray, is_crowd: bool = False) -> Any:
     width, height = size.tolist()
     item = objects.items[index]
     if not width or not height:
@@ -184,7 +181,8 @@ def _mask(objects: Records, index: int, size: np.ndarray, is_crowd: bool = False
         raise objects.refuse(index, f"has {error}{hint}") from None
 
 
-def _boxes(objects: Records, sizes: np.ndarray, shapes: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:
+def _boxes(objects: RecordList, sizes: np.ndarray, shapes: list[Any] | None) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the boxes, and which of them had to be derived from a mask or keypoints."""
     values = objects.column("bbox")
     derived = np.array([not value for value in values], dtype=bool)
     for index in np.flatnonzero(derived).tolist():
@@ -195,17 +193,16 @@ def _boxes(objects: Records, sizes: np.ndarray, shapes: list[Any] | None) -> tup
             try:
                 points = np.array(item["keypoints"], dtype=np.float64).reshape(-1, 3)
             except (TypeError, ValueError):
-                raise objects.refuse(
-                    index, "has no bbox, and keypoints that are not x, y, visibility triples"
-                ) from None
+                reason = "has no bbox, and keypoints that are not x, y, visibility triples"
+                raise objects.refuse(index, reason) from None
             values[index] = masks.box_around(points[points[:, 2] > 0, :2])
         else:
             raise objects.refuse(index, "has no bbox, and no mask or keypoints to take one from")
     return objects.numbers("bbox", values, 4), derived
 
 
-def _rotated(objects: Records) -> np.ndarray:
-    """CVAT writes a rotated box as the upright one and an angle."""
+def _rotated(objects: RecordList) -> np.ndarray:
+    """Returns which boxes are rotated. CVAT writes such a box as the upright one and an angle."""
     details = objects.column("attributes")
     return np.array([type(one) is dict and one.get("rotation") not in (None, 0, 360) for one in details], dtype=bool)
 
@@ -219,11 +216,10 @@ def _fill_areas(areas: np.ndarray, boxes: np.ndarray, sizes: np.ndarray, shapes:
 
 
 def _keypoints(
-    objects: Records, categories: list[dict[str, Any]], origin: object
+    objects: RecordList, categories: list[dict[str, Any]], origin: object
 ) -> tuple[list[str], list[list[int]], np.ndarray]:
-    named = [
-        category for category in categories if isinstance(category.get("keypoints"), list) and category["keypoints"]
-    ]
+    """Returns the keypoints' names, the skeleton, and each object's keypoints."""
+    named = [one for one in categories if isinstance(one.get("keypoints"), list) and one["keypoints"]]
     values = objects.column("keypoints")
     labelled = next((value for value in values if isinstance(value, list) and value), None)
     if labelled is None:
@@ -231,9 +227,8 @@ def _keypoints(
             f"{origin} has no keypoints. Use a file that has them, such as person_keypoints_train2017.json."
         )
     skeletons = {tuple(map(str, category["keypoints"])) for category in named}
-    counts = {len(names) for names in skeletons} or {
-        len(labelled) if isinstance(labelled[0], list) else len(labelled) // 3
-    }
+    labelled_count = len(labelled) if isinstance(labelled[0], list) else len(labelled) // 3
+    counts = {len(names) for names in skeletons} or {labelled_count}
     if len(counts) > 1:
         raise UserError(
             f"{origin}: its categories have {some(sorted(counts))} keypoints, but a model has one number of them."
@@ -248,19 +243,13 @@ def _keypoints(
             # An unlabelled point is often written as null or NaN.
             triples = [value[start : start + 3] for start in range(0, len(value), 3)]
             values[index] = [part for triple in triples for part in (triple if triple[-1] else [0] * len(triple))]
-    keypoints = objects.numbers(f"keypoints (x, y, visibility for each of {count})", values, 3 * count).reshape(
-        -1, count, 3
-    )
+    keypoints = objects.numbers(f"keypoints (x, y, visibility for each of {count})", values, 3 * count)
+    return names, _skeleton(named[0].get("skeleton") if named else None, count), keypoints.reshape(-1, count, 3)
 
-    links = named[0].get("skeleton") if named else None
-    pairs = (
-        [pair for pair in links if isinstance(pair, list) and len(pair) == 2 and all(type(end) is int for end in pair)]
-        if isinstance(links, list)
-        else []
-    )
-    base = 0 if any(0 in pair for pair in pairs) else 1  # COCO counts from 1, and some tools from 0
-    return (
-        names,
-        [[a - base, b - base] for a, b in pairs if 0 <= min(a, b) - base <= max(a, b) - base < count],
-        keypoints,
-    )
+
+def _skeleton(links: Any, count: int) -> list[list[int]]:
+    if not isinstance(links, list):
+        return []
+    pairs = [pair for pair in links if isinstance(pair, list) and list(map(type, pair)) == [int, int]]
+    base = 0 if any(0 in pair for pair in pairs) else 1  # COCO counts from 1, and some tools from 0.
+    return [[a - base, b - base] for a, b in pairs if 0 <= min(a, b) - base <= max(a, b) - base < count]

@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
-from runner.coco.json_file import Records, collector_paused, id_key, load_json
+from runner.coco.json_file import RecordList, collector_paused, id_key, load_json
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +19,11 @@ def read_results(path: Path, truth: Annotations, iou_type: str) -> Detections:
 
 
 def parse_results(document: Any, origin: object, truth: Annotations, iou_type: str) -> Detections:
-    results = Records(document.get("annotations") if isinstance(document, dict) else document, "result", origin)
-    images = results.references(
-        "image_id", {id_key(truth.image_id(i)): i for i in range(len(truth))}, "annotations' image ids"
-    )
-    labels = results.references(
-        "category_id", {id_key(c): i for i, c in enumerate(truth.category_ids)}, "annotations' category ids"
-    )
+    results = RecordList(document.get("annotations") if isinstance(document, dict) else document, "result", origin)
+    image_places = {id_key(truth.image_id(image)): image for image in range(len(truth))}
+    class_places = {id_key(category): label for label, category in enumerate(truth.category_ids)}
+    images = results.references("image_id", image_places, "annotations' image ids")
+    labels = results.references("category_id", class_places, "annotations' category ids")
     scores = results.numbers("score", results.column("score"))
 
     # As in pycocotools, a box decides a result's size class whenever there is one.
@@ -52,7 +50,10 @@ def parse_results(document: Any, origin: object, truth: Annotations, iou_type: s
 
 
 def result_records(found: Detections, truth: Annotations) -> list[dict[str, Any]]:
-    """Leaves out the classes that the annotation file does not have: no score depends on them."""
+    """Returns the records of a results file.
+
+    They leave out the classes that the annotation file does not have, since no score depends on them.
+    """
     records = found.records(truth.classes, truth.category_ids)
     return [
         {"image_id": truth.image_id(image)} | {key: value for key, value in record.items() if key != "label"}

@@ -1,4 +1,4 @@
-"""COCO's scores, from pycocotools or hotcoco, on input that neither can misread."""
+"""Computes COCO's scores with pycocotools or hotcoco, on input that neither can misread."""
 
 import contextlib
 import io
@@ -34,7 +34,9 @@ class Scores:
 def choose_evaluator(name: str) -> str:
     if name == "hotcoco":
         extras.ensure("hotcoco", "hotcoco", "The hotcoco evaluator")
-    return name if name != "auto" else "hotcoco" if extras.is_installed("hotcoco") else "pycocotools"
+    if name == "auto":
+        return "hotcoco" if extras.is_installed("hotcoco") else "pycocotools"
+    return name
 
 
 def check_sigmas(sigmas: Sequence[float] | None, count: int, key: str) -> str | None:
@@ -55,7 +57,7 @@ def matched(
     sigmas: Sequence[float] | None,
     limit: int | None = None,
 ) -> Iterator[Any]:
-    """The evaluator, once it has matched each image's detections to its objects. It is silenced during the block."""
+    """Yields the evaluator once it has matched each image's detections to its objects. It is silent in the block."""
     fast = choose_evaluator(evaluator) == "hotcoco" and len(found.scores) > 0
     coco: Any = import_module("hotcoco" if fast else "pycocotools.coco")
     evaluators: Any = import_module("hotcoco" if fast else "pycocotools.cocoeval")
@@ -69,14 +71,13 @@ def matched(
         return index
 
     with contextlib.redirect_stdout(io.StringIO()), collector_paused(), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "hotcoco: kpt_oks_sigmas")  # the user is told once, not at each evaluation
+        warnings.filterwarnings("ignore", "hotcoco: kpt_oks_sigmas")  # The user is told once, not at each evaluation.
         document = _ground_truth(truth, iou_type)
         reference = indexed(document)
-        results = (
-            reference.loadRes(_results(found, iou_type))
-            if len(found.scores)
-            else indexed(document | {"annotations": []})
-        )
+        if len(found.scores):
+            results = reference.loadRes(_results(found, iou_type))
+        else:
+            results = indexed(document | {"annotations": []})
         evaluation = evaluators.COCOeval(reference, results, iou_type)
         if iou_type == "keypoints" and (sigmas or len(truth.keypoint_names) != COCO_KEYPOINTS):
             evaluation.params.kpt_oks_sigmas = np.array(sigmas or [DEFAULT_SIGMA] * len(truth.keypoint_names))
@@ -105,15 +106,15 @@ def score(
         precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all sizes, the most detections
 
     names = _KEYPOINT_FIGURES if iou_type == "keypoints" else _FIGURES
-    figures = {name: None if value < 0 else float(value) for name, value in zip(names, stats, strict=True)}
-    by_class = precision.mean(axis=(0, 1))
-    return Scores(
-        figures, {name: None if ap < 0 else float(ap) for name, ap in zip(truth.classes, by_class, strict=True)}
-    )
+    return Scores(_named(names, stats), _named(truth.classes, precision.mean(axis=(0, 1))))
+
+
+def _named(names: list[str], values: Any) -> dict[str, float | None]:
+    return {name: None if value < 0 else float(value) for name, value in zip(names, values, strict=True)}
 
 
 def crowding(objects: int, limit: int | None, option: str) -> str | None:
-    """A warning, if an image has more objects than could be found in it."""
+    """Returns a warning if an image has more objects than could be found in it."""
     if objects <= (limit or 100):
         return None
     return (
@@ -127,7 +128,7 @@ def _limits(limit: int) -> list[int]:
 
 
 def _summary(curves: Any, iou_type: str, limit: int) -> list[float]:
-    """The evaluators' own summary gives -1 under another limit. AR1, AR10 and AR100 keep their meaning."""
+    """Replaces the evaluators' summary, which gives -1 under another limit. AR1, AR10 and AR100 keep their meaning."""
     precision, recall = np.asarray(curves["precision"]), np.asarray(curves["recall"])
     ious, sizes = (slice(None), 0, 5), range(1, recall.shape[2])
     parts = [*(precision[iou, ..., 0, -1] for iou in ious), *(precision[..., size, -1] for size in sizes)]
@@ -140,7 +141,7 @@ def _summary(curves: Any, iou_type: str, limit: int) -> list[float]:
 
 
 def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
-    """With every id counted from 1: pycocotools takes a match with annotation 0 for a miss."""
+    """Returns a COCO document whose ids count from 1, since pycocotools takes a match with annotation 0 for a miss."""
     sizes, images = truth.sizes.tolist(), truth.image_of_objects().tolist()
     columns = zip(
         images, truth.labels.tolist(), truth.boxes.tolist(), truth.areas.tolist(), truth.crowd.tolist(), strict=True

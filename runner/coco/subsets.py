@@ -1,4 +1,4 @@
-"""AP on many subsets of the images, from one matching. The evaluators would match them all anew for each."""
+"""Computes AP on many subsets of the images, from one matching. The evaluators would match them all anew for each."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,12 +16,12 @@ class ClassMatches:
 
     images: np.ndarray
     hits: np.ndarray  # (IoU thresholds, detections)
-    misses: np.ndarray  # a detection on a crowd is neither
+    misses: np.ndarray  # A detection on a crowd is neither a hit nor a miss.
     objects: np.ndarray  # the image of each object that counts
 
 
 def class_matches(per_image: Iterable[dict[str, Any] | None]) -> list[ClassMatches]:
-    """From an evaluator's `evalImgs`, whose image ids count from 1."""
+    """Returns each class's matches from an evaluator's `evalImgs`, whose image ids count from 1."""
     by_class: dict[int, list[dict[str, Any]]] = {}
     for entry in per_image:
         if entry and list(entry["aRng"]) == _ALL_SIZES:
@@ -42,7 +42,7 @@ def class_matches(per_image: Iterable[dict[str, Any] | None]) -> list[ClassMatch
 
 
 def average_precisions(matches: list[ClassMatches], subsets: np.ndarray) -> np.ndarray:
-    """(subsets, IoU thresholds): the mean over the classes that a subset has objects of, or NaN if it has none."""
+    """Returns AP by subset and IoU threshold. It is the mean over the classes that have objects there, or NaN."""
     sums, classes = np.zeros((len(subsets), len(matches[0].hits) if matches else 10)), np.zeros((len(subsets), 1))
     for one in matches:
         for row, kept in enumerate(subsets):
@@ -54,7 +54,7 @@ def average_precisions(matches: list[ClassMatches], subsets: np.ndarray) -> np.n
 
 
 def _areas(hits: np.ndarray, misses: np.ndarray, objects: int) -> list[float]:
-    """The mean, over COCO's 101 recalls, of the best precision at that recall or a higher one."""
+    """Returns the mean, over COCO's 101 recalls, of the best precision at that recall or a higher one."""
     precision = np.hstack([hits / np.maximum(hits + misses, 1), np.zeros((len(hits), 1))])
     best = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     return [row[np.searchsorted(found / objects, _RECALLS)].mean() for row, found in zip(best, hits, strict=True)]

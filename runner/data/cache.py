@@ -29,7 +29,7 @@ class ImageCache:
         self._memory = _SharedBytes(int(self._starts[-1])) if len(self._starts) > 1 else None
 
     def get(self, index: int, decode: Callable[[int], torch.Tensor]) -> torch.Tensor:
-        """The uint8 image. A hit and a miss have the same pixels and layout."""
+        """Returns the uint8 image. A hit and a miss have the same pixels and layout."""
         if self._memory is None or index + 1 >= len(self._starts):
             return interleaved(decode(index))
         start, end = self._starts[index : index + 2]
@@ -37,15 +37,14 @@ class ImageCache:
         header, pixels = slot[:_HEADER].view(np.int32), slot[_HEADER:]
         if header[0]:
             height, width, channels = header[1:].tolist()
-            return torch.from_numpy(
-                pixels[: height * width * channels].reshape(height, width, channels).copy()
-            ).permute(2, 0, 1)
+            stored = pixels[: height * width * channels].reshape(height, width, channels)
+            return torch.from_numpy(stored.copy()).permute(2, 0, 1)
         image = interleaved(decode(index))
         if image.numel() <= len(pixels):
             stored = image.permute(1, 2, 0).numpy()
             pixels[: stored.size] = stored.reshape(-1)
             header[1:] = stored.shape
-            header[0] = 1  # last, so that no reader sees half an image
+            header[0] = 1  # This comes last, so that no other process sees half an image.
         return image
 
 
@@ -77,5 +76,5 @@ def _empty_file(size: int) -> int:
 
 
 def interleaved(image: torch.Tensor) -> torch.Tensor:
-    """Channels last in memory: the layout that decoders give, and that torch resizes fastest."""
+    """Returns the image with its channels last in memory, as decoders give it and as torch resizes it fastest."""
     return image.permute(1, 2, 0).contiguous().permute(2, 0, 1)

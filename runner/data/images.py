@@ -22,7 +22,7 @@ from runner.errors import UserError
 
 MAX_PIXELS = 250_000_000
 
-# Named, because some of Pillow's other formats start outside programs.
+# The formats are named, because some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -43,7 +43,7 @@ class UnreadableImage(UserError):
 def read_image(
     file: ImageFile, channels: int = 3, at_least: int | None = None, white: int | None = None
 ) -> torch.Tensor:
-    """uint8 of shape (channels, height, width).
+    """Returns the pixels as uint8 of shape (channels, height, width).
 
     With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
     that many pixels. `white` is the value of a 16-bit image that becomes 255, as do all above it.
@@ -56,9 +56,7 @@ def read_image(
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
         turn = _TURNS.get(_orientation(image))
         if white and (values := _sixteen_bits(image, file)) is not None:
-            picture = _eight_bit_opaque(
-                Image.fromarray(np.rint(values.clip(0, white) * (255 / white)).astype(np.uint8))
-            )
+            picture = _scaled(values.clip(0, white), white)
         else:
             image.load()
             picture = _eight_bit_opaque(image)
@@ -68,7 +66,7 @@ def read_image(
 
 
 def brightest_of_sixteen_bits(file: ImageFile) -> int | None:
-    """None for an image of another depth."""
+    """Returns the highest value of a 16-bit image, or None for an image of another depth."""
     with _opened(file) as image:
         _make_room(image)
         values = _sixteen_bits(image, file)
@@ -78,7 +76,7 @@ def brightest_of_sixteen_bits(file: ImageFile) -> int | None:
 def _sixteen_bits(image: Image.Image, file: ImageFile) -> np.ndarray | None:
     if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
         return np.asarray(image)
-    if isinstance(image, PngImageFile) and image.tile and image.tile[0].args == "RGB;16B":  # Pillow drops low bytes
+    if isinstance(image, PngImageFile) and image.tile and image.tile[0].args == "RGB;16B":  # Pillow keeps 8 bits.
         from torchvision.io import decode_image
 
         with file.open("rb") as stream:
@@ -87,13 +85,13 @@ def _sixteen_bits(image: Image.Image, file: ImageFile) -> np.ndarray | None:
 
 
 def upright_size(file: ImageFile) -> tuple[int, int]:
-    """Width and height, from the header."""
+    """Returns the width and height from the image's header."""
     with _opened(file) as image:
         return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
 def verify(file: ImageFile, thorough: bool) -> tuple[int, int]:
-    """The upright size of a readable image. Unless `thorough`, a file that ends as it should is not decoded."""
+    """Returns the upright size of a readable image. Unless `thorough`, a file that ends properly is not decoded."""
     with _opened(file) as image:
         ending = _ENDINGS.get(image.format or "")
         size = (image.height, image.width) if _orientation(image) >= 5 else image.size
@@ -117,7 +115,7 @@ def _opened(file: ImageFile) -> Iterator[Image.Image]:
             if image.width * image.height > MAX_PIXELS:
                 raise UnreadableImage(f"{file} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.")
             yield image
-    except Image.DecompressionBombError as error:  # the plugins for GIF and WebP apply Pillow's limit themselves
+    except Image.DecompressionBombError as error:  # The plugins for GIF and WebP apply Pillow's limit themselves.
         raise UnreadableImage(f"{file} is too large for its format: {error} Shrink or tile it.") from None
     except FileNotFoundError:
         raise UnreadableImage(f"{file} is missing.") from None
@@ -137,9 +135,7 @@ def _identified(stream: IO[bytes]) -> Image.Image:
     Image.init()
     prefix = stream.read(16)
     for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
-        with suppress(
-            SyntaxError, IndexError, TypeError, struct.error
-        ):  # a plugin's ways to say that it is not its own
+        with suppress(SyntaxError, IndexError, TypeError, struct.error):  # So a plugin declines a file.
             if accepts is None or ((answer := accepts(prefix)) and not isinstance(answer, str)):
                 stream.seek(0)
                 return factory(stream, "")
@@ -164,20 +160,24 @@ def _orientation(image: Image.Image) -> int:
         return 1
     try:
         value = image.getexif().get(ExifTags.Base.Orientation, 1)
-    except (SyntaxError, ValueError, OSError):  # damaged metadata is no reason to lose the picture
+    except (SyntaxError, ValueError, OSError):  # Damaged metadata is no reason to lose the picture.
         return 1
     return value if value in _TURNS else 1
 
 
+def _scaled(values: np.ndarray, white: int) -> Image.Image:
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+
+
 def _eight_bit_opaque(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white
+    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white.
         values = np.asarray(image)
         top = 65535 if image.mode != "F" else 1
-        if image.mode == "I" and image.format == "TIFF" and values.max() <= 255:  # 8-bit values in NumPy's integers
+        if image.mode == "I" and image.format == "TIFF" and values.max() <= 255:  # NumPy saves 8-bit values so.
             top = 255
         if not (values.min() >= 0 and values.max() <= top):
             raise ValueError(f"its values lie outside 0 to {top}, so their scale is unknown; save it with 8 or 16 bits")
-        return Image.fromarray(np.rint(values * (255 / top)).astype(np.uint8))
+        return _scaled(values, top)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image

@@ -2,21 +2,25 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
+from runner.data.eval_files import EvalFile
 from runner.errors import UserError
+
+T = TypeVar("T")
 
 # HEIC is listed although it cannot be read, so that such photographs are reported and not passed over.
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff",
     ".ppm", ".pgm", ".pbm", ".pnm", ".avif", ".jp2", ".heic", ".heif",
 )  # fmt: skip
-DRAWN = ".predicted.jpg"  # so that a drawn picture can never overwrite an input, or become one
+DRAWN = ".predicted.jpg"  # With this ending, a drawn picture can never overwrite an input, or become one.
 SHEET = ".drawn.jpg"
 _LITTER = {
     "__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found",
@@ -24,7 +28,14 @@ _LITTER = {
 }  # fmt: skip
 # With data.root=. a run, a sweep or a virtual environment may lie inside the data. These files mark such a folder.
 _NOT_DATA = (("meta.json", "summary.json", "config.yaml"), ("sweep.json", ".lock"), ("pyvenv.cfg",))
-_EVAL_FILES = {"report.html", "predictions.csv", "per_class.csv", "confusion.png", "results.json", "thresholds.csv"}
+
+
+def grouped(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
+    """Returns the items under their keys. Both keep the order in which they first occur."""
+    groups: dict[str, list[T]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
 
 
 def is_litter(name: str) -> bool:
@@ -62,19 +73,23 @@ def stem_of(name: str) -> str:
     return base.rpartition(".")[0] or base
 
 
+def folder_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
 def name_in(root: Path, file: Path) -> str:
     """Returns the file's name relative to the root, or its absolute path if it lies elsewhere."""
     return (file.relative_to(root) if file.is_relative_to(root) else file.absolute()).as_posix()
 
 
-def path_of(root: Path, name: str) -> str:
-    """Undoes `name_in`. It returns text, because making a Path takes longer than reading a small file."""
-    return name if os.path.isabs(name) else f"{root}/{name}"
+def prefix_in(root: Path, folder: Path) -> str:
+    """Returns what `name_in` puts before the names of the folder's files."""
+    return "" if folder == root else f"{name_in(root, folder)}/"
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What lies directly in a folder, without litter, in an order that does not depend on the file system."""
+    """The entries of a folder. They hold no litter, and their order does not depend on the file system."""
 
     names: list[str]
     folders: list[str]
@@ -122,8 +137,8 @@ def _scan(folder: str) -> Contents:
                 names.append(entry.name)
     except OSError as error:
         raise UserError(f"Cannot list {folder}: {error.strerror}.") from error
-    if "report.html" in names and "per_class.csv" in names:
-        names = [name for name in names if name not in _EVAL_FILES]  # `eval --out` has written them into the data
+    if EvalFile.PAGE in names and EvalFile.PER_CLASS in names:  # `eval --out` has written its files into the data.
+        names = [name for name in names if name not in set(EvalFile)]
     return Contents(sorted(names, key=composed), sorted(folders, key=composed), sorted(broken))
 
 
@@ -143,11 +158,11 @@ def walk_files(folder: str | Path, prefix: str = "", above: frozenset[str] = fro
 
 
 class Listing:
-    """Every file below a folder, or else the one file that was given."""
+    """Lists every file below a folder, or else the one file that was given."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
-        self.folder = root if root.is_dir() else root.parent  # the names are relative to it
+        self.folder = root if root.is_dir() else root.parent  # The names are relative to it.
 
     @cached_property
     def files(self) -> list[str]:
@@ -157,10 +172,7 @@ class Listing:
 
     @cached_property
     def _by_extension(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name in self.files:
-            found.setdefault(name[name.rfind(".") :].lower(), []).append(name)
-        return found
+        return grouped(self.files, lambda name: name[name.rfind(".") :].lower())
 
     @cached_property
     def images(self) -> list[str]:
@@ -171,7 +183,7 @@ class Listing:
         return {composed(stem_of(name)) for name in self.images}
 
     def is_named_after_an_image(self, name: str) -> bool:
-        """Is true for a.txt and for a.jpg.txt, if there is an a.jpg anywhere."""
+        """Returns true for a.txt and for a.jpg.txt, if there is an a.jpg anywhere."""
         stem = composed(stem_of(name))
         return (stem_of(stem) if is_image_name(stem) else stem) in self._image_stems
 
@@ -188,10 +200,14 @@ class Listing:
         # train.json, val.json and test.json may each have a preview beside them.
         return alone if len(names) - len(alone) > 3 else names
 
+    def path(self, name: str) -> str:
+        """Undoes `name_in`. It returns text, because making a Path takes longer than reading a small file."""
+        return name if os.path.isabs(name) else f"{self.folder}/{name}"
+
     def start_of(self, name: str, size: int = 2**14) -> bytes:
         """Returns a file's first bytes, to tell its format by. They have no NULs or carriage returns."""
         try:
-            with open(path_of(self.folder, name), "rb") as stream:
+            with open(self.path(name), "rb") as stream:
                 return stream.read(size).replace(b"\0", b"").replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         except OSError:
             return b""

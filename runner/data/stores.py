@@ -1,5 +1,6 @@
-"""Where a split's encoded images lie. Nothing else assumes that an image has a path."""
+"""Stores hold a split's encoded images. Nothing else assumes that an image has a path."""
 
+import copy
 import hashlib
 import io
 import logging
@@ -9,7 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Literal, Protocol
+from typing import IO, Literal, Protocol, Self
 
 import numpy as np
 
@@ -26,7 +27,7 @@ _COMPRESSED = (b"\xff\xd8", b"\x89PNG", b"RIFF")  # JPEG, PNG and WebP
 
 
 def content_key(content: bytes | memoryview) -> int:
-    """Automatic splits go by it, so it can never change."""
+    """Returns a number for the content. Automatic splits go by it, so this function can never change."""
     return int.from_bytes(hashlib.sha1(content).digest()[:8], "big")
 
 
@@ -49,6 +50,7 @@ class Blob:
 
 
 def key_of(file: ImageFile) -> int:
+    """Returns the content key of a file, for which pieces of a large compressed one are enough."""
     with file.open("rb") as stream:
         start, size = stream.read(_PIECE), stream.seek(0, os.SEEK_END)
         # In a compressed file a change moves all that follows. Raw pixels can differ anywhere alone.
@@ -63,9 +65,11 @@ def key_of(file: ImageFile) -> int:
 
 
 class Store(ABC):
+    """Every attribute that is an array, `Names` or `Packed` has one item for each image, and `take` selects from it."""
+
     names: Names
     white: int | None = None  # the value of its 16-bit images that is white, if not the highest
-    _keys: np.ndarray | None = None
+    keys: np.ndarray | None = None  # the content keys, once they are known
 
     def __len__(self) -> int:
         return len(self.names)
@@ -75,47 +79,41 @@ class Store(ABC):
 
     @abstractmethod
     def byte_size(self, index: int) -> int:
-        """Raises OSError if the image is not there."""
+        """Returns the size of the encoded image. Raises OSError if it is not there."""
 
-    @abstractmethod
-    def _part(self, indices: list[int]) -> "Store": ...
-
-    def take(self, indices: Iterable[int]) -> "Store":
-        chosen = indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
-        part = self._part(chosen)
-        part.white = self.white
-        part._keys = None if self._keys is None else self._keys[chosen]
+    def take(self, indices: Iterable[int]) -> Self:
+        part, chosen = copy.copy(self), indices.tolist() if isinstance(indices, np.ndarray) else list(indices)
+        for name, column in vars(self).items():
+            if isinstance(column, np.ndarray | Names | Packed):
+                setattr(part, name, column.take(chosen))
         return part
 
     def content_keys(self) -> np.ndarray:
-        """A number for each image that its copies share, whatever their names."""
-        if self._keys is None:
+        """Returns a number for each image that its copies share, whatever their names."""
+        if self.keys is None:
             if len(self) > _QUIET_FILES:
                 log.info(f"Reading a piece of each of {len(self):,} images, to find identical ones.")
-            self._keys = np.fromiter(in_threads(self._content_key, range(len(self))), np.uint64, len(self))
-        return self._keys
+            self.keys = np.fromiter(in_threads(self._content_key, range(len(self))), np.uint64, len(self))
+        return self.keys
 
     def content_hashes(self) -> list[bytes]:
         def hashed(index: int) -> bytes:
             try:
                 with self.file(index).open("rb") as stream:
                     return hashlib.sha256(stream.read()).digest()
-            except OSError:  # decoding it reports that
+            except OSError:  # Decoding the image reports that.
                 return b""
 
         return list(in_threads(hashed, range(len(self))))
 
-    def remember_keys(self, keys: np.ndarray) -> None:
-        self._keys = keys
-
     def _content_key(self, index: int) -> int:
         try:
             return key_of(self.file(index))
-        except OSError:  # the checks report it
+        except OSError:  # The checks report that.
             return content_key(os.fsencode(self.names[index]))
 
     def digest(self) -> str:
-        """Every image's size, and the first bytes of evenly spaced ones: reading all would take too long."""
+        """Hashes every image's size, and the first bytes of evenly spaced ones. Reading all would take too long."""
         hashed = hashlib.sha256()
         for index in range(len(self)):
             with suppress(OSError):
@@ -137,9 +135,6 @@ class DiskStore(Store):
     def byte_size(self, index: int) -> int:
         return os.stat(os.path.join(self.root, self.names[index])).st_size
 
-    def _part(self, indices: list[int]) -> "DiskStore":
-        return DiskStore(self.root, self.names.take(indices))
-
 
 @dataclass
 class MemoryStore(Store):
@@ -152,15 +147,12 @@ class MemoryStore(Store):
     def byte_size(self, index: int) -> int:
         return len(self.contents[index])
 
-    def _part(self, indices: list[int]) -> "MemoryStore":
-        return MemoryStore(self.names.take(indices), Packed(self.contents[i] for i in indices))
-
 
 @dataclass
 class _JoinedStore(Store):
     names: Names
     stores: tuple[Store, Store]
-    places: np.ndarray  # each image's, counting through both
+    places: np.ndarray  # each image's index, counting through both stores
 
     def file(self, index: int) -> ImageFile:
         store, place = self._where(index)
@@ -174,13 +166,10 @@ class _JoinedStore(Store):
         place, (first, second) = int(self.places[index]), self.stores
         return (first, place) if place < len(first) else (second, place - len(first))
 
-    def _part(self, indices: list[int]) -> "_JoinedStore":
-        return _JoinedStore(self.names.take(indices), self.stores, self.places[indices])
-
 
 def joined_stores(first: Store, second: Store) -> Store:
-    """A training and a validation split's. If they share a name, every name says where its image is from."""
-    train, val = ([store.names[index] for index in range(len(store))] for store in (first, second))
+    """Joins the stores of training and validation. If they share a name, every name says where its image is from."""
+    train, val = list(first.names), list(second.names)
     if not set(train).isdisjoint(val):
         train, val = [f"train/{name}" for name in train], [f"val/{name}" for name in val]
     names = Names(train + val)
@@ -189,10 +178,10 @@ def joined_stores(first: Store, second: Store) -> Store:
 
 @dataclass
 class ListStore(Store):
-    """Files and images in memory, mixed."""
+    """Holds both files and images in memory."""
 
     names: Names
-    blobs: dict[int, Blob]  # the others are files of those names
+    blobs: dict[int, Blob]  # The other images are the files of their names.
 
     def file(self, index: int) -> ImageFile:
         return self.blobs.get(index) or Path(self.names[index])
@@ -200,6 +189,7 @@ class ListStore(Store):
     def byte_size(self, index: int) -> int:
         return len(self.blobs[index].content) if index in self.blobs else os.stat(self.names[index]).st_size
 
-    def _part(self, indices: list[int]) -> "ListStore":
-        blobs = {place: self.blobs[index] for place, index in enumerate(indices) if index in self.blobs}
-        return ListStore(self.names.take(indices), blobs)
+    def take(self, indices: Iterable[int]) -> Self:
+        part = super().take(chosen := list(indices))
+        part.blobs = {place: self.blobs[index] for place, index in enumerate(chosen) if index in self.blobs}
+        return part

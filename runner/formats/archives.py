@@ -10,7 +10,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -21,9 +21,10 @@ from runner.formats.unpacked_copies import unpacked_copy
 
 log = logging.getLogger(__name__)
 
-MAX_EXPANSION, FREE_BYTES = 100, 2**28  # an archive may unpack to that many times its size, or to this much
+MAX_EXPANSION, FREE_BYTES = 100, 2**28  # An archive may unpack to that many times its size, or to this much.
 MAX_MEMBERS = 20_000_000
 _COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZ": bz2.open, b"\xfd7": lzma.open}
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError, RuntimeError, KeyError)
 TARS = (".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 
 
@@ -39,11 +40,17 @@ def lone_archive(root: Path) -> Path | None:
 
 
 def unpacked(archive: Path) -> Path:
+    """Returns the folder in the cache that holds the archive's files."""
+
     def unpack(folder: Path) -> None:
-        budget = _Budget(archive)
+        budget, links = _Budget(archive), 0
+        members = _zip_members(archive) if archive.suffix.lower() == ".zip" else _tar_members(archive)
         folder.mkdir()
-        with reading(archive):
-            for name, size, opener in (_zip_members if archive.suffix.lower() == ".zip" else _tar_members)(archive):
+        with naming_damage(archive):
+            for name, size, source in members:
+                if source is None:
+                    links += 1
+                    continue
                 budget.take(size)
                 parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
                 if ".." in parts or any(re.match(r"[A-Za-z]:", part) for part in parts):
@@ -51,8 +58,10 @@ def unpacked(archive: Path) -> Path:
                 if parts and not any(map(is_litter, parts)):
                     file = folder.joinpath(*parts)
                     file.parent.mkdir(parents=True, exist_ok=True)
-                    with opener() as source, file.open("wb") as target:
+                    with source, file.open("wb") as target:
                         shutil.copyfileobj(source, target)
+        if links:
+            log.warning(f"{links} symbolic link(s) in {archive} are left out.")
 
     return unpacked_copy(archive, "files", unpack)
 
@@ -61,12 +70,12 @@ def plain_tar(archive: Path) -> Path:
     """Returns the tar itself, or its copy without compression."""
     with archive.open("rb") as stream:
         opener: Any = _COMPRESSED.get(stream.read(2))
-        if stream.read(260)[-5:] == b"ustar":  # the first member's name only looks like a mark
+        if stream.read(260)[-5:] == b"ustar":  # It is a plain tar whose first member's name starts like a mark.
             opener = None
 
     def unpack(file: Path) -> None:
         budget = _Budget(archive)
-        with reading(archive), opener(archive) as source, file.open("wb") as target:
+        with naming_damage(archive), opener(archive) as source, file.open("wb") as target:
             while piece := source.read(2**22):
                 budget.take(len(piece))
                 target.write(piece)
@@ -75,19 +84,11 @@ def plain_tar(archive: Path) -> Path:
 
 
 @contextmanager
-def reading(archive: Path) -> Iterator[None]:
+def naming_damage(archive: Path) -> Iterator[None]:
+    """Turns whatever the libraries raise for a damaged archive into a message that names it."""
     try:
         yield
-    except (
-        zipfile.BadZipFile,
-        tarfile.TarError,
-        zlib.error,
-        lzma.LZMAError,
-        EOFError,
-        OSError,
-        RuntimeError,
-        KeyError,
-    ) as error:
+    except _DAMAGE as error:
         if disk_failure(error):
             raise
         why = "It has a password" if "password" in str(error) else f"It is damaged or cut short ({error})"
@@ -108,12 +109,12 @@ class _Budget:
             )
 
 
-_Member = tuple[str, int, Callable[[], IO[bytes]]]
+_Member = tuple[str, int, IO[bytes] | None]  # a name, a size, and the content unless it is a symbolic link
 
 
 def _zip_members(archive: Path) -> Iterator[_Member]:
     try:
-        opened = zipfile.ZipFile(archive, metadata_encoding="utf-8")  # macOS and Linux write it without saying so
+        opened = zipfile.ZipFile(archive, metadata_encoding="utf-8")  # macOS and Linux write it without saying so.
     except UnicodeDecodeError:
         raise UserError(
             f"{archive} does not say in which encoding its files' names are written, and it is not UTF-8. Unpack it by "
@@ -121,25 +122,19 @@ def _zip_members(archive: Path) -> Iterator[_Member]:
             "data.root."
         ) from None
     with opened:
-        _Budget(archive).take(sum(member.file_size for member in opened.infolist()))  # none gives more than it states
-        links = {member for member in opened.infolist() if stat.S_ISLNK(member.external_attr >> 16)}
+        _Budget(archive).take(sum(member.file_size for member in opened.infolist()))  # None gives more than it states.
         for member in opened.infolist():
-            if not member.filename.endswith(("/", "\\")) and member not in links:
-                yield member.filename, member.file_size, lambda member=member: opened.open(member)  # type: ignore[misc]
-    _warn_of_links(archive, len(links))
+            if stat.S_ISLNK(member.external_attr >> 16):
+                yield member.filename, 0, None
+            elif not member.filename.endswith(("/", "\\")):
+                yield member.filename, member.file_size, opened.open(member)
 
 
 def _tar_members(archive: Path) -> Iterator[_Member]:
     with tarfile.open(archive) as opened:
-        links = 0
         for member in opened:
-            links += member.issym()
-            if member.isfile() or member.islnk():
+            if member.issym():
+                yield member.name, 0, None
+            elif member.isfile() or member.islnk():
                 size = opened.getmember(member.linkname).size if member.islnk() else member.size
-                yield member.name, size, lambda member=member: opened.extractfile(member)  # type: ignore[misc]
-    _warn_of_links(archive, links)
-
-
-def _warn_of_links(archive: Path, links: int) -> None:
-    if links:
-        log.warning(f"{links} symbolic link(s) in {archive} are left out.")
+                yield member.name, size, opened.extractfile(member)

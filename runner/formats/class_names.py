@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from runner.data.listing import is_image_name
-from runner.errors import Problem, UserError, some
+from runner.errors import UserError, some
+from runner.formats.builder import SourceBuilder
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d")
 _NUMBER = re.compile(r"[-+]?(\d*[.,]\d+|\d+)([eE][-+]?\d+)?")
@@ -20,6 +21,13 @@ def whole_number(cell: str) -> str:
         return match.group(1)
     value = float(cell.replace(",", "."))
     return str(int(value)) if value.is_integer() else cell
+
+
+def class_at(index: int, classes: Sequence[str], place: object) -> str:
+    """Returns the name of the class that a label gives by its number."""
+    if not 0 <= index < len(classes):
+        raise UserError(f"{place} has the class {index}, but the names go from 0 to {len(classes) - 1}.")
+    return classes[index]
 
 
 def are_fractions(labels: Collection[str]) -> bool:
@@ -61,30 +69,29 @@ def _without_unit(labels: Collection[str]) -> Collection[str]:
 
 def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:
     """Refuses labels that people typed one by one, each with its place, if two seem to be the same word."""
-    for label, place, twin, earlier in _near_twins(labels):
+    for label, place, twin, twin_place in _near_twins(labels):
         raise UserError(
             f"{place}: the label {label!r} differs only in case, spacing, punctuation or letter width from {twin!r} "
-            f"({earlier}). Spell it one way, or give different classes different names."
+            f"({twin_place}). Spell it one way, or give different classes different names."
         )
 
 
-def near_twin_notes(classes: Iterable[str]) -> list[Problem]:
+def warn_of_near_twins(builder: SourceBuilder, classes: Iterable[str]) -> None:
     """Names such pairs among classes that were each made on purpose, as a folder or in a list of names."""
-    pairs = [f"{twin!r} and {label!r}" for label, _, twin, _ in _near_twins((name, "") for name in classes)]
-    message = f"These classes have nearly the same name, and count as two: {some(pairs)}."
-    return [Problem("warning", message)] if pairs else []
+    if pairs := [f"{twin!r} and {label!r}" for label, _, twin, _ in _near_twins((name, "") for name in classes)]:
+        builder.warn(f"These classes have nearly the same name, and count as two: {some(pairs)}.")
 
 
 def _near_twins(labels: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str, str]]:
     first: dict[str, tuple[str, str]] = {}
     for label, place in labels:
         # Single characters that look alike are how sets of letters and symbols are labelled.
-        twin, earlier = first.setdefault(_skeleton(label) or label, (label, place))
+        twin, twin_place = first.setdefault(_skeleton(label) or label, (label, place))
         if twin != label and max(len(label), len(twin)) > 1:
-            yield label, place, twin, earlier
+            yield label, place, twin, twin_place
 
 
 def _skeleton(label: str) -> str:
-    """Keeps the signs that tell classes apart, as in A+, A- and C#."""
+    """Returns the label without what typing changes. It keeps signs that tell classes apart, as in A+, A- and C#."""
     letters = "".join(c for c in unicodedata.normalize("NFKC", label) if unicodedata.category(c) != "Cf")
     return " ".join(letters.casefold().replace("_", " ").split()).rstrip(" .,;:!?\u3002").strip(" \"'")

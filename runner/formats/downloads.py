@@ -17,10 +17,11 @@ def download_folder() -> Path:
 
 
 def download(kind: Any, home: Path, wanted: str) -> None:
+    """Downloads the set of that torchvision class. `wanted` names the files that the user can supply instead."""
     log.info(f"{kind.__name__} is not in {home}; downloading it there.")
     try:
         home.mkdir(parents=True, exist_ok=True)
-        with FileLock(home / ".download.lock"):  # ranks and parallel jobs arrive together
+        with FileLock(home / ".download.lock"):  # Ranks and parallel jobs arrive together.
             kind(str(home), download=True)
     except (OSError, RuntimeError) as error:
         raise UserError(

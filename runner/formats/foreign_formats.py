@@ -18,7 +18,7 @@ class ForeignFormat:
     endings: tuple[str, ...]
     marks: tuple[bytes, ...]  # patterns that are all in the file's start
     advice: str
-    is_for_one_image: bool = False  # whether the file must have an image's name, since numbers alone tell too little
+    is_for_one_image: bool = False  # If so, the file must have an image's name, since numbers alone tell too little.
 
 
 _LABEL_STUDIO = "In Label Studio, export boxes as COCO or YOLO, and choices as CSV."
@@ -94,23 +94,23 @@ _FORMATS = [
     ForeignFormat(
         "MATLAB's format", (".mat",), (), f"If it holds boxes or outlines, write them out as COCO. {_TO_CSV}"
     ),
+    ForeignFormat(
+        "LabelMe's flags",
+        (".json",),
+        (rb'"shapes"\s*:\s*\[\s*\]', rb'"flags"\s*:\s*\{[^}]*true'),
+        f"LabelMe has no export for them. {_TO_CSV}",
+    ),
 ]
-_LABELME_FLAGS = ForeignFormat(
-    "LabelMe's flags",
-    (".json",),
-    (rb'"shapes"\s*:\s*\[\s*\]', rb'"flags"\s*:\s*\{[^}]*true'),
-    f"LabelMe has no export for them. {_TO_CSV}",
-)
 
 
 def foreign_format_of(name: str, start: bytes) -> ForeignFormat | None:
-    for kind in (*_FORMATS, _LABELME_FLAGS):
+    for kind in _FORMATS:
         if name.lower().endswith(kind.endings) and all(re.search(mark, start) for mark in kind.marks):
             return kind
     return None
 
 
-def files_with(listing: Listing, names: list[str], mark: bytes, size: int = 2**14) -> Iterator[str]:
+def files_with(listing: Listing, names: Iterable[str], mark: bytes, size: int = 2**14) -> Iterator[str]:
     """Yields the files that have the pattern in their first `size` bytes, and are in no foreign format."""
     for name in names:
         if re.search(mark, start := listing.start_of(name, size)) and not foreign_format_of(name, start[: 2**14]):

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.images import UnreadableImage, read_image
-from runner.data.listing import folded, stem_of
+from runner.data.listing import folded, folder_of, stem_of
 from runner.errors import UserError
-from runner.formats.index_cache import remembered
+from runner.formats.index_cache import cached
 from runner.machine import in_threads
 
 _WORD = (
@@ -33,14 +33,11 @@ def masks_among(root: Path, images: Sequence[str], most: int | None = None) -> l
     if not pairs:
         return []
 
-    def is_mask(index: int) -> bool:
-        return _is_mask_of(*(root / name for name in pairs[index]))
+    def find() -> list[str]:
+        answers = in_threads(lambda index: _is_mask_of(*(root / name for name in pairs[index])), range(len(pairs)))
+        return [mask for (mask, _), is_mask in zip(pairs, answers, strict=True) if is_mask]
 
-    def look() -> list[bool]:
-        return list(in_threads(is_mask, range(len(pairs))))
-
-    found = remembered(("masks", str(root), most), (root / name for pair in pairs for name in pair), look)
-    return [mask for (mask, _), is_one in zip(pairs, found, strict=True) if is_one]
+    return cached(("masks", str(root), most), (root / name for pair in pairs for name in pair), find, list[str])
 
 
 def segmentation_refusal(mask: Path) -> UserError:
@@ -56,8 +53,8 @@ def _suspects(images: Sequence[str]) -> list[tuple[str, str]]:
     names = "\n".join([*images, ""]).lower()
     lossless = sum(names.count(f"{suffix}\n") for suffix in _LOSSLESS)
     if lossless in (0, len(images)) and not any(start in names for start in _WORD_STARTS):
-        return []  # as in most sets, which this spares a look at each name
-    folders = {image.rpartition("/")[0] for image in images}
+        return []  # Most sets end here, which spares them the slower test of each name.
+    folders = set(map(folder_of, images))
     mask_folders = {folder for folder in folders if any(map(_MASK_FOLDER.fullmatch, folded(folder).split("/")))}
     photographs: dict[str, list[str]] = {}
     named: list[tuple[str, str]] = []
@@ -65,7 +62,7 @@ def _suspects(images: Sequence[str]) -> list[tuple[str, str]]:
         stem = folded(stem_of(image))
         if match := _MASK_FILE.fullmatch(stem):
             named.append((image, match.group(1) or match.group(match.re.groups)))
-        elif image.rpartition("/")[0] in mask_folders:
+        elif folder_of(image) in mask_folders:
             named.append((image, stem))
         else:
             photographs.setdefault(_PHOTO_WORD.sub("", stem), []).append(image)
@@ -103,7 +100,7 @@ def _is_mask_of(mask: Path, photograph: Path) -> bool:
     """A mask is made of a few flat areas, even if JPEG has blurred their edges, and its photograph is not."""
     try:
         return (flatness := _flatness(mask)) > 0.8 and _flatness(photograph) < flatness - 0.15
-    except UnreadableImage:  # the checks report it
+    except UnreadableImage:  # The checks report that.
         return False
 
 

@@ -9,13 +9,12 @@ import numpy as np
 
 from runner.coco.reading import parse_coco
 from runner.data.images import upright_size
-from runner.data.objects import ObjectSplit
-from runner.data.photos import PhotoSplit
-from runner.data.splits import Source, sorted_classes
+from runner.data.splits import Source, Split, sorted_classes
 from runner.data.stores import DiskStore, MemoryStore, Store
-from runner.data.tags import TagSplit
 from runner.errors import UserError
+from runner.formats.builder import labelled_split
 from runner.packed import Names, Packed
+from runner.tasks.detection.split import ObjectSplit
 from runner.text import class_name
 
 _WANTED = (
@@ -37,12 +36,12 @@ def source_from(found: Any, root: Path, iou_type: str, sigmas: Sequence[float] |
             source.counts[name] = read.counts
         else:
             source.add(name, _from_pairs(name, content, root))
-    if len({split.label_kind for split in source.splits.values()}) > 1:
+    if len(set(map(type, source.splits.values()))) > 1:
         raise UserError("data._target_ returned pairs for one split and a COCO document for another.")
     return source
 
 
-def _from_pairs(split: str, pairs: Any, root: Path) -> PhotoSplit:
+def _from_pairs(split: str, pairs: Any, root: Path) -> Split:
     try:
         images, labels = zip(*pairs, strict=True)
     except (TypeError, ValueError):
@@ -54,16 +53,11 @@ def _from_pairs(split: str, pairs: Any, root: Path) -> PhotoSplit:
         store = DiskStore(root, Names(map(os.fspath, images)))
     else:
         raise UserError(f"The images of the reader's {split} split are neither all paths nor all bytes. {_WANTED}")
-    are_tags = all(isinstance(label, list | tuple | set) for label in labels)
-    for index, own in enumerate(labels):
-        for label in own if are_tags else [own]:
+    is_multi = all(isinstance(label, list | tuple | set) for label in labels)
+    lists = labels if is_multi else [[label] for label in labels]
+    for name, own in zip(store.names, lists, strict=True):
+        for label in own:
             if not isinstance(label, str | int | np.integer) or not str(label).strip():
-                raise UserError(
-                    f"The reader gives {store.names[index]} the label {label!r}. Use a name or a whole number."
-                )
-    if are_tags:
-        tags = [[class_name(str(label)) for label in own] for own in labels]
-        return TagSplit.of(store, tags, sorted_classes(name for own in tags for name in own))
-    names = [class_name(str(label)) for label in labels]
-    places = {name: place for place, name in enumerate(sorted_classes(names))}
-    return PhotoSplit(store, np.array([places[name] for name in names], dtype=np.int64), list(places))
+                raise UserError(f"The reader gives {name} the label {label!r}. Use a name or a whole number.")
+    names = [[class_name(str(label)) for label in own] for own in lists]
+    return labelled_split(store, names, sorted_classes(name for own in names for name in own), is_multi)

@@ -19,6 +19,8 @@ from runner.formats.tables import label_table
 from runner.formats.tables.table_finding import TABLES
 from runner.terminal import command
 
+_Read = Callable[[Entry, Path], Source]  # It runs a reader on a path.
+
 _RECIPES = {"class": ("classification", "probe"), "objects": ("detection", "detect")}
 _MANY_FOLDERS = 10
 
@@ -34,7 +36,7 @@ def opened(root: Path) -> Path:
     if not (archive := packed_set(root)):
         return root
     folder = unpacked(archive)
-    while len((inside := contents(folder)).names) == len(inside.folders) == 1:  # a folder that only wraps the set
+    while len((inside := contents(folder)).names) == len(inside.folders) == 1:  # The folder only wraps the set.
         if split_named_in(inside.names[0]) and "_" not in inside.names[0]:
             break
         folder = folder / inside.names[0]
@@ -43,7 +45,7 @@ def opened(root: Path) -> Path:
 
 @listing_once()
 def formats_at(root: Path) -> list[Entry]:
-    """A file that cannot be opened is refused only if nothing else there can be read."""
+    """Returns the readers that recognise the data. A file that cannot be opened is refused only if none does."""
     listing, found, refusal = Listing(root), [], None
     for entry in filter(lambda entry: entry.format, ENTRIES.values()):
         try:
@@ -56,7 +58,7 @@ def formats_at(root: Path) -> list[Entry]:
     return found
 
 
-def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source], may_hand_on: bool) -> Source:
+def read_as_found(typed: str, entry: Entry, read: _Read, may_hand_on: bool) -> Source:
     """Reads the data at the path that the user has `typed`, with that entry's reader or the one that fits.
 
     The entry's reader keeps what it makes sense of, whatever else lies there. It `may_hand_on` the rest.
@@ -70,16 +72,11 @@ def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source
     if listing.root.exists() and (isinstance(own, UserError) or _is_doubtful(own, entry)):
         found = formats_at(listing.root) if may_hand_on or not _recognises(entry, listing) else [entry]
         if not found and entry.file == "image_folder" and type(own) is UserError:
-            raise own  # the folders are classes, and this says what is wrong with them
+            raise own  # The folders are classes, and this says what is wrong with them.
         if not found:
             _refuse_what_is_not_read(listing)
         if may_hand_on and (other := _other_reader(listing, typed, entry, own, found)):
-            try:
-                own = read(other, listing.root)
-            except UserError as error:  # a few stray files may be all that this reader has recognised
-                if foreign := foreign_labels(listing):
-                    raise UserError(f"{error}\n{foreign}") from error
-                raise
+            own = _handed_on(listing, other, read)
             own.problems.insert(0, Problem("info", f"Read {typed} as {other.format} (data={other.file})."))
     if isinstance(own, UserError):
         raise own
@@ -91,7 +88,7 @@ def read_as_found(typed: str, entry: Entry, read: Callable[[Entry, Path], Source
     return own
 
 
-def refuse_rival_table(typed: str, by_folder: Source, read: Callable[[Entry, Path], Source]) -> None:
+def refuse_rival_table(typed: str, by_folder: Source, read: _Read) -> None:
     """Refuses many folders as classes if a table sorts all their images into a few, since they may then be clips."""
     folders, listing = by_folder.splits["train"].classes, Listing(opened(Path(typed)))
     if len(folders) < _MANY_FOLDERS or not label_table.recognises(listing):
@@ -108,6 +105,15 @@ def refuse_rival_table(typed: str, by_folder: Source, read: Callable[[Entry, Pat
             f"{by_table.label_files[0]} ({some(classes, 3)}). Add data=csv for the table, or data.labels=single for "
             "the folders."
         )
+
+
+def _handed_on(listing: Listing, reader: Entry, read: _Read) -> Source:
+    try:
+        return read(reader, listing.root)
+    except UserError as error:  # A few stray files may be all that this reader has recognised.
+        if foreign := foreign_labels(listing):
+            raise UserError(f"{error}\n{foreign}") from error
+        raise
 
 
 def _refuse_what_is_not_read(listing: Listing) -> None:
@@ -147,7 +153,7 @@ def _other_reader(
     if fitting:
         return None if fitting[0] is entry else fitting[0]
     if isinstance(own, Source) and own.splits and folders.are_a_series(next(iter(own.splits.values())).classes):
-        return None  # with no table that says otherwise, they are the classes
+        return None  # With no table that says otherwise, they are the classes.
     if found:
         if found[0].is_general and found[0].labels == "class":
             _refuse_what_is_not_read(listing)
@@ -155,5 +161,5 @@ def _other_reader(
         fits = command(f"experiment={recipe}", f"data.root={typed}")
         raise UserError(f"{typed} holds {found[0].format}, for {task}. This command fits it:\n  {fits}")
     if isinstance(own, folders.NoClassFolders) and listing.standalone(*TABLES):
-        return _table_reader()  # which says what the table lacks
+        return _table_reader()  # It will say what the table lacks.
     return None

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import TypeVar
 
-from runner.data.listing import Listing, stem_of
-from runner.errors import Problem, UserError, some
+from runner.data.listing import Listing, folder_of, grouped, stem_of
+from runner.errors import UserError, some
+from runner.formats.builder import SourceBuilder
 from runner.storage.authorship import Authorship
 
 T = TypeVar("T")
@@ -20,7 +22,7 @@ SPLIT_NAMES = {
 }
 _HUB_NAMES = {"dev": "val", "eval": "test", "evaluation": "test", "holdout": "test"}
 _SPLIT_WORD = re.compile("|".join(sorted(SPLIT_NAMES, key=len, reverse=True)), re.IGNORECASE)
-_NEAR = 2  # a label file that lies deeper than this many folders yields to one above, as a backup would
+_NEAR = 2  # A label file that lies deeper than this many folders yields to one above, as a backup would.
 
 
 def split_named_in(name: str) -> str | None:
@@ -28,6 +30,11 @@ def split_named_in(name: str) -> str | None:
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     named = {SPLIT_NAMES[stem] for word in words if (stem := word.removesuffix("set")) in SPLIT_NAMES}
     return named.pop() if len(named) == 1 else None
+
+
+def is_split_file(name: str) -> bool:
+    """Returns true for train.csv, but false for train_extra.csv."""
+    return stem_of(name).lower() in SPLIT_NAMES
 
 
 def split_on_the_hub(name: str) -> str | None:
@@ -38,7 +45,7 @@ def split_on_the_hub(name: str) -> str | None:
 
 def split_of(name: str) -> str | None:
     """Returns the split that the nearest of a file's folders names."""
-    return _split_of_folder(name.rpartition("/")[0])
+    return _split_of_folder(folder_of(name))
 
 
 @lru_cache(maxsize=4096)
@@ -52,12 +59,9 @@ def find_splits(names: Sequence[str]) -> dict[str, list[str]]:
     Either a file's own name or its folder's may say it, so whichever tells the files apart is taken:
     train/test_tubes.csv beside valid/test_tubes.csv, but train_data/val.json beside train_data/train.json.
     """
-    by_name = [split_named_in(stem_of(name)) or split_of(name) or "" for name in names]
-    by_folder = [split_of(name) or split_named_in(stem_of(name)) or "" for name in names]
-    found: dict[str, list[str]] = {}
-    for name, split in zip(names, max(by_name, by_folder, key=lambda splits: len(set(splits))), strict=True):
-        found.setdefault(split, []).append(name)
-    return found
+    by_name = grouped(names, lambda name: split_named_in(stem_of(name)) or split_of(name) or "")
+    by_folder = grouped(names, lambda name: split_of(name) or split_named_in(stem_of(name)) or "")
+    return max(by_name, by_folder, key=len)
 
 
 def with_siblings(chosen: Sequence[str], candidates: Iterable[str]) -> list[str]:
@@ -76,16 +80,16 @@ def without_predictions(root: Path, names: Iterable[str]) -> list[str]:
 
 
 def one_file_a_split(
-    by_split: Mapping[str, list[str]], root: Path, what: str, remedy: str, problems: list[Problem]
+    builder: SourceBuilder, by_split: Mapping[str, list[str]], what: str, remedy: str, others: Iterable[str] = ()
 ) -> dict[str, str]:
     """Returns each split's one label file. A file with no split stays under "" unless training has a file.
 
-    `what` names the kind of file, and `remedy` says how to choose among several for the `{split}`.
+    `what` names the kind of file, and `remedy` says how to choose among several for the `{split}`. A warning names the
+    files that are left out, and with them any `others`.
     """
-    chosen, left_out = {}, []
+    root, chosen = builder.root, {}
     for split, names in by_split.items():
         if not split and "train" in by_split:
-            left_out += names
             continue
         near = [name for name in names if name.count("/") <= _NEAR] or names
         if len(near) > 1:
@@ -97,28 +101,28 @@ def one_file_a_split(
                 + remedy.format(split=split or "train")
             )
         chosen[split] = near[0]
-        left_out += [name for name in names if name != near[0]]
-    if left_out:
-        problems.append(Problem("warning", f"These {what} of {root} are left out: {some(left_out)}."))
+    every = dict.fromkeys(chain(others, *by_split.values()))
+    if unused := [name for name in every if name not in chosen.values()]:
+        builder.warn(f"These {what} of {root} are left out: {some(unused)}.")
     return {split: chosen[split] for split in ("", *SPLITS) if split in chosen}
 
 
-def placed(
-    splits: Mapping[str, T], root: Path, problems: list[Problem], names: Callable[[T], Iterable[str]]
-) -> dict[str, T]:
-    """Returns the splits in order, where "" holds what named none. A lone split is the whole set, whatever its name."""
-    kept = {name: splits[name] for name in SPLITS if splits.get(name)}
-    if splits.get("") and "train" in kept:
-        left = list(names(splits[""]))
-        problems.append(
-            Problem("warning", f"{len(left):,} file(s) of {root} are in no split, and are left out: {some(left)}.")
-        )
-    elif splits.get(""):
-        kept = {"train": splits[""]} | kept
+def settled_splits(
+    builder: SourceBuilder, by_split: Mapping[str, list[T]], name: Callable[[T], str] = str
+) -> dict[str, list[T]]:
+    """Returns the splits in order. What named no split stands under "", and is for training unless something else is.
+
+    A lone split is the whole set, whatever it is called. `name` gives a member's name for the warning.
+    """
+    kept, unnamed = {split: by_split[split] for split in SPLITS if by_split.get(split)}, by_split.get("", [])
+    if "train" in kept:
+        builder.note(f"file(s) of {builder.root} are in no split, and are left out", *map(name, unnamed))
+    elif unnamed:
+        kept = {"train": unnamed} | kept
     return {"train": next(iter(kept.values()))} if len(kept) == 1 else kept
 
 
-def split_folders(root: Path, inside: Mapping[str, Collection[str]], problems: list[Problem]) -> dict[str, str]:
+def split_folders(builder: SourceBuilder, root: Path, inside: Mapping[str, Collection[str]]) -> dict[str, str]:
     """Returns each split's folder among those that could also be classes, or nothing if they are classes.
 
     `inside` gives the subfolders of each.
@@ -135,8 +139,7 @@ def split_folders(root: Path, inside: Mapping[str, Collection[str]], problems: l
             "folder that holds the class folders, or move the other folders away."
         )
     if others:
-        message = f"These folders of {root} are not train, val or test, and are left out: {some(others)}."
-        problems.append(Problem("warning", message))
+        builder.warn(f"These folders of {root} are not train, val or test, and are left out: {some(others)}.")
     found: dict[str, str] = {}
     for name, split in named.items():
         if found.setdefault(split, name) != name:
@@ -145,7 +148,7 @@ def split_folders(root: Path, inside: Mapping[str, Collection[str]], problems: l
 
 
 def _named_as_splits(inside: Mapping[str, Collection[str]]) -> dict[str, str]:
-    """training_set/ and seg_test/ are splits, but steam_train/ and test_tube/ among other classes are not."""
+    """Takes training_set/ and seg_test/ for splits, but not steam_train/ and test_tube/ among other classes."""
     exact = {name: SPLIT_NAMES[word] for name in inside if (word := name.strip().lower()) in SPLIT_NAMES}
     worded = {name: split for name in inside if (split := split_named_in(name))}
     worded = {name: split for name, split in worded.items() if name in exact or split not in exact.values()}

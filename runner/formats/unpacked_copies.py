@@ -13,7 +13,7 @@ from filelock import FileLock
 from runner.data.listing import is_litter
 from runner.errors import UserError, using_cache
 from runner.formats.downloads import download_folder
-from runner.formats.index_cache import remembered
+from runner.formats.index_cache import cached
 from runner.storage.files import hash_of, replace_path, write_atomically
 
 log = logging.getLogger(__name__)
@@ -26,16 +26,16 @@ def unpacked_copy(archive: Path, name: str, unpack: Callable[[Path], None]) -> P
     if any of its files is gone or changed, and removed once the archive at that path has other content.
     """
     home, real = download_folder() / "unpacked", os.path.realpath(archive)
-    folder = home / remembered(("archive", real), [archive], lambda: _content_hash(archive))
+    folder = home / cached(("archive", real), [archive], lambda: _content_hash(archive), str)
     if not _is_whole(folder, name):
         with using_cache(download_folder(), "XDG_CACHE_HOME"):
             home.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{folder}.lock"):  # ranks and parallel jobs arrive together
+            with FileLock(f"{folder}.lock"):  # Ranks and parallel jobs arrive together.
                 if not _is_whole(folder, name):
                     why = "again, since that copy is no longer whole" if (folder / name).exists() else "once"
                     log.info(f"Unpacking {archive} to {folder / name}, {why}.")
                     _write(folder, name, unpack)
-    with suppress(OSError):  # a whole copy serves even in a read-only cache
+    with suppress(OSError):  # A whole copy serves even in a read-only cache.
         _remove_the_former_copy(home / f"{hashlib.sha256(os.fsencode(real)).hexdigest()[:16]}.latest", folder)
     return folder / name
 
@@ -78,7 +78,7 @@ def _stamp(copy: Path) -> bytes:
 
 
 def _remove_the_former_copy(note: Path, folder: Path) -> None:
-    """The `note` names the copy that was last used for an archive's path."""
+    """Removes the copy that the `note` names as the last one for an archive's path, unless that is this folder."""
     former = note.read_text() if note.exists() else ""
     if former != folder.name:
         write_atomically(note, folder.name.encode())

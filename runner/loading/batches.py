@@ -12,8 +12,7 @@ from threadpoolctl import ThreadpoolController
 from torch.utils.data import default_collate
 
 from runner.clock import ceil_div
-from runner.data.preprocessing import InMemory, Prepared
-from runner.data.tensors import DRAWS_PER_SAMPLE
+from runner.data.datasets import DRAWS_PER_SAMPLE, InMemory, Prepared
 from runner.errors import UserError
 from runner.loading.order import Order
 from runner.loading.workers import Workers
@@ -47,8 +46,10 @@ class Loader:
 
     def load(self, requests: Iterable[Request], in_process: bool = False) -> Generator[Any, None, None]:
         """Yields a batch on the device for each request. With `in_process`, the workers are not used."""
-        here = in_process or self._number is None
-        made = _made_here(self._maker, requests) if here else self._workers.made(self._number or 0, requests)
+        if in_process or self._number is None:
+            made = _made_here(self._maker, requests)
+        else:
+            made = self._workers.made(self._number, requests)
         with closing(made):
             for batch in made:
                 if isinstance(batch, UserError):

@@ -1,4 +1,4 @@
-"""The samplers. Each has a fixed pass length, and gives a pass's order as a pure function of the epoch."""
+"""Defines the samplers. Each has a fixed pass length, and gives a pass's order as a pure function of the epoch."""
 
 import math
 from collections.abc import Sequence

@@ -1,48 +1,23 @@
 """Reads tables with a row for each box, and Hugging Face's rows with a list of objects for each image."""
 
 import os
-import re
-from collections.abc import Iterator
-from functools import cache, lru_cache
+from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from runner.data.listing import Listing, contents, is_image_name, name_in
+from runner.data.listing import Listing, contents, folder_of, is_image_name, prefix_in
 from runner.data.splits import Source
-from runner.errors import Problem, UserError, some
-from runner.formats.boxes.box_columns import boxes_in, in_fractions, upright
-from runner.formats.boxes.records import Labelled, Record, an_object, as_source, measured, number
-from runner.formats.class_names import whole_number
+from runner.errors import UserError
+from runner.formats.boxes.box_builder import Annotation, BoxBuilder, LabelledImage, annotation, measured
+from runner.formats.boxes.box_rows import UNNAMED, box_label, box_rows
+from runner.formats.boxes.geometry import in_fractions, in_pixels, upright
+from runner.formats.class_names import class_at
 from runner.formats.shards import parquet
 from runner.formats.split_finding import find_splits, one_file_a_split, split_of, without_predictions
-from runner.formats.tables.box_header import box_columns, holds_boxes
-from runner.formats.tables.columns import (
-    FILE,
-    NOT_A_LABEL,
-    OBJECT_LABEL,
-    SPLIT,
-    NoColumns,
-    in_order,
-    label_field,
-    resolve_columns,
-    stated_splits,
-)
-from runner.formats.tables.csv_table import MAX_TABLE_BYTES, Table, json_lines, previews
-from runner.formats.tables.table_finding import TableImages, tables_in
-from runner.text import class_name, read_text
-
-_UNNAMED = "object"
-_NO_LABEL = re.compile(r"(?i)source|area|score|conf(idence)?|(is_?)?(truncated|occluded)|(unnamed:? ?)?0?|index|.*id")
-_COLUMNS = {
-    "file": in_order(*FILE),
-    "label": in_order(
-        "label class classname labelname category categoryname labels name classid categoryid cls target"
-    ),
-    "split": in_order(*SPLIT),
-    "crowd": in_order("iscrowd isgroupof crowd difficult"),
-    "width": in_order("imagewidth imgwidth width"),
-    "height": in_order("imageheight imgheight height"),
-}
+from runner.formats.tables.columns import OBJECT_LABEL, label_field
+from runner.formats.tables.csv_table import json_lines
+from runner.formats.tables.table_finding import TableImages, holds_boxes, tables_in
 
 
 def recognises(listing: Listing) -> bool:
@@ -58,201 +33,118 @@ def box_table(
     iou_type: str,
     drop_repeats: bool = True,
 ) -> Source:
-    listing, found, problems = Listing(Path(root)), Labelled(), list[Problem]()
-    if not (names := tables_in(listing, holds_boxes)):
-        if parquet.has_objects(listing):
-            return _from_parquet(listing.root, label_column, box_format, iou_type, drop_repeats)
+    builder = _BoxTables(root, label_column, box_format)
+    if not (names := tables_in(builder, holds_boxes)):
+        if parquet.has_objects(builder):
+            return builder.from_parquet(iou_type, drop_repeats)
         raise UserError(f"{root} has no table whose header names a box's columns, such as xmin, ymin, xmax and ymax.")
     by_split = find_splits(names) if len(names) > 1 else {split_of(names[0]) or "": names}
-    remedy = "Give one as data.root, or name them by split."
-    tables = one_file_a_split(by_split, listing.root, "tables of boxes", remedy, problems)
-    finder = TableImages(listing, images)
+    tables = one_file_a_split(builder, by_split, "tables of boxes", "Give one as data.root, or name them by split.")
+    finder = TableImages(builder, images)
     for split, name in tables.items():
-        table = listing.folder / name
-        if split == "test" and not holds_boxes(table):
-            problems.append(Problem("warning", f"{table} has no boxes, so it is not scored."))
-            continue
-        if table.suffix.lower() == ".jsonl":
-            rows = _from_lines(table, label_column, box_format)
+        path = builder.folder / name
+        builder.source.label_files.append(path)
+        if split == "test" and not holds_boxes(path):
+            builder.warn(f"{path} has no boxes, so it is not scored.")
+        elif path.suffix.lower() == ".jsonl":
+            builder.add_table(name, split, builder.json_rows(path), finder)
         else:
-            rows = _from_table(table, file_column, label_column, box_format, found)
-        _add(found, name, rows, split, finder, listing.folder)
-    source = as_source(found, listing.folder, iou_type, drop_repeats)
-    source.problems += problems
-    source.label_files += [listing.folder / name for name in tables.values()]
-    return source
+            named = {"file": file_column, "label": label_column}
+            builder.add_table(name, split, box_rows(builder, path, named, box_format), finder)
+    return builder.parsed(iou_type, drop_repeats)
 
 
-_Row = tuple[str, str, tuple[float, float], list[Record]]  # the file as written, its split, its size and objects
+class _BoxTables(BoxBuilder):
+    def __init__(self, root: str, label_field: str | None, box_format: str) -> None:
+        super().__init__(root)
+        self._label_field, self._box_format = label_field, box_format
 
-
-def _add(found: Labelled, table: str, rows: Iterator[_Row], split: str, finder: TableImages, top: Path) -> None:
-    by_image = _by_image(found, table, rows, split, finder, top)
-    folders = sorted({image.rpartition("/")[0] for image in by_image})
-    beside = (f"{one}/{name}" if one else name for one in folders for name in contents(top / one).files)
-    if unlisted := [name for name in beside if is_image_name(name) and name not in by_image]:
-        if finder.owns_folder(table):  # as Roboflow exports an image with nothing on it
-            by_image |= {name: (name, "", (0, 0), []) for name in unlisted}
-            found.note("image(s) have no row, and count as having no objects", *unlisted)
+    def add_table(self, table: str, split: str, rows: Iterable[LabelledImage], finder: TableImages) -> None:
+        """Adds the images of a table's rows. `split` is the one that the table is named for, if any."""
+        images = self._by_image(table, split, rows, finder)
+        folders = sorted(set(map(folder_of, images)))
+        beside = (f"{one}/{name}" if one else name for one in folders for name in contents(self.path(one)).files)
+        unlisted = [name for name in beside if is_image_name(name) and name not in images]
+        if finder.owns_folder(table):  # Roboflow gives no row to an image with nothing on it.
+            images |= {name: LabelledImage(name, None, (0, 0), []) for name in unlisted}
+            self.note("image(s) have no row, and count as having no objects", *unlisted)
         elif not split:
-            found.note("image(s) have no row, and are left out", *unlisted)
-    every = [one for *_, objects in by_image.values() for one in objects]
-    _note_unnamed(found, {one["label"] for one in every}, top / table)
-    are_fractions = in_fractions([one["bbox"] for one in every])
-    for image, (_, own_split, size, objects) in by_image.items():
-        if are_fractions and objects:
-            size = size if all(size) else measured(top / image)
-            for one in objects:
-                one["bbox"] = [value * size[index % 2] for index, value in enumerate(one["bbox"])]
-        found.add(own_split or split or finder.split_of(image), image, size, objects)
+            self.note("image(s) have no row, and are left out", *unlisted)
+        objects = [one for image in images.values() for one in image.objects]
+        self._note_unnamed(objects, table)
+        are_fractions = in_fractions([one["bbox"] for one in objects])
+        for file, image in images.items():
+            if are_fractions and image.objects:
+                image.size = image.size if all(image.size) else self.size_of(file)
+                for one in image.objects:
+                    one["bbox"] = in_pixels(one["bbox"], image.size)
+            image.file, image.split = file, image.split or split or finder.split_of(file)
+            self.labelled.append(image)
 
+    def _by_image(
+        self, table: str, split: str, rows: Iterable[LabelledImage], finder: TableImages
+    ) -> dict[str, LabelledImage]:
+        """Joins the rows of each image, under its name in the set."""
+        taken, prefix = {image.file for image in self.labelled}, cache(prefix_in)
 
-def _by_image(
-    found: Labelled, table: str, rows: Iterator[_Row], split: str, finder: TableImages, top: Path
-) -> dict[str, _Row]:
-    """Joins the rows of each image, which is named relative to `top` or by its absolute path."""
-    taken = {image["file_name"] for images in found.images.values() for image in images}
-
-    @cache
-    def prefix(folder: Path) -> str:
-        return "" if folder == top else f"{name_in(top, folder)}/"
-
-    def locate(written: str, stated: str) -> str | None:
-        folder, name = finder.find(table, written, stated or split)
-        if name is None:
+        @cache
+        def locate(written: str, stated: str | None) -> str | None:
+            folder, name = finder.find(table, written, stated or split)
+            if name is not None:
+                file = name if os.path.isabs(name) else prefix(self.folder, folder) + name
+                # An image of that name in another split's folder does not stand in for one that is missing here.
+                is_elsewhere = len({split_of(name), split or None} - {None}) > 1 and not (stated or split_of(written))
+                if not (is_elsewhere and (split == "train" or file in taken)):
+                    return file
+            self.note("image(s) of the table are not there, and are left out", written)
             return None
-        image = name if os.path.isabs(name) else prefix(folder) + name
-        is_in_another_split = len({split_of(name), split or None} - {None}) > 1
-        is_namesake = is_in_another_split and not (stated or split_of(written)) and (split == "train" or image in taken)
-        return None if is_namesake else image  # of an image that is missing here
 
-    by_image: dict[str, _Row] = {}
-    located: dict[tuple[str, str], str | None] = {}
-    for row in rows:
-        if row[:2] not in located:
-            located[row[:2]] = locate(*row[:2])
-        if (image := located[row[:2]]) is None:
-            continue
-        first = by_image.setdefault(image, row)
-        if first[1:3] != row[1:3]:
-            raise UserError(f"{top / table}: the rows of {row[0]} disagree on its split or its size.")
-        if first is not row:
-            first[3].extend(row[3])
-    missing = [written for (written, _), image in located.items() if not image]
-    found.note("image(s) of the table are not there, and are left out", *missing)
-    return by_image
+        images: dict[str, LabelledImage] = {}
+        for row in rows:
+            if (file := locate(row.file, row.split)) and (first := images.setdefault(file, row)) is not row:
+                if (first.split, first.size) != (row.split, row.size):
+                    raise UserError(f"{self.folder / table}: the rows of {row.file} disagree on its split or its size.")
+                first.objects += row.objects
+        return images
 
+    def json_rows(self, path: Path) -> Iterator[LabelledImage]:
+        for line, row in json_lines(path):
+            place = f"{path}, line {line}"
+            if not isinstance(row.get("file_name"), str):
+                raise UserError(f"{place} has no file_name.")
+            objects = self._listed_objects(row.get("objects"), place, f"{path.name}, line {line}")
+            yield LabelledImage(row["file_name"], None, (0, 0), objects)
 
-def _note_unnamed(found: Labelled, labels: set[str], table: Path) -> None:
-    if labels == {_UNNAMED}:
-        found.note(f"table(s) name no class, so every box is an {_UNNAMED!r}", table.name)
+    def from_parquet(self, iou_type: str, drop_repeats: bool) -> Source:
+        parts, self.classes = parquet.read_splits(self, "objects", self._label_field)
+        for split, (store, rows) in parts.items():
+            for index, (name, row) in enumerate(zip(store.names, rows, strict=True)):
+                objects = self._listed_objects(row or [], name, name)
+                self.labelled.append(LabelledImage(name, split, measured(store.file(index)), objects))
+        self._note_unnamed(self.objects(), self.root.name)
+        if not {one["label"] for one in self.objects()} <= set(self.classes or ()):
+            self.classes = None
+        return self.parsed(iou_type, drop_repeats, stores={split: store for split, (store, _) in parts.items()})
 
+    def _listed_objects(self, objects: Any, place: str, short_place: str) -> list[Annotation]:
+        """Reads an image's objects from a dict of lists, or from a list of dicts."""
+        if isinstance(objects, dict):
+            columns = {key: value for key, value in objects.items() if isinstance(value, list)}
+            if len(set(map(len, columns.values()))) > 1:
+                raise UserError(f"{place}: the lists of its objects differ in length.")
+            objects = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        if not isinstance(objects, list) or not all(isinstance(one, dict) for one in objects):
+            raise UserError(f"{place} has no `objects`, with a bbox and a category for each.")
+        found = []
+        for one in objects:
+            key = label_field(tuple(one), OBJECT_LABEL, self._label_field, place)
+            label = one[key] if key else UNNAMED
+            if self.classes and isinstance(label, int):
+                label = class_at(label, self.classes, place)
+            box = upright(one.get("bbox", one.get("bboxes")), self._box_format, place)
+            found.append(annotation(short_place, box_label(label, place), box, iscrowd=one.get("iscrowd", 0)))
+        return found
 
-def _from_table(
-    table: Path, file_column: str | None, label_column: str | None, box_format: str, found: Labelled
-) -> Iterator[_Row]:
-    preview = next((one for one in previews(table) if box_columns(one.header)), None)
-    if preview is None:
-        raise NoColumns(f"{table} has no header that names a box's columns, such as xmin, ymin, xmax and ymax.")
-    read = preview.in_full()
-    box = box_columns(read.header)
-    assert box
-    header = ["" if index in (*box.places, box.angle) else cell for index, cell in enumerate(read.header)]
-    columns = resolve_columns(header, _COLUMNS, {"file": file_column, "label": label_column}, table, ["file"])
-    cells = {role: read.column(index) for role, index in columns.items()}
-    splits = (
-        stated_splits(header[columns["split"]], cells["split"], read.lines, table, False) if "split" in cells else []
-    )
-    if not splits:
-        columns.pop("split", None)
-    labels = cells.get("label") or _remaining_labels(read, header, set(columns.values()))
-    read.refuse_extra_cells()
-    boxes = boxes_in(read, box, box_format, found)
-    for index, line in enumerate(read.lines):
-        where = f"{table}, line {line}"
-        if not cells["file"][index]:
-            raise UserError(f"{where} has no file name.")
-        objects = [_object(f"{table.name}, line {line}", where, labels[index], boxes[line])] if line in boxes else []
-        if objects and "crowd" in cells:
-            crowd = whole_number(cells["crowd"][index])
-            objects[0]["iscrowd"] = "0" if crowd == "-1" else crowd  # Open Images writes -1 where nobody looked
-        width, height = (
-            number(cells[side][index] or 0, where, header[columns[side]]) if side in cells else 0
-            for side in ("width", "height")
-        )
-        yield cells["file"][index], splits[index] if splits else "", (width, height), objects
-
-
-def _remaining_labels(table: Table, header: list[str], taken: set[int]) -> list[str]:
-    """With no column of a usual name, the labels are in the one column that is left, if it holds words."""
-    left = [index for index, name in enumerate(header) if index not in taken and not _NO_LABEL.fullmatch(name)]
-    words = [index for index in left if any(re.search(r"[^\W\d]{2}", cell) for cell in set(table.column(index)))]
-    if left and len(words) != 1:
-        raise UserError(f"{table.path}: {some([header[i] for i in left])} could be the label. Set data.label_column.")
-    return table.column(words[0]) if words else [_UNNAMED] * len(table.rows)
-
-
-def _object(place: str, where: str, label: object, box: list[float]) -> Record:
-    if label is None or not (name := _name(str(label))):
-        raise UserError(f"{where}: a box has no label.")
-    return an_object(place, name, box)
-
-
-@lru_cache(maxsize=4096)
-def _name(label: str) -> str:
-    name = whole_number(class_name(label))
-    return "" if NOT_A_LABEL.fullmatch(name) else name
-
-
-def _listed(
-    objects: Any, place: str, where: str, field: str | None, box_format: str, names: list[str] | None = None
-) -> list[Record]:
-    """Reads an image's objects from a dict of lists, or from a list of dicts."""
-    if isinstance(objects, dict):
-        columns = {key: value for key, value in objects.items() if isinstance(value, list)}
-        if len(set(map(len, columns.values()))) > 1:
-            raise UserError(f"{where}: the lists of its objects differ in length.")
-        objects = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    if not isinstance(objects, list) or not all(isinstance(one, dict) for one in objects):
-        raise UserError(f"{where} has no `objects`, with a bbox and a category for each.")
-    found = []
-    for one in objects:
-        key = label_field(tuple(one), OBJECT_LABEL, field, where)
-        label = one[key] if key else _UNNAMED
-        if names and isinstance(label, int):
-            if not 0 <= label < len(names):
-                raise UserError(f"{where} has the class {label}, but the names go from 0 to {len(names) - 1}.")
-            label = names[label]
-        box = upright(one.get("bbox", one.get("bboxes")), box_format, where)
-        found.append(_object(place, where, label, box) | {"iscrowd": one.get("iscrowd", 0)})
-    return found
-
-
-def _from_lines(table: Path, field: str | None, box_format: str) -> Iterator[_Row]:
-    for line, row in json_lines(read_text(table, MAX_TABLE_BYTES), table):
-        where = f"{table}, line {line}"
-        if not isinstance(row.get("file_name"), str):
-            raise UserError(f"{where} has no file_name.")
-        objects = _listed(row.get("objects"), f"{table.name}, line {line}", where, field, box_format)
-        yield row["file_name"], "", (0, 0), objects
-
-
-def _from_parquet(root: Path, field: str | None, box_format: str, iou_type: str, drop_repeats: bool) -> Source:
-    found, shards = Labelled(), parquet.read_splits(root, "objects", field)
-    parts, names = shards.parts, shards.classes
-    for split, (store, rows) in parts.items():
-        for index, objects in enumerate(rows):
-            place = store.names[index]
-            found.add(
-                split,
-                place,
-                measured(store.file(index)),
-                _listed(objects or [], place, place, field, box_format, names),
-            )
-    used = {one["label"] for images in found.images.values() for image in images for one in image["objects"]}
-    _note_unnamed(found, used, root)
-    classes = names if names and used <= set(names) else None
-    source = as_source(found, root, iou_type, drop_repeats, classes, stores=lambda name: parts[name][0])
-    source.problems += shards.problems
-    source.label_files += shards.files
-    return source
+    def _note_unnamed(self, objects: Iterable[Annotation], table: str) -> None:
+        if {one["label"] for one in objects} == {UNNAMED}:
+            self.note(f"table(s) name no class, so every box is an {UNNAMED!r}", Path(table).name)

@@ -16,27 +16,18 @@ from runner.data.listing import Listing
 from runner.data.splits import Source
 from runner.data.stores import Blob
 from runner.errors import UserError, using_cache
-from runner.formats.boxes.records import (
-    NO_IMAGE,
-    ROTATED,
-    Labelled,
-    Record,
-    an_object,
-    as_source,
-    hull,
-    measured,
-    number,
-)
+from runner.formats.boxes.box_builder import NO_IMAGE, ROTATED, Annotation, LabelledImage, annotation
+from runner.formats.boxes.geometry import hull
 from runner.formats.boxes.sidecars import Sidecars
 from runner.formats.downloads import download_folder
 from runner.formats.foreign_formats import files_with
 from runner.formats.split_finding import split_of
 from runner.storage.files import write_atomically
-from runner.text import class_name
+from runner.text import class_name, finite_number
 
 _SHAPES = "polygon rectangle circle mask rotation oriented_rectangle point points line linestrip".split()  # noqa: SIM905
 _NO_OBJECTS = ("__ignore__", "_background_")
-_CIRCLE_POINTS = 32  # a multiple of four, so that its hull is exact
+_CIRCLE_POINTS = 32  # It is a multiple of four, so that the hull is exact.
 
 
 def recognises(listing: Listing) -> bool:
@@ -46,28 +37,24 @@ def recognises(listing: Listing) -> bool:
 
 
 def labelme(root: str, iou_type: str, drop_repeats: bool = True) -> Source:
-    files = Sidecars(Path(root), ".json")
+    files = _LabelMeFiles(root, ".json")
+    files.read([str(_copies().absolute())])
+    return files.parsed(iou_type, drop_repeats)
 
-    def read(found: Labelled) -> None:
-        for label in files.labels:
-            document = load_json(files.root / label)
+
+class _LabelMeFiles(Sidecars):
+    def read_labels(self) -> None:
+        for label in self.labels:
+            document = load_json(path := self.root / label)
             if not isinstance(document, dict) or not isinstance(document.get("shapes"), list):
-                found.note("JSON file(s) are not LabelMe's, and are left out", label)
-            elif image := files.image_of(label, str(document.get("imagePath") or "")) or _embedded(document, label):
-                size = [number(document.get(key) or 0, f"{root}/{label}", key) for key in ("imageWidth", "imageHeight")]
-                size = size if all(size) else list(measured(files.root / image))
-                found.add(
-                    split_of(label) or split_of(image if not os.path.isabs(image) else label),
-                    image,
-                    size,
-                    _objects(document["shapes"], label, root, size, found),
-                )
+                self.note("JSON file(s) are not LabelMe's, and are left out", label)
+            elif image := self.image_of(label, str(document.get("imagePath") or "")) or _embedded(document, label):
+                size = [finite_number(document.get(key) or 0, str(path), key) for key in ("imageWidth", "imageHeight")]
+                size = size if all(size) else list(self.size_of(image))
+                split = split_of(label) or (None if os.path.isabs(image) else split_of(image))
+                self.labelled.append(LabelledImage(image, split, size, _objects(self, label, document["shapes"], size)))
             else:
-                found.note(NO_IMAGE, label)
-
-    source = as_source(files.read("labelme", read, [str(_copies().absolute())]), files.root, iou_type, drop_repeats)
-    source.label_files += files.paths()
-    return source
+                self.note(NO_IMAGE, label)
 
 
 def _decoded(text: Any, place: str) -> bytes:
@@ -94,29 +81,30 @@ def _embedded(document: dict[str, Any], label: str) -> str | None:
     return str(file)
 
 
-def _objects(shapes: list[Any], file: str, root: str, size: list[float], found: Labelled) -> list[Record]:
-    """The shapes of one label and group are one object."""
-    objects: dict[object, Record] = {}
+def _objects(files: Sidecars, file: str, shapes: list[Any], size: list[float]) -> list[Annotation]:
+    """Returns a file's objects. The shapes of one label and group are one object."""
+    objects: dict[object, Annotation] = {}
     for index, shape in enumerate(shapes, 1):
         place = f"{file}, shape {index}"
-        where = f"{root}/{place}"
+        where = files.path(place)
         points = shape.get("points") if isinstance(shape, dict) else None
         if not isinstance(points, list) or not all(isinstance(point, list) and len(point) == 2 for point in points):
             raise UserError(f"{where} has no list of points, each an x and a y.")
         if shape.get("label") is None or not (label := class_name(str(shape["label"]))):
             raise UserError(f"{where} has no label.")
-        kind, flat = shape.get("shape_type") or "polygon", [number(v, where, "a point") for p in points for v in p]
+        kind = shape.get("shape_type") or "polygon"
+        flat = [finite_number(value, where, "a point") for point in points for value in point]
         if kind not in _SHAPES:
             raise UserError(f"{where} has the shape_type {str(kind)[:40]!r}, which is none of {', '.join(_SHAPES)}.")
         if label in _NO_OBJECTS:
-            found.note(f"shape(s) are labelled {' or '.join(_NO_OBJECTS)}, and are left out", place)
+            files.note(f"shape(s) are labelled {' or '.join(_NO_OBJECTS)}, and are left out", place)
             continue
         if not (outline := _outline(kind, flat)):
-            found.note("shape(s) have no area, such as points and lines, and are left out", place)
+            files.note("shape(s) have no area, such as points and lines, and are left out", place)
             continue
         if kind in ("rotation", "oriented_rectangle"):
-            found.note(ROTATED, place)
-        one = an_object(place, label, hull(outline), segmentation=[outline], iscrowd=shape.get("difficult") is True)
+            files.note(ROTATED, place)
+        one = annotation(place, label, hull(outline), segmentation=[outline], iscrowd=shape.get("difficult") is True)
         if kind == "mask" and shape.get("mask") and all(size):
             one["segmentation"] = _painted(_decoded(shape["mask"], where), where, one["bbox"], size)
         is_part = shape.get("group_id") is not None and kind != "mask"
@@ -131,14 +119,14 @@ def _outline(kind: str, points: list[float]) -> list[float]:
     if kind in ("rectangle", "mask") and len(points) in (4, 8):
         x, y, width, height = hull(points)
         return [x, y, x + width, y, x + width, y + height, x, y + height]
-    if kind == "circle" and len(points) == 4:  # its centre, and a point on it
+    if kind == "circle" and len(points) == 4:  # The two points are its centre and one on its edge.
         radius, angles = math.dist(points[:2], points[2:]), np.linspace(0, 2 * np.pi, _CIRCLE_POINTS, endpoint=False)
         return (points[:2] + radius * np.column_stack([np.cos(angles), np.sin(angles)])).ravel().tolist()
     return points if kind in ("polygon", "rotation", "oriented_rectangle") and len(points) >= 6 else []
 
 
-def _painted(picture: bytes, place: str, box: list[float], size: list[float]) -> Record:
-    """A mask shape holds a picture of its box."""
+def _painted(picture: bytes, place: str, box: list[float], size: list[float]) -> dict[str, Any]:
+    """Returns the RLE of a mask shape, which holds a picture of its box."""
     patch, (width, height) = read_image(Blob(place, picture), 1)[0].numpy() > 0, map(int, size)
     rows, columns = np.nonzero(patch)
     rows, columns = rows + int(box[1]), columns + int(box[0])

@@ -4,80 +4,58 @@ import os
 import re
 from collections.abc import Sequence
 from math import isfinite
-from pathlib import Path
 
 from runner.data.listing import Listing, composed, contents, unicode_forms
-from runner.data.splits import Source
+from runner.data.splits import Source, numbered
 from runner.errors import UserError
-from runner.formats.boxes.records import (
-    NO_IMAGE,
-    ROTATED,
-    Labelled,
-    Record,
-    an_object,
-    as_source,
-    hull,
-    measured,
-    number,
-)
+from runner.formats.boxes.box_builder import NO_IMAGE, ROTATED, Annotation, LabelledImage, annotation
+from runner.formats.boxes.geometry import hull, in_pixels
 from runner.formats.boxes.yolo_layout import NAME_FILES, Layout, descriptions_in, layout_of
 from runner.formats.foreign_formats import files_with
-from runner.formats.index_cache import remembered
-from runner.text import class_name, read_text
+from runner.text import class_name, finite_number, read_text
 
 MAX_LABEL_BYTES = 2**26
 _LINE = rb"(?m)^\W{0,3}\d+(\.0*(e\+0+)?)?([ \t]+-?([01]([.,]\d*)?|[.,]\d+|\d(\.\d+)?e-\d+|[01]\.0+e\+0+)){4}(\s|$)"
 
 
 def recognises(listing: Listing) -> bool:
-    return bool(descriptions_in(listing)) or any(files_with(listing, _text_files_of_images(listing), _LINE, 400))
-
-
-def _text_files_of_images(listing: Listing) -> list[str]:
-    """Leaves out notes and logs, in which some line may well look like a box."""
-    return [
-        name for name in listing.ending_in(".txt") if listing.is_named_after_an_image(name) or "label" in name.lower()
-    ]
+    # Notes and logs are left out, since some line in them may well look like a box.
+    names = listing.ending_in(".txt")
+    texts = (name for name in names if listing.is_named_after_an_image(name) or "label" in name.lower())
+    return bool(descriptions_in(listing)) or any(files_with(listing, texts, _LINE, 400))
 
 
 def yolo(root: str, keypoint_sigmas: Sequence[float] | None, iou_type: str, drop_repeats: bool = True) -> Source:
-    found = Labelled()
-    layout = layout_of(Path(root), found)
-    images = dict.fromkeys(image for own in layout.images.values() for image in own)
-    labels = _label_files(layout, list(images), found)
+    layout = layout_of(root)
+    images = list(dict.fromkeys(image for own in layout.by_split.values() for image in own))
+    labels = _label_files(layout, images)
     if images and not labels:
         raise UserError(f"No image of {root} has a label file, beside it or in a labels/ folder beside images/.")
-
-    def read() -> Record:
-        own, by_image, names = Labelled(), {}, dict[str, str]()
-        for image in images:
-            size = measured(Path(layout.path(image)))
-            by_image[image] = size, _objects(layout, labels[image], size, names, own) if image in labels else []
-        lengths = {len(one.get("segmentation", [[]])[0]) for _, objects in by_image.values() for one in objects}
-        if lengths == {8}:  # nothing else tells them from polygons of four points
-            own.note(ROTATED, *(one["_place"] for _, objects in by_image.values() for one in objects))
-        for split, listed in layout.images.items():
-            for image in dict.fromkeys(listed):
-                own.add(split, image, *by_image[image])
-        return vars(own)
-
+    layout.source.label_files += map(layout.path, labels.values())
     files = map(layout.path, (*images, *labels.values()))
-    result = Labelled(**remembered(("yolo", root), files, read, repr(layout)))
-    result.notes |= found.notes
-    result.note("image(s) have no label file, and count as having no objects", *(i for i in images if i not in labels))
-    classes = layout.classes
-    if classes is None:
-        result.note("set(s) have no YAML or classes.txt with names, so the classes are numbers", root)
-        used = {one["label"] for own in result.images.values() for image in own for one in image["objects"]}
-        classes = list(map(str, range(max(map(int, used), default=0) + 1)))
-    source = as_source(
-        result, layout.root, iou_type, drop_repeats, classes, layout.keypoints, layout.twins, keypoint_sigmas
-    )
-    source.label_files += [*layout.files, *map(layout.path, labels.values())]
-    return source
+    options = layout.by_split, layout.classes, layout.keypoints, layout.values_a_point
+    layout.read_once(lambda: _read_labels(layout, images, labels), files, options)
+    layout.note("image(s) have no label file, and count as having no objects", *(i for i in images if i not in labels))
+    if layout.classes is None:
+        layout.note("set(s) have no YAML or classes.txt with names, so the classes are numbers", root)
+        layout.classes = numbered(1 + max(map(int, {one["label"] for one in layout.objects()}), default=0))
+    return layout.parsed(iou_type, drop_repeats, keypoint_sigmas)
 
 
-def _label_files(layout: Layout, images: list[str], found: Labelled) -> dict[str, str]:
+def _read_labels(layout: Layout, images: list[str], labels: dict[str, str]) -> None:
+    read, names = {}, dict[str, str]()
+    for image in images:
+        size = layout.size_of(image)
+        read[image] = size, _objects(layout, labels[image], size, names) if image in labels else []
+    objects = [one for _, own in read.values() for one in own]
+    # Nothing but their number of points tells rotated boxes from polygons.
+    if all(len(one.get("segmentation", [[]])[0]) == 8 for one in objects):
+        layout.note(ROTATED, *(one["_place"] for one in objects))
+    for split, listed in layout.by_split.items():
+        layout.labelled += [LabelledImage(image, split, *read[image]) for image in dict.fromkeys(listed)]
+
+
+def _label_files(layout: Layout, images: list[str]) -> dict[str, str]:
     """Returns each image's label file: in the labels/ that mirrors the last images/ of its path, or else beside it."""
     by_stem: dict[str, dict[str, str]] = {}  # the text files of each folder of labels
     of_folder: dict[str, list[str]] = {}
@@ -98,13 +76,11 @@ def _label_files(layout: Layout, images: list[str], found: Labelled) -> dict[str
     if len(used) < len(labels):
         first: dict[str, str] = {}
         twin = next(image for image, label in labels.items() if first.setdefault(label, image) != image)
-        raise UserError(
-            f"{layout.root}: {labels[twin]} could be for {first[labels[twin]]} or {twin}. Rename or remove one."
-        )
-    spare = [
-        f for _, own in sorted(by_stem.items()) for f in own.values() if f not in used and not f.endswith(NAME_FILES)
-    ]
-    found.note(NO_IMAGE, *files_with(Listing(layout.root), spare, _LINE, 400))
+        text = labels[twin]
+        raise UserError(f"{layout.folder}: {text} could be for {first[text]} or {twin}. Rename or remove one.")
+    every = (text for _, own in sorted(by_stem.items()) for text in own.values())
+    spare = [text for text in every if text not in used and not text.endswith(NAME_FILES)]
+    layout.note(NO_IMAGE, *files_with(layout, spare, _LINE, 400))
     return labels
 
 
@@ -117,8 +93,8 @@ def _label_folders(layout: Layout, folder: str) -> list[str]:
     return [one for one in dict.fromkeys(spellings) if os.path.isdir(layout.path(one))]
 
 
-def _objects(layout: Layout, name: str, size: tuple[int, int], names: dict[str, str], found: Labelled) -> list[Record]:
-    """`names` remembers the class that each first word stands for."""
+def _objects(layout: Layout, name: str, size: tuple[int, int], names: dict[str, str]) -> list[Annotation]:
+    """Returns the objects of a label file. `names` remembers the class that each first word stands for."""
     objects = []
     for line_number, line in enumerate(read_text(layout.path(name), MAX_LABEL_BYTES).splitlines(), 1):
         words = _words(line)
@@ -131,9 +107,9 @@ def _objects(layout: Layout, name: str, size: tuple[int, int], names: dict[str, 
             values = list(map(float, words[1:]))
         except ValueError:
             values = []
-        if not values or not isfinite(sum(values)):  # a decimal comma, or a mistake to name
-            values = [number(word, layout.path(place), "a coordinate") for word in words[1:]]
-        objects.append(_object(place, names[words[0]], values, layout, size, found))
+        if not values or not isfinite(sum(values)):  # There is a decimal comma, or a mistake to name.
+            values = [finite_number(word, layout.path(place), "a coordinate") for word in words[1:]]
+        objects.append(_object(layout, place, names[words[0]], values, size))
     return objects if size[0] else []
 
 
@@ -158,36 +134,33 @@ def _label(word: str, classes: list[str] | None, place: str) -> str:
     return classes[index] if classes else str(index)
 
 
-def _object(
-    place: str, label: str, values: list[float], layout: Layout, size: tuple[int, int], found: Labelled
-) -> Record:
+def _object(layout: Layout, place: str, label: str, values: list[float], size: tuple[int, int]) -> Annotation:
     count, step = len(layout.keypoints), layout.values_a_point
-    more: Record = {}
+    more: Annotation = {}
     if count and len(values) == 4 + count * step:
         points = [values[start : start + step] for start in range(4, len(values), step)]
-        shares = [*values[:4], *(value for point in points for value in point[:2])]
+        fractions = [*values[:4], *(value for point in points for value in point[:2])]
         seen = [point[2] if step == 3 else 2 * (min(point) >= 0 and any(point)) for point in points]
         more["keypoints"] = [v for p, s in zip(points, seen, strict=True) for v in (p[0] * size[0], p[1] * size[1], s)]
     elif len(values) in (4, 5):
-        shares = values[:4]
+        fractions = values[:4]
         if len(values) == 5:
-            found.note("line(s) have a sixth value, such as a score, which is not used", place)
+            layout.note("line(s) have a sixth value, such as a score, which is not used", place)
     elif len(values) >= 6 and not len(values) % 2 and not count:
-        shares = values
-        more["segmentation"] = [[value * size[index % 2] for index, value in enumerate(values)]]
+        fractions = values
+        more["segmentation"] = [in_pixels(values, size)]
     else:
         wanted = f"4, or {4 + count * step} with keypoints" if count else "4 for a box, or the pairs of a polygon"
         raise UserError(
             f"{layout.path(place)}: it has {len(values)} value(s) after the class, where YOLO has {wanted}."
         )
-    if not -1.01 <= min(shares) <= max(shares) <= 1.5:
-        hint = " For keypoints, the YAML needs kpt_shape." if "segmentation" in more and max(shares) == 2 else ""
+    if not -1.01 <= min(fractions) <= max(fractions) <= 1.5:
+        hint = " For keypoints, the YAML needs kpt_shape." if "segmentation" in more and max(fractions) == 2 else ""
         raise UserError(
-            f"{layout.path(place)}: it has {max(shares, key=abs):g}, but YOLO's values are shares from 0 to 1.{hint}"
+            f"{layout.path(place)}: it has {max(fractions, key=abs):g}, but YOLO's values are fractions from 0 to 1.{hint}"
         )
     if "segmentation" in more:
-        return an_object(place, label, hull(more["segmentation"][0]), **more)
-    x, y, width, height = shares[:4]
-    return an_object(
-        place, label, [(x - width / 2) * size[0], (y - height / 2) * size[1], width * size[0], height * size[1]], **more
-    )
+        return annotation(place, label, hull(more["segmentation"][0]), **more)
+    x, y, width, height = fractions[:4]
+    box = [(x - width / 2) * size[0], (y - height / 2) * size[1], width * size[0], height * size[1]]
+    return annotation(place, label, box, **more)

@@ -1,4 +1,4 @@
-"""CIFAR's pickled batches."""
+"""Reads CIFAR's pickled batches."""
 
 import pickle
 from pathlib import Path
@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from runner.data.splits import Source, Split
-from runner.data.tensors import TensorSplit
 from runner.errors import UserError
 from runner.formats.downloads import download, download_folder
+from runner.tasks.classification.tensors import TensorSplit
 
 
 def cifar10(root: str | None) -> Source:
@@ -44,12 +44,7 @@ class _ArraysOnly(pickle.Unpickler):
     """CIFAR is published as pickles, and a pickle could otherwise run any code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        arrays = module.partition(".")[0] == "numpy" and name in (
-            "_reconstruct",
-            "_frombuffer",
-            "ndarray",
-            "dtype",
-        )
+        arrays = module.partition(".")[0] == "numpy" and name in ("_reconstruct", "_frombuffer", "ndarray", "dtype")
         if not arrays and (module, name) != ("_codecs", "encode"):
             raise pickle.UnpicklingError(f"it holds a {module}.{name}")
         return super().find_class(module, name)

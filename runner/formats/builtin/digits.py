@@ -1,4 +1,4 @@
-"""The handwritten digits that scikit-learn ships."""
+"""Reads the handwritten digits that come with scikit-learn."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.splits import Source
-from runner.data.tensors import TensorSplit
+from runner.tasks.classification.tensors import TensorSplit
 
 
 def digits() -> Source:

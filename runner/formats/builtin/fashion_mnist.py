@@ -1,4 +1,4 @@
-"""Fashion-MNIST's idx files."""
+"""Reads Fashion-MNIST's idx files."""
 
 import gzip
 import math
@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.splits import Source, Split
-from runner.data.tensors import TensorSplit
 from runner.errors import UserError
 from runner.formats.downloads import download, download_folder
+from runner.tasks.classification.tensors import TensorSplit
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
@@ -19,9 +19,7 @@ def fashion_mnist(root: str | None) -> Source:
     from torchvision.datasets import FashionMNIST
 
     home = Path(root) if root else download_folder()
-    places = (
-        [home, home / "raw", home / "FashionMNIST/raw"] if root else [DEBIAN_FASHION_MNIST, home / "FashionMNIST/raw"]
-    )
+    places = [*([home, home / "raw"] if root else [DEBIAN_FASHION_MNIST]), home / "FashionMNIST/raw"]
     stems = [f"{part}-{kind}-ubyte" for part in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]
     folder = next((place for place in places if all(_idx_file(place, stem) for stem in stems)), None)
     if folder is None:

@@ -1,4 +1,4 @@
-"""A generated detection set: coloured shapes on noise, with boxes, masks and keypoints."""
+"""Generates a detection set of coloured shapes on noise, with boxes, masks and keypoints."""
 
 from typing import Any
 
@@ -7,9 +7,9 @@ import torch
 from PIL import Image, ImageDraw
 
 from runner.coco.reading import parse_coco
-from runner.data.objects import ObjectSplit
 from runner.data.splits import Source, Split
 from runner.seeds import numpy_stream
+from runner.tasks.detection.split import ObjectSplit
 
 _ANGLES = np.linspace(0, 2 * np.pi, 24, endpoint=False)
 _OUTLINES = {  # inside the unit square
@@ -51,7 +51,7 @@ def _document(split: str, count: int) -> dict[str, Any]:
         random = numpy_stream("shapes", split, index)
         width, height = [(128, 128), (160, 128), (128, 160)][random.randint(3)]
         images.append({"id": index, "file_name": f"{split}/{index}", "width": width, "height": height})
-        cell = np.array([width, height]) / 2  # one shape at most in each quarter, so none hides another
+        cell = np.array([width, height]) / 2  # A quarter has one shape at most, so none hides another.
         for quarter in random.permutation(4)[: 0 if index % 8 == 7 else random.randint(1, 4)]:
             extent = cell * random.uniform(0.5, 0.95, 2)
             corner = cell * divmod(quarter, 2) + (cell - extent) * random.random_sample(2)

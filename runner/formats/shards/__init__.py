@@ -1,1 +1,1 @@
-"""Images that lie inside tars and Parquet files."""
+"""Reads images that lie inside tars and Parquet files."""

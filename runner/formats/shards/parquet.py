@@ -15,10 +15,11 @@ from runner import extras
 from runner.data.listing import Listing
 from runner.data.splits import Source
 from runner.data.stores import Blob
-from runner.errors import Problem, UserError, some
-from runner.formats.index_cache import remembered
-from runner.formats.shards.shard_sets import Shards, divided, labelled_source, shards_by_split, told_apart
-from runner.formats.shards.shard_store import ShardIndex, ShardStore
+from runner.errors import UserError, some
+from runner.formats.builder import SourceBuilder
+from runner.formats.index_cache import cached
+from runner.formats.shards.shard_sets import Parts, labelled_source, parts_of, shards_by_split, told_apart
+from runner.formats.shards.shard_store import ShardIndex
 from runner.formats.split_finding import split_on_the_hub
 from runner.formats.tables.columns import OBJECT_LABEL, NoColumns, in_order, label_field
 from runner.text import class_name
@@ -39,54 +40,57 @@ def has_objects(listing: Listing) -> bool:
 
 
 def parquet(root: str, label_column: str | None, labels: str | None = "single") -> Source:
-    return labelled_source(read_splits(Path(root), label_column), root, labels is not None)
+    builder = SourceBuilder(root)
+    return labelled_source(builder, *read_splits(builder, label_column), doubt_classes=labels is None)
 
 
-def read_splits(root: Path, column: str | None, field: str | None = None) -> Shards:
-    """Reads the images and their values of the column. `field` says which of an object's fields is its class."""
-    found, names, packed = Shards(), set(), 0
-    shards, problems = shards_by_split(root, (".parquet",), found), found.problems
-    for split, files in shards.items():
-        numbers = [match.groups() for file in files if (match := re.search(r"(\d+)-of-(\d+)", file.name))]
-        repeats = len({file.name for file in files}) < len(files) or len({of for _, of in numbers}) > 1
-        if len({file.parent for file in files}) > 1 and repeats:
-            folders = sorted({str(file.parent) for file in files})
-            raise UserError(f"{root} holds several sets: {some(folders)}. Give one of them as data.root.")
-        series = {match.groups() for file in files if (match := re.fullmatch(r"(.*?)\d+-of-(\d+).*", file.name))}
-        if len(series) > len({stem for stem, _ in series}):
-            raise UserError(f"{root} has two versions of its {split} files: {some(files, 6)}. Remove the older one.")
-        if numbers and len(numbers) < int(numbers[0][1]):
-            problems.append(
-                Problem("warning", f"{root} has only {len(numbers)} of the {int(numbers[0][1])} {split} files.")
-            )
-        indexes = {
-            file: remembered(
-                ("parquet", str(file)), [file], partial(_index, file, column, field), repr((column, field))
-            )
-            for file in files
-        }
-        store = ShardStore.of(indexes, _RowGroups())
-        labels, stated = ([value for index in indexes.values() for value in index[key]] for key in ("labels", "splits"))
-        found.parts |= divided(split, store, labels, _splits(stated, root) if len(shards) == 1 else (), root, problems)
-        names |= {tuple(index["classes"] or ()) for index in indexes.values()}
-        packed += int(store.places["size"][store.places["part"] >= 0].sum())
-    if len(names) > 1:
-        raise UserError(f"The Parquet files of {root} have different lists of classes.")
-    if packed > _KEPT_MB * 2**20:
-        message = (
-            f"The images in {root} are compressed in row groups, so reading one unpacks all of its group, which is "
-            "slow. Rewrite the files with compression='none' to load as fast as from a folder."
+def read_splits(builder: SourceBuilder, column: str | None, field: str | None = None) -> tuple[Parts, list[str] | None]:
+    """Returns the images with their values of the column, and the classes if the files list them.
+
+    `field` says which of an object's fields is its class.
+    """
+
+    def index_of(file: Path) -> ShardIndex:
+        return cached(("parquet", str(file)), [file], partial(_index, file, column, field), ShardIndex, (column, field))
+
+    by_split = {}
+    for split, files in shards_by_split(builder, (".parquet",)).items():
+        _check_series(builder, split, files)
+        by_split[split] = {file: index_of(file) for file in files}
+    indexes = [index for shards in by_split.values() for index in shards.values()]
+    if len(by_split) == 1:
+        _translate_splits(indexes, builder.root)
+    if len({tuple(index.classes or ()) for index in indexes}) > 1:
+        raise UserError(f"The Parquet files of {builder.root} have different lists of classes.")
+    if sum(size for index in indexes for part, _, size in index.places if part >= 0) > _KEPT_MB * 2**20:
+        builder.warn(
+            f"The images in {builder.root} are compressed in row groups, so reading one unpacks all of its group, "
+            "which is slow. Rewrite the files with compression='none' to load as fast as from a folder."
         )
-        problems.append(Problem("warning", message))
-    found.classes = list(names.pop()) or None
-    return found
+    return parts_of(builder, by_split, _RowGroups()), indexes[0].classes
 
 
-def _splits(stated: list[str], root: Path) -> list[str | None]:
-    splits = {value: split_on_the_hub(value) for value in dict.fromkeys(stated)}
+def _check_series(builder: SourceBuilder, split: str, files: list[Path]) -> None:
+    """Checks that files with names such as train-00001-of-00003 are one whole series."""
+    root, folders = builder.root, sorted({str(file.parent) for file in files})
+    series = [match.groups() for file in files if (match := re.match(r"(.*?)\d+-of-(\d+)", file.name))]
+    repeats = len({file.name for file in files}) < len(files) or len({total for _, total in series}) > 1
+    if len(folders) > 1 and repeats:
+        raise UserError(f"{root} holds several sets: {some(folders)}. Give one of them as data.root.")
+    if len(set(series)) > len({stem for stem, _ in series}):
+        raise UserError(f"{root} has two versions of its {split} files: {some(files, 6)}. Remove the older one.")
+    if series and len(series) < int(series[0][1]):
+        builder.warn(f"{root} has only {len(series)} of the {int(series[0][1])} {split} files.")
+
+
+def _translate_splits(indexes: list[ShardIndex], root: Path) -> None:
+    """Replaces each value of the split column by the split that it stands for."""
+    values = dict.fromkeys(value for index in indexes for value in index.splits)
+    splits = {value: split_on_the_hub(str(value)) for value in values}
     if len(splits) > 1 and (unknown := [repr(value) for value, split in splits.items() if not split]):
         raise UserError(f"The split column of {root} has {some(unknown)}, but must hold train, val or test.")
-    return [splits[value] for value in stated]
+    for index in indexes:
+        index.splits = [splits[value] for value in index.splits]
 
 
 @contextmanager
@@ -116,7 +120,7 @@ def _images_of(shard: Any, column: str, group: int) -> Any:
     return shard.read_row_group(group, [column], use_threads=False).flatten().column(0)
 
 
-def _index(file: Path, wanted: str | None, field: str | None) -> dict[str, Any]:
+def _index(file: Path, wanted: str | None, field: str | None) -> ShardIndex:
     with (
         _opened(file) as shard,
         file.open("rb") as stream,
@@ -138,14 +142,12 @@ def _index(file: Path, wanted: str | None, field: str | None) -> dict[str, Any]:
                 at = found + len(content) if found >= start else at
                 name = f"{file.name}, row {count}"
                 index.add(name, Blob(name, content), len(content), *((found,) if found >= 0 else (row, group)))
-        labels = shard.read([label]).column(0).to_pylist()
-        splits = shard.read(["split"]).column(0).to_pylist() if "split" in names else []
-        split_names = dict(enumerate(_class_names(shard.schema_arrow.metadata, "split") or ()))
-        return index.plain() | {
-            "labels": labels,
-            "splits": [str(split_names.get(one, one)) for one in splits],
-            "classes": _class_names(shard.schema_arrow.metadata, str(label), field),
-        }
+        index.labels = shard.read([label]).column(0).to_pylist()
+        index.classes = _class_names(shard.schema_arrow.metadata, label, field) or None
+        if "split" in names:
+            split_names = dict(enumerate(_class_names(shard.schema_arrow.metadata, "split") or ()))
+            index.splits = [str(split_names.get(one, one)) for one in shard.read(["split"]).column(0).to_pylist()]
+        return index
 
 
 def _class_names(metadata: dict[bytes, bytes] | None, column: str, field: str | None = None) -> list[str] | None:
@@ -157,13 +159,12 @@ def _class_names(metadata: dict[bytes, bytes] | None, column: str, field: str | 
     for feature in waiting:
         if isinstance(feature, dict) and isinstance(feature.get("names"), list):
             return told_apart([class_name(str(name)) for name in feature["names"]])
-        inner = feature
-        if isinstance(feature, dict):
-            key = (
-                "feature" if "feature" in feature else field or label_field(tuple(feature), OBJECT_LABEL, None, column)
-            )
-            inner = [feature[key]] if key in feature else []
-        waiting += inner if isinstance(inner, list) else []
+        if isinstance(feature, list):
+            waiting += feature
+        elif isinstance(feature, dict):
+            key = "feature" if "feature" in feature else field
+            key = key or label_field(tuple(feature), OBJECT_LABEL, None, column)
+            waiting += [feature[key]] if key in feature else []
     return None
 
 

@@ -1,4 +1,4 @@
-"""Images that lie inside large files, and are read in place through an index."""
+"""Reads images in place from inside large files, through an index."""
 
 import io
 import os
@@ -7,35 +7,39 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Literal
 
+import msgspec
 import numpy as np
 
 from runner.data.stores import Blob, ImageFile, Store, key_of
 from runner.packed import Names
 
-# `part` is -1 where `place` is a byte offset. Otherwise the image is that row of that compressed part of the shard.
-PLACES = np.dtype([("shard", "<i4"), ("part", "<i4"), ("place", "<i8"), ("size", "<u4")])
+_PLACE = np.dtype([("shard", "<i4"), ("part", "<i4"), ("start", "<i8"), ("size", "<u4")])
+
+Unpack = Callable[[Path, int, int], bytes]  # It returns an image, given its shard, its compressed part and its row.
 
 
-class ShardIndex:
-    """Collects one shard's images. `plain` is the form that is cached."""
+class ShardIndex(msgspec.Struct):
+    """What is cached of one shard. The first four lists have an item for each image."""
 
-    def __init__(self) -> None:
-        self._places: list[tuple[int, int, int, int]] = []
-        self._names: list[bytes] = []
-        self._keys: list[int] = []
+    names: list[bytes] = []
+    keys: list[int] = []
+    # A place is a part, a start and a size. The start is a byte offset if the part is -1, and otherwise a row.
+    places: list[tuple[int, int, int]] = []
+    labels: list[Any] = []
+    splits: list[str | None] = []  # empty unless the samples can state their splits
+    classes: list[str] | None = None  # if the shard lists them
+    without_image: list[str] = []
 
-    def add(self, name: str, image: ImageFile, size: int, place: int, part: int = -1) -> None:
-        self._places.append((0, part, place, size))
-        self._names.append(os.fsencode(name))
-        self._keys.append(key_of(image))
-
-    def plain(self) -> dict[str, Any]:
-        places, keys = np.array(self._places, PLACES), np.array(self._keys, "<u8")
-        return {"places": places.tobytes(), "keys": keys.tobytes(), "names": b"\0".join(self._names)}
+    def add(self, name: str, image: ImageFile, size: int, start: int, part: int = -1) -> None:
+        self.names.append(os.fsencode(name))
+        self.keys.append(key_of(image))
+        self.places.append((part, start, size))
 
 
 @dataclass(frozen=True)
 class Slice:
+    """A range of a shard's bytes that opens as a file does."""
+
     name: str
     shard: Path
     start: int
@@ -79,32 +83,24 @@ class _Window(io.RawIOBase):
 class ShardStore(Store):
     names: Names
     shards: Sequence[Path]
-    places: np.ndarray
-    unpack: Callable[[Path, int, int], bytes] | None = None  # from a shard, a part and a row
+    places: np.ndarray  # each image's shard, and its place as in `ShardIndex`
+    unpack: Unpack | None = None
 
     @classmethod
-    def of(
-        cls, indexes: dict[Path, dict[str, Any]], unpack: Callable[[Path, int, int], bytes] | None = None
-    ) -> "ShardStore":
-        parts = [np.frombuffer(index["places"], PLACES) for index in indexes.values()]
-        places = np.concatenate(parts)
-        places["shard"] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
-        names = (
-            os.fsdecode(name) for index in indexes.values() if index["places"] for name in index["names"].split(b"\0")
-        )
-        store = cls(Names(names), list(indexes), places, unpack)
-        store.remember_keys(np.concatenate([np.frombuffer(index["keys"], "<u8") for index in indexes.values()]))
+    def of(cls, shards: dict[Path, ShardIndex], unpack: Unpack | None) -> "ShardStore":
+        indexes = list(shards.values())
+        places = ((shard, *place) for shard, index in enumerate(indexes) for place in index.places)
+        names = Names(name for index in indexes for name in index.names)
+        store = cls(names, list(shards), np.fromiter(places, _PLACE), unpack)
+        store.keys = np.fromiter((key for index in indexes for key in index.keys), np.uint64)
         return store
 
     def file(self, index: int) -> ImageFile:
-        shard, part, place, size = self.places[index].tolist()
+        shard, part, start, size = self.places[index].tolist()
         if part < 0:
-            return Slice(self.names[index], self.shards[shard], place, size)
+            return Slice(self.names[index], self.shards[shard], start, size)
         assert self.unpack
-        return Blob(self.names[index], self.unpack(self.shards[shard], part, place))
+        return Blob(self.names[index], self.unpack(self.shards[shard], part, start))
 
     def byte_size(self, index: int) -> int:
         return int(self.places["size"][index])
-
-    def _part(self, indices: list[int]) -> "ShardStore":
-        return ShardStore(self.names.take(indices), self.shards, self.places[indices], self.unpack)

@@ -12,14 +12,15 @@ from typing import Any
 
 from runner.data.listing import Listing, is_image_name, is_litter
 from runner.data.splits import Source
-from runner.errors import Problem, UserError, some
-from runner.formats.archives import TARS, plain_tar, reading
-from runner.formats.index_cache import remembered
-from runner.formats.shards.shard_sets import Shards, divided, labelled_source, shards_by_split, told_apart
-from runner.formats.shards.shard_store import ShardIndex, ShardStore, Slice
+from runner.errors import UserError, some
+from runner.formats.archives import TARS, naming_damage, plain_tar
+from runner.formats.builder import SourceBuilder
+from runner.formats.index_cache import cached
+from runner.formats.shards.shard_sets import labelled_source, parts_of, shards_by_split, told_apart
+from runner.formats.shards.shard_store import ShardIndex, Slice
 from runner.formats.split_finding import SPLIT_NAMES
 from runner.formats.tables.columns import in_order, label_field
-from runner.text import class_name, read_text
+from runner.text import class_name, read_lines
 
 log = logging.getLogger(__name__)
 
@@ -40,31 +41,25 @@ def is_shard(file: Path) -> bool:
         for member in itertools.islice(_files_in(tar), 12):
             names.append(member.name)
             if member.name.lower().endswith(".json") and b'"shapes"' in tar.extractfile(member).read(_MAX_LABEL_BYTES):  # type: ignore[union-attr]
-                return False  # LabelMe's
+                return False  # It is a packed folder of LabelMe's files.
         return any(_images_of(kinds) and kinds.keys() & _LABELS for kinds in _samples(names, _LABELS).values())
     return False
 
 
 def webdataset(root: str, label_column: str | None, labels: str | None = "single") -> Source:
-    found = Shards()
-    by_split, problems = shards_by_split(Path(root), TARS, found), found.problems
-    for split, files in by_split.items():
-        shards = map(plain_tar, files)
-        indexes = {
-            tar: remembered(("tar", str(tar)), [tar], partial(_index, tar, label_column), repr(label_column))
-            for tar in shards
-        }
-        if bare := [key for index in indexes.values() for key in index["bare"]]:
-            problems.append(
-                Problem("warning", f"{len(bare):,} sample(s) have no image, and are left out: {some(bare)}.")
-            )
-        written, stated = ([one for index in indexes.values() for one in index[key]] for key in ("labels", "splits"))
-        stated = stated if len(by_split) == 1 else []
-        found.parts |= divided(split, ShardStore.of(indexes), written, stated, Path(root), problems)
-    if (listed := Listing(Path(root)).folder / "classnames.txt").is_file():
-        found.classes = told_apart([class_name(line) for line in read_text(listed, 2**24).splitlines() if line.strip()])
-        found.files.append(listed)
-    return labelled_source(found, root, labels is not None)
+    builder, classes = SourceBuilder(root), None
+
+    def index_of(tar: Path) -> ShardIndex:
+        index = cached(("tar", str(tar)), [tar], partial(_index, tar, label_column), ShardIndex, label_column)
+        builder.note("sample(s) have no image, and are left out", *index.without_image)
+        return index
+
+    by_split = shards_by_split(builder, TARS)
+    indexes = {split: {tar: index_of(tar) for tar in map(plain_tar, files)} for split, files in by_split.items()}
+    if (listed := builder.folder / "classnames.txt").is_file():
+        classes = told_apart(list(map(class_name, read_lines(listed, 2**24))))
+        builder.source.label_files.append(listed)
+    return labelled_source(builder, parts_of(builder, indexes), classes, doubt_classes=labels is None)
 
 
 def _files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -96,23 +91,23 @@ def _samples(names: Iterable[str], labels: Collection[str]) -> dict[str, dict[st
 
 
 def _images_of(kinds: Collection[str]) -> list[str]:
-    """1.jpg is the image, and 1.mask.png beside it is not."""
+    """Returns the extensions that stand for a sample's image. Beside 1.jpg, 1.mask.png is not one."""
     images = [kind for kind in kinds if is_image_name(f".{kind}")]
     return [kind for kind in images if "." not in kind] or images
 
 
-def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
+def _index(shard: Path, label_key: str | None) -> ShardIndex:
     log.info(f"Indexing {shard}, once.", extra={"file_only": shard.stat().st_size < 2**27})
     parts: dict[str, Slice] = {}
-    with reading(shard), tarfile.open(shard, "r:") as tar:
+    with naming_damage(shard), tarfile.open(shard, "r:") as tar:
         for member in _files_in(tar):
             if member.name in parts:
                 raise UserError(f"{shard} has two members named {member.name}.")
             parts[member.name] = Slice(member.name, shard, member.offset_data, member.size)
-        with Slice("", shard, tar.offset, 512).open("rb") as end:  # tarfile takes a cut at a header for the end
+        with Slice("", shard, tar.offset, 512).open("rb") as end:  # tarfile takes a cut at a header for the end.
             if end.read() != bytes(512):
                 raise tarfile.ReadError("it has no end mark")
-    index, labels, splits, bare = ShardIndex(), [], [], []
+    index = ShardIndex()
     for key, names in _samples(parts, (label_key, *_LABELS) if label_key else _LABELS).items():
         members = {kind: parts[name] for kind, name in names.items()}
         images = [members[kind] for kind in _images_of(members)]
@@ -120,11 +115,11 @@ def _index(shard: Path, label_key: str | None) -> dict[str, Any]:
             raise UserError(f"{shard}: the sample {key} has several images: {some([part.name for part in images])}.")
         if images:
             index.add(images[0].name, images[0], images[0].size, images[0].start)
-            labels.append(_label(members, label_key))
-            splits.append(next(filter(None, map(SPLIT_NAMES.get, key.lower().split("/")[:-1])), None))
+            index.labels.append(_label(members, label_key))
+            index.splits.append(next(filter(None, map(SPLIT_NAMES.get, key.lower().split("/")[:-1])), None))
         else:
-            bare.append(key)
-    return index.plain() | {"labels": labels, "splits": splits, "bare": bare}
+            index.without_image.append(key)
+    return index
 
 
 def _label(members: dict[str, Slice], key: str | None) -> Any:

@@ -1,1 +1,1 @@
-"""Tables of labels."""
+"""Reads tables of labels."""

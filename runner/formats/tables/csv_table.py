@@ -40,15 +40,15 @@ class Table:
     def place(self) -> str:
         return f"{self.path}, line {self.header_line}" if self.header_line else str(self.path)
 
-    def column(self, index: int) -> list[str]:
-        return [row[index] if index < len(row) else "" for row in self.rows]
+    def column(self, index: int | None) -> list[str]:
+        """Returns a column's cells. They are empty where a row is too short, or where there is no such column."""
+        return [row[index] if index is not None and index < len(row) else "" for row in self.rows]
 
     def in_full(self) -> "Table":
         lines = _lines(read_text(self.path, MAX_TABLE_BYTES), self.separator, self.path, strict=True)
-        if self.header:  # the fields of JSON Lines are only known once every line is read
-            header = next(cells for number, cells in lines if number == self.header_line)
-            return _below(self.path, self.separator, header, self.header_line, lines)
-        return _below(self.path, self.separator, [], 0, lines)
+        # The header is taken anew, because the fields of JSON Lines are only known once every line is read.
+        header = next(cells for number, cells in lines if number == self.header_line) if self.header else []
+        return _below(self.path, self.separator, header, self.header_line, lines)
 
     def refuse_extra_cells(self) -> None:
         width = max(index for index, cell in enumerate(self.header or self.rows[0]) if cell) + 1
@@ -65,7 +65,7 @@ def previews(path: Path) -> list[Table]:
     text = read_text(path, MAX_TABLE_BYTES, quiet=True)
     top = io.StringIO(text[:_PREVIEW_SIZE], newline="").readlines()
     if len(text) > _PREVIEW_SIZE and len(top) > 1:
-        top.pop()  # it is cut short
+        top.pop()  # That line is cut short.
     found = []
     for separator in {".jsonl": "{", ".txt": ",;\t| "}.get(path.suffix.lower(), ",;\t|"):
         lines = _lines("".join(top[:_PREVIEW_LINES]), separator, path, strict=False)
@@ -75,7 +75,9 @@ def previews(path: Path) -> list[Table]:
     return found
 
 
-def json_lines(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def json_lines(path: Path, text: str | None = None) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each record with its line's number. The file is read unless its `text` is given."""
+    text = read_text(path, MAX_TABLE_BYTES) if text is None else text
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         if line := line.strip().strip(_INVISIBLE):
             try:
@@ -107,16 +109,13 @@ def _lines(text: str, separator: str, path: Path, strict: bool) -> _Lines:
     """Unless `strict`, the lines end where the text stops making sense under this separator."""
     lines: _Lines = []
     has_invisible = any(character in text for character in _INVISIBLE)
-    try:
+    with nullcontext() if strict else suppress(UserError):
         for number, row in _rows(text, separator, path, strict):
             cells = list(map(str.strip, row))
             if has_invisible:
                 cells = [cell.strip(_INVISIBLE) for cell in cells]
             if any(cells):
                 lines.append((number, cells))
-    except UserError:
-        if strict:
-            raise
     return lines
 
 
@@ -124,14 +123,13 @@ def _rows(text: str, separator: str, path: Path, strict: bool) -> Iterator[tuple
     if separator == "{":
         records: list[tuple[int, dict[str, Any]]] = []
         with nullcontext() if strict else suppress(UserError):
-            records.extend(json_lines(text, path))
+            records.extend(json_lines(path, text))
         fields = list(dict.fromkeys(field for _, record in records for field in record))
         yield 0, fields
         yield from ((number, [_cell(record.get(field)) for field in fields]) for number, record in records)
-    elif separator == " ":  # file names and labels have spaces too, so the name's extension shows where it ends
+    elif separator == " ":  # File names and labels have spaces too, so the name's extension shows where it ends.
         for number, line in enumerate(text.splitlines(), 1):
-            match = _FILE_THEN_LABEL.fullmatch(line)
-            if match:
+            if match := _FILE_THEN_LABEL.fullmatch(line):
                 yield number, list(match.groups())
             else:
                 yield number, [line] if is_image_name(line.strip()) else line.split()

@@ -1,107 +1,152 @@
-"""Reads the rows of one table of file names and labels."""
+"""Reads tables in which each row gives an image file and its label, whatever kind of label that is."""
 
 import json
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Self
 
-from runner.data.listing import is_image_name
-from runner.errors import UserError, nearest, some
+import msgspec
+import numpy as np
+
+from runner.data.listing import Listing, grouped
+from runner.data.stores import DiskStore
+from runner.errors import UserError
+from runner.formats.builder import SourceBuilder
 from runner.formats.class_names import whole_number
-from runner.formats.split_finding import SPLIT_NAMES
-from runner.formats.tables.columns import (
-    FILE,
-    LABEL,
-    NOT_A_LABEL,
-    SPLIT,
-    WEAK_LABEL,
-    NoColumns,
-    Ranks,
-    plain,
-    resolve_columns,
-    stated_splits,
-)
-from runner.formats.tables.csv_table import MAX_TABLE_BYTES, Table, json_lines, previews
-from runner.formats.tables.one_hot import class_columns, marked_classes, roboflows_classes
-from runner.text import class_name, read_text
-
-Named = Mapping[str, str | None]  # the column that the user has named for each role
-_ROLES = ("file", "label", "split", "group")
+from runner.formats.split_finding import SPLITS, find_splits, is_split_file, one_file_a_split
+from runner.formats.tables.columns import NOT_A_LABEL, Named, NoColumns, plain, stated_splits
+from runner.formats.tables.label_columns import find_layout, has_labels, lists_images
+from runner.formats.tables.one_hot import marked_classes
+from runner.formats.tables.table_finding import TABLES, TableImages, holds_boxes, tables_in
+from runner.packed import Names
+from runner.text import class_name
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct):
+    table: str  # the table's name in the set
     place: str  # the file and line, for messages
     file: str
-    label: str  # the cell as it is written; in a one-hot table, empty
-    split: str  # empty if neither the row nor the table's name says
+    cell: str  # the text in the label column
+    labels: tuple[str, ...]  # the cell alone, until a reader takes it apart; in a one-hot table, the marked classes
+    is_one_hot: bool
+    stated_split: str  # empty if neither the row nor the table's name says
     group: str
-    marked: tuple[str, ...] | None  # in a one-hot table, the classes that have a 1
+
+    @property
+    def split(self) -> str:
+        return self.stated_split or "train"
 
 
 @dataclass(frozen=True)
-class LabelRows:
+class SplitRows:
+    """The images of one split, each with its row."""
+
+    store: DiskStore
     rows: list[Row]
-    classes: list[str]  # the columns of a one-hot table
-    has_tags: bool  # whether its label column is called so
-    has_decimal_commas: bool  # whether a comma in a number could be one, since commas do not part the cells
+    groups: np.ndarray | None
 
 
-@dataclass(frozen=True)
-class _Layout:
-    table: Table
-    columns: dict[str, int]  # by role
-    classes: dict[str, int]  # in a one-hot table
+class LabelRows(SourceBuilder):
+    """The rows of all of a set's tables. A reader gets them from `at`, and makes its kind of split from `splits`."""
+
+    def __init__(self, root: str | Path) -> None:
+        super().__init__(root)
+        self.rows: list[Row] = []
+        self.class_columns: list[str] = []  # the columns of one-hot tables
+        self.is_called_tags = False  # whether a label column has that name
+        self.may_have_decimal_commas = False  # whether something other than commas parts a table's cells
+
+    @classmethod
+    def at(cls, root: str, named: Named) -> Self:
+        """Reads the set's tables. `named` may give the columns for the file, label, split and group."""
+        found = cls(root)
+        tables = found._tables(named)
+        for split, name in tables.items():
+            table = found.folder / name
+            try:
+                found.read(name, split if len(tables) > 1 else "", named)
+            except NoColumns:
+                if holds_boxes(table):
+                    message = f"{table} has a box in each row. Use data=box_table or experiment=detect."
+                    raise UserError(message) from None
+                if split != "test" or len(tables) == 1:
+                    raise
+                found.warn(f"{table} has no labels, so it is not scored.")
+        return found
+
+    def read(self, name: str, split: str, named: Named, label_follows_file: bool = False) -> None:
+        """Adds a table's rows. `split` is that of the rows that state none."""
+        path = self.folder / name
+        table, columns, classes = find_layout(path, named, True, label_follows_file)
+        if not table.rows:
+            raise UserError(f"{path} has a header but no rows.")
+        table.refuse_extra_cells()
+        files, cells, groups = (table.column(columns.get(role)) for role in ("file", "label", "group"))
+        splits = stated_splits(table, columns.get("split"), bool(named.get("split"))) or [split] * len(files)
+        marked = marked_classes(table, classes) if classes else None
+        texts = {cell: _text_of(cell, path) for cell in dict.fromkeys([*cells, *groups])}
+        for index, (line, file, group) in enumerate(zip(table.lines, files, groups, strict=True)):
+            place, cell = f"{path}, line {line}", texts[cells[index]]
+            if not file:
+                raise UserError(f"{place} has no file name.")
+            if "group" in columns and NOT_A_LABEL.fullmatch(group):
+                raise UserError(f"{place}: {file} has no {named['group']}, which data.group_column names.")
+            labels = marked[index] if marked else (cell,)
+            self.rows.append(Row(name, place, file, cell, labels, bool(marked), splits[index], texts[group]))
+        self.source.label_files.append(path)
+        self.class_columns += [one for one in classes if one not in self.class_columns]
+        self.is_called_tags |= bool(table.header and not classes) and plain(table.header[columns["label"]]) == "tags"
+        self.may_have_decimal_commas |= table.separator not in ",{"
+
+    def splits(self, images: str | None, skip_unreadable: bool, is_multi: bool = False) -> dict[str, SplitRows]:
+        """Finds each row's image. An image's rows must agree, unless `is_multi` lets each add labels."""
+        finder, by_image, repeats = TableImages(self, images), dict[tuple[Path, str], Row](), 0
+        for row in self.rows:
+            folder, name = finder.find(row.table, row.file, row.stated_split)
+            if name is None and not skip_unreadable:
+                raise UserError(
+                    f"{row.place}: there is no image {row.file!r} in {folder}. Mend the name, set data.images to the "
+                    "images' folder, or set data.skip_unreadable=true."
+                )
+            first = by_image.setdefault((folder, name or row.file), row)
+            if first is not row:
+                by_image[folder, name or row.file] = _merged(first, row, is_multi)
+                repeats += set(row.labels) <= set(first.labels)
+        if repeats:
+            self.warn(f"{repeats} row(s) repeat an earlier one, and are left out.")
+        # The images are sorted by name, so that sorting a table changes nothing.
+        by_split = grouped(sorted(by_image.items(), key=lambda item: item[0][1]), lambda item: item[1].split)
+        return {split: _split_rows(by_split[split]) for split in SPLITS if split in by_split}
+
+    def _tables(self, named: Named) -> dict[str, str]:
+        """Returns each split's table."""
+        if not self.root.exists():
+            raise UserError(f"data.root={self.root} does not exist.")
+        if self.root.is_file():
+            return {"": self.root.name}
+        # Where no table has the columns, one is read all the same, to say what it lacks.
+        names = tables_of_labels(self, named) or tables_in(self, lists_images) or self.standalone(*TABLES)
+        if not names:
+            raise UserError(f"{self.root} has no .csv, .tsv or .jsonl file, and no list of images with their labels.")
+        # Tables at the top describe the whole set, unless training has its own table further down.
+        by_split, top = find_splits(names), find_splits([name for name in names if "/" not in name])
+        if "train" in top or ("" in top and "train" not in by_split):
+            by_split = top
+        by_split = {split: list(filter(is_split_file, own)) or own for split, own in by_split.items()}
+        others = [*names, *(name for name in self.standalone(*TABLES) if "/" not in name)]
+        return one_file_a_split(self, by_split, "tables", "Point data.root at the one table of labels.", others)
 
 
-def read_rows(path: Path, split: str, named: Named, label_follows_file: bool = False) -> LabelRows:
-    """`split` is that of rows that state none. With `label_follows_file`, a list may have more than two columns."""
-    layout = _layout(path, named, True, label_follows_file)
-    table, columns = layout.table, layout.columns
-    if not table.rows:
-        raise UserError(f"{path} has a header but no rows.")
-    table.refuse_extra_cells()
-    blank = [""] * len(table.rows)
-    files, labels, stated, groups = (table.column(columns[role]) if role in columns else blank for role in _ROLES)
-    splits = []
-    if "split" in columns:
-        name = table.header[columns["split"]] if table.header else "split"
-        splits = stated_splits(name, stated, table.lines, path, bool(named.get("split")))
-    marks = marked_classes(table, layout.classes) if layout.classes else [None] * len(files)
-    names = {cell: _label(cell, path) for cell in {*labels, *groups}}
-    rows = []
-    for index, (line, file, group) in enumerate(zip(table.lines, files, groups, strict=True)):
-        place = f"{path}, line {line}"
-        if not file:
-            raise UserError(f"{place} has no file name.")
-        if "group" in columns and NOT_A_LABEL.fullmatch(group):
-            raise UserError(f"{place}: {file} has no {named['group']}, which data.group_column names.")
-        rows.append(
-            Row(place, file, names[labels[index]], splits[index] if splits else split, names[group], marks[index])
-        )
-    has_tags = bool(table.header) and "label" in columns and plain(table.header[columns["label"]]) == "tags"
-    return LabelRows(rows, list(layout.classes), has_tags, table.separator not in ",{")
+def tables_of_labels(listing: Listing, named: Named) -> list[str]:
+    """Text files are of so many kinds that they count only where there is no other table of labels."""
+    fits = partial(has_labels, named=named)
+    return tables_in(listing, fits) or tables_in(listing, fits, (".txt",))
 
 
-def has_labels(path: Path, named: Named | None = None, label_follows_file: bool = False) -> bool:
-    """Tells from the file's start. A table whose columns are ambiguous counts, so that reading it says why."""
-    try:
-        _layout(path, named or {}, False, label_follows_file)
-    except UserError as error:
-        return not isinstance(error, NoColumns) and path.suffix.lower() != ".txt"
-    return True
-
-
-def lists_images(path: Path) -> bool:
-    """Returns whether the table has a column of image files, whatever else it has."""
-    with suppress(UserError):
-        return any(len(row) > 1 and any(map(is_image_name, row)) for table in previews(path) for row in table.rows[:1])
-    return False
-
-
-def _label(cell: str, path: Path) -> str:
-    if cell.startswith(('{"', '[{"')):  # Label Studio writes JSON into a cell that holds more than one choice
+def _text_of(cell: str, path: Path) -> str:
+    if cell.startswith(('{"', '[{"')):  # Label Studio writes JSON into a cell that holds more than one choice.
         with suppress(ValueError, RecursionError):
             value = json.loads(cell)
             if isinstance(value, dict) and isinstance(value.get("choices"), list):
@@ -110,75 +155,23 @@ def _label(cell: str, path: Path) -> str:
     return whole_number(class_name(cell))
 
 
-def _layout(path: Path, named: Named, in_full: bool, label_follows_file: bool) -> _Layout:
-    """Returns the first way to read the file that gives a file column and labels."""
-    tables, is_named = previews(path), any(named.values())
-    whole = Table.in_full if in_full else lambda table: table
-    headed = [table for table in tables if len(table.header) > 1]
-    for table in headed:
-        if not is_named and (classes := roboflows_classes(table)):
-            return _Layout(whole(table), {"file": 0}, classes)
-    for table in headed:
-        if _columns(table, named, LABEL):
-            table = whole(table)
-            return _Layout(table, _columns(table, named, LABEL), {})
-    for table in headed:
-        if _columns(table, {**named, "label": None}, ()):
-            table = whole(table)
-            columns = _columns(table, {**named, "label": None}, ())
-            if classes := class_columns(table, columns.values(), named.get("label")):
-                return _Layout(table, columns, classes)
-            if columns := _columns(table, named, WEAK_LABEL):
-                return _Layout(table, columns, {})
-    for table in tables:
-        if not is_named and (columns := _columns_by_content(table, label_follows_file)):
-            return _Layout(whole(table), columns, {})
-    if in_full and path.suffix.lower() == ".jsonl":
-        list(json_lines(read_text(path, MAX_TABLE_BYTES), path))  # this names a broken line
-    raise NoColumns(_what_is_missing(path, tables, named))
+def _merged(first: Row, row: Row, is_multi: bool) -> Row:
+    """Returns an image's first row with the labels of another, or refuses the two if they contradict each other."""
+    start = f"{row.place}: {row.file} is"
+    if row.group != first.group:
+        raise UserError(f"{start} in the group {row.group!r}, but {first.place} has it in {first.group!r}.")
+    may_add = is_multi and not row.is_one_hot
+    if row.split != first.split or (set(row.labels) != set(first.labels) and not may_add):
+        rule = "row and one split" if is_multi else "label and one split. For several labels, set data.labels=multi"
+        raise UserError(
+            f"{start} {'|'.join(row.labels)!r} in {row.split}, but {first.place} has it as "
+            f"{'|'.join(first.labels)!r} in {first.split}. An image has one {rule}."
+        )
+    return msgspec.structs.replace(first, labels=tuple(dict.fromkeys(first.labels + row.labels)))
 
 
-def _columns(table: Table, named: Named, labels: Ranks) -> dict[str, int]:
-    """Returns each role's column, or nothing if this is no header. With no `labels`, no label column is looked for."""
-    usual = {"file": FILE, "label": labels, "split": SPLIT, "group": ()}
-    try:
-        return resolve_columns(table.header, usual, named, table.place, ["file", "label"] if labels else ["file"])
-    except NoColumns:
-        return {}
-
-
-def _columns_by_content(table: Table, label_follows_file: bool) -> dict[str, int]:
-    """With no header that says, a column of image names and one other can be read only one way."""
-    if not table.rows:
-        return {}
-    rows = table.rows[:-1] or table.rows  # a table may end in a total
-    width = max(index for row in rows for index, cell in enumerate(row) if cell) + 1
-    cells = [table.column(index)[: len(rows)] for index in range(width)]
-    files = [index for index in range(width) if all(map(is_image_name, cells[index]))]
-    if not files or (table.header and len(list(filter(None, table.header))) != width):
-        return {}
-    if any(plain(name) in SPLIT[0].split() for name in table.header):
-        return {}  # the other column says that it holds splits, so the labels are missing
-    others = [index for index in range(width) if index != files[0]]
-    splits = [index for index in others if all(cell.lower() in SPLIT_NAMES for cell in cells[index])]
-    if len(others) == 2 and len(splits) == 1:
-        return {"file": files[0], "label": next(index for index in others if index not in splits), "split": splits[0]}
-    if len(others) == 1 or (label_follows_file and files == [0] and others):
-        return {"file": files[0], "label": others[0]}
-    return {}
-
-
-def _what_is_missing(path: Path, tables: list[Table], named: Named) -> str:
-    first = max((table.rows[0] for table in tables if table.rows and not table.header), key=len, default=None)
-    first = first or next((table.header for table in tables if table.header), None)
-    if first is None:
-        return f"{path} is empty."
-    absent = [
-        f"data.{role}_column={name} is not there.{nearest(name, first)}"
-        for role, name in named.items()
-        if name and name not in first
-    ]
-    return f"{path} has no header that names a file column and a label column. It starts with: {some(first, 10)}. " + (
-        " ".join(absent)
-        or "Name them file and label, or give their names to data=csv as data.file_column and data.label_column."
-    )
+def _split_rows(images: list[tuple[tuple[Path, str], Row]]) -> SplitRows:
+    (top, _), first = images[0]
+    names = (name if folder == top else (folder / name).absolute().as_posix() for (folder, name), _ in images)
+    rows = [row for _, row in images]
+    return SplitRows(DiskStore(top, Names(names)), rows, np.array([row.group for row in rows]) if first.group else None)

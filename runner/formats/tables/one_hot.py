@@ -13,7 +13,8 @@ from runner.formats.tables.csv_table import Table
 from runner.text import class_name
 
 _WORDS = {"true": 1, "yes": 1, "x": 1, "false": 0, "no": 0}
-_COUNTER = re.compile(r"(?i:(^|[\W_])k?(id|index|fold))$|[a-z](I[Dd]|Index|Fold)$")  # patient_id, but not covid
+# It fits patient_id, but not covid.
+_COUNTER = re.compile(r"(?i:(^|[\W_])k?(id|index|fold))$|[a-z](I[Dd]|Index|Fold)$")
 
 
 def class_columns(table: Table, taken: Collection[int], listed: str | None) -> dict[str, int]:

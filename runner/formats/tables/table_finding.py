@@ -1,14 +1,16 @@
 """Finds the tables of a data set, and the images that their rows name."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 
-from runner.data.listing import Listing, name_in, stem_of
+from runner.data.listing import Listing, folder_of, name_in, stem_of
 from runner.errors import UserError
 from runner.formats.finder import Finder
 from runner.formats.foreign_formats import foreign_format_of
-from runner.formats.split_finding import SPLIT_NAMES, split_of, with_siblings
+from runner.formats.split_finding import is_split_file, split_named_in, split_of, with_siblings
+from runner.formats.tables.columns import box_columns
 
 TABLES = (".csv", ".tsv", ".jsonl")
 
@@ -21,9 +23,16 @@ def tables_in(listing: Listing, fits: Callable[[Path], bool], endings: tuple[str
     ]
     # Kaggle's sample submission has the columns of a table of labels, and a guess in each row.
     own = [name for name in own if "submission" not in stem_of(name).lower() or listing.root.is_file()]
-    folders = {name.rpartition("/")[0] for name in own}
-    beside = [n for n in names if stem_of(n).lower() in SPLIT_NAMES and n.rpartition("/")[0] in folders]
+    folders = set(map(folder_of, own))
+    beside = [name for name in names if is_split_file(name) and folder_of(name) in folders]
     return with_siblings([*own, *beside] if endings == TABLES else own, names)
+
+
+def holds_boxes(file: Path) -> bool:
+    start = Listing(file).start_of(file.name)
+    if file.suffix.lower() == ".jsonl":
+        return b'"bbox' in start
+    return any(box_columns(re.split(r"[,;\t|]", line)) for line in start.decode(errors="ignore").splitlines()[:30])
 
 
 class TableImages:
@@ -47,10 +56,11 @@ class TableImages:
 
     def find(self, table: str, written: str, split: str | None) -> tuple[Path, str | None]:
         """Returns a folder, and the image's name in it or None."""
-        home = "" if self._is_given else table.rpartition("/")[0]
+        home = "" if self._is_given else folder_of(table)
         folders = [home]
-        while folders[-1] and split_of(f"{folders[-1].rpartition('/')[2]}/") is None:  # never out of a split's folder
-            folders.append(folders[-1].rpartition("/")[0])
+        # The search goes up from the table, but never out of a split's folder.
+        while folders[-1] and split_named_in(folders[-1].rpartition("/")[2]) is None:
+            folders.append(folder_of(folders[-1]))
         for folder in folders:
             if folder not in self._finders:
                 self._finders[folder] = Finder(self._top / folder)

@@ -2,9 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from runner.errors import Problem, UserError, some
+from runner.errors import UserError, some
 from runner.formats.class_names import whole_number
 from runner.formats.tables.columns import NOT_A_LABEL
 
@@ -12,7 +12,7 @@ _BRACKETS = re.compile(r"\[.*\]")
 _ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*,?""")
 
 
-def are_lists(cells: Collection[str], called_tags: bool, problems: list[Problem]) -> bool:
+def are_lists(cells: Collection[str], called_tags: bool, warn: Callable[[str], None]) -> bool:
     """Returns whether the distinct `cells` hold several labels each, where the user has not said.
 
     Names have commas and spaces in them too, as `tench, Tinca tinca` and `golden retriever` do.
@@ -26,13 +26,13 @@ def are_lists(cells: Collection[str], called_tags: bool, problems: list[Problem]
             return True
         if surely or perhaps:
             example = max(sorted(cells), key=lambda cell: cell.count(separator))
-            readings = (
+            choice = (
                 f"The label {example!r} could be one class, or the labels {some(tags_in(example, separator))}. Set "
                 "data.labels=single for a class of each combination, or data.labels=multi for several labels."
             )
             if surely:
-                raise UserError(readings)
-            problems.append(Problem("warning", f"{readings} It is read as one class."))
+                raise UserError(choice)
+            warn(f"{choice} It is read as one class.")
             break
     return False
 
@@ -53,26 +53,26 @@ def _sure_separator(cells: Collection[str]) -> str | None:
     return "," if cells and all(_BRACKETS.fullmatch(cell) for cell in cells) else None
 
 
-def tags_in(cell: str, separator: str | None) -> list[str]:
-    return list(dict.fromkeys(_parts(cell, separator)))
+def tags_in(cell: str, separator: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(_parts(cell, separator)))
 
 
-def tags_by_cell(cells: Collection[str], separator: str | None) -> dict[str, list[str]]:
+def tags_by_cell(cells: Collection[str], separator: str | None) -> dict[str, tuple[str, ...]]:
     """Returns the labels in each distinct cell. Where the cells are vectors, the labels are the marked places."""
     parts = {cell: _parts(cell, separator) for cell in cells}
     if are_vectors(list(parts.values())) and any(len(set(own)) < len(own) for own in parts.values()):
-        return {cell: [str(place) for place, mark in enumerate(own) if mark == "1"] for cell, own in parts.items()}
-    return {cell: list(dict.fromkeys(own)) for cell, own in parts.items()}
+        parts = {cell: [str(place) for place, mark in enumerate(own) if mark == "1"] for cell, own in parts.items()}
+    return {cell: tuple(dict.fromkeys(own)) for cell, own in parts.items()}
 
 
 def are_vectors(lists: Sequence[Sequence[object]]) -> bool:
-    """Lists of 0 and 1 that all have one length hold a mark for each class."""
+    """Returns whether all are lists of 0 and 1 of one length, which hold a mark for each class."""
     length = len(lists[0]) if lists else 0
     return length > 1 and all(len(own) == length and all(mark in (0, 1, "0", "1") for mark in own) for own in lists)
 
 
 def _parts(cell: str, separator: str | None) -> list[str]:
-    if separator == "," and _BRACKETS.fullmatch(cell):  # as Python or JSON prints a list, or NumPy with spaces
+    if separator == "," and _BRACKETS.fullmatch(cell):  # Python and JSON print a list so, and NumPy with spaces.
         inner = cell[1:-1] if "," in cell or "'" in cell or '"' in cell else ",".join(cell[1:-1].split())
         parts = ["".join(found) for found in _ITEM.findall(inner)]
     else:
