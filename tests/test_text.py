@@ -5,6 +5,8 @@ import pytest
 
 from runner.text import read_text
 
+pytestmark = pytest.mark.quick
+
 WESTERN = ["cat", "café", "Bär", "Ñ", "œuf", "€5", "“x”", "°C", "±"]
 OTHER = ["猫", "кошка", "बिल्ली", "🐱", "łódź"]
 

@@ -22,6 +22,8 @@ from runner.errors import UserError
 from support import cli, refused
 from support.data import coco_document, own_results, write_coco
 
+pytestmark = pytest.mark.quick
+
 EVALUATORS = ["pycocotools", "hotcoco"]
 KINDS = ["bbox", "segm", "keypoints"]
 
@@ -310,11 +312,11 @@ def test_real_exports(real_data, evaluator):
 
 
 @pytest.mark.parametrize(("kind", "key"), [("segm", "segmentation"), ("keypoints", "keypoints")])
-def test_polygons_and_keypoints_in_shares_of_the_image_are_refused(kind, key):
+def test_polygons_and_keypoints_in_fractions_of_the_image_are_refused(kind, key):
     document = coco_document()
     for record in document["annotations"]:
         record[key] = (np.array(record[key]) / 64).tolist()
-    with pytest.raises(UserError, match="shares of the image"):
+    with pytest.raises(UserError, match="fractions of the image"):
         parse_coco(document, "truth", kind)
 
 

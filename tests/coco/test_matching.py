@@ -10,6 +10,8 @@ from runner.coco.matching import Curve, matches
 from runner.coco.reading import parse_coco
 from runner.coco.results import parse_results
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_counts_are_pycocotools_and_no_threshold_is_better(seed):

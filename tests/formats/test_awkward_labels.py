@@ -17,9 +17,11 @@ from benchmarks import label_sets
 from benchmarks.label_sets import generated
 from runner.data.assembly import Splitting, assemble
 from runner.errors import RunError, UserError
+from runner.formats.recognition import formats_at
 from support import TINY_DETECTOR, assert_same_weights, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_files
-from support.labels import boxes_of, read, said, write_tar
+from support.formats import as_format_1
+from support.labels import boxes_of, labels_of, read, refusal, said, write_tar
 
 SET = Path("set")
 
@@ -29,13 +31,6 @@ def made(files, images=("a.jpg", "b.jpg", "c.jpg")):
     for seed, name in enumerate(images):
         picture(SET / name, size=(100, 50), seed=seed)
     return SET
-
-
-def labels_of(source, name="train"):
-    split = source.splits[name]
-    if split.label_kind == "class":
-        return [split.classes[label] for label in split.labels()]
-    return [[split.classes[label] for label in own] for own in split.labels()]
 
 
 def mask(path, suffix="png"):
@@ -168,7 +163,7 @@ def test_a_folder_of_masks_is_no_class(photograph, of_it):
     for number in range(4):
         picture(SET / photograph.format(number), seed=number)
         mask(SET / of_it.format(number))
-    assert "segmentation" in refused("data.root=set", "logger=none")
+    assert "segmentation" in refusal(SET)
 
 
 def test_splits_with_folders_of_masks_beside_them_are_no_classes():
@@ -292,7 +287,7 @@ def test_a_yaml_of_nested_aliases_is_refused():
 
 def test_a_damaged_parquet_file_counts_only_where_it_is_all():
     write_files({photo_folder(SET) / "meta.parquet": "cut", "alone/train.parquet": "cut"})
-    assert train("data.root=set", "data.image_size=16", "data.batch_size=4").meta["data"]["classes"] == 3
+    assert [entry.file for entry in formats_at(SET)] == ["image_folder"]
     assert "train.parquet is not a whole" in refused("data.root=alone")
 
 
@@ -344,11 +339,10 @@ def test_roboflows_copies_stay_on_one_side():
 
 def test_a_stored_run_keeps_the_split_that_parts_roboflows_copies():
     roboflow_copies()
-    command = (*PHOTOS, "data.root=set")
+    command = (*PHOTOS, "data.root=set", "trainer.max_steps=2")
     new = train(base=command, name="new").meta["data"]
     old = train("data.group_copies=false", "trainer.stop_after_steps=1", base=command).meta["data"]
-    config = Path("outputs/run/config.yaml")
-    config.write_text(config.read_text().replace("  group_copies: false\n", ""))
+    as_format_1("outputs/run", revision=1)
     cli("resume", "outputs/run")
     assert train("init_from=outputs/run", base=command, name="next").meta["data"] == old != new
 
@@ -359,7 +353,7 @@ def test_a_run_that_knew_its_classes_by_number_goes_on_once_they_have_names():
         *(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_"))),
         "data=yolo",
     )
-    command += ("data.root=set", "data.batch_size=1")
+    command += ("data.root=set", "data.batch_size=1", "data.image_size=32", "trainer.max_steps=2")
     unbroken = train(base=command, name="unbroken")
     train("trainer.stop_after_steps=1", base=command)
     Path("set/classes.txt").write_text("cat\ndog\n")

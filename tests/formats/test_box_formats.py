@@ -9,8 +9,9 @@ import torch
 
 from runner.errors import UserError
 from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused, train
-from support.data import PHOTOS, photo_folder, picture, write_coco, write_files
-from support.labels import WRITERS, boxes_of, expected_of, random_set, read, said, write_voc, write_yolo
+from support.data import photo_folder, picture, write_coco, write_files
+from support.formats import as_format_1
+from support.labels import WRITERS, boxes_of, expected_of, random_set, read, refusal, said, write_voc, write_yolo
 
 SET = Path("set")
 DETECTOR = tuple(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_")))
@@ -56,7 +57,7 @@ def test_a_label_that_changes_is_read_anew():
 
 def test_the_root_alone_chooses_the_task_and_a_run_resumes():
     write_yolo(SET, random_set(random.Random(0)))
-    run = assert_resumes_and_scores_again((*DETECTOR, "data.root=set"))
+    run = assert_resumes_and_scores_again((*DETECTOR, "data.root=set", "data.image_size=32", "trainer.max_steps=2"))
     assert "as YOLO labels (data=yolo)" in run.text
     assert cli("check", *DETECTOR, "data.root=set", "--json").json["format"] == "yolo"
     assert cli("eval", run.path, "data=yolo", "data.root=set", "--json").json["metrics"]["val/bbox_AP"] is not None
@@ -67,14 +68,15 @@ def test_the_root_alone_chooses_the_task_and_a_run_resumes():
 def test_a_run_on_the_digits_that_ignored_its_root_continues():
     root = f"data.root={photo_folder('photos')}"
     train("data=digits", root, "trainer.stop_after_steps=2")
+    as_format_1("outputs/run", revision=1)
     assert cli(*TINY, root, "name=run") and train(root).meta["data"]["classes"] == 10
 
 
 def test_doubt_names_the_candidates_and_the_other_task_its_command():
     images = random_set(random.Random(0))
     write_yolo(SET, images)
-    assert "experiment=detect data.root=" in refused(*PHOTOS, "data.root=set")
-    assert "experiment=probe data.root=" in refused(*DETECTOR, "data=coco", f"data.root={photo_folder('photos')}")
+    assert "experiment=detect data.root=" in refusal(SET)
+    assert "experiment=probe data.root=" in refusal(photo_folder("photos"), detecting=True)
     write_voc(SET / "voc", images)
     with pytest.raises(UserError, match=r"(?s)data=yolo.*data=voc"):
         read(SET)
@@ -88,7 +90,7 @@ def test_a_table_of_boxes_is_no_table_of_classes():
     assert "data=box_table" in said(read(SET, "data=csv", detecting=False))
     with open("set/a.csv", "a") as table:
         table.write("a.jpg,100,50,cat,5,6,30,40\n")
-    assert "data=box_table" in refused(*PHOTOS, "data=csv", "data.root=set")
+    assert "data=box_table" in refusal(SET, "data=csv")
 
 
 YAML = "train: images\nnames: [cat, no]\n"
@@ -98,7 +100,7 @@ YAML = "train: images\nnames: [cat, no]\n"
     ("files", "message"),
     [
         ({"labels/a.txt": "0 .5 .5 .1 .1\n2 .5 .5 .1 .1"}, r"a.txt, line 2: it has the class 2.*0 to 1"),
-        ({"labels/a.txt": "0 50 25 10 10"}, "line 1: it has 50, but YOLO's values are shares"),
+        ({"labels/a.txt": "0 50 25 10 10"}, "line 1: it has 50, but YOLO's values are fractions"),
         ({"labels/a.txt": "0 .5 .5 .1"}, "line 1: it has 3 value"),
         ({"labels/a.txt": "0 .5 .5 .1 nan"}, "line 1: a coordinate is 'nan'"),
         ({"labels/a.txt": "bird .5 .5 .1 .1"}, "line 1: it starts with 'bird'"),
@@ -141,7 +143,8 @@ def test_label_studios_export_and_polygons_and_rotated_boxes():
 
 @pytest.mark.parametrize(("twins", "outcomes"), [("flip_idx: [1, 0]", {(10, 40), (60, 90)}), ("", {(10, 40)})])
 def test_a_pose_is_flipped_only_by_its_flip_idx(twins, outcomes):
-    from runner.data.preprocessing import Sizes, View
+    from runner.data.datasets import View
+    from runner.data.preprocessing import Sizes
 
     files = {"data.yaml": f"{YAML}kpt_shape: [2, 3]\n{twins}", "labels/a.txt": "0 .5 .5 1 1 .1 .2 2 .4 .2 1"}
     split = read(made(files), "model=keypointrcnn_resnet18").splits["train"]

@@ -56,11 +56,15 @@ def assert_reads(samples, write):
     assert samples_in(source) == {s.number: (s.split, s.boxes if write in OF_BOXES else s.label) for s in samples}
 
 
-@pytest.mark.parametrize("write", [*OF_CLASSES, *OF_BOXES])
-@pytest.mark.parametrize(("seed", "count", "folders"), [(0, 50, 1), (1, 3400, 1), (2, 800, 400)])
-def test_a_set_reads_the_same_at_any_size(write, seed, count, folders):
-    draw = random.Random(f"{seed}{write.__name__}")
-    write(SET, samples := generated(count, folders, seed))
+# All formats get their files from one listing, so a very large folder is tried on one of each family.
+SIZES = [(write, *size) for write in (*OF_CLASSES, *OF_BOXES) for size in [(50, 1), (330, 330)]]
+SIZES += [(write, 3300, 1) for write in (label_sets.table, label_sets.one_hot, label_sets.darknet, label_sets.labelme)]
+
+
+@pytest.mark.parametrize(("write", "count", "folders"), SIZES)
+def test_a_set_reads_the_same_at_any_size(write, count, folders):
+    draw = random.Random(f"{count}{write.__name__}")
+    write(SET, samples := generated(count, folders, seed=count))
     clutter = {name: text for name, text in CLUTTER.items() if draw.random() < 0.7 or name.startswith("venv")}
     for suffix, text in [("csv", "a,b\n1,2\n"), ("txt", ""), ("json", "{}"), ("xml", "<a/>"), ("yaml", "a: 1\n")]:
         clutter |= {f"0-notes-{index}.{suffix}": text for index in range(draw.randint(6, 9))}

@@ -7,6 +7,9 @@ import pytest
 from runner.formats.folders import image_folder
 from support import cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_files
+from support.labels import refusal
+
+pytestmark = pytest.mark.quick
 
 
 def labelled(split):
@@ -87,7 +90,7 @@ def test_refusals_name_the_cause(extra, message):
 
 def test_folders_with_no_classes_or_one():
     picture("flat/a.jpg")
-    assert "data=csv" in refused(*PHOTOS, "data.root=flat")
+    assert "data=csv" in refusal("flat")
     assert "two classes" in refused(*PHOTOS, f"data.root={photo_folder('one', classes={'red': COLOURS['red']})}")
 
 
@@ -139,7 +142,7 @@ def test_classes_that_all_hold_the_same_folders_are_doubted():
     (problem,) = image_folder(str(photo_folder("folds", [("one", 1), ("two", 1)]))).problems
     assert "taken to be one, two, but each holds blue, green, red" in problem.message
     root = photo_folder("inverted", [("cat", 1), ("dog", 1)], dict.fromkeys(["train", "val"], COLOURS["red"]))
-    assert "splits outside" in refused(*PHOTOS, f"data.root={root}")
+    assert "splits outside" in refusal(root)
 
 
 def test_outputs_inside_the_data_are_not_data(monkeypatch):

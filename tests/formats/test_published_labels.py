@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from support import TINY_DETECTOR, train
-from support.data import PHOTOS
 from support.labels import WRITERS, boxes_of, folder_as_parquet, folder_as_tars, read
 
 SETS = """yolo-roboflow-colonies yolo-zip-squirrels yolo-cvat-list yolo-cvat-pose darknet-yolo-mark darknet-cvat
@@ -74,20 +73,24 @@ def test_bccd_in_every_format_gives_the_same_boxes_and_losses(real_data):
             for image in document["images"]
         ]
     base = [line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_"))]
-    base += ["data=coco", "trainer.log_every_steps=1", "trainer.stop_after_steps=3"]
-    boxes = boxes_of(read(real_data / "bccd"))
-    losses = train("data.root=coco", base=base).column("train/loss")
+    base += ["data=coco", "trainer.log_every_steps=1", "trainer.stop_after_steps=2"]
+    boxes, in_coco = boxes_of(read(real_data / "bccd")), read("coco").splits
     for write in WRITERS:
         write(root := Path(write.__name__), images, sorted(names.values()))
-        assert boxes_of(read(root)) == boxes
-        assert train(f"data.root={root}", base=base, name=root).column("train/loss") == pytest.approx(losses, rel=1e-5)
+        source = read(root)
+        assert boxes_of(source) == boxes
+        for name, split in source.splits.items():  # A run depends on the order of the images and objects too.
+            assert split.store.digest() == in_coco[name].store.digest() and split.labels() == in_coco[name].labels()
+    losses = [train(f"data.root={root}", base=base, name=root).column("train/loss") for root in ("coco", "write_yolo")]
+    assert len(losses[0]) == 2 and losses[1] == pytest.approx(losses[0], rel=1e-5)
 
 
-def test_flowers_packed_in_every_way_gives_the_same_losses(real_data):
-    base, folder = (*PHOTOS, "trainer.log_every_steps=1", "trainer.stop_after_steps=5"), real_data / "flowers"
+def test_flowers_packed_in_every_way_has_the_same_fingerprints(real_data):
+    def fingerprints(root):
+        return {name: split.fingerprint() for name, split in read(root, detecting=False).splits.items()}
+
+    folder = real_data / "flowers"
     shutil.make_archive("flowers", "zip", folder.parent, folder.name)
     folder_as_tars(folder, Path("tars"))
     folder_as_parquet(folder, Path("parquet"))
-    losses = train(f"data.root={folder}", base=base).column("train/loss")
-    for root in ("flowers.zip", "tars", "parquet"):
-        assert train(f"data.root={root}", base=base, name=root).column("train/loss") == losses
+    assert fingerprints("flowers.zip") == fingerprints("tars") == fingerprints("parquet") == fingerprints(folder)

@@ -10,11 +10,12 @@ import pytest
 from pyarrow import parquet
 
 from runner.errors import UserError
-from support import assert_resumes_and_scores_again, assert_same_run, refused, train
+from support import assert_same_run, cli, once, train
 from support.data import PHOTOS, photo_folder, picture, write_files
-from support.labels import boxes_of, folder_as_parquet, folder_as_tars, read, said, write_tar
+from support.labels import boxes_of, folder_as_parquet, folder_as_tars, read, refusal, said, write_tar
 
 SET = Path("set")
+TWO_RANKS = ("trainer.processes=2", "sampler=stream")
 
 
 def contents(source):
@@ -45,14 +46,21 @@ def test_any_packing_gives_each_image_and_its_label(seed):
     assert contents(read(SET, detecting=False)) == contents(read(SET, detecting=False)) == expected
 
 
+@once
+def folder_and_its_runs():
+    base = (*PHOTOS, f"data.root={photo_folder('folder')}")
+    return train("sampler=balanced", base=base, name="one"), train(*TWO_RANKS, base=base, name="two")
+
+
 @pytest.mark.parametrize("pack", [folder_as_tars, folder_as_parquet])
 def test_shards_train_as_their_folder_with_samplers_workers_ranks_and_resume(pack):
-    pack(photo_folder("folder"), SET)
-    base = (*PHOTOS, "data.root=set", "sampler=balanced")
-    folder = train("data.root=folder", base=base, name="folder")
-    assert_same_run(assert_resumes_and_scores_again((*base, "data.workers=1")), folder)
-    two = ("trainer.processes=2", "sampler=stream")
-    assert_same_run(train(*two, base=base, name="two"), train(*two, "data.root=folder", base=base, name="other"))
+    one_rank, two_ranks = folder_and_its_runs()
+    pack(Path("folder"), SET)
+    base = (*PHOTOS, "data.root=set", "sampler=balanced", "data.workers=1")
+    train("trainer.stop_after_steps=1", base=base)
+    assert_same_run(run := train(base=base), one_rank)
+    assert cli("eval", run.path, "--json").json["metrics"].items() <= run.summary["best"]["metrics"].items()
+    assert_same_run(train(*TWO_RANKS, "data.root=set", base=PHOTOS, name="ranks"), two_ranks)
 
 
 def test_labels_in_json_and_lists_of_them():
@@ -86,7 +94,7 @@ def test_a_file_that_is_cut_short_is_named(keep):
     for root in ("tars", "packed", "set", "zips"):
         file = next(Path(root).rglob("train*"))
         file.write_bytes(file.read_bytes()[: int(keep * file.stat().st_size) // 512 * 512])
-        assert file.name in refused(*PHOTOS, f"data.root={root}")
+        assert file.name in refusal(root)
 
 
 @pytest.mark.parametrize("name", ["../out.jpg", "a/../../out.jpg", "C:/out.jpg", "..\\out.jpg"])
@@ -95,7 +103,7 @@ def test_no_member_lands_outside(name):
         archive.writestr(name, "x")
     write_tar("a.tar", [(name, b"x")])
     for root in ("a.zip", "a.tar"):
-        assert "outside its folder" in refused(*PHOTOS, f"data.root={root}")
+        assert "outside its folder" in refusal(root)
     assert not list(Path().rglob("*out.jpg"))
 
 
@@ -154,9 +162,9 @@ def test_samples_may_state_their_own_split_and_names_may_repeat():
 def test_parquet_sets_are_neither_mixed_nor_taken_for_whole():
     folder_as_parquet(folder := photo_folder("folder"), SET / "small", 1)
     folder_as_parquet(folder, SET / "large", 2)
-    assert "holds several sets" in refused(*PHOTOS, "data.root=set")
+    assert "holds several sets" in refusal(SET)
     Path("set/large/data/train-00001-of-00002.parquet").unlink()
-    assert "only 1 of the 2 train files" in read("set/large", detecting=False).problems[1].message
+    assert "only 1 of the 2 train files" in said(read("set/large", detecting=False))
 
 
 @pytest.mark.parametrize("folders", [("train_images", "test_images"), ("images_001", "HAM_images_part_2")])
@@ -177,7 +185,7 @@ def test_a_zips_links_are_left_out_and_two_zips_are_named():
             archive.write(picture("p.jpg"), name)
     assert len(read(SET, detecting=False).splits["train"]) == 2
     shutil.copy("set/train.zip", "set/test.zip")
-    assert "but test.zip, train.zip. Unpack them" in refused(*PHOTOS, "data.root=set")
+    assert "but test.zip, train.zip. Unpack them" in refusal(SET)
 
 
 def test_a_tar_of_large_labelme_files_is_no_shard():
@@ -231,4 +239,4 @@ def test_an_objects_class_is_one_of_the_names_and_may_be_chosen():
 def test_two_versions_of_parquet_files_are_not_merged():
     folder_as_parquet(photo_folder("folder"), SET, 2)
     shutil.copy("set/data/train-00000-of-00002.parquet", "set/data/train-00000-of-00001.parquet")
-    assert "two versions of its train files" in refused(*PHOTOS, "data.root=set")
+    assert "two versions of its train files" in refusal(SET)

@@ -7,9 +7,13 @@ from pathlib import Path
 import pytest
 
 from runner.errors import UserError
+from runner.formats.tables.label_rows import LabelRows
 from runner.formats.tables.label_table import label_table
+from runner.text import finite_number
 from support import train
 from support.data import PHOTOS, picture
+
+pytestmark = pytest.mark.quick
 
 ROWS = [(f"images/été {i}.jpg", ["chat, gris", "3", "café"][i % 3], "train" if i < 6 else "val") for i in range(9)]
 
@@ -170,6 +174,25 @@ def test_columns_that_may_or_may_not_be_the_split():
         splits("is_valid", 1, 1, 0)
     with pytest.raises(UserError, match="'phone'"):
         splits("dataset", "train", "phone")
+
+
+def test_a_reader_of_another_kind_of_label_gets_each_splits_images_and_cells():
+    def weights(text):
+        Path("set/weights.csv").write_text(text, encoding="utf-8")
+        splits = LabelRows.at("set", {"label": "kg"}).splits(images=None, skip_unreadable=False)
+        return {
+            split: {
+                name: finite_number(row.cell, row.place, "the weight")
+                for name, row in zip(part.store.names, part.rows, strict=True)
+            }
+            for split, part in splits.items()
+        }
+
+    found = weights("Weights\nfile;kg;set\nété 1;2,5;train\nété 2;1E+01;valid\nété 0;-0.25;train\n")
+    assert found == {"train": {ROWS[0][0]: -0.25, ROWS[1][0]: 2.5}, "val": {ROWS[2][0]: 10}}
+    for rows in ("été 0,1\nété 1,heavy", "été 0,1\nété 0,2", "été 0,1\nlost,2"):
+        with pytest.raises(UserError, match=r"weights\.csv, line 3"):
+            weights(f"file,kg\n{rows}")
 
 
 def test_names_written_by_macos_find_their_files():

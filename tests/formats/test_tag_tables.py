@@ -8,6 +8,10 @@ from runner import components
 from runner.errors import UserError
 from support import cli
 from support.data import PHOTOS, picture
+from support.formats import as_format_1
+from support.labels import labels_of
+
+pytestmark = pytest.mark.quick
 
 TAGS = [["helmet", "person", "vest"], ["person"], ["helmet", "vest"], ["vest"], ["helmet"]]
 
@@ -16,10 +20,8 @@ def read(*lines, labels=None, column=None):
     for index in range(len(lines)):
         Path(f"{index}.jpg").touch()
     Path("labels.csv").write_text("\n".join(lines))
-    split = components.label_table("labels.csv", None, None, column, None, False, None, labels).splits["train"]
-    if split.label_kind == "class":
-        return [split.classes[label] for label in split.labels()]
-    return [sorted(split.classes[label] for label in own) for own in split.labels()]
+    found = labels_of(components.label_table("labels.csv", None, None, column, None, False, None, labels))
+    return [own if isinstance(own, str) else sorted(own) for own in found]
 
 
 def listed(cells, header="label", **options):
@@ -121,9 +123,8 @@ def test_a_run_of_the_first_version_keeps_its_class_for_each_combination():
         "file,label\n" + "".join(f"{i}.jpg,{'a|b' if i % 2 else 'a'}\n" for i in range(8))
     )
     base = (*PHOTOS, "data=csv", "data.root=set", "name=run")
-    cli(*base, "data.labels=single", "trainer.stop_after_steps=1")
-    config = Path("outputs/run/config.yaml")
-    config.write_text(config.read_text().replace("  labels: single\n", ""))
+    cli(*base, "data.labels=single", "data.split_by=path", "trainer.stop_after_steps=1")
+    as_format_1("outputs/run")
     assert "val/top1" in cli(*base).text
 
 

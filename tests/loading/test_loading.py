@@ -3,6 +3,7 @@ from collections import namedtuple
 from contextlib import closing
 
 import numpy as np
+import pytest
 import torch
 from torch.utils.data import default_collate
 
@@ -14,6 +15,8 @@ from runner.loading.samplers import EpochSampler
 from runner.loading.workers import Workers
 from support import assert_same_run, train
 from support.data import PHOTOS, photo_folder
+
+pytestmark = pytest.mark.quick
 
 
 class Draws:

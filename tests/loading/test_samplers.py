@@ -8,6 +8,8 @@ from runner.clock import Clock
 from runner.loading import samplers
 from runner.loading.order import Order
 
+pytestmark = pytest.mark.quick
+
 
 def cases(count=60):
     draw = random.Random(0)

@@ -4,8 +4,6 @@ import multiprocessing
 import os
 import resource
 import signal
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -18,7 +16,7 @@ from runner.loading.batch_packing import pack, unpack
 from runner.setup import build_workers
 from runner.training import hardware
 from runner.training.world import World
-from support import TINY_DETECTOR, Process, SavedRun, alive, assert_same_run, rows_logged, train, wait_for
+from support import TINY_DETECTOR, Process, SavedRun, alive, assert_same_run, cli, python, rows_logged, train, wait_for
 from support.data import PHOTOS, photo_folder, write_files
 from support.machine import large_machine
 from support.parts import own
@@ -100,7 +98,7 @@ def test_workers_and_their_cache_last_the_run_under_each_start_method(method):
 def test_a_joblib_sweep_with_workers_equals_its_jobs_alone():
     base = (*PHOTOS, f"data.root={photo_folder('set')}")
     launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    Process("-m", *base, *launcher, "seed=0,1", "data.workers=2", "name=sweep").finish()
+    cli("-m", *base, *launcher, "seed=0,1", "data.workers=2", "name=sweep")
     for seed in (0, 1):
         assert_same_run(SavedRun(Path(f"outputs/sweep/seed={seed}")), train(f"seed={seed}", base=base, name=seed))
 
@@ -136,8 +134,8 @@ def test_a_script_with_no_main_guard_is_told_so():
     arguments = (*own()[2:], "data.workers=1", "name=run")
     start = "import multiprocessing, runner; multiprocessing.set_start_method('spawn', force=True)"
     write_files({"script.py": f"{start}\nrunner.train(*{arguments}, config_dir='own')"})
-    result = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
-    assert result.returncode == 1 and "__main__" in result.stderr.splitlines()[-1] and "is locked" not in result.stderr
+    result = python("script.py", code=1)
+    assert "__main__" in result.err.splitlines()[-1] and "is locked" not in result.err
 
 
 def few_files():
@@ -145,12 +143,12 @@ def few_files():
 
 
 def test_a_batch_of_many_tensors_takes_few_descriptors():
-    wide = ("data.batch_size=48", "data.image_size=32", "trainer.max_steps=3", "trainer.eval_every_epochs=9")
+    wide = ("data.batch_size=48", "data.image_size=32", "trainer.max_steps=2", "trainer.eval_every_epochs=9")
     Process(*TINY_DETECTOR, *wide, "data.workers=1", "name=run", before=few_files).finish()
     assert_same_run(SavedRun(RUN), train(*wide, base=TINY_DETECTOR, name="plain"))
 
 
-def test_a_parcel_keeps_values_layouts_and_containers():
+def test_a_packed_batch_keeps_values_layouts_and_containers():
     image = torch.arange(24, dtype=torch.uint8).view(2, 4, 3).permute(2, 0, 1)
     target = {"boxes": torch.zeros(0, 4), "size": (3, 2), "on": torch.tensor(True), "x": torch.rand(3).double()[::2]}
     batch = ([image, image[:, :, 1:]], [target])

@@ -1,5 +1,6 @@
-"""Writes labels in other formats, from each format's own description. `read` alone uses the runner."""
+"""Reads sets with the runner, and writes them without it, from each format's own description."""
 
+import functools
 import io
 import json
 import shutil
@@ -7,25 +8,46 @@ import tarfile
 from pathlib import Path
 from xml.sax.saxutils import escape
 
+import pytest
+
+from runner.config.compose import Composer
+from runner.errors import UserError
+from runner.jobs.single import make_job
+from runner.setup.data import read_source
 from support.data import picture
 
 CLASSES = ["R&D <1>", "big dog", "cat", "émeu"]
 
 
-def read(root, *overrides, detecting=True):
-    """The splits as the runner reads them from data.root alone, before it holds any out."""
-    from runner.config.compose import Composer
-    from runner.config.overrides import prepare
-    from runner.jobs.single import make_job
-    from runner.setup.data import read_source
-
+@functools.cache
+def _config(*lines):
     composer = Composer([])
-    lines = ["experiment=detect" if detecting else "experiment=finetune", f"data.root={root}", *overrides]
-    return read_source(make_job(composer, composer.compose(prepare(lines, sweeping=False)), lines).config)
+    return make_job(composer, composer.compose(list(lines)), lines).config
+
+
+def read(root, *overrides, detecting=True):
+    """Returns the splits as the runner reads them from data.root alone, before it holds any out."""
+    config = _config("experiment=detect" if detecting else "experiment=finetune", "data.root=set", *overrides)
+    return read_source(config.with_values({"data.root": str(Path(root).absolute())}))
+
+
+def refusal(root, *overrides, detecting=False):
+    """Returns the message with which reading is refused."""
+    with pytest.raises(UserError) as raised:
+        read(root, *overrides, detecting=detecting)
+    return str(raised.value)
+
+
+def labels_of(source, name="train"):
+    """Returns each image's class, or the list of its classes."""
+    split = source.splits[name]
+    if split.label_kind == "class":
+        return [split.classes[label] for label in split.labels()]
+    return [[split.classes[label] for label in own] for own in split.labels()]
 
 
 def boxes_of(source):
-    """For each split and file's name, its objects as (class, x, y, width, height)."""
+    """Returns, for each split and file's name, its objects as (class, x, y, width, height)."""
     return {
         name: {
             Path(truth.files[image]).name: [
@@ -42,7 +64,7 @@ def said(source):
 
 
 def random_set(draw):
-    """For each split, its images as (file, width, height, objects). Every class is in training."""
+    """Returns, for each split, its images as (file, width, height, objects). Every class is in training."""
     found, count = {}, 0
     for split in ("train", "val"):
         found[split] = []
@@ -153,7 +175,7 @@ def folder_as_tars(folder, root, shards=2, mode="w"):
         for index, file in enumerate(files):
             label = str(classes.index(file.parent.name)).encode()
             members += [(f"{name}/{index}.jpg", file.read_bytes()), (f"{name}/{index}.cls", label)]
-        write_tar(root / f"{name}.tar{'.gz' * (mode != 'w')}", members, mode)
+        write_tar(root / f"{name}.tar{'' if mode == 'w' else '.gz'}", members, mode)
         _put(root / "classnames.txt", "\n".join(classes))
 
 
