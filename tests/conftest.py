@@ -64,7 +64,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cold_starts(monkeypatch):
-    """Has ranks and joblib's workers start as they do for a user. Otherwise they are forked, which is quicker."""
+    """Has ranks and joblib's workers start as they do for a user, and Hydra read its files for every config."""
     monkeypatch.setenv("RUNNER_TEST_COLD_STARTS", "1")
 
 

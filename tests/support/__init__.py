@@ -23,8 +23,10 @@ from filelock import FileLock
 
 from runner.cli.main import main
 from support.forking import ForkedPython, fork_the_launchers_children
+from support.hydra_cache import cache_merged_configs
 
 fork_the_launchers_children()
+cache_merged_configs()
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = (
