@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,9 +16,8 @@ _SAMPLES = 64
 _LONG = 2.0  # From this aspect ratio on, a square crop loses over half of an image.
 
 
-def long_images(store: Any) -> list[Problem]:
-    store = getattr(store, "store", store)  # TRANSITION
-    ratios = [max(size) / min(size) for size in _sampled(store, upright_size)] if store else []
+def long_images(store: Store) -> list[Problem]:
+    ratios = [max(size) / min(size) for size in _sampled(store, upright_size)]
     if not ratios or np.median(ratios) <= _LONG:
         return []
     message = (
@@ -28,8 +27,7 @@ def long_images(store: Any) -> list[Problem]:
     return [Problem("warning", message)]
 
 
-def dark_images(store: Any) -> list[Problem]:
-    store = getattr(store, "store", store)  # TRANSITION
+def dark_images(store: Store | None) -> list[Problem]:
     if store is None or store.white:
         return []
     brightest = max(filter(None, _sampled(store, brightest_of_sixteen_bits)), default=0)
@@ -49,15 +47,3 @@ def _sampled(store: Store, measure: Callable[[ImageFile], T]) -> list[T]:
         with suppress(UnreadableImage):  # The checks report it.
             found.append(measure(store.file(index)))
     return found
-
-
-def crowded_images(data: Any, limit: int | None) -> list[Problem]:  # TRANSITION
-    from runner.tasks.detection.advice import crowded_images
-
-    return crowded_images([split.annotations for split in data.splits.values()], limit)
-
-
-def small_boxes(train: Any, used: Any) -> list[Problem]:  # TRANSITION
-    from runner.tasks.detection.advice import small_boxes
-
-    return small_boxes(train.annotations, used)

@@ -23,10 +23,6 @@ class PastTraining:
     same_place: bool  # That data lay where today's does.
     is_whole: bool  # Its training set is all that the weights have seen.
 
-    def __post_init__(self) -> None:  # TRANSITION
-        if isinstance(self.description, dict):
-            object.__setattr__(self, "description", DataDescription(**self.description))
-
     @cached_property
     def keys(self) -> np.ndarray:
         return np.frombuffer(self.images or bytes(8), ">u8")

@@ -29,10 +29,6 @@ class Preprocessing:
     model_normalises: bool = False  # The model takes values from 0 to 1, and applies the mean and std itself.
 
     @property
-    def kind(self) -> str:  # TRANSITION
-        return "detection" if self.keeps_shape else "classification" if self.is_known else "none"
-
-    @property
     def is_known(self) -> bool:
         """Is false for a user's dataset, which prepares its own images."""
         return self.label_kind is not None

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from runner import setup
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
 from runner.config.tree import get
@@ -15,6 +14,8 @@ from runner.data.splits import Split
 from runner.errors import UserError
 from runner.inference.load import Trained
 from runner.metrics import Metrics
+from runner.setup.data import data_options, past_training, read_source
+from runner.setup.sizes import require_eval_size
 from runner.storage.checkpoints import home_of
 from runner.tasks.kinds import require_fit
 from runner.training.display import progress_bar
@@ -70,7 +71,7 @@ def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> E
     require_fit(trained.task, split)
     predictions = []
     preprocessing = _preprocessing(trained, split)
-    setup.require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
+    require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
     with trained.running(split, preprocessing, cached=True) as batches, progress_bar(len(batches)) as bar:
         for predicted in predictions_of(trained.model, trained.task, batches, trained.precision, trained.place.world):
             predictions.append(predicted)
@@ -85,11 +86,11 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     require_secrets(config.settings, "data")
     elsewhere = any(get(config.settings, key) != get(trained.checkpoint.config, key) for key in DATA_PATHS)
     try:
-        source = setup.read_source(config)
+        source = read_source(config)
     except UserError as error:
         hint = "" if elsewhere or not config.data.root else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
-    options = setup.data_options(Splitting, config)
+    options = data_options(Splitting, config)
 
     if elsewhere and list(source.splits) == ["train"]:
         # Other data with no splits is scored whole, unless it is the training data in a new place.
@@ -111,7 +112,7 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
             "comparable with the recorded one."
         )
-    setup.past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
+    past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
     data.splits[split_name].require_details(trained.checkpoint.class_details)
     return data.splits[split_name], is_other
 
@@ -126,5 +127,5 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
             "for it."
         )
     log.warning("The image size differs from training, so the score is not comparable with the recorded one.")
-    resized = split.preprocessing(setup.data_options(Sizes, trained.config))
+    resized = split.preprocessing(data_options(Sizes, trained.config))
     return replace(resized, channels=recorded.channels).normalised_like(recorded)

@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import nn
 
-from runner import setup
 from runner.config import builtin
 from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
@@ -27,7 +26,12 @@ from runner.loading.batches import EvalBatches
 from runner.machine import available_cores
 from runner.metrics import of_split
 from runner.models.probe import Probe
+from runner.setup.batches import Feeder, build_workers
+from runner.setup.features import FeatureMaker, feature_loader, takes_features
+from runner.setup.layout import channels_last, place_model
+from runner.setup.model import trained_model
 from runner.setup.sources import read_among
+from runner.setup.state import build_task, build_torch_flags
 from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint
 from runner.storage.directory import RunDirectory
 from runner.storage.outputs import Outputs
@@ -63,6 +67,7 @@ class Trained:
     model: nn.Module
     task: Task
     place: Placement
+    channels_last: bool
     resized: bool  # The user asked for another image size.
     trusted: bool
 
@@ -106,17 +111,15 @@ class Trained:
         """
         threads = min(self.config.trainer.threads or 1, available_cores())
         with (
-            setup.build_torch_flags(self.config, threads, training=False).applied(),
-            closing(setup.build_workers(self.config, self.place, len(split))) as workers,
+            build_torch_flags(self.config, threads, training=False).applied(),
+            closing(build_workers(self.config, self.place, len(split))) as workers,
         ):
-            batches = setup.build_eval_batches(self.config, split, preprocessing, self.task, self.place, workers)
-            if cached and isinstance(self.model, Probe) and not split.is_custom and setup.takes_features(self.task):
-                definition = self.checkpoint.definition
-                maker = setup.FeatureMaker(
-                    self.config, self.model, preprocessing, definition, self.task, self.place, workers
-                )
+            feeder = Feeder(self.config, preprocessing, self.task, self.place, workers, self.channels_last)
+            batches = feeder.evaluation(split)
+            if cached and isinstance(self.model, Probe) and not split.is_custom and takes_features(self.task):
+                maker = FeatureMaker(feeder, self.model, self.checkpoint.definition)
                 (features,) = maker.of({"uncached": split}).values()
-                batches.loader = setup.feature_loader(split, features, self.place.device)
+                batches.loader = feature_loader(split, features, self.place.device)
             yield batches
 
 
@@ -136,6 +139,21 @@ def open_trained(
         if get(beside, key):
             put(saved, key, get(beside, key))
     typed = [key_of(override) for override in prepare(overrides, sweeping=False)]
+    config = _overridden(saved, overrides, typed, config_dirs)
+    sizes = {"data.eval_size", *(key for key in typed if key in _SIZE_KEYS)}
+    resized = any(get(config.settings, key) != get(checkpoint.config, key) for key in sizes)
+
+    device = hardware.choose_device(config.trainer.device)
+    layout = channels_last(config, device, checkpoint.channels_last)
+    model = trained_model(config, checkpoint, file)
+    place_model(model, device, layout)
+    task = build_task(config, checkpoint.classes).calibrated(_validation_scores(checkpoint))
+    adapt_model(task, model)
+    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), layout, resized, trust)
+
+
+def _overridden(saved: Settings, overrides: Sequence[str], typed: list[str], config_dirs: Sequence[str]) -> Config:
+    """Returns the saved settings for one process on this machine, with the overrides of the `typed` keys."""
     if "data.root" in typed:  # Files that were named for the old data must not outvote the new root.
         saved["data"] |= {key: None for key in saved["data"] if f"data.{key}" in DATA_PATHS}
     if "data.image_size" in typed and "eval_size" in saved["data"]:  # Nor may an old crop outvote the new size.
@@ -151,16 +169,7 @@ def open_trained(
     if any(under(key, "model") and not under(key, "model.options") for key in typed):
         raise UserError("A checkpoint fits only the model that it was trained with, so model cannot be overridden.")
     require_secrets(config.settings, "model", "task")
-
-    device = hardware.choose_device(config.trainer.device)
-    config = setup.with_recorded_layout(config, checkpoint, device)
-    model = setup.trained_model(config, checkpoint, file)
-    setup.place_model(config, model, device)
-    task = setup.build_task(config, checkpoint.classes).calibrated(_validation_scores(checkpoint))
-    adapt_model(task, model)
-    resized = any(key in _SIZE_KEYS and get(config.settings, key) != get(checkpoint.config, key) for key in typed)
-    resized |= get(config.settings, "data.eval_size") != get(checkpoint.config, "data.eval_size")
-    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), resized, trust)
+    return config
 
 
 def _for_inference(saved: Settings) -> Settings:

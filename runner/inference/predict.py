@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from runner import setup
 from runner.data.assembly import Splitting
 from runner.data.checks import damaged_images
 from runner.data.images import UnreadableImage, read_image
@@ -18,6 +17,7 @@ from runner.data.stores import ListStore
 from runner.errors import RunError, UserError
 from runner.inference.load import Trained
 from runner.inference.writing import Prediction, file_of_results
+from runner.setup.data import data_options
 from runner.storage.outputs import require_writable
 from runner.tasks.builtin import BuiltinTask, require_builtin
 from runner.tasks.drawing import as_jpeg
@@ -71,7 +71,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     pictures = [options.draw / name for name in _picture_names(store)] if options.draw else []
     outputs.check([options.out, *pictures] if options.out else pictures)
     context = trained.context(min_score=options.min_score)
-    store.white = setup.data_options(Splitting, trained.config).pixel_max
+    store.white = data_options(Splitting, trained.config).pixel_max
     damaged = _damaged(store, options.skip_unreadable)
     readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store
     log.info(f"Predicting on {len(readable):,} image(s).")

@@ -4,21 +4,24 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from msgspec import UNSET, Struct, UnsetType
 
-from runner import setup
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.assembly import Data, Splitting, assemble
 from runner.errors import Problem, RunError, UserError, describe, explained
 from runner.jobs.contact_sheets import draw_sheets, sheets_in
 from runner.machine import available_cores
-from runner.models.init_from import InitialRun
+from runner.setup.data import advice_on, data_identity, data_options, past_training, read_source
+from runner.setup.experiment import build_experiment
+from runner.setup.resolve import Resolved, resolve
 from runner.setup.sources import read_among
+from runner.setup.state import build_torch_flags
 from runner.storage.outputs import Outputs
 from runner.terminal import collected_log
 from runner.text import file_stem
@@ -49,6 +52,10 @@ class Report(Struct, omit_defaults=True):
     step: Step | None = None
 
 
+class _UnusableData(Exception):
+    """The data has errors, which the report holds already."""
+
+
 class Checker:
     """Reads each distinct data set once, however many jobs use it."""
 
@@ -73,6 +80,8 @@ class Checker:
         with collected_log() as records:
             try:
                 yield
+            except _UnusableData:
+                pass
             except Diverged as error:
                 self.note("error", f"{prefix}{error}")
             except Exception as error:
@@ -84,50 +93,52 @@ class Checker:
                     self.note("warning", record.getMessage())
 
     def check_all(self) -> None:
+        threads = hardware.choose_threads(available_cores())
         for label, config in self._jobs.items():
-            self._check(config, label)
+            with self.noting(f"{label}: " if label else ""):
+                resolved = resolve(config, self._read, threads)
+                self._advise(resolved)
+                self._try_step(resolved, self._folders.get(label))
 
-    def _check(self, config: Config, label: str) -> None:
-        with self.noting(f"{label}: " if label else ""):
-            earlier = setup.initial_run(config)
-            config = setup.settle_start(config, earlier)
-            key = setup.data_identity(config)
-            if key not in self._data:
-                self._data[key] = None
-                self._data[key] = self._check_data(config)
-            if data := self._data[key]:
-                if earlier:
-                    setup.past_training(config, earlier.checkpoint, earlier.folder).warn_of_overlap(data)
-                for problem in [*setup.advice_on(config, data), *data.splits["train"].suggestions(config.settings)]:
-                    self.note(problem.level, problem.message)
-                self._try_step(config, data, earlier, self._folders.get(label))
+    def _read(self, config: Config) -> Data:
+        key = data_identity(config)
+        if key not in self._data:
+            self._data[key] = None  # If reading fails, it is not tried for the next arm.
+            self._data[key] = self._check_data(config)
+        if not (data := self._data[key]):
+            raise _UnusableData
+        return data
+
+    def _advise(self, resolved: Resolved) -> None:
+        config, data, initial = resolved.config, resolved.data, resolved.initial
+        if initial:
+            past_training(config, initial.checkpoint, initial.folder).warn_of_overlap(data)
+        for problem in advice_on(config, data) + data.splits["train"].suggestions(config.settings):
+            self.note(problem.level, problem.message)
 
     def _check_data(self, config: Config) -> Data | None:
-        source = setup.read_source(config)
+        source = read_source(config)
         first = not self.report.splits
         if first:
             self.report.classes = next((split.classes for split in source.splits.values()), [])
             self.report.splits, self.report.format = source.counts, source.format
-        data = assemble(source, setup.data_options(Splitting, config), thorough=True)
+        data = assemble(source, data_options(Splitting, config), thorough=True)
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
             self.report.used = {name: {"images": len(split)} | split.summary() for name, split in data.splits.items()}
         return None if any(problem.level == "error" for problem in data.problems) else data
 
-    def _try_step(self, config: Config, data: Data, earlier: InitialRun | None, draw: Path | None) -> None:
-        trainer = config.trainer
+    def _try_step(self, resolved: Resolved, draw: Path | None) -> None:
+        config, trainer = resolved.config, resolved.config.trainer
         # One process takes every rank's part in turn, so that a micro-batch has its real size.
-        alone = config.with_values(
-            {"trainer.accumulate": trainer.accumulate * trainer.processes, "trainer.compile": False}
-        )
+        alone = {"trainer.accumulate": trainer.accumulate * trainer.processes, "trainer.compile": False}
         for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
-        with setup.build_torch_flags(
-            config, trainer.threads or hardware.choose_threads(available_cores()), False
-        ).applied():
-            experiment = setup.build_experiment(alone, data, Placement(hardware.choose_device(trainer.device)), earlier)
-            if draw:  # a sweep's arms may augment differently
+        with build_torch_flags(config, trainer.threads or 1, training=False).applied():
+            place = Placement(hardware.choose_device(trainer.device))
+            experiment = build_experiment(replace(resolved, config=config.with_values(alone)), place)
+            if draw:  # Each arm has its own sheets, because the arms may augment differently.
                 sheets = {draw / name: content for name, content in draw_sheets(experiment).items()}
                 self._outputs.write(sheets, durable=False)
                 self.report.drawn += map(str, sheets)

@@ -14,7 +14,7 @@ from runner.data.listing import SHEET
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
 from runner.seeds import derive, seed_globals
-from runner.setup import Experiment
+from runner.setup.experiment import Experiment
 from runner.tasks.builtin import BuiltinTask, require_builtin
 from runner.tasks.drawing import Tile, as_jpeg, contact_sheet
 from runner.text import file_stem

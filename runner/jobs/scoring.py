@@ -8,7 +8,7 @@ from torch import nn
 
 from runner.loading.batches import EvalBatches
 from runner.metrics import Metrics, is_finite, of_split
-from runner.setup import Experiment
+from runner.setup.experiment import Experiment
 from runner.storage.checkpoints import Checkpoints, read_checkpoint
 from runner.storage.directory import RunDirectory
 from runner.storage.mistakes import Mistake
