@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,8 @@ from sklearn.utils.class_weight import compute_class_weight
 import runner
 from runner import components
 from support import TINY, assert_resumes_and_scores_again, assert_same_weights, cli, refused, train
-from support.data import COLOURS, PHOTOS, photo_folder, picture, write_files
+from support.data import COLOURS, PHOTOS, photo_folder, picture
 from support.figures import blank_figures  # noqa: F401
-from support.parts import own
 
 
 def unequal():
@@ -75,10 +76,9 @@ def test_a_verdict_on_macro_f1_counts_the_images():
     assert verdict["metric"] == "val/macro_f1" and verdict["counts_images"] and len(verdict["arms"]) == 2
 
 
-def test_an_output_with_logits_and_a_subclass_with_weights_of_its_own():
-    write_files({"own/task/mine.yaml": "defaults: [classification, _self_]\n_target_: support.extensions.Weighted\n"})
-    base = (*own(), "task=mine")
-    assert train("model._target_=support.extensions.Boxed", base=base, name="boxed").column("val/loss") == train(
-        base=base
-    ).column("val/loss")
-    assert train("task.class_weights=[1,2,3]", base=base, name="listed").summary["status"] == "finished"
+def test_a_model_may_return_its_scores_as_an_attribute_or_in_a_dict():
+    task, batch = components.Classification(2, 0, 0, 0, None), (torch.tensor([[0.25, 0.75]]).log(), torch.tensor([0]))
+    for model in (lambda x: SimpleNamespace(logits=x), lambda x: {"logits": x}):
+        assert task.losses(model, batch)["cross_entropy"].item() == pytest.approx(np.log(4))
+    with pytest.raises(runner.UserError, match="num_classes"):
+        task.losses(lambda x: x[:, :1], batch)
