@@ -1,4 +1,4 @@
-"""Reading images in shards."""
+"""Measures how fast images in shards are indexed and read."""
 
 import io
 import os
@@ -37,14 +37,14 @@ def _index(root: Path, traced: bool) -> float:
     os.environ["XDG_CACHE_HOME"] = str(root.parent / "cache")
     if not traced:
         return seconds(partial(components.webdataset, str(root), None))
-    components.webdataset(str(root / "train-000.tar"), None)  # so that the imports do not count
+    components.webdataset(str(root / "train-000.tar"), None)  # This keeps the imports from counting.
     tracemalloc.start()
     source = components.webdataset(str(root), None)
     return tracemalloc.get_traced_memory()[0] / len(source.splits["train"])
 
 
 def shard_index(setup: Setup) -> Rows:
-    """One run. The names are as long as ImageNet's."""
+    """Measures once, with names that are as long as ImageNet's."""
     root, image = setup.scratch / "shards", _tiny_image()
     _write_tar(root / "train-000.tar", ((f"n01440764_{n:05}", image, str(n % 1000)) for n in range(_IN_A_SHARD)))
     for shard in range(1, _SAMPLES // _IN_A_SHARD):
@@ -55,7 +55,7 @@ def shard_index(setup: Setup) -> Rows:
 
 
 def _loading_seconds(roots: list[Path]) -> list[float]:
-    """Of one epoch of each. They take turns batch by batch, so that the machine's drift hits all alike."""
+    """Returns the time of each set's epoch. They take turns by batch, so that the machine's drift hits all alike."""
     os.environ["XDG_CACHE_HOME"] = str(roots[0].parent / "cache")
     built = [runner_experiment(root, 0) for root in roots]
     streams, spent = [one.train_batches.from_step(0) for one in built], [0.0] * len(roots)
@@ -67,7 +67,7 @@ def _loading_seconds(roots: list[Path]) -> list[float]:
 
 
 def shards(setup: Setup) -> Rows:
-    """The first epoch, since later ones come from the cache of decoded images."""
+    """Measures the first epoch, since later ones come from the cache of decoded images."""
     import pyarrow as pa
     from pyarrow import parquet
 

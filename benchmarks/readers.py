@@ -1,4 +1,4 @@
-"""The time and memory that each reader takes as a set grows."""
+"""Measures the time and memory that each reader takes as a set grows."""
 
 import os
 import resource

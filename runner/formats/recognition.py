@@ -4,7 +4,8 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from runner.config.catalog import ENTRIES, Entry
+from runner.config.catalog import entries, task_for
+from runner.config.entries import Reader
 from runner.data.listing import Listing, contents, listing_once, name_in
 from runner.data.splits import Source
 from runner.data.stores import DiskStore
@@ -19,9 +20,10 @@ from runner.formats.tables import label_table
 from runner.formats.tables.table_finding import TABLES
 from runner.terminal import command
 
-_Read = Callable[[Entry, Path], Source]  # It runs a reader on a path.
+_Read = Callable[[Reader, Path], Source]  # It runs a reader on a path.
 
-_RECIPES = {"class": ("classification", "probe"), "objects": ("detection", "detect")}
+_READERS = {reader.file: reader for reader in entries(Reader) if reader.format}
+_FOLDERS, _TABLE = _READERS["image_folder"], _READERS["csv"]
 _MANY_FOLDERS = 10
 
 
@@ -44,13 +46,13 @@ def opened(root: Path) -> Path:
 
 
 @listing_once()
-def formats_at(root: Path) -> list[Entry]:
+def formats_at(root: Path) -> list[Reader]:
     """Returns the readers that recognise the data. A file that cannot be opened is refused only if none does."""
     listing, found, refusal = Listing(root), [], None
-    for entry in filter(lambda entry: entry.format, ENTRIES.values()):
+    for reader in _READERS.values():
         try:
-            if _recognises(entry, listing):
-                found.append(entry)
+            if _recognises(reader, listing):
+                found.append(reader)
         except UserError as error:
             refusal = error
     if refusal and not found:
@@ -58,29 +60,28 @@ def formats_at(root: Path) -> list[Entry]:
     return found
 
 
-def read_as_found(typed: str, entry: Entry, read: _Read, may_hand_on: bool) -> Source:
-    """Reads the data at the path that the user has `typed`, with that entry's reader or the one that fits.
+def read_as_found(typed: str, reader: Reader, read: _Read, may_hand_on: bool) -> Source:
+    """Reads the data at the path that the user has `typed`, with that reader or the one that fits.
 
-    The entry's reader keeps what it makes sense of, whatever else lies there. It `may_hand_on` the rest.
+    The reader keeps what it makes sense of, whatever else lies there. It `may_hand_on` the rest.
     """
     listing = Listing(opened(Path(typed)))
-    own: Source | UserError
-    try:
-        own = read(entry, listing.root)
-    except UserError as error:
-        own = error
-    if listing.root.exists() and (isinstance(own, UserError) or _is_doubtful(own, entry)):
-        found = formats_at(listing.root) if may_hand_on or not _recognises(entry, listing) else [entry]
-        if not found and entry.file == "image_folder" and type(own) is UserError:
+    own = _attempt(read, reader, listing)
+    if listing.root.exists() and _is_doubtful(own, reader):
+        found = formats_at(listing.root) if may_hand_on or not _recognises(reader, listing) else [reader]
+        if not found and reader is _FOLDERS and type(own) is UserError:
             raise own  # The folders are classes, and this says what is wrong with them.
         if not found:
             _refuse_what_is_not_read(listing)
-        if may_hand_on and (other := _other_reader(listing, typed, entry, own, found)):
-            own = _handed_on(listing, other, read)
-            own.problems.insert(0, Problem("info", f"Read {typed} as {other.format} (data={other.file})."))
+        if may_hand_on and (other := _other_reader(listing, typed, reader, own, found)):
+            own = _attempt(read, other, listing)
+            if isinstance(own, Source):
+                own.problems.insert(0, Problem("info", f"Read {typed} as {other.format} (data={other.file})."))
+            elif foreign := foreign_labels(listing):  # A few stray files may be all that this reader has recognised.
+                raise UserError(f"{own}\n{foreign}") from own
     if isinstance(own, UserError):
         raise own
-    if own.format == "image_folder" and (foreign := foreign_labels(listing, listing.standalone(".xml", ".json"))):
+    if own.format == _FOLDERS.file and (foreign := foreign_labels(listing, listing.standalone(".xml", ".json"))):
         own.problems.append(Problem("warning", f"The classes are the folders. {foreign}"))
     if list(own.splits) == ["train"] and isinstance(store := own.splits["train"].store, DiskStore):
         files = (store.file(index) for index in range(len(store)))
@@ -93,9 +94,7 @@ def refuse_rival_table(typed: str, by_folder: Source, read: _Read) -> None:
     folders, listing = by_folder.splits["train"].classes, Listing(opened(Path(typed)))
     if len(folders) < _MANY_FOLDERS or not label_table.recognises(listing):
         return
-    try:
-        by_table = read(_table_reader(), listing.root)
-    except UserError:
+    if isinstance(by_table := _attempt(read, _TABLE, listing), UserError):
         return
     classes = next(iter(by_table.splits.values())).classes
     listed, sorted_in = (sum(map(len, source.splits.values())) for source in (by_table, by_folder))
@@ -107,13 +106,11 @@ def refuse_rival_table(typed: str, by_folder: Source, read: _Read) -> None:
         )
 
 
-def _handed_on(listing: Listing, reader: Entry, read: _Read) -> Source:
+def _attempt(read: _Read, reader: Reader, listing: Listing) -> Source | UserError:
     try:
         return read(reader, listing.root)
-    except UserError as error:  # A few stray files may be all that this reader has recognised.
-        if foreign := foreign_labels(listing):
-            raise UserError(f"{error}\n{foreign}") from error
-        raise
+    except UserError as error:
+        return error
 
 
 def _refuse_what_is_not_read(listing: Listing) -> None:
@@ -123,43 +120,39 @@ def _refuse_what_is_not_read(listing: Listing) -> None:
         raise segmentation_refusal(listing.folder / masks[0])
 
 
-def _table_reader() -> Entry:
-    return next(entry for entry in ENTRIES.values() if entry.file == "csv")
+def _recognises(reader: Reader, listing: Listing) -> bool:
+    return import_module(reader.home.rpartition(".")[0]).recognises(listing)
 
 
-def _recognises(entry: Entry, listing: Listing) -> bool:
-    return import_module(entry.home.rpartition(".")[0]).recognises(listing)
-
-
-def _is_doubtful(source: Source, entry: Entry) -> bool:
-    """Returns whether the reader has found no labels, or folders that are probably no classes."""
-    if not any(counts["annotations"] for counts in source.counts.values()):
+def _is_doubtful(outcome: Source | UserError, reader: Reader) -> bool:
+    """Returns whether the reader has failed, or has found no labels, or folders that are probably no classes."""
+    if isinstance(outcome, UserError) or not any(counts["annotations"] for counts in outcome.counts.values()):
         return True
-    classes = next(iter(source.splits.values())).classes
-    if not entry.is_general or entry.labels != "class":
+    if reader is not _FOLDERS:
         return False
+    classes = next(iter(outcome.splits.values())).classes
     return len(classes) < 2 or not any(map(folders.could_be_a_class, classes)) or folders.are_a_series(classes)
 
 
 def _other_reader(
-    listing: Listing, typed: str, entry: Entry, own: Source | UserError, found: list[Entry]
-) -> Entry | None:
-    """Returns the one other reader that fits, or None if the entry's `own` answer stands."""
-    fitting = [one for one in found if one.labels == entry.labels]
+    listing: Listing, typed: str, reader: Reader, own: Source | UserError, found: list[Reader]
+) -> Reader | None:
+    """Returns the one other reader that fits, or None if the reader's `own` answer stands."""
+    fitting = [one for one in found if task_for(one) is task_for(reader)]
     fitting = [one for one in fitting if not one.is_general] or fitting
     if len(fitting) > 1:
         choices = "".join(f"\n  data={one.file}  for {one.format}" for one in fitting)
         raise UserError(f"{typed} holds labels in several formats. Choose one:{choices}")
     if fitting:
-        return None if fitting[0] is entry else fitting[0]
+        return None if fitting[0] is reader else fitting[0]
     if isinstance(own, Source) and own.splits and folders.are_a_series(next(iter(own.splits.values())).classes):
         return None  # With no table that says otherwise, they are the classes.
     if found:
-        if found[0].is_general and found[0].labels == "class":
+        if found[0] is _FOLDERS:
             _refuse_what_is_not_read(listing)
-        task, recipe = _RECIPES[str(found[0].labels)]
-        fits = command(f"experiment={recipe}", f"data.root={typed}")
-        raise UserError(f"{typed} holds {found[0].format}, for {task}. This command fits it:\n  {fits}")
+        task = task_for(found[0])
+        fits = command(f"experiment={task.recipe}", f"data.root={typed}")
+        raise UserError(f"{typed} holds {found[0].format}, for {task.file}. This command fits it:\n  {fits}")
     if isinstance(own, folders.NoClassFolders) and listing.standalone(*TABLES):
-        return _table_reader()  # It will say what the table lacks.
+        return _TABLE  # It will say what the table lacks.
     return None

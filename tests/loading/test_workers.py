@@ -13,7 +13,7 @@ import torch
 from runner.config.compose import Composer, resolve
 from runner.config.schema import Config
 from runner.loading.batch_packing import pack, unpack
-from runner.setup import build_workers
+from runner.setup.batches import build_workers
 from runner.training import hardware
 from runner.training.world import World
 from support import TINY_DETECTOR, Process, SavedRun, alive, assert_same_run, cli, python, rows_logged, train, wait_for
@@ -38,7 +38,7 @@ def test_the_count_follows_the_cores_the_work_and_the_memory(many_cores, monkeyp
     cpu, gpu = torch.device("cpu"), torch.device("cuda")
     cases = [(gpu, 1, 10**6), (gpu, 4, 10**6), (cpu, 1, 10**6), (gpu, 1, 1000), (gpu, 1, 50)]
     places = [
-        (hardware.Placement(device, World(), jobs, hardware.share_of_cores(World(), jobs)), images)
+        (hardware.Placement(device, World(), jobs, hardware.cores_per_process(World(), jobs)), images)
         for device, jobs, images in cases
     ]
     assert [hardware.choose_workers(*case, 0) for case in places] == [63, 15, 16, 5, 0]

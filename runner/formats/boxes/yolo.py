@@ -156,9 +156,8 @@ def _object(layout: Layout, place: str, label: str, values: list[float], size: t
         )
     if not -1.01 <= min(fractions) <= max(fractions) <= 1.5:
         hint = " For keypoints, the YAML needs kpt_shape." if "segmentation" in more and max(fractions) == 2 else ""
-        raise UserError(
-            f"{layout.path(place)}: it has {max(fractions, key=abs):g}, but YOLO's values are fractions from 0 to 1.{hint}"
-        )
+        extreme = max(fractions, key=abs)
+        raise UserError(f"{layout.path(place)}: it has {extreme:g}, but YOLO's values are fractions from 0 to 1.{hint}")
     if "segmentation" in more:
         return annotation(place, label, hull(more["segmentation"][0]), **more)
     x, y, width, height = fractions[:4]

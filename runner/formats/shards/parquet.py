@@ -62,7 +62,7 @@ def read_splits(builder: SourceBuilder, column: str | None, field: str | None = 
         _translate_splits(indexes, builder.root)
     if len({tuple(index.classes or ()) for index in indexes}) > 1:
         raise UserError(f"The Parquet files of {builder.root} have different lists of classes.")
-    if sum(size for index in indexes for part, _, size in index.places if part >= 0) > _KEPT_MB * 2**20:
+    if sum(index.compressed_bytes() for index in indexes) > _KEPT_MB * 2**20:
         builder.warn(
             f"The images in {builder.root} are compressed in row groups, so reading one unpacks all of its group, "
             "which is slow. Rewrite the files with compression='none' to load as fast as from a folder."

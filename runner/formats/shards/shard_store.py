@@ -2,6 +2,7 @@
 
 import io
 import os
+import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,27 +14,31 @@ import numpy as np
 from runner.data.stores import Blob, ImageFile, Store, key_of
 from runner.packed import Names
 
+# `part` is -1 where `start` is a byte offset. Otherwise the image is in that row of that compressed part of the shard.
 _PLACE = np.dtype([("shard", "<i4"), ("part", "<i4"), ("start", "<i8"), ("size", "<u4")])
 
 Unpack = Callable[[Path, int, int], bytes]  # It returns an image, given its shard, its compressed part and its row.
 
 
 class ShardIndex(msgspec.Struct):
-    """What is cached of one shard. The first four lists have an item for each image."""
+    """What is cached of one shard. The names, places and content keys are packed, since a set may have millions."""
 
-    names: list[bytes] = []
-    keys: list[int] = []
-    # A place is a part, a start and a size. The start is a byte offset if the part is -1, and otherwise a row.
-    places: list[tuple[int, int, int]] = []
+    names: bytearray = bytearray()  # Each ends in a NUL.
+    places: bytearray = bytearray()
+    keys: bytearray = bytearray()
     labels: list[Any] = []
-    splits: list[str | None] = []  # empty unless the samples can state their splits
+    splits: list[str | None] = []  # It is empty unless the samples can state their splits.
     classes: list[str] | None = None  # if the shard lists them
     without_image: list[str] = []
 
     def add(self, name: str, image: ImageFile, size: int, start: int, part: int = -1) -> None:
-        self.names.append(os.fsencode(name))
-        self.keys.append(key_of(image))
-        self.places.append((part, start, size))
+        self.names += os.fsencode(name) + b"\0"
+        self.places += struct.pack("<iiqI", 0, part, start, size)
+        self.keys += struct.pack("<Q", key_of(image))
+
+    def compressed_bytes(self) -> int:
+        places = np.frombuffer(self.places, _PLACE)
+        return int(places["size"][places["part"] >= 0].sum())
 
 
 @dataclass(frozen=True)
@@ -83,16 +88,17 @@ class _Window(io.RawIOBase):
 class ShardStore(Store):
     names: Names
     shards: Sequence[Path]
-    places: np.ndarray  # each image's shard, and its place as in `ShardIndex`
+    places: np.ndarray
     unpack: Unpack | None = None
 
     @classmethod
     def of(cls, shards: dict[Path, ShardIndex], unpack: Unpack | None) -> "ShardStore":
-        indexes = list(shards.values())
-        places = ((shard, *place) for shard, index in enumerate(indexes) for place in index.places)
-        names = Names(name for index in indexes for name in index.names)
-        store = cls(names, list(shards), np.fromiter(places, _PLACE), unpack)
-        store.keys = np.fromiter((key for index in indexes for key in index.keys), np.uint64)
+        parts = [np.frombuffer(index.places, _PLACE) for index in shards.values()]
+        places = np.concatenate(parts)
+        places["shard"] = np.repeat(np.arange(len(parts)), list(map(len, parts)))
+        names = Names(name for index in shards.values() for name in bytes(index.names).split(b"\0")[:-1])
+        store = cls(names, list(shards), places, unpack)
+        store.keys = np.concatenate([np.frombuffer(index.keys, "<u8") for index in shards.values()])
         return store
 
     def file(self, index: int) -> ImageFile:
