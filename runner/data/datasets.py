@@ -3,14 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-if TYPE_CHECKING:  # TRANSITION
-    from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import Preprocessing
 
 DRAWS_PER_SAMPLE = 8
 _FEW_VALUES = 2**18
@@ -20,7 +19,7 @@ _FEW_VALUES = 2**18
 class View:
     """How to present a split. The defaults are those of evaluation."""
 
-    preprocessing: "Preprocessing"
+    preprocessing: Preprocessing
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     channels_last: bool = False
     training: bool = False

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from runner.data.datasets import InMemory, Prepared, View  # noqa: F401  # TRANSITION
-
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 # Enlarging all of a very thin image could take gigabytes, so only its middle is taken, up to this many times its width.

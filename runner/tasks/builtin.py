@@ -29,6 +29,9 @@ class BuiltinTask(Task):
     sheet_grid = (4, 8)
     """The rows and columns of a contact sheet."""
 
+    mixes_images = False
+    """If this is true, `augment` needs the images, so a probe cannot train on their cached features."""
+
     @abstractmethod
     def review_images(self, predictions: Sequence[Any], dataset: Any, context: Context) -> Review | None:
         """Returns the review of the scored images, or None if a subclass's `predict` returns a form of its own."""

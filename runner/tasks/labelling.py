@@ -41,6 +41,7 @@ class Labelling(BuiltinTask):
         self._off_epoch = mixup_off_epoch
         mixers = [(v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha)]
         self._mixers = [mixer(alpha=alpha, num_classes=num_classes) for mixer, alpha in mixers if alpha]
+        self.mixes_images = bool(self._mixers)
 
     def augment(self, batch: Any, epoch: float) -> Any:
         if not self._mixers or (self._off_epoch is not None and epoch >= self._off_epoch):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from runner.tasks.drawing import as_jpeg, thumbnail  # noqa: F401  # TRANSITION
+from runner.tasks.drawing import thumbnail
 
 Line = tuple[Sequence[float], Sequence[float]]
 
