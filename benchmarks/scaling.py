@@ -93,13 +93,13 @@ def indexing(setup: Setup) -> Rows:
 
 
 def _split_seconds(count: int, classes: int) -> float:
-    from runner.data.photos import PhotoSplit
     from runner.data.stores import DiskStore
     from runner.data.subsets import hold_out
     from runner.packed import Names
+    from runner.tasks.classification.split import ClassSplit
 
     store = DiskStore(Path(), Names(f"n{index % classes:08}/image_{index:07}.jpg" for index in range(count)))
-    split = PhotoSplit(store, np.arange(count) % classes, list(map(str, range(classes))))
+    split = ClassSplit(store, np.arange(count) % classes, list(map(str, range(classes))))
     return seconds(partial(hold_out, split, 0.1))
 
 

@@ -191,10 +191,12 @@ def _timm_loading(folder: Path, workers: int) -> tuple[float, ...]:
 
 
 def runner_experiment(folder: Path, workers: int) -> Any:
-    from runner import setup as building
     from runner.config.compose import Composer
     from runner.config.overrides import prepare
     from runner.jobs.single import make_job
+    from runner.setup.data import load_data
+    from runner.setup.experiment import build_experiment
+    from runner.setup.resolve import resolve
     from runner.training.hardware import Placement
 
     overrides = prepare(
@@ -202,7 +204,7 @@ def runner_experiment(folder: Path, workers: int) -> Any:
         sweeping=False,
     )
     config = make_job(composer := Composer(), composer.compose(overrides), []).config
-    return building.build_experiment(config, building.load_data(config), Placement(contenders.device()))
+    return build_experiment(resolve(config, load_data, torch.get_num_threads()), Placement(contenders.device()))
 
 
 def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:

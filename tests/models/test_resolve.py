@@ -18,9 +18,8 @@ VIT = ("model=timm", "model.name=test_vit", "model.pretrained=true")
 
 
 def config_of(*overrides):
-    return validate(
-        as_settings(Composer().compose(["data=image_folder", f"data.root={photo_folder('set')}", *overrides]))
-    )[0]
+    composed = Composer().compose(["data=image_folder", f"data.root={photo_folder('set')}", *overrides])
+    return validate(as_settings(composed))[0]
 
 
 @pytest.mark.parametrize("published", [False, True])
