@@ -69,6 +69,21 @@ def cold_starts(monkeypatch):
 
 
 @pytest.fixture
+def shallow_resnets(monkeypatch):
+    """Gives torchvision's and timm's ResNets one block a stage, for a test that needs no published weights."""
+    import timm.models.resnet
+    import torchvision.models.resnet
+
+    plain, timms = torchvision.models.resnet._resnet, timm.models.resnet._create_resnet
+    monkeypatch.setattr(
+        torchvision.models.resnet, "_resnet", lambda block, layers, *rest, **keys: plain(block, [1] * 4, *rest, **keys)
+    )
+    monkeypatch.setattr(
+        timm.models.resnet, "_create_resnet", lambda *given, **keys: timms(*given, **keys | {"layers": [1] * 4})
+    )
+
+
+@pytest.fixture
 def real_data():
     folder = os.environ.get("RUNNER_TEST_DATA")
     if not folder:

@@ -101,7 +101,8 @@ def hub(tmp_path_factory):
 def shrunk(arguments):
     extra = [line for start, lines in SHRINKERS.items() if f" {start}" in f" {' '.join(arguments)} " for line in lines]
     provide(" ".join(extra))
-    return [*arguments, *extra, *TWO_STEPS]
+    has_own_logger = "--config-dir" in arguments
+    return [*arguments, *extra, *TWO_STEPS, *([] if has_own_logger else ["logger=none"])]
 
 
 def run_runner(arguments, page):
@@ -239,7 +240,7 @@ LANGUAGES = {
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_the_examples_run(page, request, own_modules):  # noqa: F811
+def test_the_examples_run(page, request, own_modules, shallow_resnets):  # noqa: F811
     code = "".join(text for _, text in blocks(page))
     if re.search("probe|vit|detr", code):
         request.getfixturevalue("hub")

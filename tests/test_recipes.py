@@ -1,4 +1,4 @@
-"""Every shipped recipe, in miniature, with the defaults of a 16-core machine and an empty cache.
+"""Every built-in recipe, in miniature, with the defaults of a 16-core machine and an empty cache.
 
 Only the data, the sizes and the weights are stand-ins. A new recipe is covered as soon as its file exists.
 """
@@ -59,13 +59,17 @@ def small_model(model):
         kinds = {"rtdetr": "rt_detr", "dfine": "d_fine"}
         return [f"model.name={repository(next((kinds[word] for word in kinds if word in model['name']), 'detr'))}"]
     overrides = ["model.pretrained=false"] if "pretrained" in model else []
+    if "head_width" in model:
+        overrides.append("model.head_width=16")
+    if "widths" in model:
+        overrides.append(f"model.widths={[8] * len(model['widths'])}")
     if "rcnn" in model.get("name", model.get("detector", "")):
         overrides += [f"++model.options.{key}=8" for key in ("box_batch_size_per_image", "rpn_post_nms_top_n_test")]
     return overrides
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipe_trains_resumes_scores_predicts_and_exports(recipe, loaders):
+def test_a_recipe_trains_resumes_scores_predicts_and_exports(recipe, loaders, shallow_resnets):
     settings = resolve(Composer().compose([f"experiment={recipe}", "name=run"]))
     miniature = [*small_data(settings), *small_model(settings["model"]), *TWO_SMALL_STEPS]
     images = sorted(photo_folder("new", [("", 1)]).rglob("*.jpg"))

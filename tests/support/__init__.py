@@ -283,10 +283,14 @@ def alive(pid):
 
 
 def wait_for(condition, timeout=120):
+    """Rests longer after a condition that is costly to check, such as one that starts a program."""
     deadline = time.monotonic() + timeout
-    while not condition():
-        assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.005)
+    while True:
+        asked = time.monotonic()
+        if condition():
+            return
+        assert asked < deadline, "timed out"
+        time.sleep(min(0.2, 0.005 + 5 * (time.monotonic() - asked)))
 
 
 def rows_logged(path):

@@ -8,6 +8,7 @@ loopback cannot be removed, so it holds in the child too.
 import atexit
 import gc
 import importlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -88,10 +89,9 @@ def _reset_interpreter():
 
 
 def _run(arguments):
-    """Does what the interpreter does with `[-P] (-c PROGRAM | -m MODULE | SCRIPT) ...`, and returns the exit code."""
-    safe_path = arguments[0] == "-P"
-    first, *rest = arguments[safe_path:]
-    if not safe_path:
+    """Interprets `[-P | -u] (-c PROGRAM | -m MODULE | SCRIPT) ...` as Python does, and returns the exit code."""
+    first, *rest = itertools.dropwhile(("-P", "-u").__contains__, arguments)
+    if arguments[0] != "-P":
         sys.path.insert(0, os.getcwd() if first in ("-c", "-m") else str(Path(first).absolute().parent))
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:

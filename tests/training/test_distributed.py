@@ -2,7 +2,6 @@ import os
 import pkgutil
 import signal
 import socket
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,10 +10,12 @@ import pytest
 import torch
 from torch import nn
 
-from runner import setup
 from runner.config.compose import Composer
 from runner.config.overrides import prepare
 from runner.jobs.single import make_job
+from runner.setup.data import load_data
+from runner.setup.experiment import build_experiment
+from runner.setup.resolve import resolve
 from runner.tasks.classification.task import Classification
 from runner.training.hardware import Placement
 from runner.training.precision import Precision
@@ -34,6 +35,7 @@ from support import (
     train,
     wait_for,
 )
+from support.forking import ForkedPython
 from support.parts import own
 
 RUN = Path("outputs/run")
@@ -141,7 +143,7 @@ def test_two_nodes_survive_a_killed_worker():
     launcher += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}"]
     with Path("agents.log").open("w") as log:
         agents = [
-            subprocess.Popen(
+            ForkedPython(
                 [*launcher, f"--rdzv-conf=is_host={1 - node}", ROOT / "run.py", *arguments], stdout=log, stderr=log
             )
             for node in range(2)
@@ -186,7 +188,7 @@ def test_ddp_searches_for_unused_parameters_only_where_it_must(monkeypatch, over
     config = make_job(
         composer := Composer(), composer.compose(prepare([o for o in overrides if "widths" not in o], False)), []
     ).config
-    setup.build_experiment(config, setup.load_data(config), Placement(torch.device("cpu"), World(0, ranks)))
+    build_experiment(resolve(config, load_data, 1), Placement(torch.device("cpu"), World(0, ranks)))
     assert asked == [searches]
 
 

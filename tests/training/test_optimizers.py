@@ -48,6 +48,7 @@ def test_equals_its_librarys_plain_loop_with_groups(name):
 @pytest.mark.parametrize("name", LIBRARY)
 def test_resumes_exactly_with_ema_in_every_precision(name, amp):
     settings = (f"optimizer={name}", f"trainer.amp={amp}", "trainer.ema_decay=0.5", "param_groups.lr_factors.head=2")
+    settings += ("data.eval_batch_size=400",)
     train(*settings, "trainer.stop_after_steps=5")
     run = train(*settings)
     assert_same_run(run, train(*settings, name="whole"))
