@@ -68,8 +68,10 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     if warning and trained.uncalibrated and options.min_score is None:
         log.warning(warning)
     outputs = trained.outputs("predict", options.overwrite, store.names)
-    pictures = [options.draw / name for name in _picture_names(store)] if options.draw else []
-    outputs.check([options.out, *pictures] if options.out else pictures)
+    pictures = list(_picture_names(store)) if options.draw else []
+    outputs.check([options.out] if options.out else [])
+    if options.draw:
+        outputs.check(options.draw / name for name in pictures)
     context = trained.context(min_score=options.min_score)
     store.white = data_options(Splitting, trained.config).pixel_max
     damaged = _damaged(store, options.skip_unreadable)
@@ -91,7 +93,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
             if options.draw:
                 image = read_image(store.file(index), white=store.white)
                 picture = trained.task.draw_prediction(image, file | record, context)
-                outputs.write({pictures[index]: as_jpeg(picture, quality=90)}, durable=False)
+                outputs.write({options.draw / pictures[index]: as_jpeg(picture, quality=90)}, durable=False)
             bar.advance(bar.task_ids[0])
             yield file | record
 

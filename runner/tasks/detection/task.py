@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import nn
-from torch.nn import functional as F
 
-from runner.coco import masks, scoring
+from runner.coco import scoring
 from runner.coco.annotations import Detections
 from runner.coco.matching import Curve, confusions, matches
 from runner.coco.results import result_records
@@ -20,7 +19,6 @@ from runner.coco.subsets import average_precisions, class_matches
 from runner.data.datasets import View
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
-from runner.errors import UserError
 from runner.storage.files import csv_bytes
 from runner.tasks.builtin import BuiltinTask
 from runner.tasks.confusion import confusion_picture
@@ -28,16 +26,14 @@ from runner.tasks.detection.dataset import ObjectDataset
 from runner.tasks.detection.drawing import draw_objects, draw_target
 from runner.tasks.detection.export import exported_detector
 from runner.tasks.detection.limits import allow_detections
+from runner.tasks.detection.predictions import EXTRA_OUTPUTS, Batches, are_detections, in_original, joined
 from runner.tasks.detection.review import NOTHING, by_score, review_of
 from runner.tasks.drawing import Tile
 from runner.tasks.exported import Exported
 from runner.tasks.review import Review
 from runner.tasks.task import Context, Task
 
-_OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}
 _SIDES = ("x", "y", "width", "height")
-
-Batches = Sequence[list[Detections]]  # what `predict` gave for each batch
 
 
 class Detection(BuiltinTask):
@@ -67,7 +63,8 @@ class Detection(BuiltinTask):
 
     def predict(self, model: nn.Module, batch: Any) -> list[Detections]:
         images, targets = batch
-        return [self._in_original(*parts) for parts in zip(model(images), images, targets, strict=True)]
+        outputs = zip(model(images), images, targets, strict=True)
+        return [in_original(output, image, target, self._iou_type) for output, image, target in outputs]
 
     def score(self, predictions: Batches, dataset: ObjectDataset) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
@@ -89,7 +86,7 @@ class Detection(BuiltinTask):
     def subset_scores(
         self, predictions: Batches, dataset: ObjectDataset, subsets: np.ndarray
     ) -> dict[str, list[float]]:
-        if not _are_detections(predictions):
+        if not are_detections(predictions):
             return {}
         split = dataset.split
         metrics: dict[str, list[float]] = {}
@@ -124,9 +121,9 @@ class Detection(BuiltinTask):
         ]
 
     def report_files(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> dict[str, bytes]:
-        if not _are_detections(predictions):
+        if not are_detections(predictions):
             return {}
-        truth, found = dataset.split.annotations, _joined(predictions)
+        truth, found = dataset.split.annotations, joined(predictions)
         cases = confusions(truth, found, self._threshold_for(dataset, predictions))
         rows = by_score(_curve(dataset, predictions))
         return {
@@ -136,9 +133,9 @@ class Detection(BuiltinTask):
         }
 
     def review_images(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> Review | None:
-        if not _are_detections(predictions):
+        if not are_detections(predictions):
             return None
-        return review_of(dataset.split.annotations, _joined(predictions), self._threshold_for(dataset, predictions))
+        return review_of(dataset.split.annotations, joined(predictions), self._threshold_for(dataset, predictions))
 
     def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
         pairs = zip(images, labels, strict=True)
@@ -150,22 +147,22 @@ class Detection(BuiltinTask):
         return [(draw_target(image, target, split.classes), "") for image, target in samples]
 
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
-        return exported_detector(model, _OUTPUTS.get(self._iou_type), self._threshold, context, raw)
+        return exported_detector(model, EXTRA_OUTPUTS.get(self._iou_type), self._threshold, context, raw)
 
     def prediction_records(self, prediction: list[Detections], context: Context) -> list[dict[str, Any] | None]:
-        if not _are_detections([prediction]):
+        if not are_detections([prediction]):
             return super().prediction_records(prediction, context)
         found = (image.records(context["classes"], context["category_ids"]) for image in prediction)
-        return [
-            {"detections": [one for one in every if one["score"] >= (context["min_score"] or 0)]} for every in found
-        ]
+        min_score = context["min_score"] or 0
+        return [{"detections": [one for one in objects if one["score"] >= min_score]} for objects in found]
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Returns a row for each object. An image with none keeps one row, with empty cells."""
+        objects = record["detections"] or [{}]
         return [
             {name: found.get(name) for name in ("label", "category_id", "score")}
             | dict(zip(_SIDES, found.get("bbox", [None] * 4), strict=True))
-            for found in record["detections"] or [{}]
+            for found in objects
         ]
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Context) -> Image:
@@ -176,50 +173,13 @@ class Detection(BuiltinTask):
         return self._threshold or _curve(dataset, predictions).best_threshold()
 
     def _by_iou_type(self, predictions: Batches) -> dict[str, Detections]:
-        found = _joined(predictions)
+        found = joined(predictions)
+        if self._iou_type == "bbox":
+            return {"bbox": found}
         # Without its box, a mask's own area decides its size class.
-        return {
-            iou_type: found if iou_type == "bbox" else replace(found, boxes=None)
-            for iou_type in ("bbox", self._iou_type)
-        }
-
-    def _in_original(self, output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any]) -> Detections:
-        """Returns the model's output for one image in the pixels of the original."""
-        needed = _OUTPUTS.get(self._iou_type, "boxes")
-        if needed not in output:
-            raise UserError(f"task.iou_type={self._iou_type} needs a model that predicts {needed}.")
-        width, height = target["size"]
-        scale = np.array([width / image.shape[2], height / image.shape[1]])
-        # pycocotools counts a NaN box as a hit. Label 0 is the background, which one-stage heads can predict.
-        keep = output["boxes"].isfinite().all(dim=1) & output["scores"].isfinite() & (output["labels"] > 0)
-        corners = output["boxes"][keep].cpu().double().numpy() * np.tile(scale, 2)
-        shapes, keypoints = None, None
-        if needed == "masks":
-            resized = (
-                F.interpolate(mask[None].float(), (height, width), mode="bilinear") for mask in output["masks"][keep]
-            )
-            shapes = [masks.encode((mask[0, 0] > 0.5).cpu().numpy()) for mask in resized]
-        if needed == "keypoints":
-            keypoints = output["keypoints"][keep].cpu().double().nan_to_num().numpy() * [*scale, 1]
-        return Detections(
-            images=np.full(len(corners), target["index"]),
-            labels=output["labels"][keep].cpu().numpy() - 1,
-            scores=output["scores"][keep].cpu().double().numpy(),
-            boxes=np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]),
-            masks=shapes,
-            keypoints=keypoints,
-        )
-
-
-def _are_detections(predictions: Sequence[Any]) -> bool:
-    """Returns False if a subclass's `predict` gives something of its own."""
-    return isinstance(predictions[0], list) and isinstance(predictions[0][0], Detections)
-
-
-def _joined(predictions: Batches) -> Detections:
-    return Detections.joined([image for batch in predictions for image in batch])
+        return {"bbox": found, self._iou_type: replace(found, boxes=None)}
 
 
 def _curve(dataset: ObjectDataset, predictions: Batches) -> Curve:
-    truth, found = dataset.split.annotations, _joined(predictions)
+    truth, found = dataset.split.annotations, joined(predictions)
     return Curve.of(truth, found, matches(truth, found))

@@ -1,0 +1,55 @@
+"""Turns a detector's outputs into detections on the whole, original images."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+
+from runner.coco import masks
+from runner.coco.annotations import Detections
+from runner.errors import UserError
+
+EXTRA_OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}  # what a model predicts besides boxes, by its IoU type
+
+Batches = Sequence[list[Detections]]  # what `predict` gave for each batch
+
+
+def in_original(
+    output: dict[str, torch.Tensor], image: torch.Tensor, target: dict[str, Any], iou_type: str
+) -> Detections:
+    """Returns the model's output for one image in the pixels of the original."""
+    needed = EXTRA_OUTPUTS.get(iou_type, "boxes")
+    if needed not in output:
+        raise UserError(f"task.iou_type={iou_type} needs a model that predicts {needed}.")
+    width, height = target["size"]
+    scale = np.array([width / image.shape[2], height / image.shape[1]])
+    # pycocotools counts a NaN box as a hit. Label 0 is the background, which one-stage heads can predict.
+    keep = output["boxes"].isfinite().all(dim=1) & output["scores"].isfinite() & (output["labels"] > 0)
+    corners = output["boxes"][keep].cpu().double().numpy() * np.tile(scale, 2)
+    shapes, keypoints = None, None
+    if needed == "masks":
+        resized = (
+            F.interpolate(mask[None].float(), (height, width), mode="bilinear") for mask in output["masks"][keep]
+        )
+        shapes = [masks.encode((mask[0, 0] > 0.5).cpu().numpy()) for mask in resized]
+    if needed == "keypoints":
+        keypoints = output["keypoints"][keep].cpu().double().nan_to_num().numpy() * [*scale, 1]
+    return Detections(
+        images=np.full(len(corners), target["index"]),
+        labels=output["labels"][keep].cpu().numpy() - 1,
+        scores=output["scores"][keep].cpu().double().numpy(),
+        boxes=np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]),
+        masks=shapes,
+        keypoints=keypoints,
+    )
+
+
+def are_detections(predictions: Sequence[Any]) -> bool:
+    """Returns False if a subclass's `predict` gives something of its own."""
+    return isinstance(predictions[0], list) and isinstance(predictions[0][0], Detections)
+
+
+def joined(predictions: Batches) -> Detections:
+    return Detections.joined([image for batch in predictions for image in batch])
