@@ -11,17 +11,16 @@ from functools import cache, partial
 import numpy as np
 
 from runner.coco.subsets import ClassMatches, average_precisions
-from runner.stats.rounds import Decision, Finding, Rule, judge
+from runner.stats.rounds import Decision, DecisionRule, Finding, judge
 from runner.stats.statistics import Sample, group_effects
 from runner.training.jackknife import group_numbers
 
-LOOKS = (5, 10, 20)
+SEED_COUNTS = (5, 10, 20)
 MARGIN = 1.5  # in standard deviations of a run
 
 Random = np.random.Generator
-Run = Callable[
-    [int], tuple[float, np.ndarray | None]
-]  # an arm's next run: its score, and its scores without each group
+Scores = tuple[float, np.ndarray | None]  # a run's score, and its scores with each group of images left out
+Run = Callable[[int], Scores]  # This gives an arm's next run.
 World = Callable[[Random], tuple[Run, int, float]]  # a sweep's runs, its number of arms and its margin
 
 
@@ -34,11 +33,11 @@ class Rates:
 
 
 def sweep(run: Run, arms: int, margin: float, images: bool = True) -> tuple[Decision, int]:
-    done: dict[str, list[tuple[float, np.ndarray | None]]] = {str(arm): [] for arm in range(arms)}
+    done: dict[str, list[Scores]] = {str(arm): [] for arm in range(arms)}
     alive = list(done)
-    for look in LOOKS:
+    for count in SEED_COUNTS:
         for arm in alive:
-            done[arm] += [run(int(arm)) for _ in range(look - len(done[arm]))]
+            done[arm] += [run(int(arm)) for _ in range(count - len(done[arm]))]
         samples = {
             arm: Sample(
                 {seed: score for seed, (score, _) in enumerate(runs)},
@@ -46,7 +45,7 @@ def sweep(run: Run, arms: int, margin: float, images: bool = True) -> tuple[Deci
             )
             for arm, runs in done.items()
         }
-        decision = judge(samples, Rule(margin, LOOKS), waiting=True)
+        decision = judge(samples, DecisionRule(margin, SEED_COUNTS), waiting=True)
         alive = decision.survivors
         if not decision.is_open:
             break
@@ -87,29 +86,29 @@ def rare_bad_runs(random: Random, arm: int) -> float:
 
 @cache
 def _subsets(images: int) -> np.ndarray:
-    """All images, and then the jackknife's subsets."""
+    """Returns a mask of all images, followed by the masks of the jackknife's subsets."""
     numbers = group_numbers(images)
     return numbers != np.arange(-1, numbers.max() + 1)[:, None]
 
 
 def _skills(count: int, random: Random) -> np.ndarray:
-    """How easy each case is for each of two arms. They are equal on average, and each has its own strengths."""
+    """Returns how easy each case is for two arms that are equal on average, but each have their own strengths."""
     return 1.2 + random.normal(size=count) + 0.4 * random.normal(size=(2, count))
 
 
 def accuracy(images: int, random: Random) -> tuple[Run, int, float]:
     skills, kept = _skills(images, random), _subsets(images)
-    shares = (kept / kept.sum(axis=1, keepdims=True)).astype(np.float32)
+    weights = (kept / kept.sum(axis=1, keepdims=True)).astype(np.float32)
 
     def run(arm: int) -> tuple[float, np.ndarray]:
         right = skills[arm] + 0.01 * random.normal() + 0.5 * random.standard_normal(images, np.float32) > 0
-        return float(right.mean()), shares[1:] @ right
+        return float(right.mean()), weights[1:] @ right
 
     return run, 2, MARGIN * float(np.std([run(0)[0] for _ in range(20)]))
 
 
 def detection(images: int, random: Random) -> tuple[Run, int, float]:
-    """Two objects an image, with a detection each, which is a hit if its quality is above zero."""
+    """Each image has two objects with one detection each, which is a hit if its quality is above zero."""
     owners = np.arange(2 * images) // 2
     skills = _skills(images, random)[:, owners] - 0.5 + 0.5 * random.normal(size=2 * images)
 
@@ -117,9 +116,8 @@ def detection(images: int, random: Random) -> tuple[Run, int, float]:
         quality = skills[arm] + 0.5 * random.normal(size=len(owners))
         order = np.argsort(-(quality + random.normal(size=len(owners))))
         hits = quality[None, order] > 0
-        scores = average_precisions([ClassMatches(owners[order], hits, ~hits, owners)], _subsets(images)[:subsets])[
-            :, 0
-        ]
+        matches = ClassMatches(owners[order], hits, ~hits, owners)
+        scores = average_precisions([matches], _subsets(images)[:subsets])[:, 0]
         return float(scores[0]), scores[1:]
 
     return run, 2, MARGIN * float(np.std([run(0, 1)[0] for _ in range(20)]))
@@ -145,8 +143,8 @@ def main(sweeps: int = 4000) -> None:
     for name, world in WORLDS.items():
         count = sweeps // (20 if "AP, 10000" in name else 5 if "AP" in name else 1)
         found = rates(world, count)
-        shares = " | ".join(f"{share:.1%}" for share in (found.winner, found.first_wins, found.equivalent))
-        print(f"| {name} | {count} | {shares} | {found.runs:.0f} |", flush=True)
+        cells = " | ".join(f"{rate:.1%}" for rate in (found.winner, found.first_wins, found.equivalent))
+        print(f"| {name} | {count} | {cells} | {found.runs:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 # @package _global_
 # Adds seeds in rounds until one arm wins or the rest are equivalent. Give the arms, as in trainer.amp=fp32,bf16.
+strategy: decide
+
 decide:
   margin: null        # a smaller difference counts as equal; null is 0.01 for a score from 0 to 1, and none for a loss
   seeds: [5, 10, 20]  # the arms are compared at these counts only, and the beaten ones dropped

@@ -1,5 +1,7 @@
 # @package _global_
-# Every optimizer gets the same lr trials. Each then runs at its best lr on fresh seeds, which alone decide.
+# A study with a fixed list of lrs. Every optimizer then runs at its best lr on fresh seeds, which alone decide.
+strategy: study
+
 tune:
   lr_factors: [0.1, 0.3, 1, 3, 10]  # times the optimizer's own lr and lr_scale
   seeds: 5                          # fresh ones, counted on from `seed`

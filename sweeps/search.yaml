@@ -3,6 +3,8 @@
 defaults:
   - override /hydra/sweeper: optuna
 
+strategy: search
+
 hydra:
   mode: MULTIRUN
   sweeper:

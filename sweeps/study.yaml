@@ -4,6 +4,8 @@ defaults:
   - decide
   - _self_
 
+strategy: study
+
 tune:
   trials: 16  # for each arm; all run a third of the schedule, and three eighths finish
   space:      # each key's lowest and highest factor of the arm's own value; null takes a key out

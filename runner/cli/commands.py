@@ -1,4 +1,4 @@
-"""The commands' arguments. Each command imports what it needs only when it runs."""
+"""Declares the commands and their arguments. Each command imports what it needs only when it runs."""
 
 import argparse
 import json
@@ -12,41 +12,12 @@ from typing import TextIO
 
 from runner.errors import UserError, nearest
 
-# Each is a function of the parsed arguments that returns the exit code and the --json document, unless it has
-# written that to `args.stdout` itself.
-_HANDLERS = {
-    "resume": "runs.resume",
-    "rerun": "rerun.rerun",
-    "ls": "listing.ls",
-    "eval": "inference.evaluate",
-    "predict": "inference.predict",
-    "export": "inference.export",
-    "score": "score.score",
-    "check": "check.check",
-    "compare": "compare.compare",
-    "dashboard": "runs.dashboard",
-    "sync": "runs.sync",
-}
-
-
-_EXAMPLES = {
-    "resume": "outputs/mine",
-    "rerun": "outputs/mine trainer.epochs=20 name=longer",
-    "ls": "outputs",
-    "eval": "outputs/mine --split val",
-    "predict": "outputs/mine new_photos --out labels.csv",
-    "export": "outputs/mine --out model.onnx",
-    "score": "val.json results.json",
-    "check": "experiment=probe data.root=photos --draw sheets",
-    "compare": "outputs --html report.html",
-    "dashboard": "outputs/study",
-    "sync": "outputs/mine",
-}
-
 
 class _Parser(argparse.ArgumentParser):
+    example: str
+
     def format_help(self) -> str:
-        return f"example: {self.prog} {_EXAMPLES[self.prog.split()[1]]}\n\n{super().format_help()}"
+        return f"example: {self.prog} {self.example}\n\n{super().format_help()}"
 
 
 def _path(text: str) -> Path:
@@ -59,25 +30,40 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _numbers(text: str) -> list[float]:
+    return [float(part) for part in text.split(",")]
+
+
 def parsers() -> dict[str, argparse.ArgumentParser]:
-    def command(name: str, description: str) -> argparse.ArgumentParser:
-        made[name] = _Parser(f"runner {name}", description=description, allow_abbrev=False)
-        return made[name]
+    def command(name: str, handler: str, example: str) -> argparse.ArgumentParser:
+        """Adds a command. `handler` names its function as MODULE.FUNCTION in this package.
+
+        The function takes the parsed arguments. It returns the exit code and the --json document, unless it has
+        written that to `args.stdout` itself.
+        """
+        made[name] = parser = _Parser(f"runner {name}", allow_abbrev=False)
+        parser.example = example
+        parser.set_defaults(handler=handler)
+        return parser
 
     made: dict[str, argparse.ArgumentParser] = {}
     run_help = "a run's directory or a checkpoint file"
 
-    resume = command("resume", "Continues a run or a sweep from its saved config.")
+    resume = command("resume", "runs.resume", example="outputs/mine")
+    resume.description = "Continues a run or a sweep from its saved config."
     resume.add_argument("directory", metavar="DIR", type=_path)
 
-    rerun = command("rerun", "Starts a new run or sweep from a saved one's settings, with these changes.")
+    rerun = command("rerun", "rerun.rerun", example="outputs/mine trainer.epochs=20 name=longer")
+    rerun.description = "Starts a new run or sweep from a saved one's settings, with these changes."
     rerun.add_argument("directory", metavar="DIR", type=_path)
 
-    ls = command("ls", "Lists runs and sweeps, the newest first.")
+    ls = command("ls", "listing.ls", example="outputs")
+    ls.description = "Lists runs and sweeps, the newest first."
     ls.add_argument("directory", metavar="DIR", type=_path, nargs="?", help="default: outputs")
 
-    evaluate = command(
-        "eval", "Scores a run's checkpoint, and writes a page of its mistakes. Overrides may point at other data."
+    evaluate = command("eval", "inference.evaluate", example="outputs/mine --split val")
+    evaluate.description = (
+        "Scores a run's checkpoint, and writes a page of its mistakes. Overrides may point at other data."
     )
     evaluate.add_argument("run", metavar="RUN", type=_path, help=run_help)
     evaluate.add_argument("--split", choices=["val", "test", "train"], default="val")
@@ -85,7 +71,8 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         "--out", metavar="DIR", type=_path, help="for the page and the tables (default: eval/ in the run)"
     )
 
-    predict = command("predict", "Predicts on image files and folders.")
+    predict = command("predict", "inference.predict", example="outputs/mine new_photos --out labels.csv")
+    predict.description = "Predicts on image files and folders."
     predict.add_argument("run", metavar="RUN", type=_path, help=run_help)
     predict.add_argument("paths", metavar="PATH", nargs="+")
     predict.add_argument("--out", metavar="FILE", type=_path, help="a .json or .csv file")
@@ -95,43 +82,46 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     predict.add_argument("--skip-unreadable", action="store_true", help="leave out damaged files, and list them")
     predict.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:N or mps")
 
-    export = command("export", "Writes an ONNX model that takes an image as it is, and checks it.")
+    export = command("export", "inference.export", example="outputs/mine --out model.onnx")
+    export.description = "Writes an ONNX model that takes an image as it is, and checks it."
     export.add_argument("run", metavar="RUN", type=_path, help=run_help)
     export.add_argument("--out", metavar="FILE", type=_path, required=True, help="an .onnx file")
     export.add_argument("--raw", action="store_true", help="the bare network, which takes a prepared batch")
 
-    score = command("score", "Scores a COCO results file.")
+    score = command("score", "score.score", example="val.json results.json")
+    score.description = "Scores a COCO results file."
     score.add_argument("annotations", metavar="ANNOTATIONS", type=_path)
     score.add_argument("results", metavar="RESULTS", type=_path)
     score.add_argument("--iou-type", choices=["bbox", "segm", "keypoints"], default="bbox")
     score.add_argument("--evaluator", choices=["auto", "pycocotools", "hotcoco"], default="auto")
-    score.add_argument(
-        "--sigmas", type=lambda text: [float(part) for part in text.split(",")], help="OKS sigmas, with commas"
-    )
-
+    score.add_argument("--sigmas", type=_numbers, help="OKS sigmas, with commas")
     score.add_argument("--max-detections", metavar="N", type=_count, help="of an image (default: COCO's 100)")
 
-    check = command("check", "Checks the config and data of a run or a sweep, and tries one step. Trains nothing.")
+    check = command("check", "check.check", example="experiment=probe data.root=photos --draw sheets")
+    check.description = "Checks the config and data of a run or a sweep, and tries one step. Trains nothing."
     check.add_argument("-m", "--multirun", action="store_true", help="check a sweep")
     check.add_argument("--draw", metavar="DIR", type=_path, help="draw each class's images, and augmented batches")
 
-    compare = command("compare", "Compares runs and gives a verdict.")
+    compare = command("compare", "compare.compare", example="outputs --html report.html")
+    compare.description = "Compares runs and gives a verdict."
     compare.add_argument("directories", metavar="DIR", nargs="+", type=_path, help="runs, or folders that hold them")
     compare.add_argument("--by", metavar="KEY", action="append", help="form arms by this key or group alone")
     compare.add_argument("--metric", metavar="NAME", help="default: the monitored one")
     compare.add_argument("--mode", choices=["max", "min"], help="whether the metric is better high or low")
     compare.add_argument("--at", choices=["last", "best"], help="the step whose score counts (default: last)")
     compare.add_argument("--baseline", metavar="ARM", help="take differences from this arm, such as fp32")
-    compare.add_argument("--margin", metavar="X", type=float, help="what counts as equal (default: 0.01 for a share)")
+    compare.add_argument("--margin", metavar="X", type=float, help="what counts as equal (default: one point, 0.01)")
     compare.add_argument("--latex", metavar="FILE", type=_path, help="booktabs tables, and the method")
     compare.add_argument("--figures", metavar="DIR", type=_path, help="the charts as PDF and SVG")
     compare.add_argument("--html", metavar="FILE", type=_path)
     compare.add_argument("--csv", metavar="FILE", type=_path)
 
-    command("dashboard", "Saves a W&B comparison workspace for a sweep.").add_argument(
-        "directory", metavar="DIR", type=_path
-    )
-    sync = command("sync", "Sends local history to W&B, one whole W&B run for each run.")
+    dashboard = command("dashboard", "runs.dashboard", example="outputs/study")
+    dashboard.description = "Saves a W&B comparison workspace for a sweep."
+    dashboard.add_argument("directory", metavar="DIR", type=_path)
+
+    sync = command("sync", "runs.sync", example="outputs/mine")
+    sync.description = "Sends local history to W&B, one whole W&B run for each run."
     sync.add_argument("directory", metavar="DIR", type=_path)
     sync.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="such as logger.wandb.entity=NAME")
     sync.add_argument("--force", action="store_true", help="upload anew, whatever the server has")
@@ -164,7 +154,7 @@ def run_command(arguments: Sequence[str]) -> int:
             "To train, give only key=value settings."
         )
     args = known[name].parse_intermixed_args(arguments[1:])
-    module, _, function = _HANDLERS[name].partition(".")
+    module, _, function = args.handler.partition(".")
     as_json = getattr(args, "json", False)
     with _only_json_on_stdout() if as_json else nullcontext(sys.stdout) as args.stdout:
         code, document = getattr(import_module(f"runner.cli.{module}"), function)(args)
@@ -177,7 +167,7 @@ def run_command(arguments: Sequence[str]) -> int:
 
 @contextmanager
 def _only_json_on_stdout() -> Iterator[TextIO]:
-    """Also moves the descriptor, because compiled libraries and loader workers write to it directly."""
+    """Sends all other output to standard error, even what compiled libraries write to the descriptor directly."""
     sys.stdout.flush()
     kept, stdout = os.dup(1), sys.stdout
     os.dup2(2, 1)

@@ -1,12 +1,12 @@
-"""`compare`."""
+"""The `compare` command."""
 
 import argparse
 from typing import Any
 
 from runner.jobs.comparing import Exports, compare_and_export
-from runner.reports import tables
 from runner.reports.comparison import Question
 from runner.reports.document import as_document
+from runner.reports.printout import print_comparison
 from runner.terminal import say, shell_path
 
 
@@ -14,7 +14,7 @@ def compare(args: argparse.Namespace) -> tuple[int, Any]:
     exports = Exports(args.html, args.csv, args.latex, args.figures, args.overwrite)
     question = Question(args.by or (), args.metric, args.mode, args.at, args.baseline, args.margin)
     comparison, figures = compare_and_export(args.directories, question, exports)
-    tables.show(comparison)
+    print_comparison(comparison)
     for file in exports.files.values():
         say(f"Wrote {shell_path(file)}")
     if args.figures:

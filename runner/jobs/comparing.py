@@ -9,7 +9,7 @@ from runner.errors import UserError
 from runner.reports.comparison import Comparison, Question, compare_runs
 from runner.reports.document import as_csv
 from runner.reports.latex import as_latex
-from runner.reports.runs import load_records
+from runner.reports.runs import load_runs
 from runner.storage.authorship import real_place
 from runner.storage.outputs import Outputs, require_writable
 
@@ -49,15 +49,15 @@ class Exports:
 
 def compare_and_export(folders: Sequence[Path], question: Question, exports: Exports) -> tuple[Comparison, list[Path]]:
     """Returns the comparison and the figures that were written."""
-    records = load_records(folders)
-    homes = {*folders, *(record.path for record in records), *(record.path.parent for record in records)}
+    runs = load_runs(folders)
+    homes = {*folders, *(run.path for run in runs), *(run.path.parent for run in runs)}
     outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes)))
     outputs.check(exports.files.values())
-    comparison = compare_runs(records, question)
+    comparison = compare_runs(runs, question)
 
     contents: dict[Path, bytes] = {}
     if exports.figures:
-        from runner.reports.charts import figure_files  # matplotlib takes a while to import
+        from runner.reports.charts import figure_files  # matplotlib takes a while to import.
 
         contents |= {exports.figures / name: content for name, content in figure_files(comparison).items()}
     figures = list(contents)

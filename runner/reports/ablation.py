@@ -4,7 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from runner.reports.comparison import Arm, Comparison
+from runner.reports.arms import Arm
+from runner.reports.comparison import Comparison
 from runner.stats.statistics import Estimate, Sample, average, difference
 
 
@@ -26,23 +27,24 @@ class Ablation:
     interactions: list[str]
 
 
-def ablation_of(c: Comparison) -> Ablation | None:
+def ablation_of(comparison: Comparison) -> Ablation | None:
     """Returns None unless the scored arms form a full grid over two or more keys, and have a seed in common."""
-    if not c.scored or len(c.reference.parts) < 2:
+    arms, words = comparison.scored, comparison.measure.words
+    if not arms or len(comparison.reference.parts) < 2:
         return None
     levels = {
-        key: list(dict.fromkeys([own, *sorted({arm.parts[key] for arm in c.scored}, key=_by_value)]))
-        for key, own in c.reference.parts.items()
+        key: list(dict.fromkeys([own, *sorted({arm.parts[key] for arm in arms}, key=_by_value)]))
+        for key, own in comparison.reference.parts.items()
     }
-    cells = {tuple(arm.parts.values()): arm for arm in c.scored}
-    if len(cells) != math.prod(map(len, levels.values())) or not average([arm.sample for arm in c.scored]).scores:
+    cells = {tuple(arm.parts.values()): arm for arm in arms}
+    seeds = average([arm.sample for arm in arms]).scores.keys()  # A dropped arm lacks the later seeds.
+    if len(cells) != math.prod(map(len, levels.values())) or not seeds:
         return None
-    seeds = average([arm.sample for arm in c.scored]).scores.keys()  # A dropped arm lacks the later seeds.
 
     def mean_at(*places: dict[str, str]) -> Sample:
         """Returns the average of the arms that match any of these sets of key values."""
-        arms = [arm for arm in c.scored if any(place.items() <= arm.parts.items() for place in places)]
-        return average([arm.sample.only(seeds) for arm in arms])
+        matching = [arm for arm in arms if any(place.items() <= arm.parts.items() for place in places)]
+        return average([arm.sample.only(seeds) for arm in matching])
 
     steps = [(key, value, values[0]) for key, values in levels.items() for value in values[1:]]
     effects = [
@@ -52,12 +54,12 @@ def ablation_of(c: Comparison) -> Ablation | None:
     interactions: dict[tuple[str, str], str] = {}
     for (a, a1, a0), (b, b1, b0) in pairs:
         contrast = difference(mean_at({a: a1, b: b1}, {a: a0, b: b0}), mean_at({a: a1, b: b0}, {a: a0, b: b1}))
-        if abs(contrast.value) > contrast.half_width(c.rule.alpha / len(pairs)):
+        if abs(contrast.value) > contrast.half_width(comparison.rule.alpha / len(pairs)):
             here, there = (mean_at({a: a1, b: level}).mean - mean_at({a: a0, b: level}).mean for level in (b0, b1))
             interactions.setdefault(
                 (a, b),
-                f"{a} and {b} interact: {a}={a1} in place of {a0} changes the score by {c.words(here)} with {b}={b0}, "
-                f"and by {c.words(there)} with {b}={b1}. Their main effects are only averages.",
+                f"{a} and {b} interact: {a}={a1} in place of {a0} changes the score by {words(here)} with {b}={b0}, "
+                f"and by {words(there)} with {b}={b1}. Their main effects are only averages.",
             )
     return Ablation(levels, cells, effects, list(interactions.values()))
 

@@ -2,109 +2,183 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from runner.config.catalog import keys_with
 from runner.config.changes import DATA_PATHS, RESOLVED, is_open
-from runner.config.tree import call_text, get, under
-from runner.errors import UserError
-from runner.reports.runs import Record
+from runner.config.keys import Role, Trait
+from runner.config.tree import call_text, under
+from runner.errors import UserError, nearest, some
+from runner.reports.runs import RunResult
+from runner.stats.statistics import Sample
 from runner.status import Status
 
 Parts = dict[str, str]  # an arm's value of each key or group that varies
 
 # A label names these groups before single keys, because a group's option accounts for the keys that it sets.
 _GROUPS = ("optimizer", "model", "data", "task", "sampler", "scheduler", "trainer")
-# These keys follow from the other settings, so they do not tell arms apart.
-_DERIVED = ("monitor.mode", "task.iou_type")
+
+
+@dataclass
+class Arm:
+    parts: Parts
+    runs: list[RunResult] = field(default_factory=list)  # the runs that are compared, without tuning trials
+    trials: list[RunResult] = field(default_factory=list)
+    sample: Sample = field(default_factory=lambda: Sample({}))
+    test: Sample | None = None
+
+    @property
+    def label(self) -> str:
+        return label_of(self.parts)
+
+    @property
+    def names(self) -> list[str]:
+        """The arm's label in this comparison, followed by the names that its sweep gave it."""
+        return list(dict.fromkeys([self.label, *(run.sweep.arm for run in self.runs if run.sweep.arm)]))
+
+    @property
+    def finished(self) -> list[RunResult]:
+        return [run for run in self.runs if run.status == Status.FINISHED]
+
+    @property
+    def lr(self) -> float | None:
+        """The lr of the arm's runs, or None unless they all have the same one."""
+        lrs = {run.lr for run in self.runs}
+        return lrs.pop() if len(lrs) == 1 else None
+
+    def count(self, status: Status) -> int:
+        return sum(run.status == status for run in self.runs)
+
+
+def group_into_arms(runs: Sequence[RunResult], by: Sequence[str]) -> list[Arm]:
+    """Returns the arms, without their samples.
+
+    Trials are included only if all the other runs are the finals of a tuned sweep. Beside any other run, they would
+    make arms of their own.
+    """
+    trials, members = [run for run in runs if run.is_trial], [run for run in runs if not run.is_trial]
+    if all(run.role == "final" for run in members):
+        members += trials
+    arms: dict[str, Arm] = {}
+    for run, parts in zip(members, parts_of(members, by), strict=True):
+        arm = arms.setdefault(label_of(parts), Arm(parts))
+        (arm.trials if run.is_trial else arm.runs).append(run)
+    return list(arms.values())
+
+
+def find_arm(names: Sequence[Sequence[str]], wanted: str, key: str) -> int:
+    """Returns the index of the one arm that has the name `wanted`, or else has all of its words.
+
+    A word is key=value, or the value alone. `key` names the option in the error that is raised unless exactly one arm
+    fits.
+    """
+
+    def fits(name: str) -> bool:
+        words = {*name.split(), *(word.partition("=")[2] for word in name.split())}
+        return set(wanted.replace(",", " ").split()) <= words
+
+    exact = [index for index, own in enumerate(names) if wanted in own]
+    found = exact or [index for index, own in enumerate(names) if any(map(fits, own))]
+    if len(found) != 1:
+        labels = [names[index][0] for index in found or range(len(names))]
+        hint = "" if found else nearest(wanted, labels)
+        raise UserError(f"{key} {wanted!r} fits {len(found)} arms.{hint} Choose one of: {some(labels, 20)}.")
+    return found[0]
 
 
 def label_of(parts: Parts) -> str:
     return " ".join(f"{name}={value}" for name, value in parts.items()) or "all runs"
 
 
-def arms_of(records: Sequence[Record], by: Sequence[str] = (), ignore: Sequence[str] = ()) -> list[Parts]:
-    """Returns the arm of each record.
+def parts_of(runs: Sequence[RunResult], by: Sequence[str] = (), ignore: Sequence[str] = ()) -> list[Parts]:
+    """Returns the values that name each run's arm.
 
-    Two records share an arm exactly when they differ only in the seed, the fold, what tuning chose and the keys in
+    Two runs share an arm exactly when they differ only in the seed, the fold, what tuning chose and the keys in
     `ignore`. With `by`, only those keys and groups count.
     """
-    records = _comparable(records)
+    runs = _comparable(runs)
     # A user's reader may have a `fold` key of its own, which is then a setting like any other.
-    own_folds = any(record.fold is None and record.settings.get("data.fold") is not None for record in records)
+    own_folds = any(run.fold is None and run.settings.get("data.fold") is not None for run in runs)
     repeats = ["seed"] if own_folds else ["seed", "data.fold"]
-    keys = [key for key in varying_keys(records) if not under(key, *repeats, *_DERIVED, *ignore)]
-    if by:
-        known = {key for record in records for key in (*record.settings, *record.meta.get("choices", {}))}
-        if unknown := [key for key in by if key not in known]:
+    ignored = [*repeats, *keys_with(Trait.DERIVED), *ignore]
+    keys = [key for key in varying_keys(runs) if not under(key, *ignored)]
+    columns = _chosen_columns(runs, keys, by) if by else _telling_columns(runs, keys)
+    return [{name: values[index] for name, values in columns.items()} for index in range(len(runs))]
+
+
+def _chosen_columns(runs: Sequence[RunResult], keys: list[str], by: Sequence[str]) -> dict[str, list[str]]:
+    """Returns each run's value of each key or group in `by`. `keys` are the keys that vary."""
+    columns = {}
+    for name in by:
+        if not any(name in run.settings or name in run.meta.choices for run in runs):
             raise UserError(
-                f"--by {unknown[0]}: the runs have no such setting. They differ in: {', '.join(keys) or 'nothing'}."
+                f"--by {name}: the runs have no such setting. They differ in: {', '.join(keys) or 'nothing'}."
             )
-    columns: dict[str, list[str]] = {}
-    for name in by or _GROUPS:
-        own = [key for key in keys if under(key, name)]
-        options = _options(records, name, own)
-        if by and not any(options):
-            columns[name] = [_text(record.settings.get(name)) for record in records]
-        elif by or (own and all(options) and len(set(options)) > 1 and _follows(options, _contents(records, own))):
-            columns[name] = options
-    if not by and "optimizer" in columns and "scheduler" in columns and _is_chosen_by_the_optimizer(records, columns):
+        options = _options(runs, name, [key for key in keys if under(key, name)])
+        columns[name] = options if any(options) else [_text(run.settings.get(name)) for run in runs]
+    return columns
+
+
+def _telling_columns(runs: Sequence[RunResult], keys: list[str]) -> dict[str, list[str]]:
+    """Returns each run's value of the fewest groups and keys that account for the varying `keys`."""
+    columns = {}
+    for group in _GROUPS:
+        own = [key for key in keys if under(key, group)]
+        options = _options(runs, group, own)
+        if own and all(options) and len(set(options)) > 1 and _follows(options, _contents(runs, own)):
+            columns[group] = options
+    if "optimizer" in columns and "scheduler" in columns and _is_chosen_by_the_optimizer(runs, columns["optimizer"]):
         keys = [key for key in keys if not under(key, "scheduler")]
         del columns["scheduler"]
-    if not by:
-        for key in keys:
-            shown = call_text if key == "data.transforms" else _text
-            values, group = [shown(record.settings.get(key)) for record in records], columns.get(key.partition(".")[0])
-            if group is None or not _follows(values, group):
-                columns[key] = values
-    return [{name: values[index] for name, values in columns.items()} for index in range(len(records))]
+    for key in keys:
+        shown = call_text if key == "data.transforms" else _text
+        values, group_column = [shown(run.settings.get(key)) for run in runs], columns.get(key.partition(".")[0])
+        if group_column is None or not _follows(values, group_column):
+            columns[key] = values
+    return columns
 
 
-def varying_keys(records: Sequence[Record]) -> list[str]:
-    keys = dict.fromkeys(key for record in records for key in record.settings)
-    return [key for key in keys if any(record.settings.get(key) != records[0].settings.get(key) for record in records)]
+def varying_keys(runs: Sequence[RunResult]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    return [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
 
 
-def _comparable(records: Sequence[Record]) -> list[Record]:
-    """Returns copies of the records, without the differences in settings that must not make separate arms."""
-    resolved_run = next((record for record in records if "data" in record.meta), None)
-    first_with: dict[str, Record] = {}
+def _comparable(runs: Sequence[RunResult]) -> list[RunResult]:
+    """Returns copies of the runs, without the differences in settings that must not make separate arms."""
+    resolved = next((run.settings for run in runs if run.meta.data), None)
+    ways_to_data = keys_with(Role.PLACE, Trait.BY_FINGERPRINT)
+    first_with: dict[str, RunResult] = {}
     weights_at: dict[tuple[str, str], Any] = {}
-    # A tuned run that has no `untuned` entry lacks its arm's own lr_scale, which is the only key that was tuned.
-    only_tuned = all(record.role in ("trial", "final") for record in records)
-    only_tuned = only_tuned and not all("untuned" in record.sweep for record in records)
     result = []
-    for record in records:
-        settings = record.settings | record.sweep.get("untuned", {}) | ({"lr_scale": 1.0} if only_tuned else {})
-        if resolved_run and "data" not in record.meta and record.status == Status.FAILED:
-            # The run failed before it resolved its open values, so it borrows those of another run.
-            settings |= {
-                k: resolved_run.settings.get(k) for k, value in RESOLVED.items() if is_open(settings.get(k, ""), value)
-            }
-        if fingerprint := get(record.meta, "data.fingerprint"):  # Equal splits are the same data, whatever their path.
-            twin = first_with.setdefault(str(fingerprint), record)
-            ways = (*DATA_PATHS, "data.split_by", "data.group_copies", "data.drop_repeats")
-            settings |= {key: twin.settings.get(key) for key in ways if key in settings}
-        for sources in record.ingredients.accepted[:1]:  # Likewise, equal weight files are the same weights.
+    for run in runs:
+        settings = run.settings | run.sweep.untuned
+        if resolved and run.failed_to_start:  # It borrows the values that another run chose for its open ones.
+            settings |= {key: resolved.get(key) for key in RESOLVED if is_open(settings.get(key, ""), RESOLVED[key])}
+        if run.fingerprints:  # Equal splits are the same data, whatever their path.
+            twin = first_with.setdefault(str(run.fingerprints), run)
+            settings |= {key: twin.settings.get(key) for key in ways_to_data if key in settings}
+        for sources in run.ingredients.accepted[:1]:  # Likewise, equal weight files are the same weights.
             for key, digest in sources.weights.items():
-                settings[key] = weights_at.setdefault((key, digest), record.settings.get(key))
-        result.append(replace(record, settings=settings))
-    places = [_text([record.settings.get(key) for key in DATA_PATHS]) for record in result]
-    if _follows([_text(record.settings.get("data.split_by")) for record in result], places):
-        result = [replace(r, settings={k: v for k, v in r.settings.items() if k != "data.split_by"}) for r in result]
+                settings[key] = weights_at.setdefault((key, digest), run.settings.get(key))
+        result.append(replace(run, settings=settings))
+    places = [_text([run.settings.get(key) for key in DATA_PATHS]) for run in result]
+    if _follows([_text(run.settings.get("data.split_by")) for run in result], places):
+        for run in result:
+            run.settings.pop("data.split_by", None)
     return result
 
 
-def _options(records: Sequence[Record], group: str, keys: list[str]) -> list[str]:
+def _options(runs: Sequence[RunResult], group: str, keys: list[str]) -> list[str]:
     """Returns each run's option of the group. A run that records none takes that of a run with equal settings."""
-    contents, options = _contents(records, keys), [record.meta.get("choices", {}).get(group) for record in records]
+    contents, options = _contents(runs, keys), [run.meta.choices.get(group) for run in runs]
     known = {content: option for content, option in zip(contents, options, strict=True) if option}
     return [str(option or known.get(content, "")) for content, option in zip(contents, options, strict=True)]
 
 
-def _contents(records: Sequence[Record], keys: list[str]) -> list[str]:
+def _contents(runs: Sequence[RunResult], keys: list[str]) -> list[str]:
     """Returns each run's values of the keys, as one string for each run."""
-    return [_text([record.settings.get(key) for key in keys]) for record in records]
+    return [_text([run.settings.get(key) for key in keys]) for run in runs]
 
 
 def _follows(values: Sequence[str], causes: Sequence[str]) -> bool:
@@ -115,11 +189,11 @@ def _follows(values: Sequence[str], causes: Sequence[str]) -> bool:
     return len(set(zip(causes, values, strict=True))) == len(set(causes))
 
 
-def _is_chosen_by_the_optimizer(records: Sequence[Record], columns: dict[str, list[str]]) -> bool:
+def _is_chosen_by_the_optimizer(runs: Sequence[RunResult], optimizers: list[str]) -> bool:
     """Returns whether the scheduler varies only because an optimizer chooses it, as optimizer=schedule_free does."""
-    keys = [key for key in varying_keys(records) if under(key, "scheduler")]
-    swept = any("scheduler=" in record.sweep.get("arm", "scheduler=") for record in records)
-    return not swept and _follows(_contents(records, keys), columns["optimizer"])
+    keys = [key for key in varying_keys(runs) if under(key, "scheduler")]
+    swept = any("scheduler=" in run.sweep.arm or not run.meta.sweep for run in runs)
+    return not swept and _follows(_contents(runs, keys), optimizers)
 
 
 def _text(value: Any) -> str:

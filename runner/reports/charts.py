@@ -15,7 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from runner.metrics import is_finite
-from runner.reports.comparison import Arm, Comparison
+from runner.reports.arms import Arm
+from runner.reports.comparison import Comparison
 from runner.reports.tuning import lr_curves
 from runner.status import SCORED, Status
 from runner.text import file_stem, printable
@@ -44,33 +45,34 @@ class Chart:
     size: tuple[float, float] = (5.2, 3.1)  # in inches
 
 
-def charts_of(c: Comparison) -> list[Chart]:
+def charts_of(comparison: Comparison) -> list[Chart]:
     """Returns the charts, starting with the differences that the verdict rests on, if there are any.
 
     They show only as many arms as there are colours. The tables hold the rest.
     """
-    arms, metric = c.arms[: len(COLOURS)], c.measure.metric
+    arms, metric = comparison.arms[: len(COLOURS)], comparison.measure.metric
     height = 1.0 + sum(0.22 + 0.16 * len(_lines(arm.label)) for arm in arms)
     found = []
-    if len(c.scored) > 1 and c.reference.sample.scores:
-        caption = f"Differences in {metric} from {c.reference.label}, with their 95% intervals"
-        if c.rule.margin:
+    if len(comparison.scored) > 1 and comparison.reference.sample.scores:
+        caption = f"Differences in {metric} from {comparison.reference.label}, with their 95% intervals"
+        if comparison.rule.margin:
             caption += " and the margin"
-        found.append(Chart("differences", caption, partial(_differences, c), (8, height)))
-    if c.scored:
+        found.append(Chart("differences", caption, partial(_differences, comparison), (8, height)))
+    if comparison.scored:
         caption = f"{metric} of each seed, with the mean and its 95% interval"
-        found.append(Chart("scores", caption, partial(_scores, c), (5.2, max(3.1, height))))
-    if curves := lr_curves(c):
-        found.append(Chart("tuning", f"{metric} against lr", partial(_lr_curves, c, curves)))
-    histories = [[record.history for record in arm.records if record.status in SCORED] for arm in arms]
+        found.append(Chart("scores", caption, partial(_scores, comparison), (5.2, max(3.1, height))))
+    if curves := lr_curves(comparison):
+        found.append(Chart("tuning", f"{metric} against lr", partial(_lr_curves, comparison, curves)))
+    histories = [[run.history for run in arm.runs if run.status in SCORED] for arm in arms]
     names = {name: None for runs in histories for rows in runs for row in rows for name in row}
-    monitored = next((name for arm in arms for r in arm.records if (name := r.settings.get("monitor.metric"))), "")
-    uses_fp16 = any(r.settings.get("trainer.amp") == "fp16" for arm in arms for r in arm.records)
+    settings = [run.settings for arm in arms for run in arm.runs]
+    monitored = next(filter(None, (one.get("monitor.metric") for one in settings)), "")
+    uses_fp16 = any(one.get("trainer.amp") == "fp16" for one in settings)
     scaled = ["train/loss_scale"] if uses_fp16 else []
     lr = next((name for name in names if name.startswith("lr/")), "")
     for name in dict.fromkeys([monitored, "train/loss", "train/grad_norm", *scaled, lr]):
         if name in names:
-            found.append(Chart(file_stem(name), name, partial(_bands, c, histories, name)))
+            found.append(Chart(file_stem(name), name, partial(_bands, comparison, histories, name)))
     return found
 
 
@@ -94,10 +96,12 @@ def inline_svg(chart: Chart) -> str:
     return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text[text.index("<svg") :], count=2)
 
 
-def figure_files(c: Comparison) -> dict[str, bytes]:
+def figure_files(comparison: Comparison) -> dict[str, bytes]:
     """Returns each chart as PDF and as SVG, by the name of its file."""
     return {
-        f"{chart.name}.{kind}": rendered(chart, kind, legend=True) for chart in charts_of(c) for kind in ("pdf", "svg")
+        f"{chart.name}.{kind}": rendered(chart, kind, legend=True)
+        for chart in charts_of(comparison)
+        for kind in ("pdf", "svg")
     }
 
 
@@ -113,71 +117,67 @@ def _name_rows(axes: Any, arms: Sequence[Arm]) -> None:
     axes.grid(axis="y", visible=False)
 
 
-def _differences(c: Comparison, axes: Any) -> None:
-    arms, scale = c.arms[: len(COLOURS)], 100 if c.is_share else 1
-    if c.rule.margin:
-        axes.axvspan(
-            -scale * c.rule.margin, scale * c.rule.margin, color="#eef1f4", zorder=0, label="within the margin"
-        )
+def _differences(comparison: Comparison, axes: Any) -> None:
+    measure, margin, arms = comparison.measure, comparison.rule.margin, comparison.arms[: len(COLOURS)]
+    scale, unit, digits = (100, ", in points", "2f") if measure.is_fraction else (1, "", "3g")
+    if margin:
+        axes.axvspan(-scale * margin, scale * margin, color="#eef1f4", zorder=0, label="within the margin")
     axes.axvline(0, color="#59636e", linewidth=0.8)
     for place, (arm, colour) in enumerate(zip(arms, COLOURS, strict=False)):
-        gap = c.gap(arm, c.reference)
-        if interval := c.gap_interval(gap):
+        gap = comparison.gap(arm, comparison.reference)
+        if interval := comparison.gap_interval(gap):
             axes.plot(scale * np.array(interval), [place, place], "|-", color=colour, linewidth=2.5, markersize=8)
-        if gap or arm is c.reference:
+        if gap or arm is comparison.reference:
             value = scale * gap.value if gap else 0
             axes.plot(value, place, "o", color=colour, markerfacecolor=colour if gap else "white")
-            text = f"{value:+z.{'2f' if c.is_share else '3g'}}" if gap else "reference"
+            text = f"{value:+z.{digits}}" if gap else "reference"
             axes.annotate(
                 text, (value, place), (4, 6), textcoords="offset points", ha="center" if gap else "left", size=8
             )
     _name_rows(axes, arms)
     axes.margins(x=0.08)
-    better = "higher" if c.measure.mode == "max" else "lower"
-    unit = ", in points" if c.is_share else ""
-    axes.set_xlabel(f"difference in {printable(c.measure.metric)}{unit} ({better} is better)")
+    axes.set_xlabel(f"difference in {printable(measure.metric)}{unit} ({measure.direction})")
 
 
-def _scores(c: Comparison, axes: Any) -> None:
-    arms = c.arms[: len(COLOURS)]
+def _scores(comparison: Comparison, axes: Any) -> None:
+    arms = comparison.arms[: len(COLOURS)]
     for place, (arm, colour) in enumerate(zip(arms, COLOURS, strict=False)):
-        if interval := c.interval(arm):
+        if interval := comparison.interval(arm):
             axes.plot(interval, [place, place], color=colour, linewidth=7, alpha=0.25, solid_capstyle="butt")
         if scores := list(arm.sample.scores.values()):
             offsets = np.linspace(-0.14, 0.14, len(scores) + 2)[1:-1]
             axes.plot(scores, place + offsets, "o", color=colour, markersize=4, alpha=0.8)
             axes.plot(arm.sample.mean, place, "|", color=colour, markersize=16, markeredgewidth=2)
     _name_rows(axes, arms)
-    axes.set_xlabel(printable(c.measure.metric))
+    axes.set_xlabel(printable(comparison.measure.metric))
     axes.locator_params(axis="x", nbins=5)
 
 
-def _lr_curves(c: Comparison, curves: dict[str, dict[float, float | None]], axes: Any) -> None:
-    arms = {arm.label: place for place, arm in enumerate(c.arms[: len(COLOURS)])}
+def _lr_curves(comparison: Comparison, curves: dict[str, dict[float, float | None]], axes: Any) -> None:
+    arms = {arm.label: place for place, arm in enumerate(comparison.arms[: len(COLOURS)])}
     for index, (label, curve) in enumerate(list(curves.items())[: len(COLOURS)]):
         colour, scores = COLOURS[arms.get(label, index)], [np.nan if s is None else s for s in curve.values()]
-        # A study's trials differ in more than the lr, so no line joins them.
-        axes.plot(
-            list(curve), scores, "o" if c.rule.looks else "o-", color=colour, markersize=4, label=printable(label)
-        )
+        trials = comparison.arms[arms[label]].trials if label in arms else []
+        # No line joins trials that differ in more than the lr.
+        style = "o" if any(len(trial.sweep.untuned) > 1 for trial in trials) else "o-"
+        axes.plot(list(curve), scores, style, color=colour, markersize=4, label=printable(label))
         diverged = [lr for lr, score in curve.items() if score is None]
-        trials = c.arms[arms[label]].trials if label in arms else []
         pruned = [trial.lr for trial in trials if trial.status == Status.PRUNED]
         for mark, lrs in {"x": diverged, "|": list(filter(None, pruned))}.items():
             axes.plot(lrs, [0.03] * len(lrs), mark, color=colour, transform=axes.get_xaxis_transform())
     _log_scale(axes.xaxis, axes.set_xscale)
     axes.margins(y=0.12)
-    ticks = ", and a tick a pruned trial" if c.rule.looks else ""
+    ticks = ", and a tick a pruned trial" if any(run.status == Status.PRUNED for run in comparison.runs) else ""
     axes.set_xlabel(f"lr (a cross marks divergence{ticks})")
-    axes.set_ylabel(printable(c.measure.metric))
+    axes.set_ylabel(printable(comparison.measure.metric))
     if not curves.keys() <= arms.keys():  # The curves are not the arms, so the page's legend does not apply.
         axes.legend(fontsize=7, frameon=False)
 
 
-def _bands(c: Comparison, histories: Sequence[Sequence[list[dict[str, Any]]]], metric: str, axes: Any) -> None:
+def _bands(comparison: Comparison, histories: Sequence[Sequence[list[dict[str, Any]]]], metric: str, axes: Any) -> None:
     """Draws each arm's mean of the metric by step, in a band from its lowest run to its highest."""
     everything = []
-    for arm, runs, colour in zip(c.arms, histories, COLOURS, strict=False):
+    for arm, runs, colour in zip(comparison.arms, histories, COLOURS, strict=False):
         by_step: dict[int, list[float]] = {}
         for row in (row for rows in runs for row in rows if is_finite(row.get(metric))):
             by_step.setdefault(row["step"], []).append(row[metric])

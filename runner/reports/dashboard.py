@@ -1,4 +1,4 @@
-"""A W&B workspace that compares a sweep's arms."""
+"""Saves a W&B workspace that compares a sweep's arms."""
 
 import logging
 import re
@@ -14,7 +14,8 @@ from runner.loggers import wandb_client
 from runner.reports.arms import varying_keys
 from runner.reports.cautions import cautions_of
 from runner.reports.comparison import compare_runs
-from runner.reports.runs import Record, load_records
+from runner.reports.printout import MOST_ARMS
+from runner.reports.runs import RunResult, load_runs
 from runner.reports.tables import tables_of
 from runner.reports.verdict import verdict_of
 from runner.terminal import command
@@ -26,33 +27,31 @@ log = logging.getLogger(__name__)
 def save_dashboard(folder: Path) -> str:
     """Saves a workspace for the sweep on W&B, and returns its URL."""
     extras.ensure("wandb_workspaces", "dashboard", "`dashboard`")
-    records = [record for record in load_records([folder]) if record.settings]
-    uploaded = [record.meta["wandb"] for record in records if (record.meta.get("wandb") or {}).get("uploaded")]
+    every = load_runs([folder])
+    runs = [run for run in every if run.settings]
+    uploaded = [run.meta.wandb for run in runs if run.meta.wandb and run.meta.wandb.uploaded]
     if not uploaded:
         raise UserError(f"No run of {folder} is on W&B yet. Upload them first: {command('sync', folder)}")
-    if len(uploaded) < len(records):
-        log.warning(
-            f"{len(records) - len(uploaded)} run(s) are not on W&B yet. To upload them: {command('sync', folder)}"
-        )
+    if len(uploaded) < len(runs):
+        log.warning(f"{len(runs) - len(uploaded)} run(s) are not on W&B yet. To upload them: {command('sync', folder)}")
     wandb_client.require_server()
-    (entity, project), _ = Counter((state["entity"], state["project"]) for state in uploaded).most_common(1)[0]
-    workspace = build_workspace(redact(folder.name), entity, project, records, redact(_verdict(folder)))
+    (entity, project), _ = Counter((copy.entity, copy.project) for copy in uploaded).most_common(1)[0]
+    workspace = build_workspace(redact(folder.name), entity, project, runs, redact(_verdict(every)))
     try:
         return workspace.save().url
     except Exception as error:
         raise RunError(f"W&B did not save the workspace: {error}") from error
 
 
-def _verdict(folder: Path) -> str:
+def _verdict(runs: list[RunResult]) -> str:
     """Returns the verdict, the first table and the warnings as Markdown, escaped so that arms' names stay text."""
     try:
-        comparison = compare_runs(load_records([folder]))
+        comparison = compare_runs(runs)
     except UserError as error:
         return _escaped(str(error))
     lines = [f"**{_escaped(verdict_of(comparison))}**"]
-    for table in tables_of(comparison, 30)[:1]:
-        rows = [table.header, *([text for text, _ in row] for row in table.rows)]
-        head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in rows)
+    for table in tables_of(comparison, MOST_ARMS)[:1]:
+        head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in [table.header, *table.texts])
         lines += ["", _escaped(table.title), "", head, "|---" * len(table.header) + "|", *body]
     return "\n".join([*lines, "", *(f"- {_escaped(warning)}" for warning in cautions_of(comparison))])
 
@@ -61,15 +60,15 @@ def _escaped(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|#!$~&]", r"\\\g<0>", printable(text).replace("\n", " "))
 
 
-def build_workspace(name: str, entity: str, project: str, records: list[Record], verdict: str) -> Any:
+def build_workspace(name: str, entity: Any, project: str, runs: list[RunResult], verdict: str) -> Any:
     import wandb_workspaces.reports.v2 as panels
     import wandb_workspaces.workspaces as spaces
 
-    metric = next((r.settings["monitor.metric"] for r in records if r.settings.get("monitor.metric")), "val/best")
-    lrs = sorted({key for record in records for key in record.summary["metrics"] if key.startswith("lr/")})
+    metric = next((run.settings["monitor.metric"] for run in runs if run.settings.get("monitor.metric")), "val/best")
+    lrs = sorted({key for run in runs for key in run.summary.metrics if key.startswith("lr/")})
     # Tuning trials would be averaged into their arm's curves, so they are left out once there are finals.
-    shown = [record for record in records if record.role != "trial"] or records
-    ids = [record.meta["wandb"]["id"] for record in shown if record.meta.get("wandb")]
+    shown = [run for run in runs if not run.is_trial] or runs
+    ids = [run.meta.wandb.id for run in shown if run.meta.wandb]
 
     def curves(*metrics: str, log_y: bool = False) -> list[Any]:
         grouped: Any = {"groupby": panels.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}

@@ -1,4 +1,4 @@
-"""A comparison as LaTeX tables, for a document that loads booktabs."""
+"""Writes a comparison as LaTeX tables, for a document that loads booktabs."""
 
 from runner.reports.cautions import cautions_of
 from runner.reports.comparison import Comparison
@@ -25,12 +25,15 @@ _ESCAPES = str.maketrans(
 )
 
 
-def as_latex(c: Comparison) -> str:
-    lines = [r"% Needs \usepackage{booktabs}.", *(f"% Warning: {_text(warning)}" for warning in cautions_of(c))]
-    for table in tables_of(c):
-        caption = [f"{table.title}.", verdict_of(c) if table.name == "arms" else "", *table.notes]
+def as_latex(comparison: Comparison) -> str:
+    lines = [
+        r"% Needs \usepackage{booktabs}.",
+        *(f"% Warning: {_text(warning)}" for warning in cautions_of(comparison)),
+    ]
+    for table in tables_of(comparison):
+        caption = [f"{table.title}.", verdict_of(comparison) if table.name == "arms" else "", *table.notes]
         lines += ["", *_table(table, " ".join(filter(None, caption)))]
-    return "\n".join([*lines, "", rf"\paragraph{{Method.}} {_text(method_of(c))}", ""])
+    return "\n".join([*lines, "", rf"\paragraph{{Method.}} {_text(method_of(comparison))}", ""])
 
 
 def _table(table: Table, caption: str) -> list[str]:
@@ -49,7 +52,7 @@ def _table(table: Table, caption: str) -> list[str]:
         r"    \toprule",
         row([_text(title) for title in table.header]),
         r"    \midrule",
-        *(row([cell(text, index >= table.keys) for index, (text, _) in enumerate(cells)]) for cells in table.rows),
+        *(row([cell(text, index >= table.keys) for index, text in enumerate(texts)]) for texts in table.texts),
         r"    \bottomrule",
         r"  \end{tabular}",
         r"\end{table}",

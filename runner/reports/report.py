@@ -12,7 +12,7 @@ from runner.reports.cautions import cautions_of
 from runner.reports.charts import COLOURS, charts_of, inline_svg
 from runner.reports.comparison import Comparison
 from runner.reports.method import method_of
-from runner.reports.tables import Table, tables_of, troubled
+from runner.reports.tables import Table, tables_of
 from runner.reports.verdict import verdict_of
 from runner.storage.outputs import Outputs, Refused
 from runner.terminal import command
@@ -41,13 +41,13 @@ def write_report(comparison: Comparison, path: Path, title: str) -> bool:
 
 
 def report_page(comparison: Comparison, title: str) -> bytes:
-    arms = [arm for arm in comparison.arms if arm.records]
-    keys = [key for key in varying_keys([arm.records[0] for arm in arms]) if key not in ("seed", "data.fold")]
-    settings = [[(arm.label, arm.label), *(_cell(arm.records[0].settings.get(key)) for key in keys)] for arm in arms]
+    arms = [arm for arm in comparison.arms if arm.runs]
+    keys = [key for key in varying_keys([arm.runs[0] for arm in arms]) if key not in ("seed", "data.fold")]
+    settings = [[(arm.label, arm.label), *(_cell(arm.runs[0].settings.get(key)) for key in keys)] for arm in arms]
     page = PAGES.get_template("report.html").render(
         title=title,
         comparison=comparison,
-        notes=list(dict.fromkeys(record.notes for record in comparison.records if record.notes)),
+        notes=list(dict.fromkeys(run.notes for run in comparison.runs if run.notes)),
         verdict=verdict_of(comparison),
         warnings=cautions_of(comparison),
         tables=tables_of(comparison),
@@ -55,7 +55,6 @@ def report_page(comparison: Comparison, title: str) -> bytes:
         charts=[(chart, inline_svg(chart)) for chart in charts_of(comparison)],
         method=method_of(comparison),
         settings=Table("differences", "Settings that differ", ["arm", *keys], settings, 1) if keys else None,
-        troubled=troubled(comparison),
     )
     return page.encode()
 

@@ -1,31 +1,48 @@
 """Reads the runs to compare from their folders."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+
+from msgspec import structs
 
 from runner.config.changes import significant
 from runner.config.tree import Settings
 from runner.errors import UserError
-from runner.metrics import is_finite
+from runner.metrics import Metrics, is_finite
 from runner.status import SCORED, Status
-from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, read_sweep
-from runner.storage.ingredients import Ingredients, read_ingredients
+from runner.storage.directory import SWEEP_FILE, RunDirectory, find_runs, load_sweep
+from runner.storage.ingredients import Ingredients
+from runner.storage.records import Meta, Summary, SweepJob, SweepPlace
+
+LR_KEYS = ("lr_scale", "optimizer.lr")  # A run's lr is their product.
 
 
 @dataclass(frozen=True)
-class Record:
-    """What a comparison knows about one run, or about a job of a sweep that has not started."""
+class RunResult:
+    """What a comparison knows about one run. A job that has not started, or cannot be read, has no settings."""
 
     path: Path
-    status: str  # This comes from the summary. A job that never started is pending or failed.
-    settings: Settings  # the settings that define the experiment, by dotted key
-    meta: dict[str, Any]
-    summary: dict[str, Any]
+    summary: Summary
+    settings: Settings = field(default_factory=dict)  # the settings that define the experiment, by dotted key
+    meta: Meta = field(default_factory=lambda: Meta(defaults_revision=0))
     role: str = "run"  # A "run" or a "final" is compared, and a "trial" only tunes its arm.
     notes: str | None = None
+
+    @property
+    def status(self) -> Status:
+        return self.summary.status
+
+    @property
+    def is_trial(self) -> bool:
+        return self.role == "trial"
+
+    @property
+    def failed_to_start(self) -> bool:
+        """Whether the run failed before it had read its data and resolved its open values."""
+        return self.status == Status.FAILED and not self.meta.data
 
     @property
     def seed(self) -> int:
@@ -34,73 +51,72 @@ class Record:
     @property
     def fold(self) -> int | None:
         """The run's cross-validation fold, or None if the runner did not split its data into folds."""
-        folds = self.meta["data"].get("folds") if "data" in self.meta else self.settings.get("data.folds")
+        folds = self.meta.data.folds if self.meta.data else self.settings.get("data.folds")
         return self.settings.get("data.fold") if folds else None
-
-    @property
-    def sweep(self) -> dict[str, Any]:
-        """The run's place in its sweep, as the run itself recorded it."""
-        return self.meta.get("sweep", {})
-
-    @cached_property
-    def ingredients(self) -> Ingredients:
-        return read_ingredients(self.path, self.meta)
-
-    @cached_property
-    def jackknife(self) -> dict[str, Any]:
-        """The scores with each group of images left out. It is empty unless they were saved at the last step."""
-        saved = RunDirectory(self.path).jackknife()
-        return saved if saved.get("step") == self.summary.get("step") else {}
-
-    @cached_property
-    def history(self) -> list[dict[str, Any]]:
-        return RunDirectory(self.path).rows()
 
     @property
     def lr(self) -> float | None:
         lr = self.settings.get("optimizer.lr")
         return lr * self.settings.get("lr_scale", 1) if is_finite(lr) else None
 
+    @property
+    def sweep(self) -> SweepPlace:
+        """The run's place in its sweep, as the run itself recorded it. A run on its own has an empty one."""
+        return self.meta.sweep or SweepPlace(name="", arm="", role="run")
 
-def load_records(folders: Sequence[Path]) -> list[Record]:
-    """Returns a record for each run in the folders, and for each job that their sweeps have yet to start.
+    @property
+    def images(self) -> dict[str, int]:
+        """The number of images in each split."""
+        return self.meta.data.images if self.meta.data else {}
 
-    A run that cannot be read counts as failed. Superseded jobs are left out.
-    """
-    records, sweeps = [], {}
-    for folder in folders:
-        if (folder / SWEEP_FILE).is_file():
-            sweeps[folder] = read_sweep(folder).get("jobs", {})
-    for path in find_runs(folders, allow_none=bool(sweeps)):
-        if path.parent not in sweeps:
-            sweeps[path.parent] = read_sweep(path.parent).get("jobs", {})
-        job, run = sweeps[path.parent].get(path.name, {}), RunDirectory(path)
-        try:
-            summary = run.summary()
-            # The sweep saw the job fail, but the run may not have lived to record that.
-            if job.get("error") and summary["status"] not in SCORED:
-                summary |= {"status": Status.FAILED, "error": job["error"]}
-            settings, meta = run.settings(), run.meta()
-            role = job.get("role") or meta.get("sweep", {}).get("role", "run")
-            records.append(
-                Record(path, summary["status"], significant(settings), meta, summary, role, settings["notes"])
-            )
-        except UserError as error:
-            records.append(Record(path, Status.FAILED, {}, {}, {"error": str(error)}))
-    seen = {record.path for record in records}
-    for folder, jobs in sweeps.items():
-        if not any(folder.is_relative_to(given) for given in folders):
-            continue  # Only single runs of this sweep were asked for.
-        for name, job in jobs.items():
-            if folder / name not in seen and job["role"] != "superseded":
-                records.append(
-                    Record(
-                        folder / name,
-                        Status.FAILED if job.get("error") else Status.PENDING,
-                        {},
-                        {},
-                        {"error": job.get("error")},
-                        job["role"],
-                    )
-                )
-    return [record for record in records if record.role != "superseded"]
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """The fingerprint of each split."""
+        return self.meta.data.fingerprint if self.meta.data else {}
+
+    @cached_property
+    def ingredients(self) -> Ingredients:
+        return RunDirectory(self.path).ingredients()
+
+    @cached_property
+    def jackknife(self) -> dict[str, Any]:
+        """The scores with each group of images left out. It is empty unless they were saved at the last step."""
+        saved = RunDirectory(self.path).jackknife()
+        return saved if saved.get("step") == self.summary.step else {}
+
+    @cached_property
+    def history(self) -> list[Metrics]:
+        return RunDirectory(self.path).rows()
+
+
+def load_runs(folders: Sequence[Path]) -> list[RunResult]:
+    """Returns the runs in the folders, and the jobs that their sweeps have yet to start, apart from superseded ones."""
+
+    @cache
+    def jobs_of(folder: Path) -> dict[str, SweepJob]:
+        sweep = load_sweep(folder) if (folder / SWEEP_FILE).is_file() else None
+        return sweep.jobs if sweep else {}
+
+    sweeps = [folder for folder in folders if (folder / SWEEP_FILE).is_file()]
+    paths = find_runs(folders, allow_none=bool(sweeps))
+    runs = {path: read_run(path, jobs_of(path.parent).get(path.name)) for path in paths}
+    # If only single runs of a sweep were asked for, its other jobs are not wanted.
+    sweeps += [path.parent for path in paths if any(map(path.parent.is_relative_to, folders))]
+    for folder in dict.fromkeys(sweeps):
+        for name, job in jobs_of(folder).items():
+            summary = Summary(Status.FAILED if job.error else Status.PENDING, error=job.error)
+            runs.setdefault(folder / name, RunResult(folder / name, summary, role=job.role))
+    return [run for run in runs.values() if run.role != "superseded"]
+
+
+def read_run(path: Path, job: SweepJob | None = None) -> RunResult:
+    """Reads one run, with what its sweep knows of it as `job`. A run that cannot be read counts as failed."""
+    directory = RunDirectory(path)
+    try:
+        summary, settings, meta = directory.summary(), directory.settings(), directory.meta()
+    except UserError as error:
+        return RunResult(path, Summary(Status.FAILED, error=str(error)))
+    if job and job.error and summary.status not in SCORED:  # The run may not have lived to record its failure.
+        summary = structs.replace(summary, status=Status.FAILED, error=job.error)
+    place = job or meta.sweep
+    return RunResult(path, summary, significant(settings), meta, place.role if place else "run", settings["notes"])

@@ -5,30 +5,29 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from runner.config.tree import get
 from runner.metrics import is_finite
-from runner.reports.comparison import Arm, Comparison
-from runner.reports.runs import Record
+from runner.reports.arms import Arm
+from runner.reports.comparison import Comparison
+from runner.reports.runs import RunResult
 from runner.stats.rounds import ALPHA
 from runner.stats.statistics import Sample, difference
 
 _NOTABLE = 1.05  # the smallest ratio of speeds that is reported
-_HARDWARE = ("device", "ranks", "threads")
 
 
 @dataclass(frozen=True)
 class Reach:
     runs: int  # how many runs reached the score
-    of: int  # how many seeds the arm has
     seconds: float | None  # the median time of the runs that reached it
 
 
-def training_seconds(record: Record) -> float | None:
+def training_seconds(run: RunResult) -> float | None:
     """Returns the time spent on data and compute, or None if the run did not record it.
 
     Evaluating and saving are left out, because they depend on settings that are seldom what is compared.
     """
-    return sum(get(record.summary, f"perf.phases.{phase}") or 0 for phase in ("data", "compute")) or None
+    phases = run.summary.perf.phases if run.summary.perf else {}
+    return phases.get("data", 0) + phases.get("compute", 0) or None
 
 
 def typical_seconds(arm: Arm) -> float | None:
@@ -42,11 +41,10 @@ def speed_ratio(arm: Arm, other: Arm) -> float | None:
 
     The result is None unless they ran on the same hardware, and the difference is both significant and notable.
     """
-    records = [*arm.finished, *other.finished]
-    if len({str([record.meta.get(key) for key in _HARDWARE]) for record in records}) != 1:
+    if len({(run.meta.device, run.meta.ranks, run.meta.threads) for run in [*arm.finished, *other.finished]}) != 1:
         return None
     logs = [
-        Sample({r.seed: math.log(seconds) for r in one.finished if (seconds := training_seconds(r))})
+        Sample({run.seed: math.log(seconds) for run in one.finished if (seconds := training_seconds(run))})
         for one in (other, arm)
     ]
     if not all(sample.scores for sample in logs):
@@ -56,17 +54,9 @@ def speed_ratio(arm: Arm, other: Arm) -> float | None:
     return ratio if is_clear and max(ratio, 1 / ratio) >= _NOTABLE else None
 
 
-def is_emulated(arm: Arm) -> bool:
-    """Returns whether the arm's 16-bit arithmetic ran in fp32. A CPU run with no record of that is assumed to have."""
-    return any(
-        record.meta.get("emulated", record.meta.get("device") == "cpu" and record.settings.get("trainer.amp") != "fp32")
-        for record in arm.finished
-    )
-
-
 def emulator(*arms: Arm) -> str:
     """Returns "CPU" or "GPU" for the device that emulated any arm's 16-bit arithmetic, or "" if none did."""
-    devices = [str(record.meta.get("device")) for arm in arms if is_emulated(arm) for record in arm.finished]
+    devices = [str(run.meta.device) for arm in arms for run in arm.finished if run.meta.emulated]
     if not devices:
         return ""
     return "GPU" if devices[0].startswith("cuda") else "CPU"
@@ -74,8 +64,8 @@ def emulator(*arms: Arm) -> str:
 
 def in_tf32(arm: Arm) -> list[str]:
     """Returns the kinds of operation that an fp32 arm's GPU computed in TF32."""
-    plain = [record for record in arm.finished if record.settings.get("trainer.amp") == "fp32"]
-    return sorted({str(kind) for record in plain for kind in record.meta.get("tf32", ())})
+    plain = [run for run in arm.finished if run.settings.get("trainer.amp") == "fp32"]
+    return sorted({kind for run in plain for kind in run.meta.tf32})
 
 
 def time_to_reach(comparison: Comparison, arm: Arm) -> Reach | None:
@@ -83,19 +73,16 @@ def time_to_reach(comparison: Comparison, arm: Arm) -> Reach | None:
     measure, reference = comparison.measure, comparison.reference.sample
     if measure.split != "val" or not reference.scores or not arm.finished:
         return None
-    if len({record.fold for record in arm.finished}) > 1:  # A fold's score is not comparable with a pooled one.
+    if len({run.fold for run in arm.finished}) > 1:  # A fold's score is not comparable with a pooled one.
         return None
-    averaged, times = measure.prefers_average(arm.records), []
-    for record in arm.finished:
-        name, seconds, step = measure.name_in(record, averaged), 0.0, 0
-        for row in record.history:
-            seconds += (
-                (row["step"] - step)
-                * record.settings.get("data.batch_size", 0)
-                / (row.get("perf/images_per_s") or math.inf)
-            )
+    averaged, times = measure.prefers_average(arm.runs), []
+    for run in arm.finished:
+        name, seconds, step = measure.name_in(run, averaged), 0.0, 0
+        for row in run.history:
+            images = (row["step"] - step) * run.settings.get("data.batch_size", 0)
+            seconds += images / (row.get("perf/images_per_s") or math.inf)
             step = row["step"]
             if is_finite(row.get(name)) and measure.sign * (row[name] - reference.mean) >= -1e-12:
                 times.append(seconds)
                 break
-    return Reach(len(times), len(arm.sample.scores), float(np.median(times)) if times else None)
+    return Reach(len(times), float(np.median(times)) if times else None)

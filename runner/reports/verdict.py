@@ -1,17 +1,15 @@
-"""The decision in sentences that a researcher can quote."""
+"""Words the decision in sentences that a researcher can quote."""
 
 import itertools
 import math
 from collections import Counter
 from collections.abc import Sequence
 
-from runner.config.tree import get
 from runner.errors import some
-from runner.reports.arms import varying_keys
-from runner.reports.comparison import Arm, Comparison
-from runner.reports.scores import image_count
+from runner.reports.arms import Arm, varying_keys
+from runner.reports.comparison import Comparison
 from runner.reports.timing import emulator, in_tf32, speed_ratio, typical_seconds
-from runner.reports.tuning import is_at_edge
+from runner.reports.tuning import range_to_widen
 from runner.stats.rounds import Finding
 from runner.stats.statistics import Estimate, difference
 
@@ -30,7 +28,7 @@ def verdict_of(comparison: Comparison) -> str:
             sentences.append(
                 "This counts the seeds alone: these runs did not save how the score depends on the images."
             )
-    if missing := Counter(record.status for record in comparison.unscored):
+    if missing := Counter(run.status for run in comparison.unscored):
         sentences.append(f"Runs without a score: {', '.join(f'{n} {status}' for status, n in missing.items())}.")
     return " ".join(filter(None, sentences))
 
@@ -45,18 +43,18 @@ def _names(arms: Sequence[Arm]) -> str:
     return f"{', '.join(names[:-1])} and {names[-1]}" if 1 < len(names) < 6 else some(names, 4)
 
 
-def _nothing(c: Comparison) -> str:
-    if c.scored and not any(arm.finished for arm in c.arms):
+def _nothing(comparison: Comparison) -> str:
+    if comparison.scored and not comparison.finished:
         return "No verdict: every run diverged. Lower lr_scale."
-    return f"No verdict: {'only one arm has' if c.scored else 'no arm has'} a score, so there is nothing to compare."
+    return f"No verdict: {'only one' if comparison.scored else 'no'} arm has a score, so there is nothing to compare."
 
 
-def _lead(c: Comparison, gap: Estimate) -> str:
+def _lead(comparison: Comparison, gap: Estimate) -> str:
     """Returns the words for the amount by which one arm is better, with its interval."""
-    sign, interval = c.measure.sign, c.gap_interval(gap)
+    sign, words, interval = comparison.measure.sign, comparison.measure.words, comparison.gap_interval(gap)
     low, high = sorted(sign * end for end in interval or (0, 0))
-    within = f" (95% interval {c.words(low, False)} to {c.words(high, False)})" if interval else ""
-    return f"{c.words(sign * gap.value)}{within}"
+    within = f" (95% interval {words(low, False)} to {words(high, False)})" if interval else ""
+    return f"{words(sign * gap.value)}{within}"
 
 
 def _speed(arm: Arm, other: Arm) -> str:
@@ -67,108 +65,107 @@ def _speed(arm: Arm, other: Arm) -> str:
     return f"{ratio:.1f} times as fast{caveat}" if ratio > 1 else f"{1 / ratio:.1f} times slower{caveat}"
 
 
-def _tf32(c: Comparison) -> str:
+def _tf32(comparison: Comparison) -> str:
     """Returns a sentence for each fp32 arm that used TF32, which matters only where precisions are compared."""
-    if not {"trainer.amp", "trainer.tf32"} & {*varying_keys([r for arm in c.arms for r in arm.finished])}:
+    if not {"trainer.amp", "trainer.tf32"} & {*varying_keys(comparison.finished)}:
         return ""
     return " ".join(
-        f"{arm.label} computed its {' and '.join(kinds)} in TF32." for arm in c.arms if (kinds := in_tf32(arm))
+        f"{arm.label} computed its {' and '.join(kinds)} in TF32." for arm in comparison.arms if (kinds := in_tf32(arm))
     )
 
 
-def _winner(c: Comparison) -> list[str]:
-    leader, *others = c.scored
-    rival = max(others, key=lambda arm: c.measure.sign * arm.sample.mean)
+def _winner(comparison: Comparison) -> list[str]:
+    leader, *others = comparison.scored
+    rival = max(others, key=lambda arm: comparison.measure.sign * arm.sample.mean)
     gap = difference(leader.sample, rival.sample)
     rest = [arm for arm in others if arm is not rival]
     further = f", and {_names(rest)} by more" if rest else ""
-    sentences = [f"{_name(leader)} wins: it beats {_name(rival)} by {_lead(c, gap)}{further}."]
-    if c.rule.margin and abs(gap.value) < c.rule.margin:
-        sentences.append(f"That lead is less than the margin of {c.words(c.rule.margin)}.")
+    sentences = [f"{_name(leader)} wins: it beats {_name(rival)} by {_lead(comparison, gap)}{further}."]
+    if comparison.rule.margin and abs(gap.value) < comparison.rule.margin:
+        sentences.append(f"That lead is less than the margin of {comparison.measure.words(comparison.rule.margin)}.")
     if speed := _speed(leader, rival):
         sentences.append(f"Beside {rival.label}, it trains {speed}.")
     return sentences
 
 
-def _equivalent(c: Comparison) -> list[str]:
-    tied = [c.arm(label) for label in c.decision.survivors]
+def _equivalent(comparison: Comparison) -> list[str]:
+    tied = comparison.survivors
     # The bound is rounded up, so that the sentence claims no more than the interval does.
-    step = 10 ** (-4 if c.decision.within < 0.001 else -3) if c.is_share else 1e-12
-    within = c.words(math.ceil(c.decision.within / step) * step)
+    step = 10 ** (-4 if comparison.decision.within < 0.001 else -3) if comparison.measure.is_fraction else 1e-12
+    within = comparison.measure.words(math.ceil(comparison.decision.within / step) * step)
     if len(tied) == 2:
         # The baseline is named second. If neither arm is the baseline, the faster one is named first.
-        arm, other = tied[::-1] if c.baseline is tied[0] or (speed_ratio(*tied) or 1) < 1 else tied
-        arm, other = (other, arm) if c.baseline is arm else (arm, other)
+        arm, other = tied
+        if comparison.baseline is arm or (comparison.baseline is not other and (speed_ratio(arm, other) or 1) < 1):
+            arm, other = other, arm
         speed = _speed(arm, other)
         and_speed = f", and {speed}" if speed else ""
         sentences = [f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{and_speed}."]
     else:
         sentences = [f"Equivalent: {_names(tied)} are within {within} of each other."]
         arm = min(tied, key=lambda one: typical_seconds(one) or math.inf)
-        ratios = {other.label: speed_ratio(arm, other) or 1 for other in tied if other is not arm}
-        if min(ratios.values()) > 1:
-            nearest = c.arm(min(ratios, key=ratios.__getitem__))
+        nearest = min((other for other in tied if other is not arm), key=lambda other: speed_ratio(arm, other) or 1)
+        if (speed_ratio(arm, nearest) or 1) > 1:
             sentences.append(f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}.")
-    return [*sentences, _beaten(c)]
+    return [*sentences, _beaten(comparison)]
 
 
-def _beaten(c: Comparison) -> str:
-    dropped = [arm for arm in c.arms if arm.label in c.decision.dropped]
+def _beaten(comparison: Comparison) -> str:
+    dropped = [arm for arm in comparison.arms if arm.label in comparison.decision.dropped]
     return f"{_names(dropped)} {'is' if len(dropped) == 1 else 'are'} beaten." if dropped else ""
 
 
-def _undecided(c: Comparison) -> list[str]:
-    leader, *rivals = (c.arm(label) for label in c.decision.survivors)
-    if (
-        len(c.scored) < len(c.arms)
-        or not rivals
-        or (c.unscored and c.rule.looks)
-        or any(not r.settings for r in c.unscored)
-    ):
+def _undecided(comparison: Comparison) -> list[str]:
+    leader, *rivals = comparison.survivors
+    # A sweep in rounds waits for every run. Any other waits only for those that have yet to start.
+    waits = any(comparison.rule.seed_counts or not run.settings for run in comparison.unscored)
+    if waits or not rivals or len(comparison.scored) < len(comparison.arms):
         return [f"No winner yet: not all runs have ended. So far {_name(leader)} is first."]
-    seen = c.decision.samples
+    seen = comparison.decision.samples
     gap = difference(seen[leader.label], seen[rivals[0].label])
     start = f"Undecided: {_name(leader)} leads, but is not distinguishable from {_names(rivals)}"
     if abs(gap.value) < 1e-12:
         start = f"Undecided: {_name(leader)} is level with {_name(rivals[0])}"
-    if c.bound is None:
+    if (bound := comparison.bound) is None:
         return [f"{start}: one seed says nothing about the noise.", "sweeps=decide adds seeds until it knows."]
-    return [f"{start}, and no arm is better than it by more than {c.words(c.bound)}.", _beaten(c), _outlook(c)]
+    limit = comparison.measure.words(bound)
+    return [f"{start}, and no arm is better than it by more than {limit}.", _beaten(comparison), _outlook(comparison)]
 
 
-def _outlook(c: Comparison) -> str:
+def _outlook(comparison: Comparison) -> str:
     """Returns advice on how many seeds or images a decision would take, if the observed differences are true.
 
     There are two ways to a decision, a winner and an equivalence, and the advice is for the cheaper one. Each way is a
     list of tests: a difference, the room that its half-width must fit in, and the test's level.
     """
-    leader, *rivals = seen = [c.decision.samples[label] for label in c.decision.survivors[:20]]
-    ways = [[(gap, gap.value, c.rule.alpha) for gap in (difference(leader, rival) for rival in rivals)]]
-    if c.rule.margin:
+    decision, rule = comparison.decision, comparison.rule
+    leader, *rivals = seen = [decision.samples[label] for label in decision.survivors[:20]]
+    ways = [[(gap, gap.value, rule.alpha) for gap in (difference(leader, rival) for rival in rivals)]]
+    if rule.margin:
         gaps = itertools.starmap(difference, itertools.combinations(seen, 2))
-        ways.append([(gap, c.rule.margin - gap.value, 2 * c.rule.alpha) for gap in gaps])
+        ways.append([(gap, rule.margin - gap.value, 2 * rule.alpha) for gap in gaps])
     ways = [way for way in ways if all(room > 0 for _, room, _ in way)]
     seeds = min((max(_seeds_for(*need) for need in way) for way in ways), default=math.inf)
     if seeds <= _MOST_SEEDS:
-        how = f"a new sweep with 'decide.seeds=[{seeds}]'" if c.rule.looks else "sweeps=decide"
+        how = f"a new sweep with 'decide.seeds=[{seeds}]'" if rule.seed_counts else "sweeps=decide"
         return f"It would take about {seeds} seeds. Run {how}: adding seeds until an arm wins finds false winners."
     # The factor 2 leaves half of the allowed variance to the images, and half to the seeds.
     factor = min((max(2 * (_POWER * gap.image_term(a) / room) ** 2 for gap, room, a in way) for way in ways), default=0)
-    if factor > 1 and (images := image_count(c.records, c.measure)):
+    if factor > 1 and (images := comparison.measure.image_count(comparison.runs)):
         needed = float(f"{factor * images:.2g}")
         return (
             f"More seeds would not tell: it would take about {needed:,.0f} validation images in place of {images:,}, "
-            f"or a wider margin.{_folds(c, images)}"
+            f"or a wider margin.{_folds(comparison, images)}"
         )
-    hint = "" if c.rule.margin else " With a margin, they could be found equivalent."
+    hint = "" if rule.margin else " With a margin, they could be found equivalent."
     return f"Even {_MOST_SEEDS:,} seeds would probably not tell them apart.{hint}"
 
 
-def _folds(c: Comparison, images: int) -> str:
+def _folds(comparison: Comparison, images: int) -> str:
     """Returns a sentence that suggests cross-validation, which scores the training images too, if it applies."""
-    plain = [record for record in c.records if record.settings.get("data.folds", 0) is None]
-    spare = min((get(record.meta, "data.images.train") or 0 for record in plain), default=0)
-    if not spare or c.measure.split != "val":
+    plain = [run for run in comparison.runs if run.settings.get("data.folds", 0) is None]
+    spare = min((run.images.get("train", 0) for run in plain), default=0)
+    if not spare or comparison.measure.split != "val":
         return ""
     return f" A new sweep with data.folds=5 would rest on all {images + spare:,} images, for five times the runs."
 
@@ -183,21 +180,22 @@ def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:
     return math.inf
 
 
-def _edges(c: Comparison) -> str:
-    if not (arms := [arm for arm in c.scored if is_at_edge(arm)]):
+def _edges(comparison: Comparison) -> str:
+    if not (labels := [arm.label for arm in comparison.scored if range_to_widen(arm)]):
         return ""
-    return f"The lr of {some([arm.label for arm in arms])} is at the edge of its range, so a better one may lie beyond."
+    return f"The lr of {some(labels)} is at the edge of its range, so a better one may lie beyond."
 
 
-def _test_split(c: Comparison) -> str:
+def _test_split(comparison: Comparison) -> str:
     """Returns a sentence if the test split disagrees with the decision, which it never takes part in."""
-    leader, finding = c.arms[0], c.decision.finding
-    for arm in c.scored[1:]:
-        if not (gap := c.gap(arm, leader, test=True)):
+    leader, finding = comparison.arms[0], comparison.decision.finding
+    for arm in comparison.scored[1:]:
+        if not (gap := comparison.gap(arm, leader, test=True)):
             continue
-        is_level = finding is Finding.EQUIVALENT and arm.label in c.decision.survivors
-        if is_level and abs(gap.value) > (c.rule.margin or 0):
-            return f"The test split disagrees: there {arm.label} differs from {leader.label} by {_lead(c, gap)}."
-        if finding is Finding.WINNER and c.measure.sign * gap.value > 0:
-            return f"The test split disagrees: there {arm.label} is ahead by {_lead(c, gap)}."
+        lead = _lead(comparison, gap)
+        is_level = finding is Finding.EQUIVALENT and arm.label in comparison.decision.survivors
+        if is_level and abs(gap.value) > (comparison.rule.margin or 0):
+            return f"The test split disagrees: there {arm.label} differs from {leader.label} by {lead}."
+        if finding is Finding.WINNER and comparison.measure.sign * gap.value > 0:
+            return f"The test split disagrees: there {arm.label} is ahead by {lead}."
     return ""

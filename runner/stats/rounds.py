@@ -19,15 +19,15 @@ class Finding(StrEnum):
 
 
 @dataclass(frozen=True)
-class Rule:
+class DecisionRule:
     margin: float | None
-    looks: tuple[int, ...] = ()  # The arms are compared after each of these numbers of seeds, or once if it is empty.
+    seed_counts: tuple[int, ...] = ()  # The arms are compared after each of these numbers of seeds, or else once.
     first_seed: int = 0
 
     @property
     def alpha(self) -> float:
         """The significance level of one comparison. ALPHA is divided equally among the planned comparisons."""
-        return ALPHA / max(1, len(self.looks))
+        return ALPHA / max(1, len(self.seed_counts))
 
 
 @dataclass
@@ -45,13 +45,14 @@ class Decision:
         return self.finding is Finding.UNDECIDED and not self.needs_images
 
 
-def judge(samples: Mapping[str, Sample], rule: Rule, waiting: bool = False) -> Decision:
+def judge(samples: Mapping[str, Sample], rule: DecisionRule, waiting: bool = False) -> Decision:
     """Returns the decision, by repeating the sweep's comparisons in order until one of them settles it.
 
     While the sweep is `waiting` for runs, a comparison counts only if every surviving arm has all of its seeds.
     """
     decision = Decision(Finding.UNDECIDED, _ranked(samples), dict(samples))
-    for count in rule.looks or (0,):
+    counts = rule.seed_counts or (0,)
+    for count in counts:
         seeds = range(rule.first_seed, rule.first_seed + count)
         seen = {label: samples[label] for label in decision.survivors}
         complete = all(seed in sample.scores for sample in seen.values() for seed in seeds)
@@ -81,7 +82,7 @@ def beats(first: Sample, second: Sample, alpha: float, plain: Estimate | None = 
     return any(one.value > one.half_width(alpha / len(estimates)) for one in estimates)
 
 
-def _compare_once(samples: dict[str, Sample], arms: int, rule: Rule) -> Decision:
+def _compare_once(samples: dict[str, Sample], arms: int, rule: DecisionRule) -> Decision:
     """Returns the decision of one comparison. `arms` counts the dropped arms too, for the Bonferroni correction."""
     ranked, alpha = _ranked(samples), rule.alpha
     leader = ranked[0]

@@ -76,15 +76,17 @@ def group_effects(left_out: Sequence[float] | np.ndarray) -> np.ndarray:
     return (len(values) - 1) * (values.mean() - values)
 
 
-def interval_over_images(value: float, left_out: Sequence[float], images: int, is_share: bool) -> tuple[float, float]:
+def interval_over_images(
+    value: float, left_out: Sequence[float], images: int, is_fraction: bool
+) -> tuple[float, float]:
     """Returns the 95% interval of one run's score, from its score with each group of images left out.
 
-    A fraction (`is_share`) gets Wilson's interval with the jackknife's variance, which keeps a width at a score of
+    A fraction (`is_fraction`) gets Wilson's interval with the jackknife's variance, which keeps a width at a score of
     100%.
     """
     effects = group_effects(left_out)
     variance, t = float(effects.var(ddof=1)) / len(effects), _t(len(effects) - 1, 0.05)
-    if not (is_share and 0 <= value <= 1):
+    if not (is_fraction and 0 <= value <= 1):
         return value - t * variance**0.5, value + t * variance**0.5
     pull = t**2 * (variance / (value * (1 - value)) if variance > 1e-20 and 0 < value < 1 else 1 / images)
     middle, half = value + pull / 2, (pull * value * (1 - value) + pull**2 / 4) ** 0.5

@@ -29,6 +29,7 @@ class OptunaStudy:
         self._target, self._seed = self._arguments.pop("_target_", None), self._arguments.pop("seed", 0)
         if words := [name for name, value in self._arguments.items() if not isinstance(value, int | float)]:
             raise UserError(f"hydra.sweeper.sampler.{words[0]} must be a number, true, false or null.")
+        self.sampler_name = str(self._target).rpartition(".")[2]
         self._sign = -1 if minimize else 1
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self._study = optuna.create_study(sampler=self._sampler(0), direction="minimize" if minimize else "maximize")
@@ -65,9 +66,9 @@ class OptunaStudy:
         )
         return self._study.ask(self._space)
 
-    def tell(self, trial: optuna.Trial, goodness: float | None) -> None:
+    def tell(self, trial: optuna.Trial, signed_score: float | None) -> None:
         """Ends the trial. One without a score gets the worst, because the sampler ignores a trial that has failed."""
-        self._study.tell(trial, self._sign * (-math.inf if goodness is None else goodness))
+        self._study.tell(trial, self._sign * (-math.inf if signed_score is None else signed_score))
 
     def overrides(self, values: Values) -> list[str]:
         lines = []

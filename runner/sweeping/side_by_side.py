@@ -2,11 +2,10 @@
 
 from hydra.types import RunMode
 
-from runner.config.catalog import entry_of
 from runner.config.compose import overrides_in
 from runner.config.overrides import key_of
-from runner.config.saved import foreign_code
 from runner.config.schema import Config
+from runner.config.trust import foreign_code
 from runner.machine import available_cores, free_mb
 from runner.sweeping.plan import Plan
 
@@ -14,11 +13,11 @@ _MB_A_JOB = 1500  # torch, W&B's process and the data
 
 
 def suits(plan: Plan) -> bool:
-    """The cores play no part, so a sweep's results do not depend on their number."""
+    """Returns whether each job gets one thread. The cores play no part, so results do not depend on their number."""
     hydra = plan.config.hydra
     typed = map(key_of, overrides_in(plan.config, "hydra"))
     return (
-        "decide" in plan.sections
+        plan.sections.decide is not None
         and hydra.launcher._target_.endswith("BasicLauncher")
         and "hydra/launcher" not in typed
         and not hydra.callbacks
@@ -37,11 +36,11 @@ def spread_over_cores(plan: Plan, most_runs: int) -> int:
 
 
 def _is_small(config: Config) -> bool:
-    entries = [entry_of(group, config.node(group)) for group in ("model", "data")]
     return (
-        all(entry and entry.is_small for entry in entries)
+        config.entries.model.is_small
+        and config.entries.data.is_small
         and (config.trainer.threads, config.trainer.processes) == (None, 1)
-        and not any(foreign_code(config.settings))  # another process could not import a notebook's classes
+        and not any(foreign_code(config.settings))  # Another process could not import a notebook's classes.
     )
 
 

@@ -5,19 +5,19 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from runner.config.changes import DATA_PATHS, Change, data_place
-from runner.config.saved import foreign_code
 from runner.config.schema import Config
 from runner.config.secrets import HIDDEN
 from runner.config.targets import allow_imports_from
 from runner.config.tree import Settings, flatten, get
+from runner.config.trust import foreign_code
 from runner.errors import UserError, some
 from runner.jobs.staleness import Review, accept, has_result, review, stale_error
 from runner.storage.directory import RunDirectory, find_runs, set_aside
-from runner.storage.ingredients import Fingerprints, read_ingredients
+from runner.storage.ingredients import Fingerprints
 from runner.storage.own_code import forget_edited_modules
+from runner.storage.records import Meta
 from runner.storage.weight_files import same_weights
 from runner.sweeping.plan import Plan, Point
 from runner.terminal import command
@@ -61,8 +61,7 @@ class _Reviewer:
     def __init__(self, plan: Plan, invocation: str, trust: bool) -> None:
         self._plan, self._invocation, self._trust = plan, invocation, trust
         self._typed_code = {place for point in plan.samples for place in _reader_code(point.config)}
-        self._by_arm = {point.arm: point for point in plan.samples}
-        self._arms = list(self._by_arm.values())
+        self._arms = plan.arms
         self._places = {data_place(point.config.settings) for point in plan.samples}
 
     def reviews(self) -> dict[Path, Review]:
@@ -76,36 +75,38 @@ class _Reviewer:
                 found[path] = self._review(run, saved, meta)
         return found
 
-    def _review(self, run: RunDirectory, saved: Settings, meta: dict[str, Any]) -> Review:
-        config = Config.of(saved)
-        if kin := self._kin_of(saved, meta):
-            config = config.with_values(self._where_things_lie(saved, kin, meta))
-            same = same_weights(read_ingredients(run.path, meta), kin.config.settings)
-            moved = [key for key in same if all(get(p.config.settings, key) != get(saved, key) for p in self._arms)]
-            config = config.with_values({key: get(kin.config.settings, key) for key in moved})
+    def _review(self, run: RunDirectory, saved: Settings, meta: Meta) -> Review:
+        config, arm = Config.of(saved), meta.sweep.arm if meta.sweep else ""
+        if guide := self._guide(saved, arm, meta.choices):
+            keys = [*self._moved_data(saved, arm, guide), *self._moved_weights(run, saved, guide)]
+            config = config.with_values({key: get(guide.config.settings, key) for key in keys})
         found = review(run, config.settings, os.getcwd(), self._fingerprints(config, run))
-        if earlier := found.recorded.earlier_data:  # It was continued on other data, which no fresh job has seen.
-            change = Change("data fingerprint (train, in mid-run)", earlier[0], found.recorded.data.of("train"))
+        if replaced := found.recorded.earlier_data:  # It was continued on other data, which no fresh job has seen.
+            change = Change("data fingerprint (train, in mid-run)", replaced[0], found.recorded.data.of("train"))
             found = replace(found, data=[*found.data, change])
         return found
 
-    def _kin_of(self, saved: Settings, meta: dict[str, Any]) -> Point | None:
+    def _guide(self, saved: Settings, arm: str, choices: dict[str, str]) -> Point | None:
         """Returns the job of this command that says where a saved job's files lie today."""
-        own_arm = self._by_arm.get(get(meta, "sweep.arm"))
-        for point in filter(None, [own_arm, *self._arms]):
-            same_options = all(point.choices.get(g) == get(meta, f"choices.{g}") for g in ("data", "experiment"))
+        own_arm = self._arms.get(arm)
+        for point in filter(None, [own_arm, *self._arms.values()]):
+            same_options = all(point.choices.get(group) == choices.get(group) for group in ("data", "experiment"))
             if same_options and point.config.node("data")["_target_"] == saved["data"]["_target_"]:
                 return point
         return own_arm
 
-    def _where_things_lie(self, saved: Settings, kin: Point, meta: dict[str, Any]) -> Settings:
-        """Returns today's credentials, which are never saved, and the data's paths if it has moved."""
+    def _moved_data(self, saved: Settings, arm: str, guide: Point) -> list[str]:
+        """Returns the data keys that hold credentials, which are never saved, and the data's paths if it has moved."""
         keys = [key for key, value in flatten(saved["data"], "data.").items() if HIDDEN in str(value)]
-        arm = get(meta, "sweep.arm", "")
-        is_an_axis = any(f"{key}=" in f"{arm} {kin.arm}" for key in DATA_PATHS) and arm != kin.arm
+        is_an_axis = any(f"{key}=" in f"{arm} {guide.arm}" for key in DATA_PATHS) and arm != guide.arm
         if data_place(saved) not in self._places and not is_an_axis:
             keys += [key for key in DATA_PATHS if key in flatten(saved)]
-        return {key: get(kin.config.settings, key) for key in keys}
+        return keys
+
+    def _moved_weights(self, run: RunDirectory, saved: Settings, guide: Point) -> list[str]:
+        """Returns the keys whose weight file is the saved job's, at a path that no arm has any longer."""
+        same, arms = same_weights(run.ingredients(), guide.config.settings), self._arms.values()
+        return [key for key in same if all(get(arm.config.settings, key) != get(saved, key) for arm in arms)]
 
     def _fingerprints(self, config: Config, run: RunDirectory) -> Fingerprints | None:
         from runner.jobs.job_data import todays_fingerprints  # A new sweep does not need torch yet.
@@ -117,5 +118,5 @@ class _Reviewer:
 
 
 def _reader_code(config: Config) -> set[str]:
-    """Returns what reading the data would run from outside the runner. A shipped reader builds no transforms."""
+    """Returns what reading the data would run from outside the runner. A built-in reader builds no transforms."""
     return set(foreign_code({"data": config.node("data") | {"transforms": []}}))

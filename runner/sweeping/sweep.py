@@ -2,36 +2,38 @@
 
 import logging
 import uuid
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer
-from runner.config.overrides import key_of, quoted
-from runner.config.trust import foreign_overrides, refuse_links
+from runner.config.overrides import quoted
+from runner.config.trust import refuse_links
 from runner.errors import Interrupted, UserError, some
 from runner.launch import slurm
 from runner.launch.ranks import is_rank
 from runner.loggers.wandb_logger import UNREACHABLE_MARK
-from runner.reports import tables
 from runner.reports.alike import Unlike
 from runner.reports.comparison import Comparison, compare_runs
-from runner.reports.runs import Record, load_records
+from runner.reports.printout import print_comparison
+from runner.reports.runs import RunResult, load_runs
 from runner.status import ENDED, SCORED
-from runner.storage.directory import RunDirectory, claimed
+from runner.storage.directory import claimed
 from runner.storage.occupancy import require_room
-from runner.sweeping.launching import Dispatcher, Trial
+from runner.sweeping import side_by_side
+from runner.sweeping.dispatcher import Dispatcher
+from runner.sweeping.launching import Launcher
 from runner.sweeping.manifest import Manifest
-from runner.sweeping.plan import Plan, plan_sweep
+from runner.sweeping.plan import Plan
 from runner.sweeping.saved_command import command_of, compose_saved, foreign_parts
 from runner.sweeping.stale_jobs import settle_stale_jobs
 from runner.sweeping.stop_mark import STOP_MARK
 from runner.sweeping.strategies import choose_strategy
+from runner.sweeping.strategies.base import Strategy, Waiting
 from runner.sweeping.strategies.grid import Grid
 from runner.terminal import command, say, shell_path
 
@@ -41,7 +43,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class SweepResult:
     directory: Path
-    comparison: Comparison | None  # None if the runs have no metric in common
+    comparison: Comparison | None  # This is None if the runs have no metric in common.
     exit_code: int
 
 
@@ -54,14 +56,14 @@ def run_sweep(
                 "Under torchrun, or as several tasks of srun, every rank would run every job. Start the sweep as one "
                 "process, and set trainer.processes=N or hydra.launcher.tasks_per_node=N."
             )
-    saved, plan = command_of(composer, config, arguments), plan_sweep(composer, config)
-    strategy, directory, restart = choose_strategy(plan), plan.directory, plan.samples[0].config.restart
+    saved, plan = command_of(composer, config, arguments), Plan(composer, config)
+    strategy, directory = choose_strategy(plan), plan.directory
+    restart = plan.samples[0].config.restart
     require_room(directory, "sweep", restart)
     for warning in dict.fromkeys(plan.warnings):
         log.warning(warning)
-    log.info(
-        f"The sweep has {'at most ' * strategy.is_adaptive}{strategy.most_runs} job(s), in {shell_path(directory)}"
-    )
+    count = f"at most {strategy.most_runs}" if strategy.may_stop_early else strategy.most_runs
+    log.info(f"The sweep has {count} job(s), in {shell_path(directory)}")
     again = command("resume", directory, *(["--trust"] if foreign_parts(saved) else []))
 
     with claimed(directory, restart):
@@ -70,27 +72,27 @@ def run_sweep(
         invocation = uuid.uuid4().hex
         redone = settle_stale_jobs(plan, invocation, trust)
         finishing = isinstance(strategy, Grid) and (resuming or bool(redone))
-        manifest = Manifest(
-            directory, saved, composer.revision, type(strategy).__name__.lower(), keep_planned=finishing
-        )
-        dispatcher = Dispatcher(plan, manifest, arguments, strategy.most_runs, invocation)
-        dispatcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
+        manifest = Manifest(directory, saved, composer.revision, strategy.name, keep_planned=finishing)
+        launcher = Launcher(plan, strategy.most_runs, manifest.sweep.side_by_side and side_by_side.suits(plan))
+        dispatcher = Dispatcher(plan, manifest, launcher, arguments, invocation)
+        launcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)
         try:
-            strategy.run(dispatcher)
-            if finishing:
-                _finish_earlier_jobs(plan, dispatcher, None if resuming else redone)
+            with closing(launcher):
+                strategy.run(dispatcher)
+                if finishing and isinstance(strategy, Grid):
+                    strategy.finish_other_jobs(dispatcher, only=None if resuming else redone)
+        except Waiting as waiting:
+            log.warning(waiting)
         except (Interrupted, KeyboardInterrupt):
             say(f"The sweep was interrupted. To continue: {again}")
             raise
-        finally:
-            dispatcher.close()
-        dispatcher.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
-        records = load_records([directory])
-        comparison = _conclude(plan, records, list(manifest.others()))
-    unfinished = [record.path for record in records if record.status not in ENDED]
-    strays = [
-        path for path in unfinished if path.name in manifest.others() and (resuming or not isinstance(strategy, Grid))
-    ]
+        launcher.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
+        runs = load_runs([directory])
+        comparison = _conclude(strategy, runs, manifest.others())
+
+    unfinished = [run.path for run in runs if run.status not in ENDED]
+    resume_covers_all = isinstance(strategy, Grid) and not resuming
+    strays = [] if resume_covers_all else [path for path in unfinished if path.name in manifest.others()]
     if len(strays) < len(unfinished):
         say(f"To finish the sweep: {again}")
     for path in strays[:5]:
@@ -98,67 +100,38 @@ def run_sweep(
     return SweepResult(directory, comparison, int(dispatcher.failures > 0))
 
 
-def _finish_earlier_jobs(plan: Plan, dispatcher: Dispatcher, only: list[Path] | None) -> None:
-    """`resume DIR seed=2,3` adds to a sweep, so the jobs that were asked for before are still wanted.
+def _conclude(strategy: Strategy, runs: list[RunResult], others: Collection[str]) -> Comparison | None:
+    """Prints the verdict and writes the report. `others` names the jobs that this command did not ask for."""
+    from runner.reports.report import write_report  # matplotlib takes a while to import.
 
-    A typed command finishes `only` the jobs that it has set aside. It has no --trust, so they may name no other code.
-    """
-    present, manifest, trials = plan.samples[0].overrides, dispatcher.manifest, []
-    one_time = [line for line in present if key_of(line) in ONE_TIME]
-    typed = {line for point in plan.samples for line in point.overrides}
-    for name, job in manifest.others().items():
-        if job["role"] != "run" or RunDirectory(plan.directory / name).summary()["status"] in ENDED:
-            continue
-        own = job.overrides
-        if only is not None and (plan.directory / name not in only or foreign_overrides(set(own) - typed)):
-            continue
-        # First with today's overrides, which may say where the data has moved.
-        for lines in (
-            [*present, *(line for line in own if key_of(line) in ("seed", *_keys_in(job["arm"])))],
-            own + one_time,
-        ):
-            with suppress(UserError):
-                if manifest.holds(name, point := plan.point(lines)):
-                    trials.append(Trial(replace(point, arm=job["arm"])))
-                    break
-    if trials:
-        dispatcher.run(trials)
-
-
-def _keys_in(arm: str) -> list[str]:
-    return [key_of(word) for word in arm.split()]
-
-
-def _conclude(plan: Plan, records: list[Record], earlier: list[str]) -> Comparison | None:
-    """Prints the verdict and writes the report."""
-    from runner.reports.report import write_report  # matplotlib takes a while to import
-
+    directory = strategy.plan.directory
     try:
-        comparison = compare_runs(records)
+        comparison = compare_runs(runs)
     except Unlike:
         raise
     except UserError as error:
-        log.warning(f"{error} As in: {command('compare', plan.directory, '--metric', 'val/loss')}")
+        log.warning(f"{error} As in: {command('compare', directory, '--metric', 'val/loss')}")
         return None
-    if pooled := [r.path.name for r in records if r.path.name in earlier and r.role != "trial" and r.status in SCORED]:
+    if pooled := [
+        run.path.name for run in runs if run.path.name in others and not run.is_trial and run.status in SCORED
+    ]:
         comparison.notes.append(
             f"The verdict also counts {len(pooled)} job(s) of an earlier command in this folder: {some(pooled, 3)}. "
             "Another name would keep them apart."
         )
-    if plan.searching:
-        comparison.notes.append(
-            "A search's best score is flattered by being chosen. Confirm its settings with sweeps=decide."
-        )
-    tables.show(comparison)
-    if write_report(comparison, plan.directory / "report.html", plan.directory.name):
-        say(f"Report: {shell_path(plan.directory / 'report.html')}")
+    if strategy.caveat:
+        comparison.notes.append(strategy.caveat)
+    print_comparison(comparison)
+    if write_report(comparison, directory / "report.html", directory.name):
+        say(f"Report: {shell_path(directory / 'report.html')}")
     return comparison
 
 
 def resume_sweep(directory: Path, overrides: Sequence[str], trust: bool, config_dirs: Sequence[str]) -> SweepResult:
     composer, lines = compose_saved(directory, overrides, trust, config_dirs)
-    for folder in () if trust else [directory, *filter(Path.is_dir, directory.iterdir())]:
-        refuse_links(folder)
+    if not trust:
+        for folder in (directory, *filter(Path.is_dir, directory.iterdir())):
+            refuse_links(folder)
     place = [
         f"++name={quoted(directory.name)}",
         f"++output_root={quoted(str(directory.parent))}",

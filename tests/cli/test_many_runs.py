@@ -3,7 +3,6 @@
 import os
 import pty
 import shutil
-import subprocess
 import sys
 import termios
 from pathlib import Path
@@ -11,35 +10,41 @@ from pathlib import Path
 import pytest
 
 import runner
-from support import ROOT, TINY, TINY_DETECTOR, SavedRun, assert_same_run, cli, refused, train
+from support import ROOT, TINY, TINY_DETECTOR, SavedRun, assert_same_run, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder
+from support.forking import ForkedPython
 from support.parts import own
+from support.records import record, save
+from support.sweeps import SHORT, jobs, skip_report, trained_by
 from support.wandb_server import offline_run
 
 NOTES = "it's ${not} a list, <b>[x]</b> = 5% \\o/"
 
 
+@pytest.fixture(autouse=True)
+def _without_the_report(monkeypatch):
+    skip_report(monkeypatch.setattr)
+
+
 def test_notes_stay_as_typed_and_change_nothing():
     run = train(f"notes={NOTES}", "logger=wandb", "trainer.stop_after_steps=1")
     assert offline_run(run.path)["config"]["notes"] == NOTES == runner.Run(run.path).config["notes"]
-    assert "Changed" not in cli("resume", run.path, "logger=none").text and NOTES in cli("ls").out
-    cli("-m", *TINY, "seed=0,1", f"notes={NOTES}", "name=sweep")
-    assert "Training" not in cli("resume", "outputs/sweep").text
-    assert "${not} a list, &lt;b&gt;[x]" in Path("outputs/sweep/report.html").read_text()
+    cli("resume", run.path, "logger=none")
+    assert not run.meta["changes"] and NOTES in cli("ls").out
+    cli("-m", *SHORT, f"notes={NOTES}", "name=sweep")
+    assert not trained_by("resume", "outputs/sweep")
+    cli("compare", "outputs/sweep", "--html", "report.html")
+    assert "${not} a list, &lt;b&gt;[x]" in Path("report.html").read_text()
 
 
 def test_ls_lists_runs_and_sweeps_newest_first():
     assert cli("ls", "--json").json == []
     first = train("seed=3", name="first")
-    cli("-m", *TINY, "optimizer=sgd,adam", "name=sweep")
+    cli("-m", *SHORT, "optimizer=sgd,adam", "name=sweep")
     train("trainer.stop_after_steps=1", "notes=later", name="deep/last")
     last, sweep, run = cli("ls", "--json").json
-    assert (Path(last["folder"]).name, last["status"], last["score"], last["notes"]) == (
-        "last",
-        "paused",
-        None,
-        "later",
-    )
+    assert Path(last["folder"]).name == "last"
+    assert (last["status"], last["score"], last["notes"]) == ("paused", None, "later")
     assert (run["overrides"], run["score"]) == ([*TINY, "seed=3"], first.rows[-1]["val/top1"])
     inside = cli("ls", "outputs/sweep", "--json").json
     assert (sweep["kind"], sweep["runs"], sweep["score"]) == ("sweep", 2, max(job["score"] for job in inside))
@@ -78,12 +83,13 @@ def test_rerun_takes_the_saved_settings_not_the_first_command():
 
 
 def test_rerun_of_a_detector_a_sweep_a_released_run_and_own_code():
-    train("trainer.stop_after_steps=1", base=TINY_DETECTOR, name="boxes")
-    cli("rerun", "outputs/boxes", "model=maskrcnn_resnet18", "trainer.stop_after_steps=1", "name=masks")
+    trained("trainer.stop_after_steps=1", base=TINY_DETECTOR)
+    cli("rerun", "outputs/run", "model.detector=maskrcnn", "trainer.stop_after_steps=1", "name=masks")
     assert runner.Run("outputs/masks").config["monitor"]["metric"] == "val/segm_AP"
 
-    cli("-m", *TINY, "seed=0,1", "name=sweep")
-    assert cli("rerun", "outputs/sweep", "optimizer=sgd,adam", "name=wider").text.count("Training") == 4
+    cli("-m", *SHORT, "seed=0,1", "name=sweep")
+    cli("rerun", "outputs/sweep", "optimizer=sgd,adam", "name=wider")
+    assert len(jobs("outputs/wider")) == 4
 
     shutil.copytree(ROOT / "tests/fixtures/format-1/detector", "old/detector")
     cli("rerun", "old/detector", "trainer.stop_after_steps=1", "name=again")
@@ -98,17 +104,16 @@ def test_rerun_of_a_detector_a_sweep_a_released_run_and_own_code():
 def test_a_two_key_sweep_fits_a_terminal_of_80_columns():
     screen, device = pty.openpty()
     termios.tcsetwinsize(device, (24, 80))
-    arguments = (
-        "-m",
-        *TINY,
-        "optimizer=adamw_amsgrad,schedule_free",
-        "task.label_smoothing=0,0.1",
-        "seed=0,1",
-        "name=s",
-    )
-    cli(*arguments)
+    places = [(name, smoothing) for name in ("adamw_amsgrad", "schedule_free") for smoothing in (0, 0.1)]
+    runs = [
+        record(name, seed, 0.5 + index / 10 + seed**index / 100, **{"task.label_smoothing": smoothing})
+        for index, (name, smoothing) in enumerate(places)
+        for seed in range(3)
+    ]
     plain = os.environ | {"TERM": "dumb", "COLUMNS": "80"}
-    subprocess.run([sys.executable, "-m", "runner", "compare", "outputs/s"], stdout=device, env=plain, check=True)
+    with open(device, "w", closefd=False) as terminal:
+        command = [sys.executable, "-m", "runner", "compare", save(runs)]
+        assert ForkedPython(command, plain, terminal, terminal).wait() == 0
     os.set_blocking(screen, False)
     lines = os.read(screen, 2**16).decode().splitlines()
     assert max(map(len, lines)) <= 80 and sum(line.startswith("schedule_free ") for line in lines) >= 5

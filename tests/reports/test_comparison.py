@@ -11,6 +11,8 @@ from runner.reports.document import as_document
 from support import cli, refused
 from support.records import CLEAR, record, records, save, with_images
 
+pytestmark = pytest.mark.quick
+
 NOISE = np.array([0.001, -0.002, 0.0005, 0.0015, -0.001])
 
 
@@ -57,10 +59,10 @@ def test_equivalence_is_quoted_with_the_speed():
     runs += [record("fast", seed, 0.7998 + noise, seconds=10 + seed / 10) for seed, noise in enumerate(NOISE[::-1])]
     quote = "model.name=fast is within 0.3 points of model.name=slow, and 1.3 times as fast"
     assert f"{quote}." in compared(runs)["verdict"]
-    runs[-1].meta["emulated"] = True
+    runs[-1].meta.emulated = True
     assert f"{quote} on this CPU, which emulates" in compared(runs)["verdict"]
     assert re.search(r"fast +10\.2\* .*\n.*\n\* This CPU emulates", cli("compare", save(runs)).out)
-    runs[0].meta["threads"] = 8
+    runs[0].meta.threads = 8
     assert "times as" not in compared(runs)["verdict"]
 
 
@@ -105,7 +107,7 @@ def test_the_last_step_decides_unless_asked_or_stopping_early():
 def test_an_arm_is_scored_by_the_weights_that_suit_it_not_run_by_run():
     runs = records({"a": [0.8, 0.9, 0.8]})
     for run, value in zip(runs, [0.9, 0.8, 0.9], strict=True):
-        run.summary["metrics"]["val_ema/top1"] = value
+        run.summary.metrics["val_ema/top1"] = value
     assert compared(runs)["arms"][0]["scores"] == {0: 0.9, 1: 0.8, 2: 0.9}
 
 
@@ -123,7 +125,7 @@ def test_no_winner_from_one_seed_noise_or_a_lucky_tie():
     assert "one seed" in (lone := compared(records({"a": [0.99], "b": [0.1]})))["verdict"] and lone["winner"] is None
     one_image = records({"a": [0.91, 0.93, 0.92], "b": [0.90, 0.92, 0.91]})
     for run in one_image:
-        run.meta["data"] = {"images": {"val": 100}}
+        run.images["val"] = 100
     assert compared(one_image)["winner"] is None
 
 
@@ -145,7 +147,7 @@ def test_edges_of_the_verdict():
 def test_equal_accuracies_do_not_claim_certainty():
     runs = records({"a": [0.9] * 3})
     for run in runs:
-        run.meta["data"] = {"images": {"val": 100}}
+        run.images["val"] = 100
     rounding = stats.uniform(scale=0.01).std()
     assert compared(runs)["arms"][0]["interval"] == pytest.approx(stats.t.interval(0.95, 2, 0.9, rounding / 3**0.5))
 
@@ -183,7 +185,7 @@ def test_how_a_split_was_chosen_makes_no_arm_where_it_changed_nothing():
     for root in ("one", "two"):
         for seed, how in enumerate(["path", "content"]):
             runs.append(record("a", seed, 0.5, **{"data.root": root, "data.split_by": how}))
-            runs[-1].meta["data"] = {"fingerprint": {"val": root}}
+            runs[-1].fingerprints["val"] = root
     assert {arm["label"]: arm["n"] for arm in compared(runs)["arms"]} == {"data.root=one": 2, "data.root=two": 2}
 
 
@@ -191,7 +193,7 @@ def test_unequal_conditions_are_warned_of():
     runs = records({"a": CLEAR["a"]}, **{"trainer.epochs": 9}) + records({"b": CLEAR["b"]}, **{"trainer.epochs": 3})
     for run in runs:
         run.settings["data.root"] = name = run.settings["model.name"]
-        run.meta.update(code=name, data={"fingerprint": {"val": name}})
+        run.meta.code["a module"] = run.fingerprints["val"] = name
     text = cli("compare", save(runs)).text
     assert all(f"The {what} differs" in text for what in ("data", "code", "training budget"))
     arms = cli("compare", "runs", "--by", "trainer.epochs", "--json").json["arms"]

@@ -6,7 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from runner.config.tree import put
-from runner.reports.runs import Record
+from runner.reports.runs import RunResult
+from runner.status import Status
+from runner.storage.records import Best, DataDescription, Meta, Perf, Summary, write_record
 
 CLEAR = {"a": [0.90, 0.92, 0.91, 0.93, 0.90], "b": [0.80, 0.83, 0.80, 0.84, 0.81], "c": [0.85, 0.88, 0.85, 0.87, 0.86]}
 
@@ -16,16 +18,17 @@ def record(
 ):
     flat = {"seed": seed, "model.name": arm, "monitor.metric": metric, "monitor.mode": mode, "optimizer.lr": 0.1}
     flat |= {"lr_scale": 1.0, "data.batch_size": 10} | settings
-    best = value if best is None else best
-    summary = {
-        "status": status,
-        "step": 9,
-        "best": {"step": 9, "metric": metric, "value": best, "metrics": {metric: best, "val/loss": 1 - best}},
-        "metrics": {"epoch": 9, metric: value, "val/loss": 1 - value} | ({"test/top1": test} if test else {}),
-        "perf": {"seconds": seconds + 5, "phases": {"compute": seconds, "evaluation": 5}},
-    }
+    value, best = float(value), float(value if best is None else best)
+    summary = Summary(
+        Status(status),
+        step=9,
+        metrics={"epoch": 9, metric: value, "val/loss": 1 - value} | ({"test/top1": test} if test else {}),
+        best=Best(9, metric, best, "model", {metric: best, "val/loss": 1 - best}),
+        perf=Perf(seconds + 5, {"compute": seconds, "evaluation": 5}, peak_memory_mb=100),
+    )
+    data = DataDescription(fingerprint={}, unsplit=None, images={}, classes=2, skipped_images=0)
     name = "-".join(map(str, [len(arm), arm[0], *settings.values(), seed]))
-    return Record(Path(name), status, flat, {"data": {}}, summary)
+    return RunResult(Path(name), summary, flat, Meta(defaults_revision=0, data=data))
 
 
 def records(scores, **options):
@@ -33,11 +36,11 @@ def records(scores, **options):
 
 
 def with_images(arm, right, **options):
-    """A run for each row of `right`, which says what it got right, image by image."""
+    """Returns a run for each row of `right`, which says what that run got right, image by image."""
     runs = records({arm: right.mean(axis=1).tolist()}, **options)
     for run, row in zip(runs, right, strict=True):
         left_out = [float(np.delete(row, group).mean()) for group in np.arange(len(row)).reshape(50, -1)]
-        run.meta["data"] = {"images": {"val": len(row)}, "fingerprint": {"val": "one set"}}
+        run.images["val"], run.fingerprints["val"] = len(row), "one set"
         vars(run)["jackknife"] = {"step": 9, "last": {"val/top1": left_out}}
     return runs
 
@@ -48,10 +51,11 @@ def save(runs):
         folder.mkdir(parents=True)
         for key, value in run.settings.items():
             put(settings, key, value)
-        files = {"config.yaml": settings, "meta.json": run.meta | {"format_version": 1}, "summary.json": run.summary}
-        for name, content in (files | {"jackknife.json": run.jackknife}).items():
-            (folder / name).write_text(json.dumps(content))
-        final, speed = run.summary["metrics"].get("val/top1", 0), 90 / run.summary["perf"]["phases"]["compute"]
+        (folder / "config.yaml").write_text(json.dumps(settings))
+        (folder / "jackknife.json").write_text(json.dumps(run.jackknife))
+        write_record(folder / "meta.json", run.meta)
+        write_record(folder / "summary.json", run.summary)
+        final, speed = run.summary.metrics.get("val/top1", 0), 90 / run.summary.perf.phases["compute"]
         rows = [
             {"step": step, "train/loss": 10 / step**2, "val/top1": final - 0.05 * (9 - step), "lr/default": 0.1}
             | {"perf/images_per_s": speed}

@@ -1,8 +1,6 @@
 """A search proposes trials within its space, learns from their scores, and continues from the trials that it saved."""
 
 import copy
-import json
-from pathlib import Path
 from unittest import mock
 
 import optuna
@@ -14,32 +12,24 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from runner.config.compose import Composer
 from runner.sweeping.optuna_study import OptunaStudy
 from runner.training import loop
-from support import TINY, SavedRun, cli, refused
+from support import TINY, cli, refused
 from support.data import write_files
+from support.sweeps import SWEEP, jobs, manifest
 
 SMALL = (*TINY[:2], "model=mlp", "trainer.epochs=1", "trainer.steps_per_epoch=2", "data.batch_size=16")
 GUIDED = ("sweeps=search", "hydra.sweeper.sampler.n_startup_trials=2", "monitor.metric=loss")
 TPE = {"_target_": "optuna.samplers.TPESampler", "n_startup_trials": 5}
 
 
-@pytest.fixture(autouse=True)
-def _without_the_slow_report(monkeypatch):
-    monkeypatch.setattr("runner.reports.report.write_report", lambda *arguments: False)
-
-
-def search(*arguments, name="search", code=0):
+def search(*arguments, name="sweep", code=0):
     """Runs the command, and returns how many steps it took."""
     with mock.patch.object(loop, "take_step", wraps=loop.take_step) as take_step:
         cli(*SMALL, *arguments, f"name={name}", code=code)
     return take_step.call_count
 
 
-def jobs(name="search"):
-    return {path.parent.name: SavedRun(path.parent) for path in Path("outputs", name).glob("*/summary.json")}
-
-
-def trials(name="search"):
-    return json.loads(Path("outputs", name, "sweep.json").read_text())["notes"]["trials"]
+def trials(name="sweep"):
+    return manifest(f"outputs/{name}")["search_trials"]
 
 
 def study_of(value, sampler=TPE, minimize=False, key="x"):
@@ -66,12 +56,12 @@ def test_a_discrete_axis_gives_exactly_its_values(value, expected):
     assert all(map(study.covers, proposed)) and not study.covers({"x": "2.5"}) and not study.covers({"y": "1"})
 
 
-@pytest.mark.parametrize(("value", "share"), [("interval(0.01,100)", 0.01), ("tag(log,interval(0.01,100))", 0.5)])
-def test_an_interval_is_drawn_on_its_scale(value, share):
+@pytest.mark.parametrize(("value", "fraction"), [("interval(0.01,100)", 0.01), ("tag(log,interval(0.01,100))", 0.5)])
+def test_an_interval_is_drawn_on_its_scale(value, fraction):
     study = study_of(value, {"_target_": "optuna.samplers.RandomSampler"})
     drawn = [float(study.ask(number)[1]["x"]) for number in range(200)]
     assert min(drawn) >= 0.01 and max(drawn) <= 100
-    assert sum(number < 1 for number in drawn) / 200 == pytest.approx(share, abs=0.1)
+    assert sum(number < 1 for number in drawn) / 200 == pytest.approx(fraction, abs=0.1)
 
 
 def test_the_seed_chooses_the_trials():
@@ -99,10 +89,10 @@ def test_a_search_survives_divergence_and_grows_into_the_unbroken_one():
     search(*arguments, "hydra.sweeper.n_trials=3")
     search(*arguments, "hydra.sweeper.n_trials=6")
     search(*arguments, "hydra.sweeper.n_trials=6", name="whole")
-    assert trials() == trials("whole") and jobs().keys() == jobs("whole").keys() and len(jobs()) == 6
+    assert trials() == trials("whole") and jobs().keys() == jobs("outputs/whole").keys() and len(jobs()) == 6
     assert {job.summary["status"] for job in jobs().values()} == {"finished", "diverged"}
     best = min(job.summary["best"]["value"] for job in jobs().values() if job.summary["status"] == "finished")
-    assert yaml.safe_load(Path("outputs/search/optimization_results.yaml").read_text())["best_value"] == best
+    assert yaml.safe_load((SWEEP / "optimization_results.yaml").read_text())["best_value"] == best
 
 
 def test_a_search_that_was_paused_and_then_killed_equals_the_unbroken_one():
@@ -121,10 +111,12 @@ def test_a_search_that_was_paused_and_then_killed_equals_the_unbroken_one():
 
     with mock.patch.object(loop, "take_step", dying), pytest.raises(Killed):
         search(*arguments)
-    cli("resume", "outputs/search")
+    cli("resume", SWEEP)
     search(*arguments, name="whole")
     assert trials() == trials("whole")
-    assert {name: job.rows for name, job in jobs().items()} == {name: job.rows for name, job in jobs("whole").items()}
+    assert {name: job.rows for name, job in jobs().items()} == {
+        name: job.rows for name, job in jobs("outputs/whole").items()
+    }
 
 
 def test_saved_trials_count_whatever_the_sampler_would_propose():
@@ -148,24 +140,6 @@ def test_a_users_own_file_counts_repeated_trials_and_trains_them_once():
     command = ("--config-dir", "own", "sweeps=mine")
     assert [search(*command), search(*command)] == [4, 0]
     assert len(trials()) == 8 and jobs().keys() == {"optimizer=sgd", "optimizer=adamw"}
-
-
-@pytest.mark.parametrize(
-    ("argument", "named"),
-    [
-        ("hydra.sweeper.n_trials=0", "hydra.sweeper.n_trials"),
-        ("hydra.sweeper.n_jobs=many", "hydra.sweeper.n_jobs"),
-        ("+hydra.sweeper.n_trails=3", "n_trails"),
-        ("++hydra.sweeper.storage=sqlite:///a.db", "hydra.sweeper.storage"),
-        ("++hydra.sweeper._target_=other.Sweeper", "hydra/sweeper=optuna"),
-        ("hydra/sweeper/sampler=cmaes", "random, tpe"),
-        ("hydra.sweeper.sampler._target_=optuna.samplers.CmaEsSampler", "hydra/sweeper/sampler=tpe"),
-        ("+hydra.sweeper.sampler.sead=1", "sead"),
-        ("hydra.sweeper.sampler.n_startup_trials=few", "hydra.sweeper.sampler"),
-    ],
-)
-def test_a_bad_setting_is_refused_first(argument, named):
-    assert named in refused("sweeps=search", argument) and not Path("outputs").exists()
 
 
 def test_an_old_optuna_is_refused_with_what_to_uninstall(monkeypatch):

@@ -11,23 +11,14 @@ from runner.reports.alike import Unlike
 from support import Process, SavedRun, assert_same_run, cli, refused, train
 from support.data import photo_folder
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
+from support.sweeps import SWEEP, seeds_by_arm, skip_report, trained_by
 
 pytestmark = pytest.mark.usefixtures("project")
-SWEEP = Path("outputs/study")
-GRID = ("-m", *PROJECT, "name=study")
-
-
-@pytest.fixture(autouse=True)
-def _without_the_slow_report(monkeypatch):
-    monkeypatch.setattr("runner.reports.report.write_report", lambda *arguments: False)
-
-
-def seeds_by_arm(*folders):
-    return {arm["label"]: arm["n"] for arm in runner.compare(*folders or [SWEEP]).arms}
+GRID = ("-m", *PROJECT, "name=sweep")
 
 
 def trained(*arguments):
-    return cli(*arguments).text.count("Training ")
+    return len(trained_by(*arguments))
 
 
 def test_mended_labels_stop_a_third_arm_before_it_trains():
@@ -64,7 +55,7 @@ def test_an_edited_import_makes_only_its_own_arm_stale():
 
 def test_jobs_in_other_processes_record_the_same_ingredients():
     command = (*GRID, "optimizer=mine", "seed=0,1")
-    Process(*command, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2").finish()
+    Process(*command, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", before=skip_report).finish()
     alone = train("optimizer=mine", base=PROJECT)
     assert SavedRun(SWEEP / "seed=1").read("ingredients.json") == alone.read("ingredients.json")
     assert trained(*command) == 0
@@ -98,13 +89,13 @@ def test_replaced_weights_are_refused_and_moved_ones_keep_their_arm():
     ],
 )
 def test_every_strategy_redoes_exactly_its_stale_jobs(kind, monkeypatch):
-    monkeypatch.setattr("runner.sweeping.strategies.study._WIDENINGS", 0)
+    monkeypatch.setattr("runner.sweeping.strategies.tuners._WIDENINGS", 0)
     command = (*GRID, *kind.split(), "optimizer=sgd,mine")
     cli(*command)
     mine = list(SWEEP.glob("*optimizer=mine*"))
     kept = {path: path.stat().st_mtime_ns for path in SWEEP.glob("*optimizer=sgd*/metrics.jsonl")}
     edit_the_code()
-    assert "Training " not in refused(*command)
+    assert not trained_by(*command, code=2)
     cli("resume", SWEEP, "redo_stale=true", "--trust")
     assert sorted(path.name.partition(".old-")[0] for path in SWEEP.glob("*.old-*")) == sorted(p.name for p in mine)
     assert mine and kept and all(path.stat().st_mtime_ns == stamp for path, stamp in kept.items())
@@ -112,7 +103,7 @@ def test_every_strategy_redoes_exactly_its_stale_jobs(kind, monkeypatch):
 
 
 def test_a_saved_jobs_reader_is_not_run_without_trust():
-    command = ("-m", *PROJECT[2:], "name=study")
+    command = ("-m", *PROJECT[2:], "name=sweep")
     cli(*command, "seed=0,1")
     Path("their_reader.py").write_text("open('ran', 'w')\ndef read(root): ...\n")
     config = SWEEP / "seed=1/config.yaml"

@@ -3,6 +3,8 @@ defaults:
   - sampler: tpe
   - _self_
 
+strategy: search  # choosing this sweeper makes any sweep a search
+
 n_trials: 20  # in all, including those that the folder already holds
 n_jobs: 2     # trials asked for at once; the launcher decides how many of them run side by side
 params: null  # the space, as in {lr_scale: "tag(log, interval(0.1, 10))"}

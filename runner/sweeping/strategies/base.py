@@ -1,69 +1,62 @@
 """The Strategy interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
-from runner.config.rules import Rule
-from runner.errors import UserError, nearest, some
+from runner.errors import UserError, some
 from runner.jobs.job import Outcome
-from runner.reports.runs import load_records
-from runner.reports.scores import choose_measure
-from runner.status import Status
-from runner.sweeping.launching import Dispatcher
-from runner.sweeping.plan import Plan, Point
+from runner.reports.runs import read_run
+from runner.reports.scores import score_of
+from runner.status import SCORED
+from runner.sweeping.dispatcher import Dispatcher
+from runner.sweeping.plan import Plan
+from runner.sweeping.plan_warnings import warnings_about_arms
+
+
+class Waiting(Exception):
+    """A strategy cannot go on until jobs that are paused or have failed are done. The message says what waits."""
 
 
 class Strategy(ABC):
-    """Maps the results so far to the next trials.
+    """Chooses a sweep's next trials from the results so far.
 
     It keeps no state. A job that has ended gives its saved outcome at once, so a sweep resumes by running it again.
     """
 
-    is_adaptive = False  # whether it may stop before `most_runs`
+    name: ClassVar[str]  # what a sweep's file calls it
+    sections: ClassVar[frozenset[str]] = frozenset()  # the sections of that file that it reads
+    caveat: ClassVar[str] = ""  # a warning to show with the verdict
+    most_runs: int
+    may_stop_early = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.folds: dict[str, list[Point]] = {}  # each arm's jobs for one seed
-        for point in plan.samples:
-            self.folds.setdefault(point.arm, []).append(point)
-        self.arms = [points[0] for points in self.folds.values()]  # tuning is done on the first fold
+        self.expand()
+        plan.warnings += warnings_about_arms(plan)
 
-    @staticmethod
-    @abstractmethod
-    def applies(plan: Plan) -> bool: ...
-
-    @property
-    @abstractmethod
-    def most_runs(self) -> int: ...
+    def expand(self) -> None:
+        """Fills in the plan's samples. By default they are all combinations of the axes, in every fold."""
+        self.plan.expand(self.plan.axes.grid(), every_fold=True)
 
     @abstractmethod
-    def run(self, dispatcher: Dispatcher) -> None: ...
+    def run(self, dispatcher: Dispatcher) -> None:
+        """Runs the sweep to its end, or raises Waiting."""
 
-    def options(self, section: str, rules: Mapping[str, Rule]) -> dict[str, Any]:
-        """The checked keys of `tune` or `decide`."""
-        given, checked = self.plan.sections[section], {}
-        for key in {**given, **rules}:
-            if key not in rules:
-                raise UserError(
-                    f"Unknown setting {section}.{key}.{nearest(key, rules)} This sweep has {some(list(rules))}."
-                )
-            try:
-                checked[key] = rules[key](given.get(key))
-            except ValueError as error:
-                raise UserError(f"{section}.{key} must be {error}.") from None
-        return checked
-
-    def refuse_axes(self, keys: set[str], advice: str) -> None:
-        if clash := sorted(self.plan.varied & keys):
+    def refuse_axes(self, keys: Iterable[str], advice: str) -> None:
+        """Raises UserError if the user varies a key that the strategy sets. `advice` names the keys to set instead."""
+        if clash := sorted(self.plan.varied.intersection(keys)):
             raise UserError(f"This sweep chooses {some(clash)} itself, so it cannot be an axis too. Set {advice}.")
 
 
-def goodness(outcome: Outcome, at: str | None) -> float | None:
-    """A finished run's monitored score, turned so that higher is better."""
-    if outcome.status != Status.FINISHED:
+def require_ended(outcomes: Sequence[Outcome], message: str) -> None:
+    if any(outcome.status not in SCORED for outcome in outcomes):
+        raise Waiting(message)
+
+
+def signed_score(outcome: Outcome, at: str | None) -> float | None:
+    """Returns a job's monitored score with the sign that makes higher better, or None if it has none."""
+    if outcome.status not in SCORED:
         return None
-    records = load_records([outcome.directory])
-    measure = choose_measure(records, None, None, at)
-    score = measure.of(records[0], measure.prefers_average(records))
+    measure, score = score_of(read_run(outcome.directory), at)
     return None if score is None else measure.sign * score

@@ -1,107 +1,103 @@
-"""Seeds in rounds: beaten arms are dropped, and the sweep stops when it knows."""
+"""The strategy that adds seeds in rounds, drops the beaten arms, and stops when it has an answer."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from msgspec.structs import asdict
+from msgspec import structs
 
-from runner.config import rules
-from runner.config.tree import Settings, get
 from runner.errors import UserError, some
-from runner.reports.comparison import compare_runs, find_arm
-from runner.reports.runs import load_records
-from runner.status import SCORED
+from runner.reports.arms import find_arm
+from runner.reports.comparison import compare_runs
+from runner.reports.runs import load_runs
+from runner.stats.rounds import ALPHA
 from runner.storage.records import Rounds
-from runner.sweeping.launching import Dispatcher, Trial
-from runner.sweeping.plan import Plan, Point
-from runner.sweeping.strategies.base import Strategy
+from runner.sweeping.dispatcher import Dispatcher, Trial
+from runner.sweeping.manifest import Manifest
+from runner.sweeping.plan import Plan
+from runner.sweeping.strategies.base import Strategy, require_ended
 
 log = logging.getLogger(__name__)
 
-_RULES = {
-    "margin": rules.optional(rules.positive),
-    "seeds": rules.list_of(rules.whole(2), 1),
-    "baseline": rules.optional(rules.text),
-}
-
 
 class Decide(Strategy):
-    is_adaptive = True
-    _role, _seed_offset = "run", 0
+    name = "decide"
+    sections = frozenset({"decide"})
+    may_stop_early = True
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self.refuse_axes({"seed"}, "decide.seeds")
-        arms, self._rounds = self.arms, self.options("decide", _RULES)
-        if len(arms) < 2 and type(self) is Decide:
+        self.refuse_axes(["seed"], "decide.seeds")
+        if len(plan.arms) < 2:
             raise UserError("There is nothing to decide between. Add an axis, as in optimizer=sgd,adamw.")
-        if len({(arm.config.monitor.metric, arm.config.monitor.mode) for arm in arms}) > 1:
-            raise UserError("Every arm must have the same monitor.metric and monitor.mode, which decide.")
-        self._rounds |= {
-            "seeds": sorted(set(self._rounds["seeds"])),
-            "first_seed": arms[0].config.seed + self._seed_offset,
-        }
-        if wanted := self._rounds["baseline"]:
-            self._rounds["baseline"] = arms[find_arm([[arm.arm] for arm in arms], wanted, "decide.baseline")].arm
-
-    @staticmethod
-    def applies(plan: Plan) -> bool:
-        return "decide" in plan.sections
-
-    @property
-    def most_runs(self) -> int:
-        return len(self.plan.samples) * self._rounds["seeds"][-1]
+        self._rounds = plan_rounds(plan, first_seed=plan.samples[0].config.seed)
+        self.most_runs = len(plan.samples) * self._rounds.seeds[-1]
 
     def run(self, dispatcher: Dispatcher) -> None:
-        self.fix_the_rounds(dispatcher)
-        self.run_rounds(dispatcher, [{} for _ in self.arms])
+        rounds = commit_rounds(self._rounds, self.plan, dispatcher.manifest, "run")
+        trials = [Trial(point, method=describe_rounds(rounds)) for point in self.plan.samples]
+        run_rounds(rounds, self.plan, dispatcher, trials)
 
-    def fix_the_rounds(self, dispatcher: Dispatcher) -> None:
-        """Looks or a margin that are chosen after seeing the scores would void the error rates."""
-        saved = asdict(dispatcher.manifest.sweep.rounds or Rounds(**self._rounds))
-        changed = [key for key in ("margin", "seeds", "first_seed") if saved[key] != self._rounds[key]]
-        if changed and dispatcher.manifest.has_started(self._role):
-            if not self.plan.samples[0].config.allow_changes:
-                before = ", ".join(f"{key}={saved[key]}" for key in changed).replace("first_seed", "the first seed")
-                raise UserError(
-                    f"This sweep began with {before}, and its error rates hold only for that. Choose another name, or "
-                    "add allow_changes=true, which the verdict will mention. `compare --margin` tries another margin."
-                )
-            saved["changed"] = True
-        self._rounds |= {"changed": True} if saved.get("changed") else {}
-        dispatcher.manifest.sweep.rounds = Rounds(**self._rounds)
 
-    def run_rounds(self, dispatcher: Dispatcher, tuned: Sequence[Mapping[str, Any]]) -> None:
-        """`tuned` holds the values that each arm runs with."""
-        arms, first, done = self.arms, self._rounds["first_seed"], 0
-        alive = list(range(len(arms)))
-        arm_of: dict[Path, int] = {}
-        wanted = {arm.arm: dict(values) for arm, values in zip(arms, tuned, strict=True)}
-        for look in self._rounds["seeds"]:
-            # Seed by seed, so that a machine whose speed drifts is fair to every arm.
-            seeds = range(first + done, first + look)
-            places = [(index, job, seed) for seed in seeds for index in alive for job in self.folds[arms[index].arm]]
-            trials = [self._trial(job, tuned[index], seed) for index, job, seed in places]
-            outcomes = dispatcher.run(trials, lambda job: job.get("tuned") != wanted.get(job["arm"]))
-            if any(outcome.status not in SCORED for outcome in outcomes):
-                log.warning("Not every run of this round has ended, so the next round waits.")
-                return
-            arm_of |= {outcome.directory: index for outcome, (index, *_) in zip(outcomes, places, strict=True)}
-            comparison = compare_runs(load_records(list(arm_of)))
-            if not comparison.decision.is_open:
-                return
-            survivors = [comparison.arm(label) for label in comparison.decision.survivors]
-            left = {arm_of[record.path] for arm in survivors for record in arm.records}
-            dropped = [arms[index].arm for index in alive if index not in left]
-            log.info(
-                f"After {look} seeds it is still open.{f' Beaten and dropped: {some(dropped)}.' if dropped else ''}"
-            )
-            alive, done = sorted(left), look
+def plan_rounds(plan: Plan, first_seed: int) -> Rounds:
+    """Returns the rules that the sweep's `decide` section asks for."""
+    if (section := plan.sections.decide) is None:
+        raise UserError("This sweep needs a `decide` section. Start its file with `defaults: [decide]`.")
+    if len({(point.config.monitor.metric, point.config.monitor.mode) for point in plan.arms.values()}) > 1:
+        raise UserError("Every arm must have the same monitor.metric and monitor.mode, which decide.")
+    baseline, arms = None, list(plan.arms)
+    if section.baseline:
+        baseline = arms[find_arm([[arm] for arm in arms], section.baseline, "decide.baseline")]
+    return Rounds(section.margin, sorted(set(section.seeds)), baseline, first_seed)
 
-    def _trial(self, arm: Point, tuned: Mapping[str, Any], seed: int) -> Trial:
-        untuned: Settings = {key: get(arm.config.settings, key) for key in tuned}
-        return Trial(
-            self.plan.variant(arm, {**tuned, "seed": seed}, ["seed"]), self._role, untuned, Rounds(**self._rounds)
+
+def commit_rounds(rounds: Rounds, plan: Plan, manifest: Manifest, role: str) -> Rounds:
+    """Records the rules, and returns them as recorded. `role` is that of the jobs that they judge.
+
+    Rules that are chosen after seeing the scores would void the error rates, so a change is refused or marked.
+    """
+    saved = manifest.sweep.rounds or rounds
+    keys = [key for key in ("margin", "seeds", "first_seed") if getattr(saved, key) != getattr(rounds, key)]
+    is_changed = bool(keys) and manifest.has_started(role)
+    if is_changed and not plan.samples[0].config.allow_changes:
+        before = ", ".join(f"{key}={getattr(saved, key)}" for key in keys).replace("first_seed", "the first seed")
+        raise UserError(
+            f"This sweep began with {before}, and its error rates hold only for that. Choose another name, or add "
+            "allow_changes=true, which the verdict will mention. `compare --margin` tries another margin."
         )
+    manifest.sweep.rounds = structs.replace(rounds, changed=is_changed or saved.changed)
+    return manifest.sweep.rounds
+
+
+def describe_rounds(rounds: Rounds) -> str:
+    """Returns the sentences on the rounds for a paper's method. A single round needs none."""
+    *first, last = rounds.seeds
+    if not first:
+        return ""
+    return (
+        f"The arms were compared after {', '.join(map(str, first))} and {last} seeds, each time at the level "
+        f"{ALPHA}/{len(rounds.seeds)}. Beaten arms were dropped, and the sweep stopped at its first answer."
+    )
+
+
+def run_rounds(rounds: Rounds, plan: Plan, dispatcher: Dispatcher, trials: Sequence[Trial]) -> None:
+    """Repeats the trials on more and more seeds until there is an answer. They hold each arm once for each fold."""
+    tuned = {trial.point.arm: trial.tuned for trial in trials}
+    arm_of: dict[Path, str] = {}
+    done = 0
+    for count in rounds.seeds:
+        # The jobs go seed by seed, so that a machine whose speed drifts is fair to every arm.
+        seeds = range(rounds.first_seed + done, rounds.first_seed + count)
+        batch = [replace(trial.on_seed(plan, seed), rounds=rounds) for seed in seeds for trial in trials]
+        outcomes = dispatcher.run(batch, superseding=lambda job: job.tuned != tuned.get(job.arm))
+        require_ended(outcomes, "Not every run of this round has ended, so the next round waits.")
+        arm_of |= {outcome.directory: trial.point.arm for outcome, trial in zip(outcomes, batch, strict=True)}
+        comparison = compare_runs(load_runs(list(arm_of)))
+        if not comparison.decision.is_open:
+            return
+        survivors = {arm_of[run.path] for arm in comparison.survivors for run in arm.runs}
+        dropped = list(dict.fromkeys(trial.point.arm for trial in trials if trial.point.arm not in survivors))
+        beaten = f" Beaten and dropped: {some(dropped)}." if dropped else ""
+        log.info(f"After {count} seeds it is still open.{beaten}")
+        trials, done = [trial for trial in trials if trial.point.arm in survivors], count

@@ -1,106 +1,79 @@
-"""A search in which Optuna proposes each trial from the scores of those before it."""
+"""The strategy in which Optuna proposes each trial from the scores of those before it."""
 
 import logging
 import shlex
 import sys
-from typing import Annotated, Any
+from typing import Any
 
-import msgspec
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 
 from runner import extras
 from runner.config.overrides import key_of
+from runner.config.sections import checked
+from runner.config.sweep_sections import SearchSection
 from runner.config.tree import get
 from runner.errors import UserError
 from runner.metrics import is_finite, natural_mode
 from runner.status import Status
 from runner.storage.files import write_atomically
-from runner.sweeping.launching import Dispatcher, Trial
+from runner.sweeping.dispatcher import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point
-from runner.sweeping.strategies.base import Strategy, goodness
+from runner.sweeping.strategies.base import Strategy, Waiting, signed_score
 
 log = logging.getLogger(__name__)
 
 _OLDEST_OPTUNA = 4
-_RANGES_AS_OVERRIDES = (
-    "its values would not be checked before the search starts. Give each range as an override, as in "
-    "'optimizer.momentum=interval(0.5,0.99)'"
-)
-_REFUSED = {
-    "_target_": "the runner asks Optuna for the trials itself. Leave the key out, and set hydra/sweeper=optuna",
-    "storage": "a search keeps its trials in its own folder. Leave the key out",
-    "search_space": _RANGES_AS_OVERRIDES,
-    "custom_search_space": _RANGES_AS_OVERRIDES,
-}
-_IGNORED = ("direction", "study_name", "max_failure_rate")
-
-
-class _Options(msgspec.Struct, forbid_unknown_fields=True):
-    """The keys of `hydra.sweeper`, which conf/hydra/sweeper/optuna.yaml explains. The plan has read `params`."""
-
-    n_trials: Annotated[int, msgspec.Meta(ge=1)]
-    n_jobs: Annotated[int, msgspec.Meta(ge=1)]
-    sampler: dict[str, Any]
 
 
 class Search(Strategy):
     """Saves each trial's values before it runs, so that it continues whatever the sampler would propose today."""
 
+    name = "search"
+    caveat = "A search's best score is flattered by being chosen. Confirm its settings with sweeps=decide."
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        if plan.sections:
-            raise UserError("This sweep chooses its jobs itself, so it cannot have a search too. Set tune's own keys.")
-        self._options = _read_options(plan.config.hydra.sweeper)
+        sweeper = plan.config.hydra.sweeper
+        if "strategy" not in sweeper:
+            raise UserError("A search needs hydra/sweeper=optuna. Start the sweep's file with `defaults: [search]`.")
+        # `params` may interpolate each job's own values, so it cannot be resolved here. The plan has read it.
+        given = OmegaConf.to_container(OmegaConf.masked_copy(sweeper, list(sweeper.keys() - {"params"})), resolve=True)
+        self._options = checked(SearchSection, given, "hydra.sweeper.")
+        self.most_runs = self._options.n_trials
         _require_optuna()
         from runner.sweeping.optuna_study import OptunaStudy
 
         monitor = plan.samples[0].config.monitor
         mode = monitor.mode or natural_mode(monitor.metric or "")
-        self._study = OptunaStudy(plan.axes, self._options.sampler, minimize=mode == "min")
+        self._study = OptunaStudy(plan.axes.varied, self._options.sampler, minimize=mode == "min")
         self._warn_of_ranges()
 
-    @staticmethod
-    def applies(plan: Plan) -> bool:
-        return plan.searching
-
-    @property
-    def most_runs(self) -> int:
-        return self._options.n_trials
-
-    def _warn_of_ranges(self) -> None:
-        """A range that was written for one optimizer may leave out another's own value."""
-        plan, seen = self.plan, set()
-        intervals: dict[str, Any] = {key: axis.value() for key, axis in plan.axes.items() if axis.is_interval_sweep()}
-        for sample in plan.samples:
-            if (others := tuple(line for line in sample.overrides if key_of(line) not in intervals)) not in seen:
-                seen.add(others)
-                unsearched = plan.point(others)
-                for key, span in intervals.items():
-                    low, high = span.start, span.end
-                    if is_finite(own := get(unsearched.config.settings, key)) and own and not low <= own <= high:
-                        plan.warnings.append(
-                            f"The range of {key}, {low:g} to {high:g}, leaves out the {own:g} that "
-                            f"optimizer={unsearched.choices.get('optimizer')} would run with."
-                        )
+    def expand(self) -> None:
+        """A search cannot list its jobs ahead, so its samples only try each choice and each end of a range."""
+        if "data.fold" in self.plan.varied:
+            raise UserError(
+                "A search would choose the easiest fold. Search on one, and then compare with sweeps=decide."
+            )
+        self.plan.expand(self.plan.axes.probes(), every_fold=False)
 
     def run(self, dispatcher: Dispatcher) -> None:
-        study, notes = self._study, dispatcher.manifest.sweep
-        saved = [values for values in notes.search_trials if study.covers(values)]
+        study, recorded = self._study, dispatcher.manifest.sweep.search_trials
+        saved = list(filter(study.covers, recorded))
+        method = f"Each arm is a trial of a search with Optuna's {study.sampler_name}, so the best score is optimistic."
         for first in range(0, self.most_runs, self._options.n_jobs):
             batch = []
             for index in range(first, min(first + self._options.n_jobs, self.most_runs)):
                 if index < len(saved):
                     trial, values = study.repeat(saved[index]), saved[index]
                 else:
-                    trial, values = study.ask(len(notes.search_trials))
-                    notes.search_trials.append(values)  # The dispatcher saves the notes before it launches a job.
+                    trial, values = study.ask(len(recorded))
+                    recorded.append(values)  # The dispatcher saves this before it launches a job.
                 batch.append((trial, self._point(study.overrides(values), dispatcher)))
-            outcomes = dispatcher.run([Trial(point) for _, point in batch if point])
+            outcomes = dispatcher.run([Trial(point, method=method) for _, point in batch if point])
             if any(outcome.status == Status.PAUSED for outcome in outcomes):
-                log.info("A trial is paused, so the search waits for it.")
-                return
-            scores = (goodness(outcome, "best") for outcome in outcomes)
+                raise Waiting("A trial is paused, so the search waits for it.")
+            scores = (signed_score(outcome, "best") for outcome in outcomes)
             for trial, point in batch:
                 study.tell(trial, next(scores) if point else None)
         results = yaml.safe_dump({"name": "optuna"} | study.best(), sort_keys=False)
@@ -115,18 +88,20 @@ class Search(Strategy):
             dispatcher.failures += 1
             return None
 
-
-def _read_options(sweeper: DictConfig) -> _Options:
-    for key, advice in _REFUSED.items():
-        if sweeper.get(key):
-            raise UserError(f"hydra.sweeper.{key} is not supported: {advice}.")
-    given = {key: sweeper[key] for key in sweeper if key not in ("params", *_REFUSED, *_IGNORED)}
-    if OmegaConf.is_dict(given.get("sampler")):
-        given["sampler"] = dict(given["sampler"])
-    try:
-        return msgspec.convert(given, _Options, strict=False)
-    except msgspec.ValidationError as error:
-        raise UserError(f"hydra.sweeper: {str(error).replace('$.', 'hydra.sweeper.')}.") from error
+    def _warn_of_ranges(self) -> None:
+        """Warns if a range, which may have been written for one optimizer, leaves out another's own value."""
+        plan = self.plan
+        spans: dict[str, Any] = {
+            key: axis.value() for key, axis in plan.axes.varied.items() if axis.is_interval_sweep()
+        }
+        choices = (tuple(line for line in sample.overrides if key_of(line) not in spans) for sample in plan.samples)
+        for unsearched in map(plan.point, dict.fromkeys(choices)):
+            for key, span in spans.items():
+                if is_finite(own := get(unsearched.config.settings, key)) and own and not span.start <= own <= span.end:
+                    plan.warnings.append(
+                        f"The range of {key}, {span.start:g} to {span.end:g}, leaves out the {own:g} that "
+                        f"optimizer={unsearched.choices.get('optimizer')} would run with."
+                    )
 
 
 def _require_optuna() -> None:
