@@ -25,11 +25,6 @@ def _parse(arguments: Sequence[str]) -> tuple[argparse.ArgumentParser, argparse.
     return parser, args, composer
 
 
-def compose(args: argparse.Namespace, composer: Composer) -> tuple[DictConfig, bool]:  # TRANSITION
-    config = compose_command(composer, args.overrides, args.multirun)[1]
-    return config, is_sweep(config)
-
-
 def run_hydra(arguments: Sequence[str]) -> int:
     if "--version" in arguments:
         print(f"vision-runner {VERSION}")

@@ -9,71 +9,57 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config import builtin
+from runner.config.catalog import keys_with
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, resolve
+from runner.config.keys import Trait
 from runner.config.overrides import key_of, prepare
 from runner.config.schema import Config
 from runner.config.secrets import HIDDEN, is_label
-from runner.config.tree import Settings, flatten, get, put
-from runner.config.trust import foreign_code, require_trust  # noqa: F401  # TRANSITION: require_trust
+from runner.config.tree import Settings, flatten, merged, put, without
+from runner.config.trust import foreign_code
 from runner.config.validate import validate
 from runner.errors import UserError, some
 
-_KEPT_WITH_OTHER_DATA = (
-    "batch_size",
-    "eval_batch_size",
-    "image_size",
-    "max_size",
-    "resize",
-    "pixel_max",
-    "split_by",
-    "group_copies",
-)
+ANY_READER = keys_with(Trait.ANY_READER)
+# A run works these values out from a key, so they are worked out anew when that key is typed.
+FOLLOWING = {"model.name": "model.revision", "monitor.metric": "monitor.mode"}
 
 
-def reopen(
-    saved: Settings,
-    overrides: Sequence[str],
-    config_dirs: Sequence[str] = (),
-    **_: object,  # TRANSITION: **_
-) -> tuple[Config, list[str]]:
+def reopen(saved: Settings, overrides: Sequence[str], config_dirs: Sequence[str] = ()) -> tuple[Config, list[str]]:
     """Returns the saved settings with the overrides applied, validated. They must have passed `require_trust`."""
-    foreign = list(foreign_code(saved))
-    settings = copy.deepcopy(saved)
-    for key in ONE_TIME:
-        put(settings, key, get({**builtin.root(), "trainer": builtin.option("trainer", "default")}, key))
-    prepared = prepare(overrides, sweeping=False)
-    choices = [override for override in prepared if key_of(override) in builtin.GROUPS]
-    if choices:
+    lines, typed = prepare(overrides, sweeping=False), set(map(key_of, overrides))
+    # Validation gives the keys that are taken out their defaults.
+    settings = without(copy.deepcopy(saved), [*ONE_TIME, *(FOLLOWING[key] for key in typed & FOLLOWING.keys())])
+    if choices := [line for line in lines if key_of(line) in builtin.GROUPS]:
         fresh = resolve(Composer(config_dirs).compose(choices))
         for group in map(key_of, choices):
-            if group == "trainer":  # its options are presets, so only what they set over the default is taken
-                plain = flatten(builtin.option("trainer", "default"))
-                for key, value in flatten(fresh[group]).items():
-                    if value != plain.get(key) or key == "amp":
-                        put(settings[group], key, value)
-                continue
-            kept = _KEPT_WITH_OTHER_DATA if group == "data" else ()
-            settings[group] = fresh[group] | {
-                k: v for k, v in settings[group].items() if k in kept and k in fresh[group]
-            }
+            settings[group] = _with_option(group, settings[group], fresh[group])
     try:
-        for override in OverridesParser.create().parse_overrides([o for o in prepared if o not in choices]):
+        for override in OverridesParser.create().parse_overrides([line for line in lines if line not in choices]):
             if override.is_sweep_override() or override.is_delete():
                 raise UserError(f"{override.input_line}: a saved run takes one value for each key.")
             put(settings, override.key_or_group, override.value())
-        if any("${" in text for text in [*foreign, *overrides]):
+        if any("${" in text for text in [*foreign_code(saved), *overrides]):
             settings = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)  # type: ignore[assignment]
     except (HydraException, OmegaConfBaseException) as error:
         raise UserError(str(error).splitlines()[0]) from error
-    return validate(settings, {key_of(override) for override in overrides})
+    return validate(settings, typed)
+
+
+def _with_option(group: str, saved: Settings, option: Settings) -> Settings:
+    """Returns a group's settings once the user has chosen another option for it."""
+    if group == "trainer":  # Its options are presets, so only what they set over the default is taken.
+        plain = flatten(builtin.option("trainer", "default"))
+        return merged(
+            saved, without(option, [k for k, v in flatten(option).items() if v == plain.get(k) and k != "amp"])
+        )
+    return option | {key: value for key, value in saved.items() if key in option and f"{group}.{key}" in ANY_READER}
 
 
 def require_secrets(settings: Settings, *groups: str) -> None:
-    hidden = [
-        key for group in groups for key, value in flatten(settings[group], f"{group}.").items() if HIDDEN in str(value)
-    ]
-    refuse_hidden(hidden)
+    needed = flatten({group: settings[group] for group in groups})
+    refuse_hidden([key for key, value in needed.items() if HIDDEN in str(value)])
 
 
 def refuse_hidden(keys: Sequence[str]) -> None:

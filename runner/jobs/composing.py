@@ -10,7 +10,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from runner.config import catalog
 from runner.config.compose import Composer, chosen_options, name_output, overrides_in
+from runner.config.entries import Reader
 from runner.config.overrides import key_of, prepare
 from runner.errors import UserError, nearest
 from runner.storage.directory import RunDirectory, defaults_revision, jobs_in
@@ -79,13 +81,14 @@ def _data_at_root(config: DictConfig, stored: Path | None) -> str | None:
         raise UserError(f"data.root={root} does not exist.{nearest(str(root), siblings)}")
     from runner.formats.recognition import formats_at, opened
 
-    kinds = {entry.labels: entry.format for entry in formats_at(opened(root))}
-    if len(kinds) > 1:
-        raise UserError(
-            f"{root} holds both {kinds['class']} and {kinds['objects']}. Add experiment=probe to classify its images, "
-            "or experiment=detect to find its objects."
-        )
-    return "coco" if "objects" in kinds else "image_folder"
+    formats = {catalog.task_for(reader).file: reader for reader in formats_at(opened(root))}
+    tasks = [catalog.task_for(reader) for reader in formats.values()]
+    if len(tasks) > 1:
+        advice = ", or ".join(f"experiment={task.recipe} to {task.purpose}" for task in tasks)
+        raise UserError(f"{root} holds {' and '.join(str(one.format) for one in formats.values())}. Add {advice}.")
+    # A general reader hands the data on to the one that recognises it, or says why none does.
+    general = [reader for reader in catalog.entries(Reader) if reader.is_general]
+    return next((reader for reader in general if catalog.task_for(reader) in tasks), general[0]).file
 
 
 def _reader_in(folder: Path) -> str | None:

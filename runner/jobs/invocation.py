@@ -18,7 +18,12 @@ from runner.storage.upgrade import REVISION
 
 
 def record_invocation(
-    job: Job, config: Config, resumed_at: int | None = None, changes: Sequence[Change] = (), **facts: Any
+    job: Job,
+    config: Config,
+    resolved: dict[str, str],
+    resumed_at: int | None = None,
+    changes: Sequence[Change] = (),
+    **facts: Any,
 ) -> None:
     """`resumed_at` is the step from which a stored run goes on, and `facts` are further fields of Meta."""
     run = RunDirectory(job.directory)
@@ -34,6 +39,7 @@ def record_invocation(
         run.update_meta(
             **asdict(invocation),
             **facts,
+            resolved=resolved,
             resumes=[],
             changes=[],
             config_dirs=job.config_dirs,
@@ -43,7 +49,8 @@ def record_invocation(
     else:
         meta = run.meta()
         resumes = [*meta.resumes, Resume(**asdict(invocation), step=resumed_at)]
-        run.update_meta(**facts, resumes=resumes, changes=meta.changes_with(changes, resumed_at))
+        recorded = meta.changes_with(changes, resumed_at)
+        run.update_meta(**facts, resolved=meta.resolved | resolved, resumes=resumes, changes=recorded)
     record_membership(job, run)
     run.write_settings(redact(config.settings))
 

@@ -3,13 +3,12 @@
 import logging
 import os
 
-from runner import setup
-from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS
 from runner.config.schema import Config
 from runner.config.tree import get
 from runner.data.assembly import Data
 from runner.errors import UserError
+from runner.setup.data import data_identity, load_data
 from runner.storage.directory import RunDirectory
 from runner.storage.ingredients import Fingerprints
 from runner.storage.records import DataDescription
@@ -21,13 +20,12 @@ _fingerprints: dict[str, Fingerprints | None] = {}
 
 
 def read_data(config: Config, invocation: str | None) -> Data:
-    entry = entry_of("data", config.node("data"))
-    if invocation is None or not (entry and entry.shareable):
-        return setup.load_data(config)
-    key = invocation + setup.data_identity(config)
+    if invocation is None or not (config.entries.data.is_builtin and config.entries.data.shareable):
+        return load_data(config)
+    key = invocation + data_identity(config)
     if key not in _last_read:
         _last_read.clear()
-        _last_read[key] = setup.load_data(config)
+        _last_read[key] = load_data(config)
     return _last_read[key]
 
 
@@ -39,7 +37,7 @@ def todays_fingerprints(config: Config, invocation: str | None, run: RunDirector
     """Returns None if the data is out of reach. A result can then be shown, since nothing can be trained beside it."""
     if invocation is None:
         return _read_fingerprints(config, None, run.meta().data)
-    key = invocation + setup.data_identity(config)
+    key = invocation + data_identity(config)
     if key not in _fingerprints:
         _fingerprints[key] = _read_fingerprints(config, invocation, None)
     return _fingerprints[key]
@@ -47,9 +45,7 @@ def todays_fingerprints(config: Config, invocation: str | None, run: RunDirector
 
 def _read_fingerprints(config: Config, invocation: str | None, recorded: DataDescription | None) -> Fingerprints | None:
     try:
-        return fingerprints_of(
-            read_data(config, invocation).as_fingerprinted(recorded or {})  # TRANSITION
-        )
+        return fingerprints_of(read_data(config, invocation).as_fingerprinted(recorded))
     except (UserError, FileNotFoundError) as error:
         places = [place for key in DATA_PATHS if (place := get(config.settings, key))]
         if places and all(map(os.path.exists, places)):

@@ -1,15 +1,15 @@
-"""Gets a run ready: reads its data, refuses what may not continue, and restores its checkpoint."""
+"""Gets a run ready. It reads the data, refuses what may not continue, and restores the checkpoint."""
 
 import logging
 
 from msgspec.structs import replace
 
-from runner import setup
-from runner.config.catalog import entry_of, keys_in, keys_with
-from runner.config.changes import DATA_PATHS, Change, differences
+from runner.config.catalog import keys_with
+from runner.config.changes import DATA_PATHS, differences
 from runner.config.keys import Role
 from runner.config.schema import Config
 from runner.config.tree import get, under
+from runner.data.assembly import Data
 from runner.data.overlap import trained_images
 from runner.errors import UserError, some
 from runner.jobs import invocation, staleness
@@ -17,11 +17,17 @@ from runner.jobs.job import Job, Outcome
 from runner.jobs.job_data import fingerprints_of, read_data, todays_fingerprints
 from runner.jobs.resume_rules import Start, refusal
 from runner.jobs.staleness import Review
-from runner.setup import Experiment
+from runner.setup.batches import build_clock
+from runner.setup.data import advice_on, past_training
+from runner.setup.experiment import Experiment, build_experiment
+from runner.setup.features import with_features
+from runner.setup.resolve import resolve
+from runner.setup.state import build_schedule
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
-from runner.storage.records import Checkpoint
+from runner.storage.ingredients import Fingerprints, Ingredients
+from runner.storage.records import Checkpoint, ProgressRecord
 from runner.terminal import command
 from runner.training.hardware import Placement
 
@@ -54,124 +60,139 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
     return Outcome(run.path, run.summary(), trained=False)
 
 
-def set_up(job: Job, start: Start, run: RunDirectory, place: Placement) -> tuple[Experiment, list[Change]]:
-    world, changes, files = place.world, list(start.changes), Checkpoints(run.path)
-    checkpoint = world.lead(lambda: files.latest(run.summary())) if start.resuming else None
-    earlier = None if checkpoint else setup.initial_run(start.config)
-    config = start.config if start.resuming else setup.settle_start(start.config, earlier)
-    data = read_data(config, job.invocation)
-    if checkpoint:
-        data = data.as_fingerprinted(checkpoint.data)
-    data.raise_errors()
-    data.log_problems()
-    if world.leads and not checkpoint:
-        for problem in setup.advice_on(config, data):
-            log.warning(problem.message)
-    fingerprints, found = fingerprints_of(data), None
-    if checkpoint:
-        found = world.lead(lambda: staleness.review(run, config.settings, job.cwd, fingerprints))
+class SetUp:
+    """Builds the experiment of a new run, or restores that of a stored one. Every refusal comes before any write."""
+
+    def __init__(self, job: Job, start: Start, place: Placement) -> None:
+        self._job, self._start, self._place, self._world = job, start, place, place.world
+        self._run, self._files = RunDirectory(job.directory), Checkpoints(job.directory)
+        self._checkpoint: Checkpoint | None = None
+        self._review: Review | None = None
+        self.changes = list(start.changes)  # of the settings, and then of the ingredients too
+
+    def experiment(self, threads: int) -> Experiment:
+        run, world = self._run, self._world
+        if self._start.resuming:
+            self._checkpoint = world.lead(lambda: self._files.latest(run.summary()))
+        checkpoint = self._checkpoint
+        resolved = resolve(self._start.config, self._read, threads, checkpoint)
+        config, data = resolved.config, resolved.data
+        if world.leads and not checkpoint:
+            for problem in advice_on(config, data):
+                log.warning(problem.message)
+        experiment, past = build_experiment(resolved, self._place), None
+        if checkpoint:
+            self._load(experiment, checkpoint)
+            past = past_training(config, checkpoint, run.path)
+        elif resolved.initial:
+            past = past_training(config, resolved.initial.checkpoint, resolved.initial.folder)
+        if past:
+            past.warn_of_overlap(data)
+        if self._start.resuming:
+            self._rewind(experiment.state.progress)
+        if checkpoint:
+            self._announce_the_resume(experiment, checkpoint)
+        experiment = with_features(experiment)  # They are those of the restored weights.
+        if world.leads:
+            run.write_trained_images(trained_images(data, past))
+            run.write_ingredients(self._ingredients(config, fingerprints_of(data)))
+        return experiment
+
+    def _read(self, config: Config) -> Data:
+        """Reads the data, and checks the ingredients before the task and the model are imported."""
+        job, run, checkpoint = self._job, self._run, self._checkpoint
+        data = read_data(config, job.invocation).as_fingerprinted(checkpoint.data if checkpoint else None)
+        data.raise_errors()
+        data.log_problems()
+        if not checkpoint:
+            if self._world.leads:  # This notes the code as it is now, so that a later edit is not taken for it.
+                staleness.ingredients_of(config.settings, job.cwd)
+            return data
+        found = self._world.lead(lambda: staleness.review(run, config.settings, job.cwd, fingerprints_of(data)))
         if found.changes and not config.allow_changes:
             raise _stale(run, found, can_be_allowed=True)
-        changes += found.changes
-    elif world.leads:  # This reads the code before it is imported, so that a later edit is not taken for it.
-        staleness.ingredients_of(config.settings, job.cwd)
-    if checkpoint and checkpoint.classes != data.classes:
-        raise UserError(
-            f"{run.path} was trained on other classes ({some(checkpoint.classes)}). Use another name with "
-            f"init_from={run.path}."
-        )
-    experiment = setup.build_experiment(config, data, place, earlier, checkpoint)
-    if checkpoint and checkpoint.step > experiment.state.clock.total_steps:
-        raise UserError(
-            f"{run.path} has taken {checkpoint.step} steps, so its schedule cannot shrink to "
-            f"{experiment.state.clock.total_steps}."
-        )
-    if checkpoint and start.guarded and not _steps_remain(experiment, checkpoint):
-        raise refusal(
-            run,
-            changes,
-            "It has no step left to take, so its result would not be that of the new settings. Lengthen it too, "
-            "choose another name, or add restart=true.",
-        )
-    past = None
-    if checkpoint:
-        past = setup.past_training(config, checkpoint, run.path)
-    elif earlier:
-        past = setup.past_training(config, earlier.checkpoint, earlier.folder)
-    if past:
-        past.warn_of_overlap(data)
-    if start.resuming:
-        _restore(experiment, run, files, checkpoint, changes)
-    experiment = setup.with_features(experiment, place)  # of the restored weights
-    if world.leads:
-        run.write_trained_images(trained_images(data, past))
-        if found:
-            by_a_setting = any(under(change.key, "data") and change.key not in DATA_PATHS for change in start.changes)
-            record = staleness.continued(found, fingerprints, by_a_setting)
-        else:
-            record = replace(staleness.ingredients_of(config.settings, job.cwd), data=fingerprints)
-        run.write_ingredients(record)
-    return experiment, changes
+        if checkpoint.classes != data.classes:
+            raise UserError(
+                f"{run.path} was trained on other classes ({some(checkpoint.classes)}). Use another name with "
+                f"init_from={run.path}."
+            )
+        self._review = found
+        self.changes += found.changes
+        return data
 
-
-def _steps_remain(experiment: Experiment, checkpoint: Checkpoint) -> bool:
-    saved = checkpoint.progress
-    assert saved is not None
-    return saved.closed_step < experiment.state.clock.total_steps and not experiment.monitor.out_of_patience(saved)
-
-
-def _restore(
-    experiment: Experiment, run: RunDirectory, files: Checkpoints, checkpoint: Checkpoint | None, changes: list[Change]
-) -> None:
-    """The first point at which a resumed run's files change: everything that could refuse has passed."""
-    state, world = experiment.state, experiment.state.world
-    if checkpoint:
-        # Against the checkpoint's own settings: an earlier invocation may have changed them and never saved.
-        then, now = Config.of(checkpoint.config), experiment.config
-        same_groups = all(
-            get(then.settings, key) == get(now.settings, key)
-            for key in ("optimizer", "param_groups", "trainer.freeze_bn")
-        )
+    def _load(self, experiment: Experiment, checkpoint: Checkpoint) -> None:
+        state, run = experiment.state, self._run
+        if checkpoint.step > state.clock.total_steps:
+            raise UserError(
+                f"{run.path} has taken {checkpoint.step} steps, so its schedule cannot shrink to "
+                f"{state.clock.total_steps}."
+            )
+        # The checkpoint's own settings count, because an earlier invocation may have changed them and never saved.
+        then, now = checkpoint.config, experiment.config.settings
+        regrouped = any(get(then, key) != get(now, key) for key in ("optimizer", "param_groups", "trainer.freeze_bn"))
         try:
-            state.restore(checkpoint, None if same_groups else {*then.node("optimizer"), *now.node("optimizer")})
+            state.restore(checkpoint, {*then["optimizer"], *now["optimizer"]} if regrouped else None)
         except RuntimeError as error:
-            raise refusal(run, changes, f"Its weights do not fit the model that these build: {error}") from error
-    if world.leads:
-        run.mend_history()
-        # First of all, or a kill would leave a finished run with the new settings and the old result.
-        run.write_summary(state.progress.summary(Status.RUNNING))
-        files.reconcile(checkpoint)
-        run.history.rewind(state.progress.closed_step)
-    if checkpoint is None:
-        return
-    progress = state.progress
-    assert checkpoint.progress is not None
-    progress.restore(world.share(checkpoint.progress))  # Reconciling may have given up a lost best.
-    progress.latest = {name: value for name, value in progress.latest.items() if not name.startswith("test/")}
-    log.info(f"Resuming {run.path} from step {progress.step}.")
-    for change in changes:
-        log.info(f"Changed: {change}")
-    if progress.best and (rescored := _scoring_changes(experiment, checkpoint)):
-        log.warning(
-            f"The scores so far no longer compare with those to come ({some(rescored)} changed), so the best is chosen "
-            "anew."
-        )
-        progress.best, progress.evaluations_since_best = None, 0
-    _warn_of_a_jump(experiment, then, run)
-    if any(under(change.key, "trainer.device", "trainer.threads", "ranks") for change in changes):
-        log.warning(
-            "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
-            "draws."
-        )
+            raise refusal(run, self.changes, f"Its weights do not fit the model that these build: {error}") from error
+        progress = state.progress
+        is_over = progress.closed_step >= state.clock.total_steps or experiment.monitor.out_of_patience(progress)
+        if is_over and self._start.guarded:
+            raise refusal(
+                run,
+                self.changes,
+                "It has no step left to take, so its result would not be that of the new settings. Lengthen it too, "
+                "choose another name, or add restart=true.",
+            )
+
+    def _rewind(self, progress: ProgressRecord) -> None:
+        """Takes the run's files back to its checkpoint. This is the first point at which they change."""
+
+        def rewind_files() -> bool:
+            self._run.mend_history()
+            # This comes first, or a kill would leave a finished run with the new settings and the old result.
+            self._run.write_summary(progress.summary(Status.RUNNING))
+            has_its_best = self._files.reconcile(self._checkpoint)
+            self._run.history.rewind(progress.closed_step)
+            return has_its_best
+
+        if not self._world.lead(rewind_files):
+            progress.best, progress.evaluations_since_best = None, 0
+        progress.latest = {name: value for name, value in progress.latest.items() if not name.startswith("test/")}
+
+    def _announce_the_resume(self, experiment: Experiment, checkpoint: Checkpoint) -> None:
+        """Says what has changed and what follows from it. A best that no longer compares is given up."""
+        progress = experiment.state.progress
+        log.info(f"Resuming {self._run.path} from step {progress.step}.")
+        for change in self.changes:
+            log.info(f"Changed: {change}")
+        if progress.best and (rescored := _scoring_changes(experiment, checkpoint)):
+            log.warning(
+                f"The scores so far no longer compare with those to come ({some(rescored)} changed), so the best is "
+                "chosen anew."
+            )
+            progress.best, progress.evaluations_since_best = None, 0
+        _warn_of_a_jump(experiment, Config.of(checkpoint.config), self._run)
+        if any(under(change.key, "trainer.device", "trainer.threads", "ranks") for change in self.changes):
+            log.warning(
+                "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
+                "draws."
+            )
+
+    def _ingredients(self, config: Config, fingerprints: Fingerprints) -> Ingredients:
+        if self._review is None:
+            return replace(staleness.ingredients_of(config.settings, self._job.cwd), data=fingerprints)
+        by_a_setting = any(under(change.key, "data") and change.key not in DATA_PATHS for change in self._start.changes)
+        return staleness.continued(self._review, fingerprints, by_a_setting)
 
 
 def _scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:
-    settings = experiment.config.settings
-    keys = [name for name, key in keys_in(settings).items() if key.role is Role.SCORING]
-    # Any argument of the user's own task may be one that it scores by.
-    keys += [] if entry_of("task", settings["task"]) else ["task"]
-    keys += [] if entry_of("data", settings["data"]) else keys_with(Role.SCORING)
-    changed = [change.key for change in differences(checkpoint.config, settings) if under(change.key, *keys)]
+    config = experiment.config
+    keys = config.keys_with(Role.SCORING)
+    if not config.entries.task.is_builtin:  # Any of its arguments may be one that it scores by.
+        keys.append("task")
+    if not config.entries.data.is_builtin:
+        keys += keys_with(Role.SCORING)
+    changed = [change.key for change in differences(checkpoint.config, config.settings) if under(change.key, *keys)]
     if checkpoint.data.fingerprint["val"] != experiment.data.fingerprints["val"]:
         changed.append("the validation data")
     return changed
@@ -181,7 +202,7 @@ def _warn_of_a_jump(experiment: Experiment, then: Config, run: RunDirectory) -> 
     """The lr is a function of the step and the whole schedule, so a longer schedule takes it back up."""
     state = experiment.state
     last = max(0, state.progress.step - 1)
-    before = setup.build_schedule(then, setup.build_clock(then, state.clock.pass_length))(last)
+    before = build_schedule(then, build_clock(then, state.clock.pass_length))(last)
     after = state.schedule(last)
     if before and after and max(after / before, before / after) > _NOTABLE_JUMP:
         how = f"rises {after / before:,.1f}-fold" if after > before else f"falls {before / after:,.1f}-fold"

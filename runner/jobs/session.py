@@ -1,4 +1,4 @@
-"""One invocation of a run: train it, and leave its record in order however it ends."""
+"""Trains a run for one invocation, and leaves its record in order however that ends."""
 
 import gc
 import logging
@@ -6,19 +6,19 @@ import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
-from runner import setup
 from runner.config.schema import Config
 from runner.errors import Interrupted, RunError, UserError, describe
 from runner.jobs.invocation import record_invocation
 from runner.jobs.job import Job, Outcome
-from runner.jobs.restore import revisit, set_up
+from runner.jobs.restore import SetUp, revisit
 from runner.jobs.resume_rules import Start
 from runner.jobs.scoring import Scorer
 from runner.loggers.interface import Loggers
-from runner.setup import Experiment
+from runner.setup.experiment import Experiment
+from runner.setup.loggers import build_loggers
+from runner.setup.state import build_torch_flags
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
@@ -64,9 +64,9 @@ class Session:
                     status = train(
                         e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
                     )
-                    del e, batches  # or this frame would keep the tensors that are freed below
+                    del e, batches  # This frame would keep the tensors that are freed below.
                 self._status = self._conclude(Status(status))
-            if self._status == Status.FINISHED and self._world.leads:  # after W&B has taken the model
+            if self._status == Status.FINISHED and self._world.leads:  # W&B has taken the model by now.
                 Checkpoints(self._run.path).keep_only(self.experiment.config.trainer.keep)
             return Outcome(self._run.path, self._summary(), self._stopper.signal)
         finally:
@@ -78,34 +78,33 @@ class Session:
             weights = [weakref.ref(parameter) for parameter in self.experiment.state.model.parameters()]
             for name in ("experiment", "_scorer", "_recorder"):
                 vars(self).pop(name, None)
-            if any(weight() is not None for weight in weights):  # a search takes longer than a small job
+            if any(weight() is not None for weight in weights):  # Collecting takes longer than a small job.
                 gc.collect()
 
     @contextmanager
     def _prepared(self) -> Iterator[None]:
         """Builds or restores the experiment, and notes this invocation in the run."""
-        job, run, world, trainer = self._job, self._run, self._world, self._start.config.trainer
+        job, start, world, trainer = self._job, self._start, self._world, self._start.config.trainer
         jobs = job.sweep.parallel if job.sweep else 1
-        cores = hardware.share_of_cores(world, jobs)
+        cores = hardware.cores_per_process(world, jobs)
         default = 1 if job.sweep and job.sweep.one_thread else hardware.choose_threads(cores)
         threads = world.share(trainer.threads or default)
-        start = replace(self._start, config=self._start.config.with_values({"trainer.threads": threads}))
-        with setup.build_torch_flags(start.config, threads).applied(), ExitStack() as stack:
+        with build_torch_flags(start.config, threads).applied(), ExitStack() as stack:
             with collected_log() as notes, self._recording_a_failed_set_up(start.config):
                 for warning in job.warnings:
                     log.warning(warning)
                 device = hardware.choose_device(trainer.device, job.slot * world.local_size + world.local_rank)
-                hardware.peak_memory_mb(device)  # an earlier job's peak is not this one's
-                place = Placement(device, world, world.local_size * jobs, cores)
-                self.experiment, changes = set_up(job, start, run, place)
-            e = self.experiment
+                hardware.peak_memory_mb(device)  # This resets an earlier job's peak.
+                set_up = SetUp(job, start, Placement(device, world, world.local_size * jobs, cores))
+                e = self.experiment = set_up.experiment(threads)
             stack.callback(e.workers.close)
             if world.leads:
                 record_invocation(
                     job,
                     e.config,
+                    e.reasons,
                     e.state.progress.step if start.resuming else None,
-                    changes,
+                    set_up.changes,
                     device=hardware.device_name(device),
                     ranks=world.size,
                     threads=threads,
@@ -114,7 +113,7 @@ class Session:
                     emulated=e.state.precision.emulated or e.state.precision.emulated_by_cuda,
                     **torch_flags.in_effect(device),
                 )
-                stack.enter_context(run.keeping_log(notes))
+                stack.enter_context(self._run.keeping_log(notes))
             pause = trainer.stop_after_steps and e.state.progress.step + trainer.stop_after_steps
             self._stopper = Stopper(
                 world,
@@ -133,7 +132,7 @@ class Session:
         except Exception as error:
             # A lone mistake leaves no folder behind, but a sweep must account for every job.
             if self._job.sweep and self._world.leads and not self._run.has_progress():
-                record_invocation(self._job, config)
+                record_invocation(self._job, config, resolved={})
                 self._run.record_failure(describe(error))
                 with suppress(Exception):
                     self._build_loggers(config, 0).close(Status.FAILED)
@@ -156,7 +155,7 @@ class Session:
                 if self._world.leads:
                     self._run.write_summary(self._summary())
             except OSError:
-                if self._status != Status.FAILED:  # otherwise the first failure is the one to show
+                if self._status != Status.FAILED:  # Otherwise the first failure is the one to show.
                     raise
             finally:
                 self._loggers.close(self._status)
@@ -170,11 +169,10 @@ class Session:
             self._run.write_summary(progress.summary(Status.RUNNING))
             self._loggers = self._build_loggers(e.config, progress.closed_step)
         with ExitStack() as stack:
-            alone = not self._job.sweep or self._job.sweep.parallel == 1  # or the bars would overwrite each other
+            alone = not self._job.sweep or self._job.sweep.parallel == 1  # Several bars would overwrite each other.
             bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads and alone))
             display = Display(clock, e.monitor.metric, bar)
-            header: Any = e.checkpoint_header()  # TRANSITION
-            self._recorder = Recorder(self._run, progress, header, self._loggers, display, leads)
+            self._recorder = Recorder(self._run, progress, e.checkpoint_header(), self._loggers, display, leads)
             self._scorer = Scorer(e, self._run, self._recorder, self._stopper)
             batches = stack.enter_context(closing(e.train_batches.from_step(progress.step)))
             if e.config.trainer.profile and leads:
@@ -197,8 +195,8 @@ class Session:
 
     @property
     def _cut_step(self) -> int | None:
-        share = self._job.sweep and self._job.sweep.cut
-        return math.ceil(share * self.experiment.state.clock.total_steps) if share else None
+        fraction = self._job.sweep and self._job.sweep.cut
+        return math.ceil(fraction * self.experiment.state.clock.total_steps) if fraction else None
 
     def _best(self) -> Best:
         """Returns the best evaluation. Call it only after the last step."""
@@ -224,7 +222,7 @@ class Session:
     def _explain(self, error: Diverged) -> str:
         try:
             report = diagnose(self.experiment.state, self.experiment.train_batches, error)
-        except Exception as second:  # the divergence is the news, whatever happens to its report
+        except Exception as second:  # The divergence is the news, whatever happens to its report.
             log.warning(f"The step could not be replayed for a report: {describe(second)}")
             return str(error)
         if self._world.leads:
@@ -239,7 +237,7 @@ class Session:
     def _build_loggers(self, config: Config, start_step: int) -> Loggers:
         job, sweep = self._job, self._job.sweep
         labels = {"choices": job.choices} | ({"arm": sweep.arm, "role": sweep.role} if sweep else {})
-        return setup.build_loggers(config, job.directory, labels, sweep.directory if sweep else None, start_step)
+        return build_loggers(config, job.directory, labels, sweep.directory if sweep else None, start_step)
 
 
 def _announcement(experiment: Experiment) -> str:

@@ -4,7 +4,6 @@ from contextlib import AbstractContextManager, ExitStack, chdir, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from runner.config.catalog.entry import rank_count
 from runner.config.targets import allow_imports_from
 from runner.config.trust import foreign_code
 from runner.jobs.job import Job, Outcome
@@ -47,7 +46,7 @@ def _restarting_if_stale(job: Job) -> Job:
     run = RunDirectory(job.directory)
     if not has_result(run):
         return job
-    found = review_of(job, decide_start(job.config, run, rank_count(job.config.settings)).config, run)
+    found = review_of(job, decide_start(job.config, run, job.config.trainer.ranks).config, run)
     if not found.changes and not found.recorded.earlier_data:
         return job
     return replace(job, config=job.config.with_values({"restart": True}))

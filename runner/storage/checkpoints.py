@@ -50,10 +50,6 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return parsed(read_file(path), Checkpoint, path)
 
 
-def selected_weights(checkpoint: Checkpoint) -> dict[str, Any]:  # TRANSITION
-    return checkpoint.selected_weights
-
-
 def find_checkpoint(run: Path, which: str) -> Path:
     """`run` is a run's directory or a checkpoint file."""
     if run.is_file():
@@ -154,8 +150,8 @@ class Checkpoints:
                 return read_checkpoint(file)
         return None
 
-    def reconcile(self, checkpoint: Checkpoint | None) -> None:
-        """Makes the files agree with the checkpoint that `latest` gave."""
+    def reconcile(self, checkpoint: Checkpoint | None) -> bool:
+        """Makes the files agree with the checkpoint that `latest` gave. Returns False if its best weights are lost."""
         if self._last_is_damaged:
             history = self._run / "metrics.jsonl"
             if history.exists():  # More of it is about to be dropped than a kill would cost.
@@ -164,8 +160,7 @@ class Checkpoints:
         if checkpoint is not None and not self.last.exists():
             _write(self.last, checkpoint)
 
-        progress = checkpoint.progress if checkpoint else None
-        if checkpoint is None or progress is None or (best := progress.best) is None:
+        if checkpoint is None or (best := checkpoint.best) is None:
             if self.best.exists():
                 set_aside(self.best, "best.unused")
         elif _step_of(self.best) == best.step:
@@ -179,7 +174,8 @@ class Checkpoints:
                 f"{self.best} (step {best.step}) is missing or damaged, so the best is chosen anew "
                 "from the evaluations to come."
             )
-            progress.best, progress.evaluations_since_best = None, 0
+            return False
+        return True
 
 
 def _previous(path: Path) -> Path:

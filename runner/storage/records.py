@@ -153,6 +153,7 @@ class Meta(Invocation, kw_only=True):
 
     defaults_revision: int  # of the built-in config files that the run was composed from
     choices: dict[str, str] = {}  # the option of each config group
+    resolved: dict[str, str] = {}  # why each key that was left open has its value
     config_dirs: list[str] = []
     slurm: str | None = None  # names the command within its Slurm job
     runner_code: str | None = None  # a digest of the runner's source

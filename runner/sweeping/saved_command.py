@@ -66,4 +66,4 @@ def _run_command(folder: Path, typed: list[str], trust: bool, config_dirs: Seque
     if not meta.choices:
         raise UserError(f"{folder} has lost the list of its options, so it cannot be rerun. `resume` continues it.")
     composer = Composer([*config_dirs, *meta.config_dirs])
-    return composer, overrides_for(saved, meta.choices, typed, composer)
+    return composer, overrides_for(saved, meta.choices, meta.resolved, typed, composer)

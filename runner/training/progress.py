@@ -24,7 +24,7 @@ class Diverged(Exception):
 
 
 @dataclass(frozen=True)
-class StepReading:
+class StepResult:
     step: int
     losses: dict[str, float]
     grad_norm: float
@@ -32,27 +32,30 @@ class StepReading:
     skipped: bool
 
 
+StepReading = StepResult  # TRANSITION
+
+
 class Progress(ProgressRecord):
-    def record(self, reading: StepReading) -> None:
-        loss = sum(reading.losses.values())
+    def record(self, result: StepResult) -> None:
+        loss = sum(result.losses.values())
         entry = {
-            "step": reading.step,
+            "step": result.step,
             "loss": loss,
-            "grad_norm": reading.grad_norm,
-            "loss_scale": reading.loss_scale,
+            "grad_norm": result.grad_norm,
+            "loss_scale": result.loss_scale,
         }
         self.recent = [*self.recent[1 - _RECENT_STEPS :], entry]
         if not math.isfinite(loss):
-            terms = [name for name, value in reading.losses.items() if not math.isfinite(value)]
-            raise Diverged(reading.step, f"the loss is {loss} (in {', '.join(terms)})", terms)
-        if not reading.skipped and not math.isfinite(reading.grad_norm):
-            raise Diverged(reading.step, f"the loss is finite but the gradient norm is {reading.grad_norm}")
-        self.skipped_steps += reading.skipped
-        self.skips_in_a_row = self.skips_in_a_row + 1 if reading.skipped else 0
+            terms = [name for name, value in result.losses.items() if not math.isfinite(value)]
+            raise Diverged(result.step, f"the loss is {loss} (in {', '.join(terms)})", terms)
+        if not result.skipped and not math.isfinite(result.grad_norm):
+            raise Diverged(result.step, f"the loss is finite but the gradient norm is {result.grad_norm}")
+        self.skipped_steps += result.skipped
+        self.skips_in_a_row = self.skips_in_a_row + 1 if result.skipped else 0
         if self.skips_in_a_row >= MAX_SKIPS_IN_A_ROW:
-            raise Diverged(reading.step, f"the gradient overflowed in {MAX_SKIPS_IN_A_ROW} steps in a row")
+            raise Diverged(result.step, f"the gradient overflowed in {MAX_SKIPS_IN_A_ROW} steps in a row")
 
-        parts = {f"train/loss_{k}": v for k, v in reading.losses.items()} if len(reading.losses) > 1 else {}
+        parts = {f"train/loss_{k}": v for k, v in result.losses.items()} if len(result.losses) > 1 else {}
         for name, value in ({"train/loss": loss} | parts).items():
             self.row_sums[name] = self.row_sums.get(name, 0.0) + value
         self.row_steps += 1

@@ -40,7 +40,7 @@ class Recorder:
     ) -> None:
         self._run = run
         self._progress = progress
-        self._header: Any = header if isinstance(header, dict) else asdict(header)  # TRANSITION: asdict(header)
+        self._header = asdict(header)
         self._loggers = loggers
         self._display = display
         self._writes = writes

@@ -41,7 +41,8 @@ class TrainState:
 
     def __post_init__(self) -> None:
         self.progress = Progress()
-        self.readings = StepMetrics(self.progress, self.world, each_step=self.precision.device.type != "cuda")
+        self.step_metrics = StepMetrics(self.progress, self.world, each_step=self.precision.device.type != "cuda")
+        self.readings = self.step_metrics  # TRANSITION
         self._replica = self.world.replicate(self.model, self.precision.device, self.find_unused)
         self.network: Any = torch.compile(self._replica) if self.compile else self._replica
 
@@ -68,7 +69,7 @@ class TrainState:
 
     def check_finite(self) -> None:
         """Raises Diverged unless every step so far, and the weights that they left, are finite."""
-        self.readings.settle()
+        self.step_metrics.flush()
         statistics = [buffer for name, buffer in self.model.named_buffers() if "running_" in name]
         largest = nn.utils.get_total_norm(
             [one for one in (*self.model.parameters(), *statistics) if one.numel()], math.inf

@@ -175,7 +175,6 @@ def test_a_batch_that_cannot_be_pickled_is_refused():
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # from torch's half-built loader
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_workers_that_started_end_when_the_next_one_cannot():
     others, fork = set(multiprocessing.active_children()), os.fork
 
@@ -199,7 +198,7 @@ def test_a_failed_rank_takes_every_ranks_workers_along(nothing_is_left):
 @pytest.mark.parametrize(
     "arguments", [["trainer.processes=2"], ["-m", "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", "seed=0,1"]]
 )
-def test_helpers_that_are_still_starting_end_with_their_killed_parent(arguments, nothing_is_left):
+def test_helpers_that_are_still_starting_end_with_their_killed_parent(arguments, nothing_is_left, cold_starts):
     Path("slow").touch()
     process = Process(*own(), *arguments, "trainer.epochs=99", "name=run")
     try:

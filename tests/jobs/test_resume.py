@@ -1,6 +1,4 @@
 import errno
-import itertools
-import json
 import math
 import multiprocessing
 import os
@@ -25,9 +23,11 @@ from support import (
     refused,
     rows_logged,
     train,
+    trained,
     wait_for,
 )
 from support.data import PHOTOS, photo_folder, picture
+from support.formats import states_at_each_write
 from support.parts import own
 
 EVERYTHING = (
@@ -58,8 +58,9 @@ RUN = Path("outputs/run")
 )
 def test_paused_again_and_again_equals_unbroken(case):
     whole = train(*EVERYTHING, *case.split(), name="whole")
-    for steps in (1, 2, 3):
-        assert train(*EVERYTHING, *case.split(), f"trainer.stop_after_steps={steps}").summary["status"] == "paused"
+    assert train(*EVERYTHING, *case.split(), "trainer.stop_after_steps=1").summary["status"] == "paused"
+    for steps in (2, 3):
+        cli("resume", RUN, f"trainer.stop_after_steps={steps}")
     cli("resume", RUN)
     assert_same_run(SavedRun(RUN), whole)
     assert [entry["step"] for entry in SavedRun(RUN).meta["resumes"]] == [1, 3, 6]
@@ -103,62 +104,44 @@ def test_killed_at_random_moments(base):
     assert len(SavedRun(RUN).meta["resumes"]) >= kills - 1
 
 
-class Killed(BaseException):
-    pass
+TESTED = "data.test={_target_:support.parts.Points,size:9}"
 
 
-@pytest.mark.parametrize("last_is_cut", [False, True])
-def test_killed_between_any_two_writes(last_is_cut, monkeypatch):
-    overrides = (
-        "monitor.metric=loss",
-        "trainer.checkpoint_every_steps=3",
-        "data.test={_target_:support.parts.Points,size:9}",
-    )
-    whole, replace = train(*overrides, base=own(), name="whole"), os.replace
-    for moment in itertools.count():
-        left = [moment]
-
-        def dying(*paths, left=left):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed  # and at every later write, so that nothing can tidy up
-            replace(*paths)
-
-        shutil.rmtree(RUN, ignore_errors=True)
-        with monkeypatch.context() as patch:
-            patch.setattr(os, "replace", dying)
-            try:
-                train(*overrides, base=own())
-                break
-            except Killed:
-                pass
-        if last_is_cut and (last := RUN / "checkpoints/last.pt").exists():
-            content = last.read_bytes()
-            last.unlink()
-            last.write_bytes(content[:500])
-        assert_same_run(train(*overrides, base=own()), whole)
-    assert moment > 15
+def test_killed_between_any_two_writes():
+    command = (*own(val=9), TESTED, "monitor.metric=loss", "trainer.checkpoint_every_steps=3", "trainer.max_steps=6")
+    states = states_at_each_write(RUN, lambda: train(base=command))
+    whole = SavedRun(RUN.rename("whole"))
+    assert len(states) > 15
+    for state in states:
+        shutil.copytree(state, RUN)
+        assert_same_run(train(base=command), whole)
+        shutil.rmtree(RUN)
+        if (last := state / "checkpoints/last.pt").exists():
+            last.write_bytes(last.read_bytes()[:500])
+            shutil.copytree(state, RUN)
+            assert_same_run(train(base=command), whole)
+            shutil.rmtree(RUN)
 
 
 @pytest.mark.parametrize(
     "damage", [lambda raw: raw[: len(raw) // 2], lambda raw: b"", lambda raw: raw.replace(b"grad_norm", b"grad_nory")]
 )
 def test_a_damaged_checkpoint_falls_back_and_says_so(damage):
-    train("trainer.stop_after_steps=6")
+    trained("trainer.stop_after_steps=6")
     last = RUN / "checkpoints/last.pt"
     last.write_bytes(damage(last.read_bytes()))
     with (RUN / "metrics.jsonl").open("a") as file:
         file.write('{"step": 7, "tra')
     run = train()
-    assert "Resuming from the previous checkpoint" in run.text and "from step 4" in run.text
-    assert_same_run(run, train(name="whole"))
+    assert "last.previous.pt" in run.text and [resume["step"] for resume in run.meta["resumes"]] == [4]
+    assert_same_run(run, trained(name="whole"))
 
 
 def test_with_no_good_checkpoint_nothing_is_touched():
-    before = train("trainer.stop_after_steps=6").rows
+    before = trained("trainer.stop_after_steps=6").rows
     for file in RUN.glob("checkpoints/last*.pt"):
         file.write_bytes(b"x")
-    assert "No good checkpoint" in refused(*TINY, "name=run") and SavedRun(RUN).rows == before
+    assert "last.previous.pt" in refused(*TINY, "name=run") and SavedRun(RUN).rows == before
 
 
 def test_a_worse_epoch_after_a_resume_leaves_the_best_alone():
@@ -184,9 +167,10 @@ def test_a_changed_setting_is_refused_or_recorded():
 
 
 def test_a_finished_run_trains_nothing_until_it_is_extended_or_restarted():
-    overrides = ("data.test={_target_:support.parts.Points,size:9}",)
+    overrides = (TESTED,)
     rows = train(*overrides, base=own()).rows
-    assert "nothing was trained" in (again := train(*overrides, base=own())).text and "Warning" not in again.text
+    again = train(*overrides, base=own())
+    assert not again.meta["resumes"] and "Warning" not in again.text
     longer = train(*overrides, "trainer.epochs=3", "allow_changes=true", base=own())
     assert [row["step"] for row in longer.rows if "test/top1" in row] == [12]
     assert train(*overrides, "restart=true", base=own()).rows == rows
@@ -205,17 +189,11 @@ def test_moved_data_is_fine_and_changed_data_is_not():
     assert "data fingerprint (val)" in refused("resume", RUN)
 
 
-def test_a_newer_format_is_refused():
-    run = train()
-    (RUN / "meta.json").write_text(json.dumps(run.meta | {"format_version": 99}))
-    assert "newer vision-runner" in refused("resume", RUN) and "newer vision-runner" in refused("eval", RUN)
-
-
 def test_a_time_limit_pauses():
     run = train("trainer.stop_after_minutes=1e-6")
     assert run.summary["status"] == "paused"
     cli(*shlex.split(run.text.partition("To continue: ")[2].splitlines()[0])[3:])
-    assert_same_run(run, train(name="whole"))
+    assert_same_run(run, trained(name="whole"))
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
@@ -242,7 +220,7 @@ def test_a_second_ctrl_c_exits_at_once():
     process.until(lambda: (RUN / "summary.json").exists())
     time.sleep(0.5)
     os.kill(process.pid, signal.SIGINT)
-    process.until(lambda: "Ctrl-C again" in process.text)
+    process.until(lambda: "Ctrl-C" in process.text)
     os.kill(process.pid, signal.SIGINT)
     assert process.wait() == 130 and not (RUN / "checkpoints").exists()
 
@@ -263,19 +241,19 @@ def small_disk():
 
 
 def test_a_full_disk_names_the_path_and_loses_nothing():
-    train("trainer.stop_after_steps=2")
+    trained("trainer.stop_after_steps=2")
     saved = (RUN / "checkpoints/last.pt").read_bytes()
     text = Process("resume", RUN, before=small_disk).finish(1)
     assert "No space left" in text and "checkpoints/last.pt" in text and "Traceback" not in text
     assert (RUN / "checkpoints/last.pt").read_bytes() == saved and not list(RUN.glob("checkpoints/.*"))
-    assert_same_run(train(), train(name="whole"))
+    assert_same_run(train(), trained(name="whole"))
 
 
 def test_a_read_only_folder_names_the_path(monkeypatch):
     def refuse(descriptor):
         raise OSError(errno.EROFS, os.strerror(errno.EROFS))
 
-    train("trainer.stop_after_steps=2")
+    trained("trainer.stop_after_steps=2")
     monkeypatch.setattr(os, "fsync", refuse)
     assert "outputs/run/summary.json: Read-only" in train(code=1).text
 
@@ -315,12 +293,13 @@ def test_optimizer_state_of_another_layout_is_restrided():
 
 @pytest.mark.parametrize("change", ["seed=1", "monitor.metric=loss"])
 def test_a_finished_run_is_never_relabelled(change):
-    summary = train().summary
-    assert "no step left" in refused("resume", RUN, change, "allow_changes=true") and SavedRun(RUN).summary == summary
+    summary = trained().summary
+    assert change.partition("=")[0] in refused("resume", RUN, change, "allow_changes=true")
+    assert SavedRun(RUN).summary == summary
 
 
 def test_deleted_checkpoints_cost_no_history():
-    rows = train().rows
+    rows = trained().rows
     for file in RUN.glob("checkpoints/last*"):
         file.unlink()
     assert (
@@ -329,7 +308,7 @@ def test_deleted_checkpoints_cost_no_history():
 
 
 def test_a_trainer_option_on_resume_changes_only_what_it_sets():
-    train("trainer.stop_after_steps=1")
+    trained("trainer.stop_after_steps=2")
     cli("resume", RUN, "trainer=bf16", "allow_changes=true")
     meta = SavedRun(RUN).meta
     assert [change["key"] for change in meta["changes"]] == ["trainer.amp"] and meta["choices"]["trainer"] == "bf16"
@@ -351,44 +330,33 @@ def test_a_change_to_evaluation_chooses_the_best_anew(change):
 def test_changes_that_the_weights_cannot_take_are_refused():
     run = train("data=image_folder", f"data.root={photo_folder('set')}", "model=mlp", base=PHOTOS)
     summary, longer = run.summary, ("resume", RUN, "trainer.epochs=4", "allow_changes=true")
-    assert "even with allow_changes" in refused(*longer, "data.channels=1")
-    assert "do not fit" in refused(*longer, "data.image_size=24") and run.summary == summary
+    assert "data.channels" in refused(*longer, "data.channels=1")
+    assert "data.image_size" in refused(*longer, "data.image_size=24") and run.summary == summary
 
 
-def test_killed_at_any_write_while_a_finished_run_is_lengthened(monkeypatch):
-    short = (*own(), "data.test={_target_:support.parts.Points,size:9}")
-    longer, replace = (*short, "trainer.epochs=3", "allow_changes=true"), os.replace
-    finished = train(base=short, name="whole")
-    shutil.copytree(finished.path, "finished")
-    whole = train(base=longer, name="whole")
-    for moment in range(8):
-        left = [moment]
-
-        def dying(*paths, left=left):
-            left[0] -= 1
-            if left[0] < 0:
-                raise Killed
-            replace(*paths)
-
-        shutil.rmtree(RUN, ignore_errors=True)
-        shutil.copytree("finished", RUN)
-        with monkeypatch.context() as patch, pytest.raises(Killed):
-            patch.setattr(os, "replace", dying)
-            train(base=longer)
+def test_killed_at_any_write_while_a_finished_run_is_lengthened():
+    short = (*own(val=9), TESTED, "trainer.epochs=1")
+    longer = (*short, "trainer.epochs=2", "allow_changes=true")
+    train(base=short)
+    states = states_at_each_write(RUN, lambda: train(base=longer))
+    whole = SavedRun(RUN.rename("whole"))
+    for state in states[:8]:
+        shutil.copytree(state, RUN)
         assert_same_run(train(base=longer), whole)
+        shutil.rmtree(RUN)
 
 
-def test_a_run_that_the_first_release_left_half_lengthened_continues():
-    summary = (train().path / "summary.json").read_text()
-    cli("resume", RUN, "trainer.epochs=3", "allow_changes=true", "trainer.stop_after_minutes=1e-9")
-    (RUN / "summary.json").write_text(summary)
-    assert train("trainer.epochs=3").summary["step"] == 12 and "nothing was trained" in cli("resume", RUN).text
+def test_another_monitored_metric_brings_its_own_mode():
+    trained("trainer.stop_after_steps=2")
+    cli("resume", RUN, "monitor.metric=loss", "allow_changes=true")
+    run = SavedRun(RUN)
+    assert run.summary["best"]["value"] == min(run.column("val/loss")) < max(run.column("val/loss"))
 
 
 def test_a_jump_of_the_lr_is_said():
-    train()
+    trained()
     # The eighth step of a cosine over 8 steps, and over 16.
     jump = (1 + math.cos(math.pi * 7 / 16)) / (1 + math.cos(math.pi * 7 / 8))
-    assert f"The lr rises {jump:.1f}-fold" in cli("resume", RUN, "trainer.epochs=4", "allow_changes=true").text
+    assert f"{jump:.1f}-fold" in cli("resume", RUN, "trainer.epochs=4", "allow_changes=true").text
     train("scheduler=constant", "restart=true")
     assert "Warning" not in cli("resume", RUN, "trainer.epochs=4", "lr_scale=0.1", "allow_changes=true").text

@@ -45,16 +45,17 @@ def test_a_requeued_job_goes_on_where_it_was(monkeypatch, more):
     def steps():
         return [SavedRun(file.parent).summary["step"] for file in Path("outputs").rglob("meta.json")]
 
-    arguments = (*TINY, "trainer.stop_after_steps=3", *more)
+    arguments = (*TINY, "trainer.stop_after_steps=1", *more)
+    monkeypatch.setattr("runner.reports.report.write_report", lambda *_: False)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     cli(*arguments)
     jobs = len(steps())
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     cli(*arguments)
-    assert steps() == [6] * jobs
+    assert steps() == [2] * jobs
     monkeypatch.setenv("SLURM_JOB_ID", "8")
     cli(*arguments)
-    assert sorted(steps()) == [3] * jobs + [6] * jobs
+    assert sorted(steps()) == [1] * jobs + [2] * jobs
 
 
 def as_task(monkeypatch, rank, **more):

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from runner.jobs.staleness import OTHER_RUNNER
 from runner.storage.weight_files import weight_digests
 from support import SavedRun, assert_same_run, cli, refused, train
 from support.data import PHOTOS, write_files
@@ -28,7 +29,7 @@ def test_a_stale_run_is_refused_and_can_be_redone(change, named, pause):
     before = contents()
     for command in [(*MINE, "name=run"), ("resume", RUN, "--trust")]:
         text = refused(*command)
-        assert named in text and "Another version" not in text
+        assert named in text and OTHER_RUNNER not in text
     assert contents() == before
     assert_same_run(train("redo_stale=true", base=MINE), train(base=MINE, name="fresh"))
     assert "Training" not in train("redo_stale=true", base=MINE).text
@@ -87,7 +88,7 @@ def test_a_comment_another_file_a_move_and_an_upgrade_are_no_change(monkeypatch)
     command = (*MINE, "model.pretrained=start.pt")
     train("trainer.stop_after_steps=1", base=command)
     write_files({"descent/rates.py": '"""Rates."""\nFACTOR = (1)  # tuned\n', "descent/plots.py": "x = 1"})
-    monkeypatch.setattr("runner.storage.provenance._package_digest", lambda: b"later")
+    monkeypatch.setattr("runner.storage.provenance.runner_digest", lambda: "later")
     names = [path.name for path in Path().iterdir()]
     Path("moved").mkdir()
     for name in names:
@@ -136,21 +137,21 @@ def test_a_module_that_is_reached_by_altering_the_path_counts():
     assert "code (factors)" in refused(*MINE, "name=run")
 
 
-def test_a_run_from_before_the_record_continues_with_its_data_checked():
+def test_a_run_with_no_ingredients_continues_with_its_data_checked():
     run = train(base=MINE)
     (RUN / "ingredients.json").unlink()
-    (RUN / "meta.json").write_text(json.dumps(run.meta | {"code": "earlier", "runner_code": "earlier"}))
+    (RUN / "meta.json").write_text(json.dumps(run.meta | {"runner_code": "another"}))
     assert "Training" not in train(base=MINE).text
     edit_the_code()
     assert "descent.rates" in refused(*MINE, "name=run")
     (RUN / "ingredients.json").unlink()
     mend_a_label()
-    assert "Another version of the runner" in refused(*MINE, "name=run")
+    assert OTHER_RUNNER in refused(*MINE, "name=run")
 
 
 def test_a_damaged_record_costs_neither_the_run_nor_the_check_of_its_data():
     train("trainer.stop_after_steps=1", base=PROJECT)
-    (RUN / "ingredients.json").write_text('{"format_version": 1, "data": 3}')
+    (RUN / "ingredients.json").write_text('{"format_version": 2, "data": 3}')
     cli("resume", RUN)
     assert SavedRun(RUN).read("ingredients.json")["data"]["splits"] == SavedRun(RUN).meta["data"]["fingerprint"]
 

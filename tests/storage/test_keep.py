@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from runner.storage.checkpoints import Checkpoints
-from support import TINY, SavedRun, assert_same_weights, cli, refused, train
+import runner
+from runner.storage.checkpoints import Checkpoints, read_checkpoint
+from support import TINY, SavedRun, assert_same_weights, cli, refused, train, trained
 
 
 def files(run):
@@ -14,28 +15,26 @@ def files(run):
 
 @pytest.mark.parametrize(("keep", "kept"), [("last", ["best.pt", "last.pt"]), ("best", ["best.pt"]), ("none", [])])
 def test_only_a_finished_run_drops_checkpoints(keep, kept):
-    run = train(f"trainer.keep={keep}", "trainer.stop_after_steps=6")
+    run = train(f"trainer.keep={keep}", "trainer.stop_after_steps=5")
     assert "last.previous.pt" in files(run.path)
     assert files(train(f"trainer.keep={keep}").path) == kept
-    assert (
-        "nothing was trained" in train(f"trainer.keep={keep}").text and cli("compare", run.path, "--json").json["arms"]
-    )
+    assert len(train(f"trainer.keep={keep}").meta["resumes"]) == 1 and runner.compare(run.path).arms
     if "last.pt" not in kept:
         assert "trainer.keep" in refused("resume", run.path, "trainer.epochs=3", "allow_changes=true")
 
 
 def test_a_finished_run_can_be_shrunk_later():
-    run = train("trainer.keep=all")
+    run = trained("trainer.keep=all")
     assert "last.previous.pt" in files(train().path)
     cli("resume", run.path, "trainer.keep=best")
     assert files(run.path) == ["best.pt"]
 
 
 def test_a_study_keeps_only_its_winning_trial_and_a_lost_one_can_still_go_on():
-    study = (*TINY, "sweeps=study", "optimizer=sgd,adamw", "tune.trials=3", "decide.seeds=[2]", "name=study")
+    study = (*TINY, "trainer.max_steps=3", "sweeps=study", "tune.trials=3", "decide.seeds=[2]", "name=study")
     cli(*study)
     trials = list(map(SavedRun, Path("outputs/study").glob("trial*")))
-    assert [trial.summary["status"] for trial in trials if files(trial.path)] == ["finished"] * 2
+    assert [trial.summary["status"] for trial in trials if files(trial.path)] == ["finished"]
     assert "Training" not in cli(*study).text
     lost = next(trial for trial in trials if trial.summary["status"] == "pruned")
     cli("rerun", lost.path, "name=whole")
@@ -58,7 +57,7 @@ def take_an_earlier_step(best):
 
 @pytest.mark.parametrize("harm", [cut, Path.unlink, link_to_last, take_an_earlier_step])
 def test_nothing_is_deleted_unless_the_best_reads_back(harm):
-    run = train("trainer.keep=all")
+    run = trained("trainer.keep=all")
     harm(run.path / "checkpoints/best.pt")
     before = files(run.path)
     assert "best.pt" in cli("resume", run.path, "trainer.keep=best").err
@@ -66,18 +65,18 @@ def test_nothing_is_deleted_unless_the_best_reads_back(harm):
 
 
 def test_the_fallback_stays_unless_the_last_reads_back():
-    run = train("trainer.keep=all")
+    run = trained("trainer.keep=all")
     cut(run.path / "checkpoints/last.pt")
     Checkpoints(run.path).keep_only("last")
     assert run.checkpoint("last.previous")["step"] == 4
 
 
 def test_a_checkpoint_that_the_disk_garbles_replaces_nothing(monkeypatch):
-    run = train("trainer.keep=all")
+    run = trained("trainer.keep=all")
     before = {file: file.read_bytes() for file in run.path.glob("checkpoints/*")}
     monkeypatch.setattr(os, "fsync", lambda descriptor: os.ftruncate(descriptor, 100))
     with pytest.raises(OSError, match=r"last\.pt"):
-        Checkpoints(run.path).save(run.checkpoint(), is_best=True)
+        Checkpoints(run.path).save(read_checkpoint(run.path / "checkpoints/last.pt"), is_best=True)
     assert {file: file.read_bytes() for file in run.path.glob("checkpoints/*")} == before
 
 

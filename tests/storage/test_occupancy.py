@@ -1,19 +1,22 @@
 """A run or sweep moves only into a folder that is free or its own."""
 
+import itertools
 import os
 from pathlib import Path
 
 import pytest
 
-from support import TINY, SavedRun, cli, refused, train
+from runner.errors import UserError
+from runner.storage.occupancy import require_room
+from support import TINY, SavedRun, cli, once, refused, train
 from support.data import write_files
 from support.projects import contents
 
 PLACE = Path("outputs/run")
-RUN, SWEEP = (*TINY, "name=run"), ("-m", *TINY, "seed=0,1", "name=run")
+RUN = (*TINY, "trainer.max_steps=1", "name=run")
+SWEEP = ("-m", *RUN, "seed=0,1")
 
 
-@pytest.mark.parametrize("command", [RUN, SWEEP, (*RUN, "restart=true"), (*SWEEP, "restart=true")])
 @pytest.mark.parametrize(
     "files",
     [
@@ -26,15 +29,23 @@ RUN, SWEEP = (*TINY, "name=run"), ("-m", *TINY, "seed=0,1", "name=run")
         {"meta.json": '{"mine": 1}', "config.yaml": "mine: 1"},
     ],
 )
-def test_a_folder_of_other_files_is_left_as_it_is(files, command):
+def test_a_folder_of_other_files_is_not_free(files):
     write_files({str(PLACE / name): text for name, text in files.items()})
+    for kind, restart in itertools.product(["run", "sweep"], [False, True]):
+        with pytest.raises(UserError, match=next(iter(files)).partition("/")[0]):
+            require_room(PLACE, kind, restart)
+
+
+@pytest.mark.parametrize("command", [RUN, SWEEP, (*RUN, "restart=true"), (*SWEEP, "restart=true")])
+def test_a_folder_of_other_files_is_left_as_it_is(command):
+    write_files({str(PLACE / "meta.json"): '{"mine": 1}', str(PLACE / "config.yaml"): "mine: 1"})
     before = contents()
     refused(*command)
     assert contents() == before
 
 
 def test_rerun_and_a_sweeps_jobs_do_not_move_in_either():
-    cli(*SWEEP)
+    once(cli)(*SWEEP)
     write_files({"outputs/mine/notes.txt": "mine", "outputs/run/seed=3/mistakes/notes.txt": "mine"})
     before = contents()
     refused("rerun", PLACE, "name=mine")
@@ -85,7 +96,7 @@ def test_restart_works_where_a_folder_in_use_cannot_be_renamed(command, monkeypa
 
         return guarded
 
-    cli(*command)
+    once(cli)(*command)
     (PLACE / "earlier").touch()
     for name in ("rename", "replace"):
         monkeypatch.setattr(os, name, as_on_windows(getattr(os, name)))

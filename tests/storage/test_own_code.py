@@ -12,7 +12,7 @@ from runner.storage.own_code import forget_edited_modules, own_code
 from support.data import write_files
 from support.projects import own_modules  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("own_modules")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("own_modules")]
 PROJECT = {
     "lab/__init__.py": "from .layers import *\n",
     "lab/layers/__init__.py": "__all__ = ['conv']\n",

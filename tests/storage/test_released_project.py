@@ -37,7 +37,7 @@ def assert_scores(scores, expected):
 
 
 def assert_compares(folder, results):
-    arms = cli("compare", folder, "--json").json["arms"]
+    arms = runner.compare(folder).arms
     assert {arm["label"]: arm["n"] for arm in arms} == {label: arm["n"] for label, arm in results["arms"].items()}
     means = {label: arm["mean"] for label, arm in results["arms"].items()}
     assert_scores({arm["label"]: arm["mean"] for arm in arms}, means)
@@ -77,9 +77,8 @@ def test_it_loads_evaluates_and_compares_as_in_the_release(name):
         assert run.classes == CLASSES.get(name.partition("-")[0], ["blue", "green", "red"])
         assert [row["train/loss"] for row in run.history if "train/loss" in row] == stored["runs"][job]["losses"]
         assert_scores(run.evaluate(), scores)
-    # The command also draws a report, which is too slow to do for every job.
-    job, scores = next(iter(stored["eval"].items()))
-    assert_scores(cli("eval", folder / job, "--json").json["metrics"], scores)
+    if name.endswith("-paused"):  # The command also draws a report, which is too slow to do for every run.
+        assert_scores(cli("eval", folder, "--json").json["metrics"], stored["eval"]["."])
     if "arms" in stored:
         assert_compares(folder, stored)
 

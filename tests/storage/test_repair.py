@@ -1,12 +1,12 @@
 """A damaged small file is no dead end."""
 
-import shutil
 from pathlib import Path
 
 import pytest
 
 import runner
-from support import TINY, SavedRun, assert_same_run, cli, refused, train
+from runner.storage.directory import RunDirectory
+from support import TINY, SavedRun, assert_same_run, cli, once, refused, train, trained
 from support.data import picture
 from support.parts import own
 
@@ -14,23 +14,36 @@ RUN = Path("outputs/run")
 FILES = ["summary.json", "meta.json", "config.yaml"]
 
 
-@pytest.mark.parametrize("content", [b"", b"\0" * 64, b'{"status": ['])
+@pytest.mark.parametrize("content", [b"", b"\0" * 64, b'{"status": [', b'{"format_version": 2, "step": "", "time": 1}'])
 @pytest.mark.parametrize("name", FILES)
-def test_a_paused_run_continues_exactly(name, content):
-    train("trainer.stop_after_steps=6")
-    shutil.copytree(RUN, "copy")
-    for folder, command in [(RUN, (*TINY, "name=run")), (Path("copy").absolute(), ("resume", "copy"))]:
-        (folder / name).write_bytes(content)
-        text = cli(*command).text
-        assert text.count("is rebuilt") == 1 and "from step 6" in text and "code has changed" not in text
-        assert_same_run(SavedRun(folder), train(name="whole"))
-        assert (folder / f"{name}.damaged").read_bytes() == content
+def test_a_damaged_file_is_rebuilt_and_kept(name, content, caplog):
+    run = RunDirectory(trained("trainer.stop_after_steps=6").path)
+    before = run.settings(), run.meta().data, run.summary().best
+    (RUN / name).write_bytes(content if name != "config.yaml" else content.strip(b"{"))
+    damaged = (RUN / name).read_bytes()
+    for _ in range(2):
+        assert (run.settings(), run.meta().data, run.summary().best) == before
+    assert (RUN / f"{name}.damaged").read_bytes() == damaged
+    assert [name in record.getMessage() for record in caplog.records] == [True]
+
+
+@pytest.mark.parametrize("command", [(*TINY, "name=run"), ("resume", RUN)])
+@pytest.mark.parametrize("name", FILES)
+def test_a_paused_run_continues_exactly(name, command):
+    run = trained("trainer.stop_after_steps=6")
+    (RUN / name).write_bytes(b"")
+    cli(*command)
+    assert [resume["step"] for resume in run.meta["resumes"]] == [6]
+    assert [change for change in run.meta["changes"] if change["key"] != "trainer.threads"] == []
+    assert_same_run(run, trained(name="whole"))
 
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_finished_run_predicts_restarts_and_stays_finished(name):
-    before = train().summary
-    for command in (["predict", RUN, picture("a.jpg")], ["eval", RUN], ["resume", RUN]):
+    before = trained().summary
+    (RUN / name).write_text("")
+    assert runner.load(RUN).evaluate()
+    for command in (["predict", RUN, picture("a.jpg")], ["resume", RUN]):
         (RUN / name).write_text("")
         assert "Training" not in cli(*command).text
     after = SavedRun(RUN).summary
@@ -41,16 +54,29 @@ def test_a_finished_run_predicts_restarts_and_stays_finished(name):
     assert "Training" in cli("resume", RUN, "restart=true").text
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_a_sweep_and_its_verdict_survive(name):
-    command = ("-m", *own(), "data.test={_target_:support.parts.Points,size:9}", "seed=0,1", "name=sweep")
-    cli(*command)
-    compare = ("compare", "outputs/sweep", "--metric", "test/loss", "--json")
-    scores = cli(*compare).json["arms"][0]["scores"]
-    for again in (compare, command):
-        Path("outputs/sweep/seed=1", name).write_text("")
-        assert "Training" not in (text := cli(*again).text) and "is rebuilt" in text
-        assert [arm["scores"] for arm in cli(*compare).json["arms"]] == [scores]
+SWEEP = ("-m", *TINY, "trainer.max_steps=1", "optimizer=sgd,adam", "seed=0,1", "name=sweep")
+
+
+@pytest.mark.parametrize("name", [*(f"optimizer=sgd,seed=0/{name}" for name in FILES), "sweep.json"])
+def test_a_sweep_keeps_its_jobs_its_arms_and_its_scores(name):
+    def arms():
+        return {arm["label"]: arm["scores"] for arm in runner.compare("outputs/sweep").arms}
+
+    once(cli)(*SWEEP)
+    before = arms()
+    Path("outputs/sweep", name).write_text("")
+    assert arms() == before and before.keys() == {"optimizer=sgd", "optimizer=adam"}
+    Path("outputs/sweep", name).write_text("")
+    assert "Training" not in cli(*SWEEP).text and arms() == before
+    if name == "sweep.json":
+        assert "Training" not in cli("resume", "outputs/sweep").text
+
+
+def test_a_rebuilt_summary_has_the_test_scores():
+    before = train("data.test={_target_:support.parts.Points,size:9}", base=own()).summary
+    (RUN / "summary.json").write_text("")
+    after = runner.Run(RUN).summary
+    assert (after["status"], after["metrics"]) == ("finished", before["metrics"]) and "test/loss" in after["metrics"]
 
 
 def test_with_no_checkpoint_a_damaged_config_names_the_way_out():
@@ -62,7 +88,7 @@ def test_with_no_checkpoint_a_damaged_config_names_the_way_out():
 @pytest.mark.parametrize("stop", [6, None])
 def test_a_cut_history_is_said_and_its_last_row_returns(stop):
     overrides = ("trainer.log_every_steps=1", "monitor.metric=loss")
-    whole = train(*overrides, name="whole").rows
+    whole = trained(*overrides, name="whole").rows
     train(*overrides, f"trainer.stop_after_steps={stop or 'null'}")
     lines = (RUN / "metrics.jsonl").read_text().splitlines(keepends=True)
     (RUN / "metrics.jsonl").write_text("".join(lines[:2]) + lines[2][:20])
@@ -88,14 +114,3 @@ def test_a_config_that_is_cut_anywhere_is_rebuilt():
     for end in range(1, len(text) - 1, 37):
         (RUN / "config.yaml").write_text(text[:end])
         assert runner.Run(RUN).config == settings, text[:end]
-
-
-def test_a_lost_meta_or_manifest_leaves_the_arms_their_names():
-    command = ("-m", *TINY, "optimizer=sgd,adam", "seed=0,1", "name=sweep")
-    cli(*command)
-    for name in ("optimizer=sgd,seed=0/meta.json", "sweep.json"):
-        Path("outputs/sweep", name).write_text("")
-        arms = cli("compare", "outputs/sweep", "--json").json["arms"]
-        assert {arm["label"]: arm["n"] for arm in arms} == {"optimizer=sgd": 2, "optimizer=adam": 2}
-        assert "Training" not in cli(*command).text
-    assert "Training" not in cli("resume", "outputs/sweep").text

@@ -18,7 +18,7 @@ from runner.models.weights import Weights
 from runner.storage import files
 from runner.storage.authorship import RECORD
 from runner.storage.mistakes import read_mistakes, write_mistakes
-from support import TINY_DETECTOR, train
+from support import TINY_DETECTOR, train, trained
 
 
 def failure(number, *file):
@@ -49,7 +49,7 @@ def test_windows_waits_for_a_viewer_to_let_go(monkeypatch, platform, refusals, s
 
 
 def test_saving_mistakes_spares_the_users_files():
-    run, mistakes = train().path, [(f"{index}.png", "wrong", b"picture %d" % index) for index in range(3)]
+    run, mistakes = trained().path, [(f"{index}.png", "wrong", b"picture %d" % index) for index in range(3)]
     folder = run / "mistakes"
     folder.mkdir()
     for name in ("notes.txt", "7.jpg"):

@@ -1,21 +1,84 @@
-"""Rewrites a fresh run or sweep as an earlier release would have stored it, for cases that no fixture holds."""
+"""Runs and sweeps of earlier formats, and kills between a command's writes."""
 
+import itertools
 import json
+import os
+import shutil
 from pathlib import Path
+from unittest import mock
 
 import torch
 import yaml
 
 from runner.config.tree import without
 from runner.storage.upgrade.defaults import ADDED_KEYS
+from support import ROOT
+
+# These commands made the fixtures.
+AS_MADE = ("logger=none", "trainer.threads=1", "output_root=saved")
+FAIR = (
+    *AS_MADE,
+    *["name=fair", "sweeps=fair_optimizers", "optimizer=sgd,adamw", "tune.lr_factors=[1,10]", "tune.seeds=2"],
+    *["model.widths=[4]", "trainer.max_steps=12"],
+)
+FOLDER = (
+    *AS_MADE,
+    *["name=folder", "data=image_folder", "data.root=saved/photos", "data.val_fraction=0.25", "data.image_size=8"],
+    *["data.batch_size=4", "model.widths=[4]", "trainer.epochs=3"],
+)
 
 # Revision 0 is the first release, and revision 1 is release 1af8034.
 _LACKED_KEYS = [list(ADDED_KEYS), ["redo_stale", "data.group_copies", "data.drop_repeats", "logger.wandb.images"]]
 _LISTS = [{}, {"new_defaults": ["model files", "task subclasses", "side by side"]}]
 
 
+def fixture(version):
+    return Path(shutil.copytree(ROOT / f"tests/fixtures/format-{version}", "saved"))
+
+
+class Killed(BaseException):
+    pass
+
+
+def failing_each_write(folder, command):
+    """Kills the command at its first write and yields, then at its second, and so on. The folder is reset each time."""
+    original, replace = shutil.copytree(folder, "before-the-kills"), os.replace
+    for allowed in itertools.count():
+        writes = itertools.count()
+
+        def dying(*paths, writes=writes, allowed=allowed):
+            if next(writes) >= allowed:  # Every later write fails too, so that nothing can tidy up.
+                raise Killed
+            replace(*paths)
+
+        shutil.rmtree(folder)
+        shutil.copytree(original, folder)
+        try:
+            with mock.patch.object(os, "replace", dying):
+                command()
+            return
+        except Killed:
+            yield
+
+
+def states_at_each_write(folder, command):
+    """Runs the command once, and returns copies of the folder as a kill before each write would have left it."""
+    states, replace = [], os.replace
+
+    def copying(*paths):
+        states.append(Path(shutil.copytree(folder, f"states/{len(states)}")))
+        replace(*paths)
+
+    with mock.patch.object(os, "replace", copying):
+        command()
+    return states
+
+
 def as_format_1(folder, revision=0):
-    """The run must have been trained with the values that the missing keys stand for."""
+    """Rewrites a fresh run or sweep as an earlier release would have stored it.
+
+    It must have been trained with the values that the missing keys stand for.
+    """
     folder, lacked = Path(folder), _LACKED_KEYS[revision]
     for file in folder.rglob("ingredients.json"):
         file.unlink()
@@ -39,7 +102,7 @@ def as_format_1(folder, revision=0):
 
 def _meta(meta, revision):
     meta = {name: value for name, value in meta.items() if value is not None}
-    return without(meta, ["code", "rebuilt", "sweep.tuning", "sweep.method"])
+    return without(meta, ["code", "rebuilt", "resolved", "sweep.tuning", "sweep.method"])
 
 
 def _sweep(sweep, revision):

@@ -67,12 +67,7 @@ def _default_files(settings: Settings) -> list[tuple[str, str]]:
 
 @cache
 def _option(group: str, name: str, revision: int) -> Settings:
-    result: Settings = {}
-    content = _file(f"{group}/{name}", revision)  # TRANSITION: builtin.option_from
-    for parent in content.get("defaults", []):
-        if isinstance(parent, str) and parent != "_self_":
-            result = merged(result, _option(group, parent.partition("@")[0], revision))
-    return merged(result, content[group] if group in content else {k: v for k, v in content.items() if k != "defaults"})
+    return builtin.option_from(lambda path: _file(path, revision), group, name)
 
 
 @cache

@@ -51,6 +51,7 @@ def _meta(meta: Document, path: Path) -> Document:
     targets = " ".join(str(value) for key, value in flatten(saved).items() if key.endswith("_target_"))
     filled = {
         "config_dirs": _config_dirs_in(meta),
+        "resolved": _resolved_in(saved),
         "emulated": meta.get("device") == "cpu" and get(saved, "trainer.amp") != "fp32",
     }
     upgraded = {
@@ -72,6 +73,16 @@ def _revision_of(record: Document, saved: Settings) -> int:
         return 2
     first = {"trainer.keep": "all", "data.split_by": "path", "data.labels": "single"}
     return 0 if all(get(saved, key, value) == value for key, value in first.items()) else 1
+
+
+def _resolved_in(saved: Settings) -> dict[str, str]:
+    """A run that monitors its task's main score is taken to have left that open."""
+    if (
+        re.fullmatch(r"val/(top1|mAP|\w+_AP)", str(get(saved, "monitor.metric")))
+        and get(saved, "monitor.mode") == "max"
+    ):
+        return {"monitor.metric": "It is the task's main score.", "monitor.mode": "A higher score is better."}
+    return {}
 
 
 def _config_dirs_in(meta: Document) -> list[str]:
