@@ -50,9 +50,10 @@ def generated(count: int, folders: int = 1, seed: int = 0, boxes: int = 2) -> li
         place, places = (number, count) if folders == 1 else (number * folders // count, folders)
         split = "train" if place < 0.92 * places else "val" if place < 0.96 * places else "test"
         stem = f"Ä {number:06}" if folders == 1 else f"clip_{place:04}/Ä {number - place * count // folders:04}"
+        object_count = boxes if number > 7 else 0
         objects = [
             (draw.choice(CLASSES), 2 * index, draw.randint(0, 15), draw.randint(2, 16), draw.randint(2, 16))
-            for index in range(boxes if number > 7 else 0)
+            for index in range(object_count)
         ]
         samples.append(Sample(number, split, stem, draw.choice(CLASSES), objects))
     return samples
@@ -87,14 +88,14 @@ def table(root: Path, samples: list[Sample]) -> None:
 
 
 def lists(root: Path, samples: list[Sample]) -> None:
-    """Caffe's lists, with the paths of another machine."""
+    """Writes Caffe's lists, with the paths of another machine."""
     _images(root / "frames", samples)
     for split, own in _splits(samples):
         _lines(root / f"{split}.txt", (f"/mnt/old/frames/{s.name} {s.label}" for s in own))
 
 
 def one_hot(root: Path, samples: list[Sample], classes: list[str] = CLASSES) -> None:
-    """Roboflow's tables."""
+    """Writes Roboflow's tables."""
     for split, own in _splits(samples):
         _images(root / split, own)
         rows = (", ".join([s.name, *("1" if s.label == name else "0" for name in classes)]) for s in own)
@@ -157,7 +158,7 @@ def yolo(root: Path, samples: list[Sample]) -> None:
 
 
 def darknet(root: Path, samples: list[Sample]) -> None:
-    """One folder with the images, their labels, the lists and the names."""
+    """Writes one folder with the images, their labels, the lists and the names."""
     _images(root, samples)
     for sample in samples:
         _lines(root / f"{sample.stem}.txt", _yolo_lines(sample))
@@ -194,16 +195,15 @@ def labelme(root: Path, samples: list[Sample]) -> None:
 def box_table(root: Path, samples: list[Sample]) -> None:
     _images(root / "images", samples)
     for split, own in _splits(samples):
-        rows = [
-            f"{s.name},{SIDE},{SIDE},{cells}"
-            for s in own
-            for cells in [f"{label},{x},{y},{x + w},{y + h}" for label, x, y, w, h in s.boxes] or [",,,,"]
-        ]
+        rows = []
+        for s in own:
+            boxes = [f"{label},{x},{y},{x + w},{y + h}" for label, x, y, w, h in s.boxes] or [",,,,"]
+            rows += [f"{s.name},{SIDE},{SIDE},{cells}" for cells in boxes]
         _lines(root / f"{split}_labels.csv", ["filename,width,height,class,xmin,ymin,xmax,ymax", *rows])
 
 
 def box_lines(root: Path, samples: list[Sample]) -> None:
-    """Hugging Face's metadata.jsonl with objects."""
+    """Writes Hugging Face's metadata.jsonl with objects."""
     for split, own in _splits(samples):
         _images(root / split, own)
         objects = ({"bbox": [box for _, *box in s.boxes], "category": [one[0] for one in s.boxes]} for s in own)

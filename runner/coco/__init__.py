@@ -1,1 +1,1 @@
-"""The COCO format: reading annotations and results, and scoring. Nothing here imports torch."""
+"""Reads COCO's annotations and results, and scores them. Nothing here imports torch."""

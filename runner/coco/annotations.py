@@ -82,7 +82,7 @@ class Annotations:
 
 @dataclass(frozen=True)
 class Detections:
-    """Predicted objects of any number of images, in the pixels of the upright originals."""
+    """Holds the predicted objects of any number of images, in the pixels of the upright originals."""
 
     images: np.ndarray  # indices into the annotations
     labels: np.ndarray

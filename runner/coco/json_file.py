@@ -30,7 +30,7 @@ def collector_paused() -> Iterator[None]:
 
 
 class _Unmasked(TypedDict, total=False):
-    """Every key of an annotation that is read, but for its segmentation."""
+    """Lists every key of an annotation that is read, but for its segmentation."""
 
     id: Any
     image_id: Any
@@ -79,7 +79,7 @@ def id_key(value: Any) -> int | str | None:
 
 
 class RecordList:
-    """The images, categories or annotations of a file, which `kind` names in messages."""
+    """Holds the images, categories or annotations of a file, which `kind` names in messages."""
 
     def __init__(self, items: Any, kind: str, origin: object) -> None:
         if isinstance(items, dict) and all(isinstance(item, dict) for item in items.values()):

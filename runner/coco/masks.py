@@ -22,8 +22,8 @@ def checked(segmentation: Any, width: int, height: int) -> Any:
         raise ValueError("no mask")
     flat = not isinstance(segmentation[0], list)
     points = not flat and len(segmentation) > 2 and all(isinstance(p, list) and len(p) == 2 for p in segmentation)
-    polygons = []
-    for polygon in [segmentation] if flat or points else segmentation:
+    written, polygons = [segmentation] if flat or points else segmentation, []
+    for polygon in written:
         try:
             values = np.array(polygon, dtype=np.float64).reshape(-1)
         except (TypeError, ValueError, OverflowError):

@@ -40,7 +40,7 @@ def matches(truth: Annotations, found: Detections, by_class: bool = True) -> np.
 
 @dataclass(frozen=True)
 class Curve:
-    """The detections that count, the most confident first."""
+    """Holds the detections that count, the most confident first."""
 
     scores: np.ndarray
     hits: np.ndarray  # how many of the first n are right, from n = 0

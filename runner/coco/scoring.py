@@ -75,7 +75,7 @@ def matched(
         document = _ground_truth(truth, iou_type)
         reference = indexed(document)
         if len(found.scores):
-            results = reference.loadRes(_results(found, iou_type))
+            results = reference.loadRes(_results(found, truth.classes, iou_type))
         else:
             results = indexed(document | {"annotations": []})
         evaluation = evaluators.COCOeval(reference, results, iou_type)
@@ -171,19 +171,9 @@ def _ground_truth(truth: Annotations, iou_type: str) -> dict[str, Any]:
     }
 
 
-def _results(found: Detections, iou_type: str) -> Any:
+def _results(found: Detections, classes: list[str], iou_type: str) -> Any:
     if iou_type == "bbox":
         assert found.boxes is not None
         return np.column_stack([found.images + 1, found.boxes, found.scores, found.labels + 1]).astype(np.float64)
-    columns = zip(found.images.tolist(), found.labels.tolist(), found.scores.tolist(), strict=True)
-    records: list[dict[str, Any]] = [
-        {"image_id": image + 1, "category_id": label + 1, "score": score} for image, label, score in columns
-    ]
-    for index, record in enumerate(records):
-        if found.boxes is not None:
-            record["bbox"] = found.boxes[index].tolist()
-        if iou_type == "segm" and found.masks is not None:
-            record["segmentation"] = dict(found.masks[index])
-        elif found.keypoints is not None:
-            record["keypoints"] = found.keypoints[index].reshape(-1).tolist()
-    return records
+    records = found.records(classes, list(range(1, len(classes) + 1)))
+    return [record | {"image_id": image + 1} for image, record in zip(found.images.tolist(), records, strict=True)]

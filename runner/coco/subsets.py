@@ -12,7 +12,7 @@ _ALL_SIZES = [0, 1e10]
 
 @dataclass(frozen=True)
 class ClassMatches:
-    """One class's detections, the most confident first."""
+    """Holds one class's detections, the most confident first."""
 
     images: np.ndarray
     hits: np.ndarray  # (IoU thresholds, detections)

@@ -1,4 +1,4 @@
-"""A bounded cache of decoded images, shared with the loader workers."""
+"""Keeps a bounded number of decoded images in memory that the loader workers can use too."""
 
 import mmap
 import os
@@ -49,7 +49,7 @@ class ImageCache:
 
 
 class _SharedBytes:
-    """Zeroed memory that a spawned worker can open too. Unlike /dev/shm it has no small limit, and no name to leak."""
+    """Holds zeroed memory that a spawned worker can open. Unlike /dev/shm it has no small limit or name to leak."""
 
     def __init__(self, size: int, handle: Any = None) -> None:
         self._size = size

@@ -1,4 +1,4 @@
-"""The one image reader, for training, evaluation and prediction.
+"""Reads every image, for training, evaluation and prediction.
 
 An image is turned upright by its EXIF orientation, laid on white if it has transparency, scaled to 8
 bits if it has more, and converted to RGB or grey. The format comes from the content, not the extension.
@@ -134,7 +134,8 @@ def _identified(stream: IO[bytes]) -> Image.Image:
     """
     Image.init()
     prefix = stream.read(16)
-    for factory, accepts in (Image.OPEN[name] for name in _FORMATS if name in Image.OPEN):
+    plugins = [Image.OPEN[name] for name in _FORMATS if name in Image.OPEN]
+    for factory, accepts in plugins:
         with suppress(SyntaxError, IndexError, TypeError, struct.error):  # So a plugin declines a file.
             if accepts is None or ((answer := accepts(prefix)) and not isinstance(answer, str)):
                 stream.seek(0)

@@ -89,7 +89,7 @@ def prefix_in(root: Path, folder: Path) -> str:
 
 @dataclass(frozen=True)
 class Contents:
-    """The entries of a folder. They hold no litter, and their order does not depend on the file system."""
+    """Holds a folder's entries without litter, in an order that does not depend on the file system."""
 
     names: list[str]
     folders: list[str]

@@ -32,7 +32,7 @@ def content_key(content: bytes | memoryview) -> int:
 
 
 class ImageFile(Protocol):
-    """A path, or anything else that opens as one does. Messages name it by its `str`."""
+    """It is a path, or anything else that opens as one does. Messages name it by its `str`."""
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]: ...
 

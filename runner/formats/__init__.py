@@ -1,4 +1,4 @@
-"""The readers, which turn the files of a data set into splits.
+"""Holds the readers, which turn the files of a data set into splits.
 
 A reader is a function that fills a `SourceBuilder` (builder.py), which lists the files and collects the warnings. Each
 family extends that class: `LabelRows` in tables/, and `BoxBuilder` in boxes/. All readers take their splits from

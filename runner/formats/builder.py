@@ -1,4 +1,4 @@
-"""The frame in which every reader of files collects its splits and its warnings."""
+"""Collects the splits and the warnings of any reader of files."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from runner.tasks.multilabel.split import TagSplit
 
 
 class SourceBuilder(Listing):
-    """The listing of a data set, with all that a reader has made of it so far."""
+    """Lists a data set, and holds all that a reader has made of it so far."""
 
     def __init__(self, root: str | Path) -> None:
         super().__init__(Path(root))

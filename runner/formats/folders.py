@@ -106,9 +106,10 @@ def _read_split(builder: SourceBuilder, folder: Path) -> Split:
             (images if is_image_name(file) else others).append(file)
     if not _class_folders(folder):
         raise NoClassFolders(_why_no_classes(folder, others))
-    for name in [name for name, images in by_class.items() if not images]:
-        builder.warn(f"{folder / name} holds no images.")
-        del by_class[name]
+    for name, images in list(by_class.items()):
+        if not images:
+            builder.warn(f"{folder / name} holds no images.")
+            del by_class[name]
     by_class = _without_masks(builder, folder, by_class)
     files = [file for images in by_class.values() for file in images]
     _doubt_the_classes(builder, folder, files)

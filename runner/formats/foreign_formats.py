@@ -119,8 +119,9 @@ def files_with(listing: Listing, names: Iterable[str], mark: bytes, size: int = 
 
 def foreign_labels(listing: Listing, names: Iterable[str] | None = None) -> str | None:
     """Returns a message about the first file, of all or of those `names`, that is in such a format."""
-    endings = dict.fromkeys(ending for kind in _FORMATS for ending in kind.endings)
-    for name in listing.ending_in(*endings) if names is None else names:
+    if names is None:
+        names = listing.ending_in(*dict.fromkeys(ending for kind in _FORMATS for ending in kind.endings))
+    for name in names:
         kind = foreign_format_of(name, listing.start_of(name))
         if kind and (not kind.is_for_one_image or listing.is_named_after_an_image(name)):
             return f"{listing.folder / name} is {kind.name}, which the runner does not read. {kind.advice}"

@@ -69,9 +69,10 @@ def _is_whole(folder: Path, name: str) -> bool:
 
 def _stamp(copy: Path) -> bytes:
     """Returns a hash of the name, size and time of every file. What a file browser leaves there does not count."""
-    files = [f"{folder}/{name}" for folder, _, names in os.walk(copy) for name in names if not is_litter(name)]
+    inside = (f"{folder}/{name}" for folder, _, names in os.walk(copy) for name in names if not is_litter(name))
+    files = sorted(inside) if copy.is_dir() else [str(copy)]
     hashed, start = hashlib.sha256(), len(str(copy))
-    for file in sorted(files) if copy.is_dir() else [str(copy)]:
+    for file in files:
         status = os.stat(file)
         hashed.update(ascii((file[start:], status.st_size, status.st_mtime_ns)).encode())
     return hashed.digest()

@@ -15,7 +15,7 @@ _ALIGNMENT = 64  # in bytes
 
 @dataclass(frozen=True)
 class _Slot:
-    """The place of one tensor in the buffer."""
+    """Gives the place of one tensor in the buffer."""
 
     start: int
     dtype: torch.dtype
@@ -32,7 +32,7 @@ class _PackedBatch(NamedTuple):
 
 
 class _Outline:
-    """The batch's containers, with a slot in place of each tensor.
+    """Holds the batch's containers, with a slot in place of each tensor.
 
     This class is opaque to the DataLoader, which therefore pins the buffer and leaves the containers alone.
     """

@@ -1,4 +1,4 @@
-"""The loader processes of a run. They serve training and every evaluation in turn."""
+"""Runs the loader processes of a run. They serve training and every evaluation in turn."""
 
 import copy
 import errno
@@ -47,14 +47,14 @@ def start_method() -> str:
 
 @dataclass
 class _Stream:
-    """The requests of one caller, such as the training loop or an evaluation."""
+    """Holds the requests of one caller, such as the training loop or an evaluation."""
 
     requests: Iterator[tuple[int, Any]]
     ready: deque[Any] = field(default_factory=deque)  # batches made before another stream took the workers
 
 
 class _Feed:
-    """The DataLoader's sampler. A pass over it ends early when another stream takes over."""
+    """Acts as the DataLoader's sampler. A pass over it ends early when another stream takes over."""
 
     def __init__(self) -> None:
         self.stream: _Stream | None = None
@@ -65,7 +65,7 @@ class _Feed:
 
 
 class _Pickled:
-    """A value that is pickled at once, and arrives in the other process as the value itself.
+    """Pickles a value at once, and arrives in the other process as the value itself.
 
     A queue pickles in a background thread, which drops what it cannot send and leaves the reader waiting for ever.
     """
@@ -79,7 +79,7 @@ class _Pickled:
 
 @dataclass
 class _Makers(Dataset[Any]):
-    """The DataLoader's dataset. Its index is a pair of a batch maker's number and a request for that maker."""
+    """Acts as the DataLoader's dataset. Its index is a batch maker's number and a request for that maker."""
 
     makers: list[Callable[[Any], Any]]
 
@@ -106,7 +106,7 @@ def _sendable(batch: Any) -> _Pickled:
 
 
 class Workers:
-    """A pool of loader processes. They start when a batch is first asked for, and start again after `close`."""
+    """Holds a pool of loader processes. They start when a batch is first asked for, and start again after `close`."""
 
     def __init__(self, count: int, pin_memory: bool = False) -> None:
         self.count, self._pin_memory = count, pin_memory

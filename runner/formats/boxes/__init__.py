@@ -1,1 +1,1 @@
-"""The formats of boxes, masks and keypoints."""
+"""Reads the formats of boxes, masks and keypoints."""

@@ -1,4 +1,4 @@
-"""The frame of the box readers. Each makes COCO's records, so that all get COCO's checks, repairs and scores."""
+"""Turns what any reader of boxes has found into COCO's records, so that all get COCO's checks, repairs and scores."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path

@@ -49,8 +49,8 @@ def coco(
         raise UserError(f"data.images={images} is not a folder.")
 
     skeletons = set()
-    for split in [split for split in given if split in files]:
-        file = files[split]
+    files = {split: files[split] for split in given if split in files}
+    for split, file in files.items():
         locator = _Locator(file, split, base, Path(images) if images else None)
         read = read_coco(file, iou_type, locator.measure)
         truth = read.annotations
@@ -137,12 +137,14 @@ class _Locator:
         near = beside.parent if beside.name.lower() in ("annotations", "annotation") else beside
         top = root or near
         groups = [[beside / "images", beside, top / "images", top, beside / "data"]]
-        if root and not file.resolve().is_relative_to(root.resolve()):
+        if images:
+            groups = [[images]]
+        elif root and not file.resolve().is_relative_to(root.resolve()):
             # A file from elsewhere may label the root's images, but its own 1.jpg comes before the root's.
             groups = [[beside / "images", beside, near / "images", near, beside / "data"], [root / "images", root]]
         self._folders: list[Path] = []
         named: list[Path] = []
-        for group in [[images]] if images else groups:
+        for group in groups:
             bases = [base for base in dict.fromkeys(group) if base.is_dir()]
             # A folder named for the split comes first: train2017/, images/val/, CVAT's images/default/.
             inner = [base / name for base in bases for name in contents(base).folders]

@@ -113,10 +113,11 @@ def _follow_paths(layout: Layout, file: Path, settings: dict[str, Any]) -> None:
     near = [*(base for base in elsewhere if tidied(base).is_relative_to(root)), root]
     if home and (moved := located(str(home), [file.parent, root])):
         near.append(moved)
+    lists = {key: value if isinstance(value, list) else [value] for key, value in settings.items()}
     paths = {
         (key, written): located(written, [], elsewhere)
-        for key, places in settings.items()
-        for written in (places if isinstance(places, list) else [places])
+        for key, places in lists.items()
+        for written in places
         if key in SPLIT_NAMES and isinstance(written, str) and written not in ("", "null", "~")
     }
     # Paths of which none leads into the set were written elsewhere, and may well lead to the set that it is a copy of.

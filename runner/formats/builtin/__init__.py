@@ -1,1 +1,1 @@
-"""The data sets that the runner downloads or generates."""
+"""Reads the data sets that the runner downloads or generates."""

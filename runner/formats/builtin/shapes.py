@@ -52,7 +52,9 @@ def _document(split: str, count: int) -> dict[str, Any]:
         width, height = [(128, 128), (160, 128), (128, 160)][random.randint(3)]
         images.append({"id": index, "file_name": f"{split}/{index}", "width": width, "height": height})
         cell = np.array([width, height]) / 2  # A quarter has one shape at most, so none hides another.
-        for quarter in random.permutation(4)[: 0 if index % 8 == 7 else random.randint(1, 4)]:
+        quarters = random.permutation(4)
+        shape_count = 0 if index % 8 == 7 else random.randint(1, 4)
+        for quarter in quarters[:shape_count]:
             extent = cell * random.uniform(0.5, 0.95, 2)
             corner = cell * divmod(quarter, 2) + (cell - extent) * random.random_sample(2)
             kind = random.randint(len(_OUTLINES))

@@ -1,4 +1,4 @@
-"""What WebDataset and Parquet share: finding a set's shards, and making splits from their labels."""
+"""Finds a set's shards and makes splits from their labels, for both WebDataset and Parquet."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ Parts = dict[str, tuple[Store, list[Any]]]  # each split's images, with their la
 
 
 def shards_by_split(builder: SourceBuilder, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
-    """A shard's split is in its name, or else in its folder's."""
+    """Returns each split's shards. A shard's split is in its name, or else in its folder's."""
     names = [name for name in builder.files if name.lower().endswith(suffixes)]
     if not names:
         raise UserError(f"There is no {suffixes[0]} file in {builder.root}.")

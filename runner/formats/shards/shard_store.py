@@ -21,7 +21,7 @@ Unpack = Callable[[Path, int, int], bytes]  # It returns an image, given its sha
 
 
 class ShardIndex(msgspec.Struct):
-    """What is cached of one shard. The names, places and content keys are packed, since a set may have millions."""
+    """Holds what is cached of one shard. The names, places and keys are packed, since a set may have millions."""
 
     names: bytearray = bytearray()  # Each ends in a NUL.
     places: bytearray = bytearray()
@@ -43,7 +43,7 @@ class ShardIndex(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Slice:
-    """A range of a shard's bytes that opens as a file does."""
+    """Opens a range of a shard's bytes as a file."""
 
     name: str
     shard: Path

@@ -107,8 +107,8 @@ def _index(shard: Path, label_key: str | None) -> ShardIndex:
         with Slice("", shard, tar.offset, 512).open("rb") as end:  # tarfile takes a cut at a header for the end.
             if end.read() != bytes(512):
                 raise tarfile.ReadError("it has no end mark")
-    index = ShardIndex()
-    for key, names in _samples(parts, (label_key, *_LABELS) if label_key else _LABELS).items():
+    index, label_kinds = ShardIndex(), (label_key, *_LABELS) if label_key else _LABELS
+    for key, names in _samples(parts, label_kinds).items():
         members = {kind: parts[name] for kind, name in names.items()}
         images = [members[kind] for kind in _images_of(members)]
         if len(images) > 1:
@@ -124,8 +124,8 @@ def _index(shard: Path, label_key: str | None) -> ShardIndex:
 
 def _label(members: dict[str, Slice], key: str | None) -> Any:
     """Reads the label from a member of its own, or from the sample's JSON. `key` names either."""
-    kind = next((kind for kind in (*([key] if key else _LABEL_FILES), "json") if kind in members), None)
-    if kind is None:
+    kinds = (key, "json") if key else _LABELS
+    if not (kind := next((kind for kind in kinds if kind in members), None)):
         return None
     try:
         with members[kind].open("rb") as stream:

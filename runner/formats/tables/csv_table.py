@@ -27,7 +27,7 @@ _Lines = list[tuple[int, list[str]]]  # the rows that are not empty, with their 
 
 @dataclass(frozen=True)
 class Table:
-    """One way to read a file. In a preview the rows are only the first few, and `in_full` reads them all."""
+    """Holds one way to read a file. In a preview the rows are only the first few, and `in_full` reads them all."""
 
     path: Path
     separator: str

@@ -41,7 +41,7 @@ class Row(msgspec.Struct):
 
 @dataclass(frozen=True)
 class SplitRows:
-    """The images of one split, each with its row."""
+    """Holds the images of one split, each with its row."""
 
     store: DiskStore
     rows: list[Row]
@@ -49,7 +49,7 @@ class SplitRows:
 
 
 class LabelRows(SourceBuilder):
-    """The rows of all of a set's tables. A reader gets them from `at`, and makes its kind of split from `splits`."""
+    """Holds the rows of a set's tables. A reader gets them from `at`, and makes its own splits from `splits`."""
 
     def __init__(self, root: str | Path) -> None:
         super().__init__(root)

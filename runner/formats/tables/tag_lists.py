@@ -19,7 +19,7 @@ def are_lists(cells: Collection[str], called_tags: bool, warn: Callable[[str], N
     """
     if separator := _sure_separator(cells):
         return any(len(tags_in(cell, separator)) > 1 for cell in cells)
-    for separator in (one for one in ";, " if any(one in cell for cell in cells)):
+    for separator in _possible_separators(cells):
         sets = {frozenset(tags_in(cell, separator)) for cell in cells}
         surely, perhaps = _surely_combined(sets), _perhaps_combined(sets)
         if (called_tags and (surely or perhaps or separator != " ")) or (surely and separator != " "):
@@ -41,10 +41,14 @@ def separator_of(cells: Collection[str], row_for_each: bool) -> str | None:
     """Returns the character between the labels of a cell. A table with a row for each label rarely has one."""
     if separator := _sure_separator(cells):
         return separator
-    for separator in (one for one in ";, " if any(one in cell for cell in cells)):
+    for separator in _possible_separators(cells):
         if not row_for_each or _surely_combined({frozenset(tags_in(cell, separator)) for cell in cells}):
             return separator
     return None
+
+
+def _possible_separators(cells: Collection[str]) -> list[str]:
+    return [separator for separator in ";, " if any(separator in cell for cell in cells)]
 
 
 def _sure_separator(cells: Collection[str]) -> str | None:
