@@ -14,7 +14,7 @@ from runner.inference.evaluate import evaluate_trained
 from runner.inference.inputs import store_of
 from runner.inference.load import Trained, open_trained
 from runner.inference.report import report_names, write_report
-from runner.inference.writing import JsonList, rows_of
+from runner.inference.writing import json_item, rows_of
 from runner.storage.checkpoints import home_of
 from runner.storage.outputs import require_writable
 from runner.terminal import say, shell_path, show_table
@@ -82,25 +82,25 @@ def predict(args: argparse.Namespace) -> tuple[int, Any]:
     options = predicting.Options(args.min_score, args.top_k, args.skip_unreadable, args.out, args.draw, args.overwrite)
     store = store_of(args.paths)
     trained = open_trained(args.run, args.checkpoint, [f"trainer.device={args.device}"], args.trust)
-    document, count, whole = JsonList(args.stdout), 0, False
+    count, whole = 0, False
     rows: list[dict[str, Any]] = []
     try:
         with closing(predicting.predict(trained, store, options)) as results:
             for result in results:
                 if result.keys() == {"file", "error"}:
                     continue
-                count += 1
                 if args.json:
-                    document.add(result)
+                    args.stdout.write(json_item(result, count))
                 elif not args.out:
                     rows += rows_of(trained.task, result)
+                count += 1
                 if len(rows) >= _ROWS_AT_ONCE:
                     _show_rows(rows)
         whole = True
     finally:
         _show_rows(rows)
         if args.json and (whole or count):
-            document.close()
+            args.stdout.write("]\n" if count else "[]\n")
     if args.out:
         say(f"Wrote the predictions for {count:,} image(s) to {shell_path(args.out)}")
     if args.draw:

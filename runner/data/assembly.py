@@ -1,17 +1,17 @@
 """Turns what a reader found into the splits that a run uses."""
 
+import itertools
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from runner.data.checks import damaged_images, leaks
-from runner.data.folds import with_fold_held_out
+from runner.data.checks import damaged_images
 from runner.data.groups import copy_keys
 from runner.data.splits import Source, Split, numbered
-from runner.data.subsets import fixed_subset, hold_out
-from runner.errors import Problem, UserError
+from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out
+from runner.errors import Problem, UserError, some
 from runner.storage.records import DataDescription
 
 log = logging.getLogger(__name__)
@@ -132,7 +132,7 @@ def assemble(
     else:
         has_own_validation = "val" in source.splits and not options.folds
         problems += splits[names[0]].label_problems(splits, has_own_validation)
-    problems += leaks(splits)
+    problems += _leaks(splits)
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
@@ -173,3 +173,33 @@ def _with_validation(whole: Split, options: Splitting, problems: list[Problem]) 
     message = f"The data has no validation split, so {len(val)} training images are held out as one."
     problems.append(Problem("info", message))
     return train, val
+
+
+def _leaks(splits: dict[str, Split]) -> list[Problem]:
+    """Returns a warning for each two splits that share images or groups, which inflates the later one's score."""
+    pairs = list(itertools.combinations(splits, 2))
+    keys = {name: split.content_keys() for name, split in splits.items()} if pairs else {}
+    messages = []
+    for first, second in pairs:
+        one, other, its_keys, other_keys = splits[first], splits[second], keys[first], keys[second]
+        if its_keys is not None and other_keys is not None:
+            shared, here, there = np.intersect1d(its_keys, other_keys, return_indices=True)
+            if len(shared):
+                examples = [f"{one.name(here[i])} = {other.name(there[i])}" for i in np.argsort(here)[:3]]
+                messages.append(
+                    f"{len(shared)} identical image(s) in both {first} and {second} inflate the {second} score: "
+                    f"{some_of(examples, len(shared))}."
+                )
+        if one.groups is not None and other.groups is not None:
+            shared = np.intersect1d(one.groups, other.groups)
+            if len(shared):
+                messages.append(
+                    f"{len(shared)} group(s) have images in both {first} and {second}, which inflates the {second} "
+                    f"score: {some(shared.tolist())}."
+                )
+    return [Problem("warning", message) for message in messages]
+
+
+def some_of(examples: list[str], count: int) -> str:
+    """Returns the examples, and says how many more of the `count` there are."""
+    return some(examples + [""] * (count - len(examples)), len(examples))

@@ -1,18 +1,22 @@
-"""Finds what would make a score wrong or stop a run late: damaged files, and leaks between splits."""
+"""Finds what would make a score wrong or stop a run late: images that are damaged, dark or long."""
 
-import itertools
 from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 
-from runner.data.images import UnreadableImage, size_mismatch, verify
-from runner.data.splits import Split
-from runner.data.stores import Store
-from runner.errors import Problem, some
+from runner.data.images import UnreadableImage, brightest_of_sixteen_bits, size_mismatch, upright_size, verify
+from runner.data.stores import ImageFile, Store
+from runner.errors import Problem
 from runner.machine import in_threads
+
+T = TypeVar("T")
 
 # A larger split is only sampled at the start of training. `runner check` reads all of it.
 QUICK_CHECK_FILES = 20_000
+_SAMPLES = 64
+_LONG = 2.0  # From this aspect ratio on, a square crop loses over half of an image.
 
 
 def damaged_images(
@@ -32,31 +36,34 @@ def damaged_images(
     return {index: reason for index, reason in zip(indices, in_threads(examine, indices), strict=True) if reason}
 
 
-def leaks(splits: dict[str, Split]) -> list[Problem]:
-    """Returns a warning for each two splits that share images or groups, which inflates the later one's score."""
-    pairs = list(itertools.combinations(splits, 2))
-    keys = {name: split.content_keys() for name, split in splits.items()} if pairs else {}
-    messages = []
-    for first, second in pairs:
-        one, other, its_keys, other_keys = splits[first], splits[second], keys[first], keys[second]
-        if its_keys is not None and other_keys is not None:
-            shared, here, there = np.intersect1d(its_keys, other_keys, return_indices=True)
-            if len(shared):
-                examples = [f"{one.name(here[i])} = {other.name(there[i])}" for i in np.argsort(here)[:3]]
-                messages.append(
-                    f"{len(shared)} identical image(s) in both {first} and {second} inflate the {second} score: "
-                    f"{some_of(examples, len(shared))}."
-                )
-        if one.groups is not None and other.groups is not None:
-            shared = np.intersect1d(one.groups, other.groups)
-            if len(shared):
-                messages.append(
-                    f"{len(shared)} group(s) have images in both {first} and {second}, which inflates the {second} "
-                    f"score: {some(shared.tolist())}."
-                )
-    return [Problem("warning", message) for message in messages]
+def long_images(store: Store) -> list[Problem]:
+    ratios = [max(size) / min(size) for size in _sampled(store, upright_size)]
+    if not ratios or np.median(ratios) <= _LONG:
+        return []
+    message = (
+        f"Most images are {np.median(ratios):.1f} times as long as they are wide, so a square crop shows the model "
+        "only their middle. data.resize=squash or data.resize=pad keeps all of each."
+    )
+    return [Problem("warning", message)]
 
 
-def some_of(examples: list[str], count: int) -> str:
-    """Returns the examples, and says how many more of the `count` there are."""
-    return some(examples + [""] * (count - len(examples)), len(examples))
+def dark_images(store: Store | None) -> list[Problem]:
+    if store is None or store.white:
+        return []
+    brightest = max(filter(None, _sampled(store, brightest_of_sixteen_bits)), default=0)
+    if not 0 < brightest < 2**14:
+        return []
+    bits = max(8, brightest.bit_length())
+    message = (
+        f"The 16-bit images reach only {brightest:,} of 65,535, so the model sees them nearly black. If they hold "
+        f"{bits}-bit data, set data.pixel_max={2**bits - 1}."
+    )
+    return [Problem("warning", message)]
+
+
+def _sampled(store: Store, measure: Callable[[ImageFile], T]) -> list[T]:
+    found = []
+    for index in range(0, len(store), 1 + len(store) // _SAMPLES):
+        with suppress(UnreadableImage):  # The checks report it.
+            found.append(measure(store.file(index)))
+    return found

@@ -23,6 +23,9 @@ PRAGMA synchronous = OFF;
 CREATE TABLE IF NOT EXISTS features (key BLOB PRIMARY KEY, used REAL, checksum INTEGER, value BLOB);
 CREATE INDEX IF NOT EXISTS by_use ON features (used);
 """
+_USED_BYTES = """
+SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
 
 
 class Features(InMemory):
@@ -73,7 +76,7 @@ class FeatureCache:
                     ((key, time.time(), zlib.crc32(value), value) for key, value in rows),
                 )
                 evict = "DELETE FROM features WHERE rowid IN (SELECT rowid FROM features ORDER BY used LIMIT ?)"
-                while self._size(database) > self._limit:
+                while database.execute(_USED_BYTES).fetchone()[0] > self._limit:
                     if not database.execute(evict, [len(images)]).rowcount:
                         break
 
@@ -84,13 +87,6 @@ class FeatureCache:
 
     def _key(self, image: bytes) -> bytes:
         return hashlib.sha256(self._model + image).digest()[:16]
-
-    @staticmethod
-    def _size(database: sqlite3.Connection) -> int:
-        pages, free, size = (
-            database.execute(f"PRAGMA {name}").fetchone()[0] for name in ("page_count", "freelist_count", "page_size")
-        )
-        return (pages - free) * size
 
     @contextmanager
     def _harmlessly(self) -> Iterator[None]:

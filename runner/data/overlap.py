@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from runner.data.assembly import Data
-from runner.data.checks import some_of
+from runner.data.assembly import Data, some_of
 from runner.storage.records import DataDescription
 
 log = logging.getLogger(__name__)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -12,9 +12,9 @@ from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as TF
 
 from runner.config.tree import Settings
-from runner.data.advice import long_images
 from runner.data.augmentation import policy_steps, transformed
 from runner.data.cache import ImageCache, interleaved
+from runner.data.checks import long_images
 from runner.data.datasets import Normaliser, Prepared, View
 from runner.data.images import read_image
 from runner.data.preprocessing import LONGEST_STRIP, Preprocessing, Sizes
@@ -160,15 +160,3 @@ class Photos(Prepared):
         left, top = (side - width) // 2, (side - height) // 2
         image = TF.resize(image, [height, width], self._interpolation)
         return TF.pad(image, [left, top, side - width - left, side - height - top], self._fill)
-
-
-if TYPE_CHECKING:  # TRANSITION
-    from runner.tasks.classification.split import ClassSplit as PhotoSplit  # noqa: F401
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION
-    if name != "PhotoSplit":
-        raise AttributeError(name)
-    from runner.tasks.classification.split import ClassSplit
-
-    return ClassSplit

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from runner.config.tree import Settings
-from runner.data.advice import dark_images
+from runner.data.checks import dark_images
 from runner.data.datasets import View
 from runner.data.images import read_image
 from runner.data.preprocessing import Preprocessing, Sizes
@@ -30,8 +30,6 @@ class Split(ABC):
     classes: list[str]  # The model has an output for each.
     store: Store | None = None  # This is None if the images are not encoded files.
     groups: np.ndarray | None = None  # Samples with equal values, such as a patient's, must stay together.
-
-    # The samples
 
     @classmethod
     def unlabelled(cls, store: Store, classes: list[str]) -> "Split":
@@ -55,8 +53,6 @@ class Split(ABC):
     def content_digest(self) -> str | None:
         """Returns a digest of what the fingerprint only samples, if there is any such thing."""
         return None if self.store is None else digest(self.store.content_keys())
-
-    # The images
 
     @property
     def is_custom(self) -> bool:
@@ -93,8 +89,6 @@ class Split(ABC):
         """Returns each image's width over its height, if the model sees the images in their own shapes."""
         return None
 
-    # The labels
-
     @abstractmethod
     def labels(self) -> Any:
         """Returns each sample's class index, or its list of them. Splitting and the samplers stratify by these."""
@@ -119,8 +113,6 @@ class Split(ABC):
     def implied_settings(self) -> Settings:
         """Returns the values, by dotted key, that this training split gives to settings that were left open."""
         return {}
-
-    # What training and `check` say about the data
 
     def summary(self) -> dict[str, dict[str, float]]:
         """Returns named tables about the labels, which `check` shows with a column for each split."""

@@ -13,7 +13,7 @@ import torch
 
 from runner.errors import RunError
 from runner.inference.onnx_steps import OPSET
-from runner.tasks.exported import Exported
+from runner.tasks.builtin import Exported
 
 _IR_VERSION = 10
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph

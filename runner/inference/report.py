@@ -23,9 +23,8 @@ from runner.storage.checkpoints import home_of
 from runner.storage.directory import RunDirectory
 from runner.storage.files import csv_bytes
 from runner.storage.outputs import Outputs
-from runner.tasks.builtin import BuiltinTask
+from runner.tasks.builtin import BuiltinTask, Plot, Review
 from runner.tasks.drawing import as_jpeg
-from runner.tasks.review import Plot, Review
 from runner.tasks.task import Task
 from runner.terminal import figure
 from runner.text import printable

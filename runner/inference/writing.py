@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from runner.storage.files import strict_json
 from runner.storage.outputs import Outputs, writing
@@ -25,35 +25,36 @@ def rows_of(task: Task, prediction: Prediction) -> list[dict[str, Any]]:
     return [{"file": prediction["file"]} | row for row in task.prediction_rows(prediction)]
 
 
-def _item(prediction: Prediction, place: int) -> str:
+def json_item(prediction: Prediction, place: int) -> str:
+    """Returns the text that continues a JSON list with a line for this item."""
     return (",\n" if place else "[") + json.dumps(strict_json(prediction))
 
 
-class JsonList:
-    """Writes a JSON list to a stream, with a line for each item."""
+class _ResultFile:
+    """A JSON or CSV file that is whole after every change, or else as it was before."""
 
-    def __init__(self, stream: TextIO) -> None:
-        self._stream, self.count = stream, 0
+    def __init__(self, stream: io.FileIO, task: Task, is_table: bool) -> None:
+        self._stream, self._task, self._header, self.count = stream, task, ["file"], 0
+        self.add = self._add_rows if is_table else self._add_item
+        self._extend(_lines([self._header]) if is_table else "[]\n")
 
-    def add(self, prediction: Prediction) -> None:
-        self._stream.write(_item(prediction, self.count))
+    def _add_item(self, prediction: Prediction) -> None:
+        self._extend(json_item(prediction, self.count) + "]\n", over=len("]\n" if self.count else "[]\n"))
         self.count += 1
 
-    def close(self) -> None:
-        self._stream.write("]\n" if self.count else "[]\n")
+    def _add_rows(self, prediction: Prediction) -> None:
+        rows = rows_of(self._task, prediction)
+        if new := [name for name in dict.fromkeys(name for row in rows for name in row) if name not in self._header]:
+            # A task of the user's own may bring a new column late, so the rows so far are widened.
+            self._stream.seek(0)
+            content = self._stream.readall()
+            _, *old = csv.reader(io.StringIO(content.decode(), newline=""))
+            self._header += new
+            self._extend(_lines([self._header, *(row + [""] * len(new) for row in old)]), over=len(content))
+        self._extend(_lines([inert_cell(row.get(name)) for name in self._header] for row in rows))
+        self.count += 1
 
-
-class _File:
-    """A file that is whole after every change, or else as it was before."""
-
-    def __init__(self, stream: io.FileIO) -> None:
-        self._stream = stream
-
-    def text(self) -> str:
-        self._stream.seek(0)
-        return self._stream.readall().decode()
-
-    def extend(self, text: str, over: int = 0) -> None:
+    def _extend(self, text: str, over: int = 0) -> None:
         """Writes the text at the end, in place of the last `over` bytes, which are no more than the text's."""
         start = self._stream.seek(-over, os.SEEK_END)
         before = self._stream.read(over)
@@ -71,38 +72,6 @@ class _File:
             content = content[self._stream.write(content) :]
 
 
-class _JsonFile:
-    def __init__(self, file: _File) -> None:
-        self._file, self.count = file, 0
-        file.extend("[]\n")
-
-    def add(self, prediction: Prediction) -> None:
-        self._file.extend(_item(prediction, self.count) + "]\n", over=len("]\n" if self.count else "[]\n"))
-        self.count += 1
-
-
-class _CsvFile:
-    def __init__(self, file: _File, task: Task) -> None:
-        self._file, self._task, self.count = file, task, 0
-        self._header = ["file"]
-        file.extend(_lines([self._header]))
-
-    def add(self, prediction: Prediction) -> None:
-        rows = rows_of(self._task, prediction)
-        if new := [name for name in dict.fromkeys(name for row in rows for name in row) if name not in self._header]:
-            self._widen(new)
-        self._file.extend(_lines([inert_cell(row.get(name)) for name in self._header] for row in rows))
-        self.count += 1
-
-    def _widen(self, names: list[str]) -> None:
-        """Adds columns to the rows so far, because a task of the user's own may bring a new one late."""
-        text = self._file.text()
-        _, *rows = csv.reader(io.StringIO(text, newline=""))
-        self._header += names
-        wider = _lines([self._header, *(row + [""] * len(names) for row in rows)])
-        self._file.extend(wider, over=len(text.encode()))
-
-
 def _lines(rows: Iterable[Iterable[object]]) -> str:
     csv.writer(text := io.StringIO()).writerows(rows)
     return text.getvalue()
@@ -111,12 +80,12 @@ def _lines(rows: Iterable[Iterable[object]]) -> str:
 @contextmanager
 def file_of_results(out: Path, task: Task, outputs: Outputs) -> Iterator[Callable[[Prediction], None]]:
     """Gives a function that adds a result. The file takes the name `out` only when it holds them all."""
-    writer: _JsonFile | _CsvFile | None = None
+    writer: _ResultFile | None = None
     with outputs.growing(out) as partial:
         try:
             with io.FileIO(partial, "r+") as stream:
                 with writing(out):
-                    writer = _CsvFile(_File(stream), task) if out.suffix.lower() == ".csv" else _JsonFile(_File(stream))
+                    writer = _ResultFile(stream, task, is_table=out.suffix.lower() == ".csv")
                 yield writing(out)(writer.add)
         except BaseException:
             if writer and writer.count:

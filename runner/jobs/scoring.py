@@ -97,19 +97,17 @@ class Scorer:
                 yield split.name(index), "; ".join(review.caption(index)), as_jpeg(review.draw(index, image))
 
     def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[Any]]:
-        return {
-            f"{prefix}/{name}": values
-            for prefix, (scores, predictions) in evaluations.items()
-            for name, values in self._left_out(prefix, predictions, scores).items()
-        }
-
-    def _left_out(self, prefix: str, predictions: list[Any], scores: Metrics) -> dict[str, list[Any]]:
-        """Returns the jackknife. A fold adds its answers, since a mean over classes cannot be pooled otherwise."""
-        data, task = self._experiment.data, self._tasks.get(prefix, self._state.task)
-        split = data.splits[prefix.removesuffix("_ema")]
-        found: dict[str, list[Any]] = jackknife(task, predictions, self._batches(prefix).dataset, scores, split.groups)
-        if data.folds and prefix != "test" and isinstance(task, BuiltinTask) and (answers := task.answers(predictions)):
-            found["answers"] = [part.tolist() for part in (*answers, group_numbers(len(split), split.groups))]
+        """A fold also gives its answers, because a mean over classes cannot be pooled from the folds' own."""
+        data = self._experiment.data
+        found: dict[str, list[Any]] = {}
+        for prefix, (scores, predictions) in evaluations.items():
+            task, split = self._tasks.get(prefix, self._state.task), data.splits[prefix.removesuffix("_ema")]
+            left_out = jackknife(task, predictions, self._batches(prefix).dataset, scores, split.groups)
+            found |= {f"{prefix}/{name}": values for name, values in left_out.items()}
+            is_fold = data.folds and prefix != "test"
+            if is_fold and isinstance(task, BuiltinTask) and (answers := task.answers(predictions)):
+                parts = *answers, group_numbers(len(split), split.groups)
+                found[f"{prefix}/answers"] = [part.tolist() for part in parts]
         return found
 
     def _evaluate(self, model: nn.Module, step: int, prefix: str) -> _Evaluation:

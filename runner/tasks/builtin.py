@@ -1,19 +1,91 @@
-"""What the built-in tasks can do beyond the public interface: review, draw and export."""
+"""What the built-in tasks can do beyond the public interface, and the forms in which they answer."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from PIL.Image import Image
 from torch import nn
 
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
-from runner.tasks.drawing import Tile
-from runner.tasks.exported import Exported
-from runner.tasks.review import Review
+from runner.tasks.drawing import Tile, thumbnail
 from runner.tasks.task import Context, Task
+
+Line = tuple[Sequence[float], Sequence[float]]
+Outputs = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Plot:
+    caption: str
+    axes: tuple[str, str]
+    lines: Mapping[str, Line]
+    mark: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Review:
+    row: Callable[[int], dict[str, Any]]  # an image's cells in predictions.csv
+    wrong: np.ndarray
+    severity: np.ndarray  # The higher this is, the surer the model is against the labels.
+    caption: Callable[[int], Sequence[str]]
+    draw: Callable[[int, torch.Tensor], Image] = lambda _, image: thumbnail(image)
+    legend: Mapping[str, str] = field(default_factory=dict)  # the colours of a drawing, by what they mean
+    pairs: Sequence[tuple[str, str, int]] = ()  # the commonest confusions: true, predicted and count
+    plots: Sequence[Plot] = ()
+
+    def worst(self, count: int, only_wrong: bool = True) -> list[int]:
+        """Returns the indices of that many images, with the most confident mistakes first."""
+        order = np.lexsort((-self.severity, ~self.wrong))
+        return order[: min(count, int(self.wrong.sum())) if only_wrong else count].tolist()
+
+
+def commonest_pairs(true: np.ndarray, predicted: np.ndarray, names: Sequence[str]) -> list[tuple[str, str, int]]:
+    pairs, counts = np.unique(np.column_stack([true, predicted])[true != predicted], axis=0, return_counts=True)
+    return [(names[pairs[i, 0]], names[pairs[i, 1]], int(counts[i])) for i in np.argsort(-counts, kind="stable")[:10]]
+
+
+@dataclass(frozen=True)
+class Exported:
+    module: nn.Module  # It takes a batch of one prepared image.
+    outputs: Mapping[str, Mapping[int, str]]  # the names of each output's axes that vary
+    # Given `predict`'s record and the file's outputs, this returns how many answers agree, and how many there are.
+    agreement: Callable[[Mapping[str, Any], Outputs], tuple[int, int]]
+    unit: str  # what `agreement` counts
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    takes_image: bool = False  # The module also takes the original image, for its size.
+    has_ties: bool = False  # Rounding may reorder or drop some of an image's answers.
+    # This changes an evaluation batch so that `predict` answers in the module's terms.
+    comparable: Callable[[Any], Any] = lambda batch: batch
+
+
+class Scores(nn.Module):
+    """Gives `finish` of one image's logits, or without it the whole batch's logits."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        logits_of: Callable[[nn.Module, Any], torch.Tensor],
+        finish: Callable[[torch.Tensor], torch.Tensor] | None,
+    ) -> None:
+        super().__init__()
+        self.model, self._logits_of, self._finish = model, logits_of, finish
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        logits = self._logits_of(self.model, pixels)
+        return self._finish(logits[0]) if self._finish else logits
+
+
+def preprocessing_metadata(prep: Preprocessing) -> dict[str, Any]:
+    """Returns the file's `preprocessing`, which tells its users how to prepare an image."""
+    family = "detection" if prep.keeps_shape else "classification"
+    described = asdict(prep.before_model())
+    del described["label_kind"], described["model_normalises"]
+    return {"kind": family if prep.is_known else "none"} | described
 
 
 class BuiltinTask(Task):

@@ -1,14 +1,16 @@
-"""Draws captions on images, and lays pictures out on contact sheets."""
+"""Draws captions, contact sheets and confusion matrices."""
 
 import colorsys
 import io
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
@@ -20,6 +22,7 @@ _SHEET_WIDTH = 1600
 
 Colour = tuple[int, int, int]
 Tile = tuple[Image.Image, str]  # a picture and its caption
+_MOST_CLASSES = 40
 
 
 def as_jpeg(picture: Image.Image, quality: int = 82) -> bytes:
@@ -27,10 +30,9 @@ def as_jpeg(picture: Image.Image, quality: int = 82) -> bytes:
     return buffer.getvalue()
 
 
-def thumbnail(image: torch.Tensor, side: int = 256) -> Image.Image:
-    """Returns the image with that longer side. The pixels of a tiny image stay sharp."""
-    picture, _ = canvas(image, (side, side))
-    return picture
+def thumbnail(image: torch.Tensor) -> Image.Image:
+    """Returns the image with a longer side of 256. The pixels of a tiny image stay sharp."""
+    return canvas(image, (256, 256))[0]
 
 
 def draw_labels(image: torch.Tensor, scores: Mapping[str, float]) -> Image.Image:
@@ -59,6 +61,43 @@ def contact_sheet(title: str, tiles: Sequence[Tile], columns: int) -> Image.Imag
     return sheet
 
 
+def confusion_picture(true: np.ndarray, predicted: np.ndarray, labels: list[str]) -> bytes:
+    """Returns a PNG, given each case's two indices into `labels`. It shows the classes with the most mistakes."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    def tally(indices: np.ndarray) -> np.ndarray:
+        return np.bincount(indices, minlength=len(labels))
+
+    involved = tally(true) + tally(predicted)
+    mistakes = involved - 2 * tally(true[true == predicted])
+    shown = np.sort([i for i in np.argsort(-mistakes, kind="stable") if involved[i]][:_MOST_CLASSES]).astype(int)
+    # Only the shown cells are counted: all of them would take memory by the square of the classes.
+    inside = np.isin(true, shown) & np.isin(predicted, shown)
+    counts = np.zeros((len(shown), len(shown)), dtype=np.int64)
+    np.add.at(counts, (np.searchsorted(shown, true[inside]), np.searchsorted(shown, predicted[inside])), 1)
+    fractions = counts / np.maximum(tally(true)[shown, None], 1)
+    names = [printable(labels[index])[:30] for index in shown]
+    buffer = io.BytesIO()
+    with rc_context({"text.parse_math": False}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        side = 3.5 + 0.35 * len(shown)
+        figure = Figure((side + 1, side), layout="constrained")
+        axes = figure.subplots()
+        cells = axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1)
+        axes.set_xticks(range(len(shown)), names, rotation=45, ha="right")
+        axes.set_yticks(range(len(shown)), names)
+        axes.set(xlabel="predicted", ylabel="true")
+        if len(shown) < np.count_nonzero(involved):
+            axes.set_title(f"The {len(shown)} classes with the most mistakes")
+        for row, column in np.argwhere(counts):
+            colour = "white" if fractions[row, column] > 0.5 else "black"
+            axes.text(column, row, str(counts[row, column]), ha="center", va="center", size=8, color=colour)
+        figure.colorbar(cells, shrink=0.7, label="fraction of the true class")
+        figure.savefig(buffer, format="png", dpi=120)
+    return buffer.getvalue()
+
+
 def canvas(image: torch.Tensor, sides: tuple[int, int] = _SIDES) -> tuple[Image.Image, float]:
     """Returns a picture to draw on, whose longer side is in that range, and its scale."""
     picture = Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
@@ -84,6 +123,5 @@ def colour_of(label: str) -> Colour:
 @cache
 def _font(size: int) -> Any:
     """Returns matplotlib's font, which has accents, Greek and Cyrillic. Pillow's own lacks them."""
-    spec = find_spec("matplotlib")
-    file = Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf" if spec and spec.origin else None
-    return ImageFont.truetype(file, size) if file and file.is_file() else ImageFont.load_default(size)
+    package: Any = find_spec("matplotlib")  # Importing it would slow every run that draws.
+    return ImageFont.truetype(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf", size)

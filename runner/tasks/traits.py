@@ -1,14 +1,7 @@
-"""What reports must know about a task's metrics. It imports no torch.
-
-A package here describes its own metrics with a `traits_of` function in its `traits.py`, if it has one.
-"""
+"""What reports must know about the tasks' metrics, which they tell by name. This imports no torch."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
-from pathlib import Path
-from types import ModuleType
 
 
 @dataclass(frozen=True)
@@ -21,11 +14,12 @@ class MetricTraits:
 
 def traits_of(metric: str, metrics: Collection[str] = ()) -> MetricTraits:
     """Returns the traits of one of a run's `metrics`. The names have no prefix such as `val/`."""
-    found = (module.traits_of(metric, metrics) for module in _modules())
-    return next(filter(None, found), MetricTraits())
-
-
-@cache
-def _modules() -> list[ModuleType]:
-    files = sorted(Path(__file__).parent.glob("*/traits.py"))
-    return [import_module(f"{__package__}.{file.parent.name}.traits") for file in files]
+    if "mAP" in metrics and metric.endswith("_f1"):
+        caution = "Validation F1 is too high, since its thresholds are chosen on the same images. val/mAP needs none."
+        return MetricTraits(averages_classes="macro" in metric, validation_caution=caution)
+    is_coco = metric.startswith(("bbox_", "segm_", "keypoints_"))
+    return MetricTraits(
+        moves_by_one_image=metric.endswith(("top1", "top5")),
+        averages_classes="AP" in metric or "AR" in metric,
+        is_detail=is_coco and not metric.endswith(("_AP", "_AP50", "_AP75")),
+    )

@@ -85,7 +85,7 @@ def quick_export(monkeypatch):
     """Skips the slow tracing, which test_export.py covers."""
     monkeypatch.setattr(exporting, "onnx_file", lambda *_: b"model")
     measured = {"images": 1, "agreement": 1, "compared": 1, "unit": "", "milliseconds": {"onnxruntime": 1, "torch": 1}}
-    monkeypatch.setattr(exporting, "check", lambda *_: measured)
+    monkeypatch.setattr(exporting, "_check", lambda *_: measured)
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_the_interval_of_an_accuracy_is_near_wilsons(right):
 
 
 def test_held_out_answers_are_those_of_a_ridge_fitted_without_the_image():
-    from runner.tasks.held_out import held_out_predictions
+    from runner.tasks.labelling import held_out_predictions
 
     random = np.random.RandomState(0)
     labels = np.arange(40) % 2

@@ -14,11 +14,9 @@ from torch.nn import functional as F
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
 from runner.stats.class_means import class_means
-from runner.tasks.confusion import confusion_picture
-from runner.tasks.drawing import Tile, draw_labels, thumbnail
-from runner.tasks.exported import Exported, Outputs, Scores
+from runner.tasks.builtin import Exported, Outputs, Review, Scores, commonest_pairs
+from runner.tasks.drawing import Tile, confusion_picture, draw_labels, thumbnail
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
-from runner.tasks.review import Review, commonest_pairs
 from runner.tasks.task import Context
 
 log = logging.getLogger(__name__)

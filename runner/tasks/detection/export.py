@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision.ops import box_convert, box_iou
 
-from runner.tasks.exported import Exported, Outputs
+from runner.tasks.builtin import Exported, Outputs
 from runner.tasks.task import Context
 
 _SAME_BOX_IOU = 0.9

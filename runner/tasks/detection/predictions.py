@@ -1,11 +1,14 @@
-"""Turns a detector's outputs into detections on the whole, original images."""
+"""Lets a detector give all its objects, and turns its outputs into detections on the whole, original images."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional as F
+from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from runner.coco import masks
 from runner.coco.annotations import Detections
@@ -14,6 +17,25 @@ from runner.errors import UserError
 EXTRA_OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}  # what a model predicts besides boxes, by its IoU type
 
 Batches = Sequence[list[Detections]]  # what `predict` gave for each batch
+log = logging.getLogger(__name__)
+
+
+def allow_detections(model: nn.Module, count: int) -> None:
+    part: Any
+    for part in model.modules():
+        if hasattr(part, "detections_per_img"):
+            part.detections_per_img = count
+        if hasattr(part, "topk_candidates"):
+            part.topk_candidates = max(part.topk_candidates, 4 * count)
+        if isinstance(part, RegionProposalNetwork):  # An object needs a proposal, and several compete for each.
+            for limits, factor in [(part._post_nms_top_n, 2), (part._pre_nms_top_n, 4)]:
+                limits["testing"] = max(limits["testing"], factor * count)
+        if (queries := getattr(getattr(part, "config", None), "num_queries", count)) < count:
+            log.warning(
+                f"This model has {queries} queries, and cannot find more objects. model.options.num_queries changes "
+                "that, but only with model.pretrained=false."
+            )
+            break
 
 
 def in_original(

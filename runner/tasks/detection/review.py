@@ -1,21 +1,25 @@
-"""Sorts out a detector's right, false and missed boxes at one threshold."""
+"""Shows a detector's work: its right, false and missed boxes, its curves, and objects drawn on images."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from PIL.Image import Image
+from PIL import Image, ImageDraw
+from torchvision.ops import box_convert
 
+from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
 from runner.coco.matching import FALSE, Curve, confusions, matches
-from runner.tasks.detection.drawing import draw_boxes
-from runner.tasks.review import Line, Plot, Review, commonest_pairs
+from runner.tasks.builtin import Line, Plot, Review, commonest_pairs
+from runner.tasks.drawing import canvas, colour_of, draw_caption
 
 NOTHING = "(nothing)"
 _COLOURS = {"true box": "#ffffff", "found": "#00c389", "false": "#ff4d4d", "missed": "#ffc933"}
 _PLOTTED_CLASSES = 8
 _SCORES = np.linspace(0, 1, 101).round(2).tolist()
+_MIN_SCORE = 0.4  # This serves a run that has no threshold of its own.
+_MOST_CAPTIONS = 80
 
 
 def by_score(curve: Curve) -> list[dict[str, Any]]:
@@ -36,7 +40,7 @@ def review_of(truth: Annotations, found: Detections, threshold: float) -> Review
     }
     counts = {name: np.bincount(images, minlength=len(truth)) for name, images in tallied.items()}
 
-    def draw(index: int, image: torch.Tensor) -> Image:
+    def draw(index: int, image: torch.Tensor) -> Image.Image:
         assert found.boxes is not None
         mine = range(starts[index], starts[index + 1])
         objects = [row for row in truth.objects(index) if not truth.crowd[row]]
@@ -48,7 +52,11 @@ def review_of(truth: Annotations, found: Detections, threshold: float) -> Review
             for row in mine
             if false[row]
         ]
-        return draw_boxes(image, boxes, int(truth.sizes[index, 0]))
+        picture, _ = canvas(image, (640, 640))
+        for box, text, colour in boxes:
+            caption, line = text if len(boxes) <= _MOST_CAPTIONS else "", 1 if colour == _COLOURS["true box"] else 2
+            _draw_box(picture, box * (picture.width / truth.sizes[index, 0]), caption, colour, line)
+        return picture
 
     return Review(
         row=lambda index: {name: int(values[index]) for name, values in counts.items()},
@@ -79,3 +87,51 @@ def _plots(truth: Annotations, found: Detections, matched: np.ndarray, threshold
         Plot("Precision against recall, at IoU 0.5", ("recall", "precision"), lines, (recall, precision)),
         Plot(f"By threshold. The one in use is {threshold:.2f}", ("score", ""), figures, (threshold, f1)),
     ]
+
+
+def draw_target(image: torch.Tensor, target: Mapping[str, torch.Tensor], classes: Sequence[str]) -> Image.Image:
+    """Draws a training image's labels."""
+    boxes = box_convert(target["boxes"], "xyxy", "xywh").tolist()
+    objects = []
+    for row, label in enumerate(target["labels"].tolist()):
+        found = {"label": classes[label - 1], "caption": classes[label - 1], "score": 1, "bbox": boxes[row]}
+        if "masks" in target:
+            found["segmentation"] = masks.encode(target["masks"][row].bool().cpu().numpy())
+        if "keypoints" in target:
+            found["keypoints"] = [point for point in target["keypoints"][row].tolist() if point[2] > 0]
+        objects.append(found)
+    return draw_objects(image, objects)
+
+
+def draw_objects(
+    image: torch.Tensor,
+    objects: Sequence[dict[str, Any]],
+    skeleton: Sequence[Sequence[int]] = (),
+    min_score: float | None = None,
+) -> Image.Image:
+    picture, scale = canvas(image)
+    min_score = _MIN_SCORE if min_score is None else min_score
+    shown = sorted((found for found in objects if found["score"] >= min_score), key=lambda found: found["score"])
+    line = max(2, max(picture.size) // 400)
+    for found in shown:
+        if "segmentation" in found:
+            opacity = Image.fromarray(np.ascontiguousarray(masks.decode(found["segmentation"])) * 110)
+            picture.paste(colour_of(found["label"]), mask=opacity.resize(picture.size))
+    pen = ImageDraw.Draw(picture)
+    for found in shown:
+        colour = colour_of(found["label"])
+        points = (np.reshape(found.get("keypoints", []), (-1, 3))[:, :2] * scale).tolist()
+        for start, end in skeleton if points else ():
+            pen.line([*points[start], *points[end]], fill=colour, width=line)
+        for point in points:
+            pen.circle(point, 1.5 * line, fill="white", outline="black")
+        caption = found.get("caption") or f"{found['label']} {found['score']:.2f}"
+        _draw_box(picture, np.multiply(found["bbox"], scale), caption, colour, line)
+    return picture
+
+
+def _draw_box(picture: Image.Image, box: np.ndarray, caption: str, colour: Any, line: int) -> None:
+    x, y, width, height = box.tolist()
+    ImageDraw.Draw(picture).rectangle([x, y, x + max(width, 0), y + max(height, 0)], outline=colour, width=line)
+    if caption:
+        draw_caption(picture, (x, y), caption, colour)

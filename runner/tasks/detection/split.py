@@ -1,5 +1,6 @@
 """Splits of images with boxes, masks and keypoints."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ import torch
 
 from runner.coco.annotations import Annotations
 from runner.coco.reading import parse_coco
+from runner.coco.scoring import crowding
 from runner.config.tree import Settings, get
 from runner.data.datasets import View
 from runner.data.images import read_image, size_mismatch, upright_size
@@ -20,14 +22,14 @@ from runner.data.stores import DiskStore, Store, joined_stores
 from runner.errors import Problem, UserError
 from runner.packed import Names
 from runner.tasks.classes import SplitWithClasses
-from runner.tasks.detection.advice import crowded_images, small_boxes
-from runner.tasks.detection.dataset import ObjectDataset
+from runner.tasks.detection.dataset import ObjectDataset, fitting_scales
 
 _SIDE = re.compile(
     r"left|right|Left|Right|LEFT|RIGHT|(?<![A-Za-z])[lr](?![a-z])|(?<![A-Z])[LR](?![a-z])|(?<![A-Za-z])[LR](?=[A-Z])"
 )
 _OTHER_SIDE = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
 _OTHER_SIDE |= {right: left for left, right in _OTHER_SIDE.items()}
+_SMALL_BOX = 8  # This many pixels make one cell of the light detectors' finest feature map.
 
 
 def mirrored_keypoints(names: Sequence[str]) -> list[int] | None:
@@ -139,11 +141,26 @@ class ObjectSplit(SplitWithClasses):
 
     def advice(self, splits: Mapping[str, Split], sizes: Sizes, settings: Settings) -> list[Problem]:
         annotations = [split.annotations for split in splits.values() if isinstance(split, ObjectSplit)]
-        return [
-            *super().advice(splits, sizes, settings),
-            *crowded_images(annotations, get(settings, "task.max_detections")),
-            *small_boxes(self.annotations, self.preprocessing(sizes)),
-        ]
+        most_objects = max(int(np.diff(truth.starts).max(initial=0)) for truth in annotations)
+        problems = super().advice(splits, sizes, settings)
+        if message := crowding(most_objects, get(settings, "task.max_detections"), "task.max_detections="):
+            problems.append(Problem("warning", message))
+        return problems + _small_boxes(self.annotations, self.preprocessing(sizes))
+
+
+def _small_boxes(truth: Annotations, prep: Preprocessing) -> list[Problem]:
+    if not len(truth.boxes) or not prep.size:
+        return []
+    scales = fitting_scales(truth.sizes, prep)[truth.image_of_objects()]
+    side = float(np.median(np.sqrt(truth.boxes[:, 2:].prod(axis=1)) * scales))
+    if side >= _SMALL_BOX:
+        return []
+    message = (
+        f"At data.image_size={prep.size} half of the boxes are under {side:.1f} px across, which a detector can hardly "
+        f"find. data.image_size={math.ceil(prep.size * 2 * _SMALL_BOX / side / 32) * 32} would make them "
+        f"{2 * _SMALL_BOX} px; or cut the images into tiles."
+    )
+    return [Problem("warning", message)]
 
 
 SPLIT = ObjectSplit

@@ -20,17 +20,19 @@ from runner.data.datasets import View
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
 from runner.storage.files import csv_bytes
-from runner.tasks.builtin import BuiltinTask
-from runner.tasks.confusion import confusion_picture
+from runner.tasks.builtin import BuiltinTask, Exported, Review
 from runner.tasks.detection.dataset import ObjectDataset
-from runner.tasks.detection.drawing import draw_objects, draw_target
 from runner.tasks.detection.export import exported_detector
-from runner.tasks.detection.limits import allow_detections
-from runner.tasks.detection.predictions import EXTRA_OUTPUTS, Batches, are_detections, in_original, joined
-from runner.tasks.detection.review import NOTHING, by_score, review_of
-from runner.tasks.drawing import Tile
-from runner.tasks.exported import Exported
-from runner.tasks.review import Review
+from runner.tasks.detection.predictions import (
+    EXTRA_OUTPUTS,
+    Batches,
+    allow_detections,
+    are_detections,
+    in_original,
+    joined,
+)
+from runner.tasks.detection.review import NOTHING, by_score, draw_objects, draw_target, review_of
+from runner.tasks.drawing import Tile, confusion_picture
 from runner.tasks.task import Context, Task
 
 _SIDES = ("x", "y", "width", "height")

@@ -12,11 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from runner.errors import UserError
+from runner.tasks.builtin import Exported, Outputs, Review, Scores
 from runner.tasks.drawing import draw_labels
-from runner.tasks.exported import Exported, Outputs, Scores
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
-from runner.tasks.multilabel.ranking import average_precision, best_threshold
-from runner.tasks.review import Review
 from runner.tasks.task import Context, Task
 
 
@@ -170,7 +168,7 @@ class Multilabel(Labelling):
     def _thresholds_for(self, found: Guesses) -> np.ndarray:
         if self._thresholds is not None:
             return self._thresholds
-        return np.array(list(map(best_threshold, found.truth.T, found.probabilities.T)))
+        return np.array(list(map(_best_threshold, found.truth.T, found.probabilities.T)))
 
 
 def _joined(predictions: Sequence[Any]) -> Guesses | None:
@@ -182,8 +180,34 @@ def _joined(predictions: Sequence[Any]) -> Guesses | None:
 def _average_precisions(found: Guesses, subsets: np.ndarray) -> np.ndarray:
     """Returns a row for each class, with a column for each subset."""
     columns = zip(found.truth.T, found.probabilities.T, strict=True)
-    return np.array([average_precision(true, values, subsets) for true, values in columns])
+    return np.array([_average_precision(true, values, subsets) for true, values in columns])
 
 
 def _mean_of_known(rows: np.ndarray) -> list[float]:
     return (np.nansum(rows, axis=1) / np.isfinite(rows).sum(axis=1)).tolist()
+
+
+def _average_precision(true: np.ndarray, values: np.ndarray, subsets: np.ndarray) -> np.ndarray:
+    """Returns the class's AP on each subset, which is NaN for one that lacks the class."""
+    order, ends = _ranking(values)
+    kept = subsets[:, order]
+    hits, given = (kept & true[order]).cumsum(axis=1)[:, ends], kept.cumsum(axis=1)[:, ends]
+    with np.errstate(invalid="ignore"):
+        return (np.diff(hits, prepend=0) * hits / np.maximum(given, 1)).sum(axis=1) / hits[:, -1]
+
+
+def _best_threshold(true: np.ndarray, values: np.ndarray) -> float:
+    """Returns the threshold with the best F1, halfway between the last image that passes it and the next."""
+    if not true.any():
+        return 0.5
+    order, ends = _ranking(values)
+    best = ends[np.argmax(2 * true[order].cumsum()[ends] / (ends + 1 + true.sum()))]
+    last, following = np.append(values[order], 0)[best : best + 2]
+    middle = (last + following) / 2
+    return float(max(middle if middle > following else last, np.finfo(np.float32).tiny))
+
+
+def _ranking(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the order from the highest value down, and the places in it where a run of equal values ends."""
+    order = np.argsort(-values, kind="stable")
+    return order, np.append(np.flatnonzero(np.diff(values[order])), len(values) - 1)
