@@ -50,10 +50,10 @@ def _jobs(args: argparse.Namespace) -> tuple[dict[str, Config], list[str], int]:
     if not is_sweep(config):
         job = make_job(composer, config, [])
         return {"": job.config}, job.warnings, 1
-    from runner.sweeping.plan import plan_sweep
+    from runner.sweeping.plan import Plan
     from runner.sweeping.strategies import choose_strategy
 
-    plan = plan_sweep(composer, config)
+    plan = Plan(composer, config)
     count = choose_strategy(plan).most_runs
     return {point.arm: point.config for point in plan.samples}, plan.warnings, count
 

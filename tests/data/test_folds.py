@@ -121,7 +121,7 @@ def test_pooled_folds_give_the_interval_of_all_their_images():
     for arm in right:
         for fold, part in enumerate(np.split(right[arm], [1000, 3500], axis=1)):
             for run in with_images(arm, part, **{"data.folds": 3, "data.fold": fold}):
-                run.meta["data"]["fingerprint"]["val"], run.meta["data"]["folds"] = fold, 3
+                run.fingerprints["val"], run.meta.data.folds = str(fold), 3
                 runs.append(run)
     comparison = compare_runs(runs)
     gap, by_image = comparison.gap(*comparison.arms), right["a"][0].astype(int) - right["b"][0]
@@ -137,7 +137,7 @@ def test_a_verdict_that_needs_more_images_offers_folds():
         run for arm in "ab" for run in with_images(arm, np.tile(random.rand(100) < 0.8, (5, 1)), **{"data.folds": None})
     ]
     for run in runs:
-        run.meta["data"]["images"]["train"] = 900
+        run.images["train"] = 900
     assert "data.folds=5 would rest on all 1,000 images" in verdict_of(compare_runs(runs))
 
 
@@ -173,7 +173,7 @@ def test_a_mean_over_classes_is_pooled_from_the_answers_when_folds_lack_a_class(
 def test_a_mean_of_aps_warns_of_a_fold_that_lacks_a_class():
     runs = [record("a", 0, 0.9, metric="val/bbox_AP", **{"data.folds": 2, "data.fold": fold}) for fold in (0, 1)]
     for lacking, run in enumerate(runs):
-        run.meta["data"] = {"folds": 2, "classes_not_in_fold": lacking}
+        run.meta.data.folds, run.meta.data.classes_not_in_fold = 2, lacking
     assert "Some folds lack a class" in str(cautions_of(compare_runs(runs)))
     assert "Some folds lack a class" not in str(cautions_of(compare_runs(runs[:1])))
 
