@@ -56,9 +56,6 @@ class Composer:
         with self.explaining(overrides):
             return self.hydra.config_loader.load_configuration(self.config_name, list(overrides), mode)
 
-    def without_helpers(self, composed: DictConfig, settings: Settings) -> Settings:  # TRANSITION
-        return self.job_settings(composed, settings)
-
     def job_settings(self, composed: DictConfig, settings: Settings) -> Settings:
         """Returns the resolved `settings` of a composed config, ready to be validated.
 

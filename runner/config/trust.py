@@ -12,6 +12,7 @@ from hydra.errors import HydraException
 
 from runner.config import builtin, catalog
 from runner.config.overrides import key_of
+from runner.config.sweep_sections import SWEEP_KEYS
 from runner.errors import UserError, some
 
 # Hydra's other settings can name code or shell commands.
@@ -20,7 +21,6 @@ _PLAIN_HYDRA = re.compile(
     r"|hydra/sweeper/sampler=(tpe|random)"
     r"|hydra\.(launcher\.(n_jobs|timeout_min)|sweeper\.(n_trials|n_jobs|sampler\.(seed|n_startup_trials)))=-?\d+"
 )
-_SWEEP_KEYS = ("strategy", "tune", "decide")
 
 
 def require_trust(found: Iterable[str], origin: object, trust: bool = False, cwd: str | None = None) -> None:
@@ -84,7 +84,7 @@ def _is_plain(override: str) -> bool:
         return bool(_PLAIN_HYDRA.fullmatch(override))
     if key in (*builtin.GROUPS, "experiment", "sweeps"):  # A path could name a file that came with the folder.
         return bool(re.fullmatch(r"[\w,+\[\]()* -]*", text))
-    sections = {*builtin.GROUPS, *builtin.root(), *_SWEEP_KEYS}
+    sections = {*builtin.GROUPS, *builtin.root(), *SWEEP_KEYS}
     if key.partition(".")[0] not in sections or re.search("[/@]", key):  # Those two signs choose files.
         return False
     # Even a plain interpolation could carry a value to a key where it is not safe. Only notes may hold an escaped one.

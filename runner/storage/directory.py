@@ -171,10 +171,6 @@ def load_sweep(folder: Path) -> Sweep | None:
         return None
 
 
-def read_sweep(folder: Path) -> Any:  # TRANSITION
-    return load_sweep(folder) or {}
-
-
 def jobs_in(folder: Path) -> list[RunDirectory]:
     """Returns the readable runs in the folder that know themselves to be jobs of a sweep."""
     jobs = []

@@ -1,7 +1,6 @@
 """ingredients.json: the data, the weight files and the user's own code that made a run."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -52,7 +51,3 @@ def differing(first: Mapping[str, str], second: Mapping[str, str], names: Collec
     """Returns the names whose digests differ. By default it looks only at the names that both have."""
     names = first.keys() & second.keys() if names is None else names
     return sorted(name for name in names if first.get(name) != second.get(name))
-
-
-def read_ingredients(run: Any, meta: Any) -> Ingredients:  # TRANSITION
-    return __import__("runner.storage.directory", fromlist=["_"]).RunDirectory(run).ingredients()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -17,32 +17,8 @@ from runner.storage.upgrade import FORMAT_VERSION, Kind, upgrade
 R = TypeVar("R", bound=Struct)
 Weights = Literal["model", "ema"]
 
-if TYPE_CHECKING:  # TRANSITION
-    from typing import Any as _Base
-else:
-    _Base = type("_Base", (), {"__slots__": ()})
 
-
-class _Dict(Struct, _Base):  # type: ignore[misc]  # TRANSITION
-    def keys(self) -> Any:
-        return [name for name in self.__struct_fields__ if name in self]
-
-    def __getitem__(self, name: str) -> Any:
-        value = getattr(self, name)
-        nested = isinstance(value[0] if isinstance(value, list) and value else value, Struct) or name == "jobs"
-        return msgspec.to_builtins(value) if nested else value
-
-    def __contains__(self, name: str) -> bool:
-        return getattr(self, name, None) is not None
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def __or__(self, other: Any) -> Any:
-        return msgspec.structs.replace(self, **other)
-
-
-class DataDescription(_Dict, kw_only=True, omit_defaults=True):
+class DataDescription(Struct, kw_only=True, omit_defaults=True):
     """The data that a run trains on."""
 
     fingerprint: dict[str, str]  # by split
@@ -61,7 +37,7 @@ class Git(Struct):
     dirty: bool
 
 
-class Invocation(_Dict, kw_only=True):
+class Invocation(Struct, kw_only=True):
     """One command that worked on a run. Its fields are empty in a meta.json that had to be rebuilt."""
 
     time: str | None = None
@@ -75,7 +51,7 @@ class Resume(Invocation, kw_only=True):
     step: int
 
 
-class RecordedChange(_Dict):
+class RecordedChange(Struct):
     """A setting, or an ingredient, that changed when the run stood at `step`."""
 
     key: str
@@ -84,7 +60,7 @@ class RecordedChange(_Dict):
     step: int
 
 
-class Rounds(_Dict, omit_defaults=True):
+class Rounds(Struct, omit_defaults=True):
     """The rules of a sweep that adds seeds until it can decide."""
 
     margin: float | None
@@ -99,7 +75,7 @@ class Tuning(Struct):
     edge: float  # the fraction of that range that counts as its end
 
 
-class SweepPlace(_Dict, omit_defaults=True):
+class SweepPlace(Struct, omit_defaults=True):
     """A job's place in its sweep."""
 
     name: str  # of the sweep's folder
@@ -111,14 +87,14 @@ class SweepPlace(_Dict, omit_defaults=True):
     method: str = ""  # the strategy's own sentences for the report
 
 
-class Cut(_Dict):
+class Cut(Struct):
     """The score at which a tuning trial paused."""
 
     step: int
     value: float | None
 
 
-class Receipt(_Dict, omit_defaults=True):
+class Receipt(Struct, omit_defaults=True):
     """What W&B's copy of a run holds. Without a `digest`, the copy may have gaps or repeated steps."""
 
     clean: bool  # whether the server has confirmed all of it
@@ -131,7 +107,7 @@ class Receipt(_Dict, omit_defaults=True):
     images: bool = False
 
 
-class WandbRun(_Dict, kw_only=True, omit_defaults=True):
+class WandbRun(Struct, kw_only=True, omit_defaults=True):
     """Where a run goes on W&B, and what it is called there."""
 
     id: str
@@ -175,11 +151,14 @@ class Meta(Invocation, kw_only=True):
     wandb: WandbRun | None = None
     rebuilt: bool = False
 
+    def get(self, name: str, default: str) -> str:  # TRANSITION
+        return getattr(self, name) or default
+
     def changes_with(self, changes: Iterable[Change], step: int) -> list[RecordedChange]:
         return [*self.changes, *(RecordedChange(change.key, change.old, change.new, step) for change in changes)]
 
 
-class Best(_Dict):
+class Best(Struct):
     """The evaluation with the best monitored score."""
 
     step: int
@@ -189,14 +168,14 @@ class Best(_Dict):
     metrics: Metrics
 
 
-class Perf(_Dict, omit_defaults=True):
+class Perf(Struct, omit_defaults=True):
     seconds: float
     phases: dict[str, float]  # seconds by phase
     peak_memory_mb: float
     peak_gpu_memory_mb: float = 0.0
 
 
-class Summary(_Dict):
+class Summary(Struct):
     """summary.json. The defaults describe a run that has yet to write one."""
 
     status: Status = Status.RUNNING
@@ -207,7 +186,7 @@ class Summary(_Dict):
     error: str | None = None
 
 
-class ProgressRecord(_Dict):
+class ProgressRecord(Struct):
     """Where a run stands. All of it is checkpointed, so a resumed run logs the same rows."""
 
     step: int = 0
@@ -232,7 +211,7 @@ class ProgressRecord(_Dict):
         return Summary(status, self.step, self.latest, self.best, perf, error)
 
 
-class CheckpointHeader(_Dict, kw_only=True):
+class CheckpointHeader(Struct, kw_only=True):
     """All that evaluation and prediction need besides the weights, so that a checkpoint stands alone."""
 
     config: Settings
@@ -265,7 +244,7 @@ class Checkpoint(CheckpointHeader, kw_only=True):
         return self.ema if self.selected == "ema" else self.model
 
 
-class SweepCommand(_Dict):
+class SweepCommand(Struct):
     overrides: list[str]
     config_dirs: list[str]
     config_name: str
@@ -273,7 +252,7 @@ class SweepCommand(_Dict):
     slurm: str | None = None  # names the command within its Slurm job
 
 
-class SweepJob(_Dict, omit_defaults=True):
+class SweepJob(Struct, omit_defaults=True):
     identity: str  # a hash of the job's settings
     data: str  # a hash of its data's paths
     seed: int
@@ -284,7 +263,7 @@ class SweepJob(_Dict, omit_defaults=True):
     error: str | None = None
 
 
-class Sweep(_Dict, kw_only=True):
+class Sweep(Struct, kw_only=True):
     """sweep.json."""
 
     command: SweepCommand | None = None  # None if the file was lost, and the rest is what the jobs know

@@ -8,6 +8,7 @@ import pytest
 from runner.launch.slurm import first_node
 from support import ROOT, TINY, Process, SavedRun, assert_same_run, cli, refused, rows_logged, slurm, train
 from support.parts import own
+from support.sweeps import skip_report
 
 RUN = Path("outputs/run")
 LONG = ("trainer.epochs=12", "trainer.log_every_steps=1", "trainer.threads=1")
@@ -46,7 +47,7 @@ def test_a_requeued_job_goes_on_where_it_was(monkeypatch, more):
         return [SavedRun(file.parent).summary["step"] for file in Path("outputs").rglob("meta.json")]
 
     arguments = (*TINY, "trainer.stop_after_steps=1", *more)
-    monkeypatch.setattr("runner.reports.report.write_report", lambda *_: False)
+    skip_report(monkeypatch.setattr)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     cli(*arguments)
     jobs = len(steps())

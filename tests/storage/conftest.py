@@ -1,7 +1,8 @@
 import pytest
 
+from support.sweeps import skip_report
+
 
 @pytest.fixture(autouse=True)
 def _no_report(monkeypatch):
-    """Drawing a sweep's report takes longer than its tiny jobs, and tests/reports covers it."""
-    monkeypatch.setattr("runner.reports.report.write_report", lambda *_: False)
+    skip_report(monkeypatch.setattr)

@@ -99,6 +99,7 @@ def test_runs_and_sweeps_of_each_format_continue_in_a_version_whose_defaults_hav
 
     make_a_later_version()
     program = "import sys; sys.path.insert(0, 'later')\nfrom runner.cli.main import main\n"
+    program += "from runner.reports import report; report.write_report = lambda *_: False\n"
     python("-c", f"{program}for command in {commands}: assert main(command) == 0, command", timeout=600)
 
     as_made = {"run1": 0, "run2": 0, "rerun": 0, "rerun_sweep/run": 1}
