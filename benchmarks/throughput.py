@@ -29,7 +29,7 @@ from benchmarks.measuring import (
 from benchmarks.overheads import RUNNER, run
 from runner import components
 from runner.clock import ceil_div
-from runner.machine import reusing_memory
+from runner.machine import available_cores, reusing_memory
 
 CNN = Work("small_cnn", (1, 28, 28), 10, 128, 20, 80, ("data=fashion_mnist",))
 MLP = replace(CNN, model="mlp", steps=400)
@@ -204,7 +204,7 @@ def runner_experiment(folder: Path, workers: int) -> Any:
         sweeping=False,
     )
     config = make_job(composer := Composer(), composer.compose(overrides), []).config
-    return build_experiment(resolve(config, load_data, torch.get_num_threads()), Placement(contenders.device()))
+    return build_experiment(resolve(config, load_data, available_cores()), Placement(contenders.device()))
 
 
 def _runner_loading(folder: Path, workers: int) -> tuple[float, ...]:

@@ -2,27 +2,22 @@
 
 import inspect
 import logging
-from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 from torchvision.ops import box_convert
 
 from runner.errors import UserError
+from runner.models.geometry import in_fp32
 from runner.models.huggingface import Wrapped, built, in_wrapper, with_repository
 from runner.models.repository import Repository, library, open_repository
 from runner.models.weights import State, head_entries
 
 log = logging.getLogger(__name__)
-
-
-@dataclass
-class _Autocast:
-    dtype: torch.dtype | None = None  # This is what the caller asked for.
 
 
 class Detector(Wrapped):
@@ -36,7 +31,7 @@ class Detector(Wrapped):
         self.register_buffer("mean", torch.tensor(expected.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(expected.std).view(-1, 1, 1), persistent=False)
         self.detections_per_img: int | None = None  # None gives one for each query.
-        self._autocast = _Autocast()
+        self._autocast = SimpleNamespace(dtype=None)  # The backbone reads here what the caller asked for.
         backbone = getattr(net.base_model, "backbone", net.base_model)
         backbone.forward = partial(_under_autocast, backbone, self._autocast)
         net.loss_function = partial(_finite_or_nan, net.loss_function)
@@ -94,10 +89,10 @@ def _sides(image: torch.Tensor) -> torch.Tensor:
     return image.new_tensor([image.shape[2], image.shape[1]] * 2)
 
 
-def _under_autocast(backbone: nn.Module, asked: _Autocast, pixels: torch.Tensor, *more: Any, **options: Any) -> Any:
+def _under_autocast(backbone: nn.Module, asked: Any, pixels: torch.Tensor, *more: Any, **options: Any) -> Any:
     with torch.autocast(pixels.device.type, asked.dtype, enabled=asked.dtype is not None):
         output = type(backbone).forward(backbone, pixels, *more, **options)
-    return tree_map_only(torch.Tensor, lambda part: part.float() if part.is_floating_point() else part, output)
+    return in_fp32(output)
 
 
 def _finite_or_nan(

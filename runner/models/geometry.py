@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 _ANCHOR_MAKERS = ("anchor_generator", "rpn.anchor_generator")
 _POOLS = ("roi_heads.box_roi_pool", "roi_heads.mask_roi_pool", "roi_heads.keypoint_roi_pool")
@@ -36,18 +37,15 @@ def _fp32_shapes(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _fp32_inputs(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (_widened(inputs[0]), *inputs[1:])
+    return (in_fp32(inputs[0]), *inputs[1:])
 
 
 def _fp32_outputs(module: nn.Module, inputs: Any, outputs: Any) -> Any:
-    outputs = _widened(outputs)
+    outputs = in_fp32(outputs)
     # The keypoint loss calls .view() on its logits, which a channels-last tensor refuses.
     return outputs.contiguous() if isinstance(outputs, torch.Tensor) else outputs
 
 
-def _widened(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _widened(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(_widened, value))
-    return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
+def in_fp32(value: Any) -> Any:
+    """Returns any nesting of lists and dicts with its floating-point tensors in fp32."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.float() if tensor.is_floating_point() else tensor, value)

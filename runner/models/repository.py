@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -161,13 +161,8 @@ def _harmless(config: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-@contextmanager
-def _asking(name: str, needed: bool = True) -> Iterator[None]:
-    if needed and not os.path.isdir(name):
-        with asking_the_hub():
-            yield
-    else:
-        yield
+def _asking(name: str, needed: bool = True) -> AbstractContextManager[None]:
+    return asking_the_hub() if needed and not os.path.isdir(name) else nullcontext()
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from runner.models.probe import Probe
 from runner.setup.batches import Feeder
 from runner.setup.experiment import Experiment
 from runner.storage.provenance import code_fingerprint, versions
+from runner.tasks.builtin import BuiltinTask
 from runner.tasks.task import Task
 from runner.training import torch_flags
 from runner.training.display import progress_bar
@@ -46,11 +47,10 @@ def with_features(experiment: Experiment) -> Experiment:
 
     if splits["train"].is_custom:  # A user's dataset may augment, and has its own form of batch.
         return experiment
-    if not takes_features(experiment.state.task):
+    if not takes_features(task := experiment.state.task):
         log.info("Your task may need the images themselves, so they pass through the backbone at every step.")
         return experiment
-    task = config.node("task")
-    mixes = task.get("mixup_alpha") or task.get("cutmix_alpha")
+    mixes = isinstance(task, BuiltinTask) and task.mixes_images
     if config.data.augment == "none" and not config.node("data").get("transforms") and not mixes:
         experiment.train_batches.loader = loader("train")
     scored = {name: EvalBatches(loader(name), batches.batch_size) for name, batches in experiment.eval_batches.items()}
