@@ -117,12 +117,13 @@ def _plan_seconds(quickly: bool) -> float:
 
     from runner.config import job_configs
     from runner.config.compose import Composer
-    from runner.sweeping.plan import plan_sweep
+    from runner.sweeping.plan import Plan
+    from runner.sweeping.strategies import choose_strategy
 
     seeds = 200 if quickly else 10
     config = (composer := Composer()).compose([f"seed=range({seeds})", "lr_scale=1,2,3,4,5"], RunMode.MULTIRUN)
     with patch.object(job_configs, "_needs_hydra", lambda _: not quickly):
-        return seconds(partial(plan_sweep, composer, config)) / (5 * seeds)
+        return seconds(lambda: choose_strategy(Plan(composer, config))) / (5 * seeds)
 
 
 def planning(setup: Setup) -> Rows:

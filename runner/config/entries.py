@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from runner.config.data_keys import DataKeys
 from runner.config.keys import Section
@@ -21,11 +21,6 @@ class Entry:
     _: KW_ONLY
     alias: str | None = None  # This is the name in runner.components for another library's class.
     extra: tuple[str, str] | None = None  # These are the module that it needs, and the extra that provides it.
-
-    def __getattr__(self, name: str) -> Any:  # TRANSITION
-        if name == "labels":
-            return "objects" if "max_size" in self.keys.model_fields else "class"
-        raise AttributeError(name)
 
     @property
     def is_builtin(self) -> bool:

@@ -113,6 +113,3 @@ class Section(BaseModel):
 
     def ineffective(self, config: "Config") -> IneffectiveKeys:
         return []
-
-
-UNSET = ...  # TRANSITION

@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 from runner.config.builtin import OPEN_MAPPINGS, known_keys
 from runner.config.catalog import keys_with
 from runner.config.keys import Spelling
+from runner.config.sweep_sections import SWEEP_KEYS
 from runner.config.tree import flatten, under
 from runner.config.values import absolute
 from runner.errors import UserError
@@ -31,9 +32,9 @@ def quoted(text: str) -> str:
 
 
 def without_dashes(argument: str) -> list[str]:
-    """`--key=value` as `wandb agent` passes it, with the value as Python prints it. Hydra's flags are left alone."""
+    """Returns `--key=value`, as `wandb agent` passes it, as overrides. Hydra's own flags are left alone."""
     key, equals, value = argument.removeprefix("--").partition("=")
-    sections = {name.partition(".")[0] for name in known_keys()} | {"experiment", "sweeps", "decide", "tune"}
+    sections = {name.partition(".")[0] for name in known_keys()} | {"experiment", "sweeps", *SWEEP_KEYS}
     if not (argument.startswith("--") and equals and key.partition(".")[0].lstrip("+") in sections):
         return [argument]
     with suppress(ValueError, SyntaxError):
@@ -67,9 +68,9 @@ def _prepare(override: str, sweeping: bool) -> str:
     if key == "optimizer":
         value = value.replace("+amsgrad", "_amsgrad")
     if key in ("experiment", "sweeps"):
-        left = key  # other Hydra projects teach +experiment=NAME
+        left = key  # Other Hydra projects teach +experiment=NAME.
     elif key in known_keys() or under(key, *OPEN_MAPPINGS, "tune.space"):
-        left = f"++{key}"  # validation then says which options have the key; Hydra would suggest adding it
+        left = f"++{key}"  # Validation then says which options have the key. Hydra would suggest adding it.
 
     if key in keys_with(Spelling.FREE_TEXT) and value != "null":
         text = value[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", value) else value
@@ -90,7 +91,7 @@ def _prepare(override: str, sweeping: bool) -> str:
 
 
 def _anchored(key: str, text: str) -> str:
-    """An input's absolute path, so that a sweep's saved command means the same from any folder."""
+    """Returns an input's absolute path, so that a sweep's saved command means the same from any folder."""
     is_path = key in INPUT_PATHS or (key == "model.pretrained" and os.path.isfile(os.path.expanduser(text)))
     return absolute(text) if is_path and text.strip() and "${" not in text else text
 

@@ -21,12 +21,6 @@ def allow_imports_from(folder: str) -> None:
         sys.path.insert(0, folder)
 
 
-def allow_saved_imports(folder: object) -> None:
-    """Lets a trusted run or sweep import its own modules from the folder where it started."""
-    if isinstance(folder, str) and os.path.isdir(folder) and folder not in sys.path:
-        sys.path.append(folder)
-
-
 def locate(node: Settings, key: str) -> Callable[..., Any]:
     target = str(node["_target_"])
     if target not in catalog.ENTRIES:

@@ -7,7 +7,7 @@ Settings = dict[str, Any]
 
 
 def flatten(tree: Settings, prefix: str = "") -> Settings:
-    """The leaves by dotted key. A list is a leaf; an empty mapping has none."""
+    """Returns the leaves by dotted key. A list is a leaf, and an empty mapping has none."""
     flat: Settings = {}
     for key, value in tree.items():
         if isinstance(value, dict):
@@ -20,7 +20,7 @@ def flatten(tree: Settings, prefix: str = "") -> Settings:
 def get(tree: Settings, key: str, default: Any = None) -> Any:
     node: Any = tree
     for part in key.split("."):
-        if not hasattr(node, "keys") or part not in node:  # TRANSITION: isinstance(node, dict)
+        if not isinstance(node, dict) or part not in node:
             return default
         node = node[part]
     return node
@@ -44,7 +44,7 @@ def merged(base: Settings, top: Settings) -> Settings:
 
 
 def without(tree: Settings, keys: Collection[str], prefix: str = "") -> Settings:
-    """A copy that lacks these dotted keys, and the sections that they leave empty."""
+    """Returns a copy that lacks these dotted keys, and the sections that they leave empty."""
     kept = {}
     for name, value in tree.items():
         inner = without(value, keys, f"{prefix}{name}.") if isinstance(value, dict) else value
@@ -54,12 +54,12 @@ def without(tree: Settings, keys: Collection[str], prefix: str = "") -> Settings
 
 
 def under(key: str, *prefixes: str) -> bool:
-    """Whether the key is one of the prefixes or lies inside one."""
+    """Returns whether the key is one of the prefixes or lies inside one."""
     return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
 
 
 def call_text(value: Any) -> str:
-    """Nested `_target_`s as a short label with no spaces, such as ColorJitter(brightness=0.4)+RandomGrayscale."""
+    """Returns nested `_target_`s as a label with no spaces, such as ColorJitter(brightness=0.4)+RandomGrayscale."""
     if isinstance(value, dict) and "_target_" in value:
         arguments = ",".join(f"{name}={call_text(inner)}" for name, inner in value.items() if name != "_target_")
         called = str(value["_target_"]).rpartition(".")[2]

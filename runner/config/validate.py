@@ -150,8 +150,3 @@ def _require_fit(config: Config) -> None:
 def _options_with(group: str, keys: type[Section]) -> list[str]:
     options = builtin.options(group).items()
     return [name for name, node in options if issubclass(catalog.ENTRIES[node["_target_"]].keys, keys)]
-
-
-def check_combinations(settings: Settings) -> None:  # TRANSITION
-    config = Config.of(settings)
-    config.trainer.check(config)

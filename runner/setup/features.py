@@ -18,7 +18,8 @@ from runner.loading.workers import Workers
 from runner.models.probe import Probe
 from runner.setup.batches import Feeder
 from runner.setup.experiment import Experiment
-from runner.storage.provenance import code_fingerprint, versions
+from runner.storage.own_code import own_code
+from runner.storage.provenance import runner_digest, versions
 from runner.tasks.builtin import BuiltinTask
 from runner.tasks.task import Task
 from runner.training import torch_flags
@@ -97,7 +98,8 @@ class FeatureMaker:
             torch_flags.in_effect(place.device)["tf32"],
             torch.backends.cpu.get_cpu_capability(),
             versions(),
-            code_fingerprint([model["_target_"], config.node("task")["_target_"]]),
+            runner_digest(),
+            own_code([model["_target_"], config.node("task")["_target_"]]).digests,
         ]
         hashed = hashlib.sha256(repr(facts).encode())
         if not config.entries.model.is_builtin:

@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from runner.config.changes import DATA_PATHS
-from runner.config.saved import foreign_code
 from runner.config.schema import Config
 from runner.config.tree import Settings, flatten, get, under
+from runner.config.trust import foreign_code
 from runner.errors import UserError
 from runner.setup.data import data_files_among, file_identity, reader_node
 from runner.storage.directory import SWEEP_FILE, RunDirectory
@@ -76,7 +76,7 @@ def _saved(runs: Iterable[Path]) -> Iterator[tuple[Settings, Path]]:
     for run in map(RunDirectory, runs):
         with suppress(UserError, OSError):
             if run.holds_run():
-                yield run.settings(), Path(run.meta().get("cwd", ""))
+                yield run.settings(), Path(run.meta().cwd or "")
 
 
 def _named_in(settings: Settings, working_folder: Path) -> Iterator[Path]:

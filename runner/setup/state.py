@@ -114,7 +114,9 @@ def build_state(
         clock=clock,
         world=place.world,
         seed=config.seed,
-        eval_weights=EvalWeights(model, optimizer, task, precision, batches_from) if optimizer.has_eval_weights else None,
+        eval_weights=EvalWeights(model, optimizer, task, precision, batches_from)
+        if optimizer.has_eval_weights
+        else None,
         compile=trainer.compile and not precision.emulated,
         find_unused=place.world.size > 1 and _must_find_unused(config, model, task, precision, batches),
     )

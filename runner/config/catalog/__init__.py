@@ -103,12 +103,3 @@ def _entry(kind: type[E], node: Settings) -> E:
 def entries_in(settings: Settings) -> list[Entry]:
     """Returns the entries of the built-in components that the settings name."""
     return [entry for target, entry in ENTRIES.items() if get(settings, f"{entry.place}._target_") == target]
-
-
-def keys_in(settings: Settings) -> dict[str, Any]:  # TRANSITION
-    from types import SimpleNamespace
-
-    marks = RootKeys.marks()
-    for entry in entries_in(settings):
-        marks |= entry.keys.marks(f"{entry.place}.")
-    return {name: SimpleNamespace(role=next(m for m in found if isinstance(m, Role))) for name, found in marks.items()}
