@@ -3,7 +3,6 @@
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from itertools import combinations, product
-from pathlib import Path
 
 from runner.config.catalog import KEYS, entry_of, keys_with
 from runner.config.keys import Role, Trait
@@ -28,7 +27,7 @@ def require_same_data(runs: Sequence[RunResult]) -> None:
     parts: list[tuple[Callable[[RunResult], object], Collection[str]]] = [
         (lambda run: run.ingredients.data.splits, ()),
         (lambda run: run.ingredients.data.closer, ()),
-        (_training_data, ["data.eval_subset"]),
+        (lambda run: [*run.ingredients.earlier_data, run.ingredients.data.splits.get("train")], ["data.eval_subset"]),
         (lambda run: run.ingredients.data.splits.get("test"), splitting),
         (lambda run: run.meta.data and run.meta.data.unsplit, splitting),
         (lambda run: run.meta.data and run.meta.data.pool, splitting),
@@ -38,7 +37,11 @@ def require_same_data(runs: Sequence[RunResult]) -> None:
         for run in filter(fingerprint_of, scored):
             first = first_with.setdefault(_data_settings(run, unrelated), run)
             if fingerprint_of(first) != fingerprint_of(run):
-                raise _other_data(first, run)
+                why = "were trained or scored on different data, although their data settings are the same, so they "
+                why += "cannot be compared."
+                if first.meta.runner_code != run.meta.runner_code:
+                    why += " Different versions of the runner read it, which may be the cause."
+                raise Unlike(_refusal(first, run, why))
 
 
 def require_same_sources(runs: Sequence[RunResult]) -> None:
@@ -53,11 +56,9 @@ def require_same_sources(runs: Sequence[RunResult]) -> None:
     for first, second in combinations(distinct.values(), 2):
         pairs = product(first.ingredients.accepted, second.ingredients.accepted)
         if names := min((_conflicts(first, second, *pair) for pair in pairs), key=len):
-            raise Unlike(
-                f"{_both(first, second)} would be pooled as one arm, but they were made with different {some(names)}. "
-                f"{_how_to_redo(first, second)} If the edit cannot change a result, add allow_changes=true instead, "
-                "which runs that."
-            )
+            why = f"would be pooled as one arm, but they were made with different {some(names)}."
+            advice = "If the edit cannot change a result, add allow_changes=true instead, which records that."
+            raise Unlike(f"{_refusal(first, second, why)} {advice}")
 
 
 def _conflicts(first: RunResult, second: RunResult, its: Sources, theirs: Sources) -> list[str]:
@@ -69,20 +70,11 @@ def _conflicts(first: RunResult, second: RunResult, its: Sources, theirs: Source
     ]
 
 
-def _training_data(run: RunResult) -> list[str | None]:
-    """Returns the fingerprints of all the training splits that the run has had, with the current one last."""
-    return [*run.ingredients.earlier_data, run.ingredients.data.splits.get("train")]
-
-
 def _data_settings(run: RunResult, unrelated: Collection[str]) -> str:
     """Returns the settings that choose the images and labels. A data key that the runner does not know may do so."""
     selecting = _selecting_keys(run.settings.get("data._target_"))
-    chosen = {
-        key: value
-        for key, value in run.settings.items()
-        if key in selecting or (under(key, "data") and key not in KEYS)
-    }
-    return repr(sorted((key, value) for key, value in chosen.items() if value is not None and key not in unrelated))
+    keys = [key for key in sorted(run.settings) if key in selecting or (under(key, "data") and key not in KEYS)]
+    return repr([(key, run.settings[key]) for key in keys if run.settings[key] is not None and key not in unrelated])
 
 
 @cache
@@ -93,26 +85,11 @@ def _selecting_keys(reader: str | None) -> set[str]:
     return keys
 
 
-def _other_data(first: RunResult, second: RunResult) -> Unlike:
-    hint = ""
-    if first.meta.runner_code != second.meta.runner_code:
-        hint = " Different versions of the runner read it, which may be the cause."
-    return Unlike(
-        f"{_both(first, second)} were trained or scored on different data, although their data settings are the same, "
-        f"so they cannot be compared.{hint} {_how_to_redo(first, second)}"
+def _refusal(first: RunResult, second: RunResult, why: str) -> str:
+    # A sweep's job is trained again through its sweep.
+    homes = [path.parent if (path.parent / SWEEP_FILE).is_file() else path for path in (first.path, second.path)]
+    commands = " and ".join(f"`{command('resume', home, 'redo_stale=true')}`" for home in dict.fromkeys(homes))
+    return (
+        f"{shell_path(first.path)} and {shell_path(second.path)} {why} Compare only the runs that belong together, or "
+        f"train the stale ones again with {commands}."
     )
-
-
-def _both(first: RunResult, second: RunResult) -> str:
-    return f"{shell_path(first.path)} and {shell_path(second.path)}"
-
-
-def _how_to_redo(*runs: RunResult) -> str:
-    homes = dict.fromkeys(_home_of(run.path) for run in runs)
-    commands = " and ".join(f"`{command('resume', home, 'redo_stale=true')}`" for home in homes)
-    return f"Compare only the runs that belong together, or train the stale ones again with {commands}."
-
-
-def _home_of(run: Path) -> Path:
-    """Returns the folder of the run's sweep, or the run's own folder if it is not in a sweep."""
-    return run.parent if (run.parent / SWEEP_FILE).is_file() else run

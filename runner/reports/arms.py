@@ -1,6 +1,7 @@
 """Sorts runs into arms, and names each by what tells it from the others."""
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -46,6 +47,15 @@ class Arm:
         """The lr of the arm's runs, or None unless they all have the same one."""
         lrs = {run.lr for run in self.runs}
         return lrs.pop() if len(lrs) == 1 else None
+
+    @property
+    def range_to_widen(self) -> str | None:
+        """The key that gave the trials' range, if the arm's lr lies at an end of that range."""
+        tried = [math.log(trial.lr) for trial in self.trials if trial.lr]
+        if not self.lr or len(set(tried)) < 2 or not (tuning := self.runs[0].sweep.tuning):
+            return None
+        place = (math.log(self.lr) - min(tried)) / (max(tried) - min(tried))
+        return tuning.range_key if min(place, 1 - place) <= tuning.edge else None
 
     def count(self, status: Status) -> int:
         return sum(run.status == status for run in self.runs)
@@ -112,9 +122,8 @@ def _chosen_columns(runs: Sequence[RunResult], keys: list[str], by: Sequence[str
     columns = {}
     for name in by:
         if not any(name in run.settings or name in run.meta.choices for run in runs):
-            raise UserError(
-                f"--by {name}: the runs have no such setting. They differ in: {', '.join(keys) or 'nothing'}."
-            )
+            varying = ", ".join(keys) or "nothing"
+            raise UserError(f"--by {name}: the runs have no such setting. They differ in: {varying}.")
         options = _options(runs, name, [key for key in keys if under(key, name)])
         columns[name] = options if any(options) else [_text(run.settings.get(name)) for run in runs]
     return columns

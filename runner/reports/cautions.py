@@ -12,7 +12,6 @@ from runner.metrics import of_split
 from runner.reports.arms import label_of, parts_of, varying_keys
 from runner.reports.comparison import Comparison
 from runner.reports.runs import RunResult
-from runner.reports.tuning import range_to_widen
 from runner.stats.rounds import Finding
 from runner.status import Status
 from runner.tasks.traits import traits_of
@@ -38,7 +37,7 @@ def _arm_cautions(comparison: Comparison) -> Iterator[str]:
             yield f"{arm.label} diverged in {diverged} run(s), each scored as {comparison.measure.worst:.4g}."
         if arm.trials and all(trial.status == Status.DIVERGED for trial in arm.trials):
             yield f"{arm.label} diverged at every lr that was tried. Lower lr_scale."
-        elif key := range_to_widen(arm):
+        elif key := arm.range_to_widen:
             yield f"{arm.label}: the best lr ({arm.lr:.3g}) was not bracketed by the trials. Widen {key}."
         if comparison.by and len(set(map(label_of, parts_of(arm.runs)))) > 1:
             yield f"Within the arm {arm.label} of --by, other settings vary too, and are averaged over."

@@ -15,9 +15,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
 
 from runner.metrics import is_finite
-from runner.reports.arms import Arm
+from runner.reports.arms import Arm, label_of, parts_of
 from runner.reports.comparison import Comparison
-from runner.reports.tuning import lr_curves
+from runner.reports.runs import LR_KEYS
 from runner.status import SCORED, Status
 from runner.text import file_stem, printable
 
@@ -61,7 +61,7 @@ def charts_of(comparison: Comparison) -> list[Chart]:
     if comparison.scored:
         caption = f"{metric} of each seed, with the mean and its 95% interval"
         found.append(Chart("scores", caption, partial(_scores, comparison), (5.2, max(3.1, height))))
-    if curves := lr_curves(comparison):
+    if curves := _scores_by_lr(comparison):
         found.append(Chart("tuning", f"{metric} against lr", partial(_lr_curves, comparison, curves)))
     histories = [[run.history for run in arm.runs if run.status in SCORED] for arm in arms]
     names = {name: None for runs in histories for rows in runs for row in rows for name in row}
@@ -131,9 +131,8 @@ def _differences(comparison: Comparison, axes: Any) -> None:
             value = scale * gap.value if gap else 0
             axes.plot(value, place, "o", color=colour, markerfacecolor=colour if gap else "white")
             text = f"{value:+z.{digits}}" if gap else "reference"
-            axes.annotate(
-                text, (value, place), (4, 6), textcoords="offset points", ha="center" if gap else "left", size=8
-            )
+            side = "center" if gap else "left"
+            axes.annotate(text, (value, place), (4, 6), textcoords="offset points", ha=side, size=8)
     _name_rows(axes, arms)
     axes.margins(x=0.08)
     axes.set_xlabel(f"difference in {printable(measure.metric)}{unit} ({measure.direction})")
@@ -153,6 +152,26 @@ def _scores(comparison: Comparison, axes: Any) -> None:
     axes.locator_params(axis="x", nbins=5)
 
 
+def _scores_by_lr(comparison: Comparison) -> dict[str, dict[float, float | None]]:
+    """Returns each arm's mean score at each lr, with None where a run diverged or has no score.
+
+    Without tuning trials, the arms that differ only in lr form a curve. A curve needs at least two lrs.
+    """
+    labelled = [(arm.label, trial) for arm in comparison.arms for trial in arm.trials]
+    if not labelled:
+        runs = [run for arm in comparison.arms for run in arm.runs]
+        labelled = list(zip(map(label_of, parts_of(runs, ignore=LR_KEYS)), runs, strict=True))
+    scores: dict[str, dict[float, list[float | None]]] = {}
+    for label, run in labelled:
+        if run.status in SCORED and run.lr:
+            scores.setdefault(label, {}).setdefault(run.lr, []).append(comparison.measure.of(run))
+    return {
+        label: {lr: None if None in own else float(np.mean(np.array(own))) for lr, own in sorted(curve.items())}
+        for label, curve in scores.items()
+        if len(curve) > 1
+    }
+
+
 def _lr_curves(comparison: Comparison, curves: dict[str, dict[float, float | None]], axes: Any) -> None:
     arms = {arm.label: place for place, arm in enumerate(comparison.arms[: len(COLOURS)])}
     for index, (label, curve) in enumerate(list(curves.items())[: len(COLOURS)]):
@@ -168,8 +187,7 @@ def _lr_curves(comparison: Comparison, curves: dict[str, dict[float, float | Non
     _log_scale(axes.xaxis, axes.set_xscale)
     axes.margins(y=0.12)
     ticks = ", and a tick a pruned trial" if any(run.status == Status.PRUNED for run in comparison.runs) else ""
-    axes.set_xlabel(f"lr (a cross marks divergence{ticks})")
-    axes.set_ylabel(printable(comparison.measure.metric))
+    axes.set(xlabel=f"lr (a cross marks divergence{ticks})", ylabel=printable(comparison.measure.metric))
     if not curves.keys() <= arms.keys():  # The curves are not the arms, so the page's legend does not apply.
         axes.legend(fontsize=7, frameon=False)
 
@@ -184,9 +202,8 @@ def _bands(comparison: Comparison, histories: Sequence[Sequence[list[dict[str, A
         steps = sorted(by_step, reverse=True)[:: 1 + len(by_step) // _POINTS]
         low, middle, high = ([reduce(by_step[step]) for step in steps] for reduce in (min, np.mean, max))
         axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
-        axes.plot(
-            steps, middle, "o-" if len(steps) < 3 else "-", color=colour, linewidth=1.5, label=printable(arm.label)
-        )
+        style = "o-" if len(steps) < 3 else "-"
+        axes.plot(steps, middle, style, color=colour, linewidth=1.5, label=printable(arm.label))
         everything += low + high
     if metric.startswith(("train/", "lr/")) and everything and max(everything) > 20 * min(everything) > 0:
         _log_scale(axes.yaxis, axes.set_yscale)

@@ -1,13 +1,11 @@
 """Writes a comparison as plain data: the JSON document, and the rows of the CSV file."""
 
-from dataclasses import asdict
 from typing import Any
 
 from runner.reports.ablation import ablation_of
-from runner.reports.arms import Arm
 from runner.reports.cautions import cautions_of
 from runner.reports.comparison import Comparison
-from runner.reports.rows import Score, row_of
+from runner.reports.rows import ArmRow
 from runner.reports.verdict import verdict_of
 from runner.status import ENDED, Status
 from runner.storage.files import csv_bytes
@@ -19,10 +17,11 @@ _COLUMNS += "difference_high test test_difference test_low test_high train_secon
 def as_document(comparison: Comparison) -> dict[str, Any]:
     ablation, broken = ablation_of(comparison), (Status.FAILED, Status.DIVERGED)
     effects, interactions = (ablation.effects, ablation.interactions) if ablation else ([], [])
+    rows = [ArmRow(comparison, arm) for arm in comparison.arms]
     return {
         "metric": comparison.measure.metric,
         "mode": comparison.measure.mode,
-        "arms": [_arm_document(comparison, arm) for arm in comparison.arms],
+        "arms": [vars(row) | {"test": _fields(row.test), "reach": _fields(row.reach)} for row in rows],
         "winner": comparison.winner,
         "outcome": str(comparison.decision.finding),
         "verdict": verdict_of(comparison),
@@ -40,19 +39,17 @@ def as_document(comparison: Comparison) -> dict[str, Any]:
     }
 
 
-def _arm_document(comparison: Comparison, arm: Arm) -> dict[str, Any]:
-    runs = [str(run.path) for run in arm.runs]
-    # The label comes first, as a DataFrame of the arms should show it.
-    return {"label": arm.label} | asdict(row_of(comparison, arm)) | {"scores": dict(arm.sample.scores), "runs": runs}
+def _fields(part: object) -> dict[str, Any] | None:
+    """Returns the attributes of a part of a row, or None if it has no figure at all."""
+    return vars(part) if part and any(value is not None for value in vars(part).values()) else None
 
 
 def as_csv(comparison: Comparison) -> bytes:
     lines = []
     for arm in comparison.arms:
-        row = row_of(comparison, arm)
-        test = row.test or Score()
-        line = vars(row) | {"test": test.mean, "test_difference": test.difference}
-        intervals = {"": row.interval, "difference_": row.difference_interval, "test_": test.difference_interval}
+        row = ArmRow(comparison, arm)
+        line = vars(row) | {"test": row.test.mean, "test_difference": row.test.difference}
+        intervals = {"": row.interval, "difference_": row.difference_interval, "test_": row.test.difference_interval}
         for prefix, interval in intervals.items():
             line[f"{prefix}low"], line[f"{prefix}high"] = interval or (None, None)
         if row.reach:

@@ -8,10 +8,11 @@ from typing import Any
 from runner.reports.ablation import Ablation, ablation_of
 from runner.reports.arms import Arm
 from runner.reports.comparison import Comparison
-from runner.reports.rows import ArmRow, Interval, Score, row_of
+from runner.reports.rows import ArmRow, Score
+from runner.reports.runs import LR_KEYS
 from runner.reports.scores import Measure
 from runner.reports.timing import emulator
-from runner.reports.tuning import trial_counts, tuned_values
+from runner.status import Status
 
 Cell = tuple[str, Any]  # its text, and the value that it sorts by
 _EMPTY: Cell = ("-", None)
@@ -33,7 +34,7 @@ class Table:
 
 def tables_of(comparison: Comparison, most_arms: int | None = None) -> list[Table]:
     arms = comparison.arms[:most_arms]
-    rows, ablation = [row_of(comparison, arm) for arm in arms], ablation_of(comparison)
+    rows, ablation = [ArmRow(comparison, arm) for arm in arms], ablation_of(comparison)
     if not rows:
         return []
     tables = [_scores(comparison, arms, rows), _tested(comparison, arms, rows), _costs(comparison, arms, rows)]
@@ -65,7 +66,7 @@ def _score(measure: Measure, value: float | None, sign: str = "") -> Cell:
     return format(100 * value, f"{sign}z.2f") if measure.is_fraction else format(value, f"{sign}.4g"), value
 
 
-def _range(measure: Measure, interval: Interval, sign: str = "+") -> Cell:
+def _range(measure: Measure, interval: tuple[float, float] | None, sign: str = "+") -> Cell:
     return (" to ".join(_score(measure, end, sign)[0] for end in interval), interval[0]) if interval else _EMPTY
 
 
@@ -108,18 +109,17 @@ def _scores(comparison: Comparison, arms: Sequence[Arm], rows: list[ArmRow]) -> 
 
 
 def _tested(comparison: Comparison, arms: Sequence[Arm], rows: list[ArmRow]) -> Table:
-    tests = [row.test or Score() for row in rows]
-    columns = {"mean": [_score(comparison.measure, test.mean) for test in tests]} | _differences(
-        comparison, arms, tests
-    )
+    tests = [row.test for row in rows]
+    columns = {"mean": [_score(comparison.measure, test.mean) for test in tests]}
+    columns |= _differences(comparison, arms, tests)
     return _by_arm("test", "The test split, from each run's best checkpoint. It never chooses", arms, columns)
 
 
 def _costs(comparison: Comparison, arms: Sequence[Arm], rows: list[ArmRow]) -> Table:
-    tuned = [tuned_values(arm) for arm in arms]
+    tuned = [_tuned_values(arm) for arm in arms]
     columns = {key: [_number(own.get(key), ".3g") for own in tuned] for own in tuned for key in own}
     columns["train (s)"] = [_seconds(row, row.train_seconds) for row in rows]
-    notes = [trial_counts(comparison)]
+    notes = [_trial_counts(comparison)]
     if len(comparison.scored) > 1 and any(row.reach and row.reach.seconds for row in rows):
         columns["to reach (s)"] = [
             _seconds(row, row.reach.seconds, f" ({row.reach.runs}/{row.n})") if row.reach else _EMPTY for row in rows
@@ -132,6 +132,21 @@ def _costs(comparison: Comparison, arms: Sequence[Arm], rows: list[ArmRow]) -> T
         notes.append(f"* This {name} emulates 16-bit arithmetic, so these times say nothing of {other}.")
     title = f"{'Tuned values, and median' if any(tuned) else 'Median'} times without evaluation"
     return _by_arm("costs", title, arms, columns, notes)
+
+
+def _tuned_values(arm: Arm) -> dict[str, float]:
+    """Returns the values that tuning chose for the arm, with the lr itself in place of lr_scale."""
+    if not arm.trials or not arm.runs:
+        return {}
+    run = arm.runs[0]
+    keys = [key for key in run.sweep.untuned if key not in LR_KEYS]
+    return ({"lr": arm.lr} if arm.lr else {}) | {key.rpartition(".")[2]: run.settings[key] for key in keys}
+
+
+def _trial_counts(comparison: Comparison) -> str:
+    trials = [run for run in comparison.runs if run.is_trial]
+    counts = (f"{count} {status}" for status in Status if (count := sum(t.status == status for t in trials)))
+    return f"{len(trials)} tuning trials: {', '.join(counts)}." if trials else ""
 
 
 def _grid(measure: Measure, ablation: Ablation) -> Table:

@@ -8,7 +8,6 @@ import numpy as np
 from runner.metrics import is_finite
 from runner.reports.arms import Arm
 from runner.reports.comparison import Comparison
-from runner.reports.runs import RunResult
 from runner.stats.rounds import ALPHA
 from runner.stats.statistics import Sample, difference
 
@@ -21,18 +20,18 @@ class Reach:
     seconds: float | None  # the median time of the runs that reached it
 
 
-def training_seconds(run: RunResult) -> float | None:
-    """Returns the time spent on data and compute, or None if the run did not record it.
+def _seconds_by_run(arm: Arm) -> list[tuple[int, float]]:
+    """Returns each finished run's seed, and the time that it spent on data and compute.
 
     Evaluating and saving are left out, because they depend on settings that are seldom what is compared.
     """
-    phases = run.summary.perf.phases if run.summary.perf else {}
-    return phases.get("data", 0) + phases.get("compute", 0) or None
+    phases = [(run.seed, run.summary.perf.phases) for run in arm.finished if run.summary.perf]
+    return [(seed, seconds) for seed, own in phases if (seconds := own.get("data", 0) + own.get("compute", 0))]
 
 
 def typical_seconds(arm: Arm) -> float | None:
     """Returns the median training time of the arm's finished runs."""
-    seconds = list(filter(None, map(training_seconds, arm.finished)))
+    seconds = [seconds for _, seconds in _seconds_by_run(arm)]
     return float(np.median(seconds)) if seconds else None
 
 
@@ -43,10 +42,7 @@ def speed_ratio(arm: Arm, other: Arm) -> float | None:
     """
     if len({(run.meta.device, run.meta.ranks, run.meta.threads) for run in [*arm.finished, *other.finished]}) != 1:
         return None
-    logs = [
-        Sample({run.seed: math.log(seconds) for run in one.finished if (seconds := training_seconds(run))})
-        for one in (other, arm)
-    ]
+    logs = [Sample({seed: math.log(seconds) for seed, seconds in _seconds_by_run(one)}) for one in (other, arm)]
     if not all(sample.scores for sample in logs):
         return None
     gap, ratio = difference(*logs), (typical_seconds(other) or 1) / (typical_seconds(arm) or 1)
@@ -56,10 +52,8 @@ def speed_ratio(arm: Arm, other: Arm) -> float | None:
 
 def emulator(*arms: Arm) -> str:
     """Returns "CPU" or "GPU" for the device that emulated any arm's 16-bit arithmetic, or "" if none did."""
-    devices = [str(run.meta.device) for arm in arms for run in arm.finished if run.meta.emulated]
-    if not devices:
-        return ""
-    return "GPU" if devices[0].startswith("cuda") else "CPU"
+    devices = (str(run.meta.device) for arm in arms for run in arm.finished if run.meta.emulated)
+    return next(("GPU" if device.startswith("cuda") else "CPU" for device in devices), "")
 
 
 def in_tf32(arm: Arm) -> list[str]:

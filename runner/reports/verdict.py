@@ -3,13 +3,12 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from runner.errors import some
 from runner.reports.arms import Arm, varying_keys
 from runner.reports.comparison import Comparison
 from runner.reports.timing import emulator, in_tf32, speed_ratio, typical_seconds
-from runner.reports.tuning import range_to_widen
 from runner.stats.rounds import Finding
 from runner.stats.statistics import Estimate, difference
 
@@ -18,19 +17,22 @@ _MOST_SEEDS = 1000
 
 
 def verdict_of(comparison: Comparison) -> str:
+    return " ".join(_sentences(comparison))
+
+
+def _sentences(comparison: Comparison) -> Iterator[str]:
     finding = comparison.decision.finding
-    if finding is Finding.NONE:
-        sentences = [_nothing(comparison)]
-    else:
+    if finding is not Finding.NONE:
         main = {Finding.WINNER: _winner, Finding.EQUIVALENT: _equivalent, Finding.UNDECIDED: _undecided}[finding]
-        sentences = [*main(comparison), _edges(comparison), _tf32(comparison), _test_split(comparison)]
-        if not comparison.counts_images and comparison.measure.split in ("val", "test"):
-            sentences.append(
-                "This counts the seeds alone: these runs did not save how the score depends on the images."
-            )
+        yield from main(comparison)
+        yield from _caveats(comparison)
+    elif comparison.scored and not comparison.finished:
+        yield "No verdict: every run diverged. Lower lr_scale."
+    else:
+        count = "only one" if comparison.scored else "no"
+        yield f"No verdict: {count} arm has a score, so there is nothing to compare."
     if missing := Counter(run.status for run in comparison.unscored):
-        sentences.append(f"Runs without a score: {', '.join(f'{n} {status}' for status, n in missing.items())}.")
-    return " ".join(filter(None, sentences))
+        yield f"Runs without a score: {', '.join(f'{n} {status}' for status, n in missing.items())}."
 
 
 def _name(arm: Arm) -> str:
@@ -41,12 +43,6 @@ def _name(arm: Arm) -> str:
 def _names(arms: Sequence[Arm]) -> str:
     names = [_name(arm) for arm in arms]
     return f"{', '.join(names[:-1])} and {names[-1]}" if 1 < len(names) < 6 else some(names, 4)
-
-
-def _nothing(comparison: Comparison) -> str:
-    if comparison.scored and not comparison.finished:
-        return "No verdict: every run diverged. Lower lr_scale."
-    return f"No verdict: {'only one' if comparison.scored else 'no'} arm has a score, so there is nothing to compare."
 
 
 def _lead(comparison: Comparison, gap: Estimate) -> str:
@@ -65,30 +61,19 @@ def _speed(arm: Arm, other: Arm) -> str:
     return f"{ratio:.1f} times as fast{caveat}" if ratio > 1 else f"{1 / ratio:.1f} times slower{caveat}"
 
 
-def _tf32(comparison: Comparison) -> str:
-    """Returns a sentence for each fp32 arm that used TF32, which matters only where precisions are compared."""
-    if not {"trainer.amp", "trainer.tf32"} & {*varying_keys(comparison.finished)}:
-        return ""
-    return " ".join(
-        f"{arm.label} computed its {' and '.join(kinds)} in TF32." for arm in comparison.arms if (kinds := in_tf32(arm))
-    )
-
-
-def _winner(comparison: Comparison) -> list[str]:
+def _winner(comparison: Comparison) -> Iterator[str]:
     leader, *others = comparison.scored
     rival = max(others, key=lambda arm: comparison.measure.sign * arm.sample.mean)
-    gap = difference(leader.sample, rival.sample)
-    rest = [arm for arm in others if arm is not rival]
+    gap, rest = difference(leader.sample, rival.sample), [arm for arm in others if arm is not rival]
     further = f", and {_names(rest)} by more" if rest else ""
-    sentences = [f"{_name(leader)} wins: it beats {_name(rival)} by {_lead(comparison, gap)}{further}."]
+    yield f"{_name(leader)} wins: it beats {_name(rival)} by {_lead(comparison, gap)}{further}."
     if comparison.rule.margin and abs(gap.value) < comparison.rule.margin:
-        sentences.append(f"That lead is less than the margin of {comparison.measure.words(comparison.rule.margin)}.")
+        yield f"That lead is less than the margin of {comparison.measure.words(comparison.rule.margin)}."
     if speed := _speed(leader, rival):
-        sentences.append(f"Beside {rival.label}, it trains {speed}.")
-    return sentences
+        yield f"Beside {rival.label}, it trains {speed}."
 
 
-def _equivalent(comparison: Comparison) -> list[str]:
+def _equivalent(comparison: Comparison) -> Iterator[str]:
     tied = comparison.survivors
     # The bound is rounded up, so that the sentence claims no more than the interval does.
     step = 10 ** (-4 if comparison.decision.within < 0.001 else -3) if comparison.measure.is_fraction else 1e-12
@@ -98,38 +83,39 @@ def _equivalent(comparison: Comparison) -> list[str]:
         arm, other = tied
         if comparison.baseline is arm or (comparison.baseline is not other and (speed_ratio(arm, other) or 1) < 1):
             arm, other = other, arm
-        speed = _speed(arm, other)
-        and_speed = f", and {speed}" if speed else ""
-        sentences = [f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{and_speed}."]
+        and_speed = f", and {speed}" if (speed := _speed(arm, other)) else ""
+        yield f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{and_speed}."
     else:
-        sentences = [f"Equivalent: {_names(tied)} are within {within} of each other."]
+        yield f"Equivalent: {_names(tied)} are within {within} of each other."
         arm = min(tied, key=lambda one: typical_seconds(one) or math.inf)
         nearest = min((other for other in tied if other is not arm), key=lambda other: speed_ratio(arm, other) or 1)
         if (speed_ratio(arm, nearest) or 1) > 1:
-            sentences.append(f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}.")
-    return [*sentences, _beaten(comparison)]
+            yield f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}."
+    yield from _beaten(comparison)
 
 
-def _beaten(comparison: Comparison) -> str:
-    dropped = [arm for arm in comparison.arms if arm.label in comparison.decision.dropped]
-    return f"{_names(dropped)} {'is' if len(dropped) == 1 else 'are'} beaten." if dropped else ""
+def _beaten(comparison: Comparison) -> Iterator[str]:
+    if dropped := [arm for arm in comparison.arms if arm.label in comparison.decision.dropped]:
+        yield f"{_names(dropped)} {'is' if len(dropped) == 1 else 'are'} beaten."
 
 
-def _undecided(comparison: Comparison) -> list[str]:
+def _undecided(comparison: Comparison) -> Iterator[str]:
     leader, *rivals = comparison.survivors
     # A sweep in rounds waits for every run. Any other waits only for those that have yet to start.
     waits = any(comparison.rule.seed_counts or not run.settings for run in comparison.unscored)
     if waits or not rivals or len(comparison.scored) < len(comparison.arms):
-        return [f"No winner yet: not all runs have ended. So far {_name(leader)} is first."]
+        yield f"No winner yet: not all runs have ended. So far {_name(leader)} is first."
+        return
     seen = comparison.decision.samples
-    gap = difference(seen[leader.label], seen[rivals[0].label])
     start = f"Undecided: {_name(leader)} leads, but is not distinguishable from {_names(rivals)}"
-    if abs(gap.value) < 1e-12:
+    if abs(seen[leader.label].mean - seen[rivals[0].label].mean) < 1e-12:
         start = f"Undecided: {_name(leader)} is level with {_name(rivals[0])}"
-    if (bound := comparison.bound) is None:
-        return [f"{start}: one seed says nothing about the noise.", "sweeps=decide adds seeds until it knows."]
-    limit = comparison.measure.words(bound)
-    return [f"{start}, and no arm is better than it by more than {limit}.", _beaten(comparison), _outlook(comparison)]
+    if comparison.bound is None:
+        yield f"{start}: one seed says nothing about the noise. sweeps=decide adds seeds until it knows."
+    else:
+        yield f"{start}, and no arm is better than it by more than {comparison.measure.words(comparison.bound)}."
+        yield from _beaten(comparison)
+        yield _outlook(comparison)
 
 
 def _outlook(comparison: Comparison) -> str:
@@ -180,22 +166,26 @@ def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:
     return math.inf
 
 
-def _edges(comparison: Comparison) -> str:
-    if not (labels := [arm.label for arm in comparison.scored if range_to_widen(arm)]):
-        return ""
-    return f"The lr of {some(labels)} is at the edge of its range, so a better one may lie beyond."
+def _caveats(comparison: Comparison) -> Iterator[str]:
+    if labels := [arm.label for arm in comparison.scored if arm.range_to_widen]:
+        yield f"The lr of {some(labels)} is at the edge of its range, so a better one may lie beyond."
+    # That an fp32 arm used TF32 matters only where precisions are compared.
+    if {"trainer.amp", "trainer.tf32"}.intersection(varying_keys(comparison.finished)):
+        for arm in filter(in_tf32, comparison.arms):
+            yield f"{arm.label} computed its {' and '.join(in_tf32(arm))} in TF32."
+    yield from itertools.islice(_disagreements(comparison), 1)
+    if not comparison.counts_images and comparison.measure.split in ("val", "test"):
+        yield "This counts the seeds alone: these runs did not save how the score depends on the images."
 
 
-def _test_split(comparison: Comparison) -> str:
-    """Returns a sentence if the test split disagrees with the decision, which it never takes part in."""
+def _disagreements(comparison: Comparison) -> Iterator[str]:
+    """Yields a sentence for each arm on which the test split, which never takes part in the decision, disagrees."""
     leader, finding = comparison.arms[0], comparison.decision.finding
     for arm in comparison.scored[1:]:
-        if not (gap := comparison.gap(arm, leader, test=True)):
-            continue
-        lead = _lead(comparison, gap)
-        is_level = finding is Finding.EQUIVALENT and arm.label in comparison.decision.survivors
-        if is_level and abs(gap.value) > (comparison.rule.margin or 0):
-            return f"The test split disagrees: there {arm.label} differs from {leader.label} by {lead}."
-        if finding is Finding.WINNER and comparison.measure.sign * gap.value > 0:
-            return f"The test split disagrees: there {arm.label} is ahead by {lead}."
-    return ""
+        if gap := comparison.gap(arm, leader, test=True):
+            lead = _lead(comparison, gap)
+            is_level = finding is Finding.EQUIVALENT and arm.label in comparison.decision.survivors
+            if is_level and abs(gap.value) > (comparison.rule.margin or 0):
+                yield f"The test split disagrees: there {arm.label} differs from {leader.label} by {lead}."
+            if finding is Finding.WINNER and comparison.measure.sign * gap.value > 0:
+                yield f"The test split disagrees: there {arm.label} is ahead by {lead}."

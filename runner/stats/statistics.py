@@ -133,9 +133,9 @@ def difference(first: Sample, second: Sample) -> Estimate:
     return Estimate(value, seeds, variance, freedom, *image_noise)
 
 
-def average(samples: Sequence[Sample], weights: Sequence[float] | None = None) -> Sample:
-    """Returns the weighted average of the samples, seed by seed, over the seeds that they all have."""
-    factors = np.array(weights if weights is not None else [1 / len(samples)] * len(samples))
+def average(samples: Sequence[Sample]) -> Sample:
+    """Returns the average of the samples, seed by seed, over the seeds that they all have."""
+    factors = np.full(len(samples), 1 / len(samples))
     seeds = sorted(set.intersection(*(set(sample.scores) for sample in samples)))
     paired = len({sample.images for sample in samples}) == 1
     return Sample(

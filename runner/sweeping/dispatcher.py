@@ -64,14 +64,11 @@ class Dispatcher:
         """Returns each trial's outcome. A study's other finals no longer count if `superseding` holds for them."""
         jobs = [self._job(trial) for trial in trials]
         # Every refusal comes before any compute, and before the manifest changes.
+        starts = []
         for job in jobs:
             require_room(job.directory, "run")
-        starts = [
-            decide_start(
-                job.config, RunDirectory(job.directory), max(self._launcher.tasks, job.config.trainer.processes)
-            )
-            for job in jobs
-        ]
+            ranks = max(self._launcher.tasks, job.config.trainer.processes)
+            starts.append(decide_start(job.config, RunDirectory(job.directory), ranks))
         self.manifest.supersede(superseding)
         self.manifest.save()
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from runner.config.changes import data_place, identity
+from runner.config.changes import data_place, identity, significant
 from runner.config.compose import Composer, chosen_options, name_output, resolve
 from runner.config.job_configs import JobConfigs
 from runner.config.overrides import key_of
 from runner.config.schema import Config
 from runner.config.sweep_sections import SWEEP_KEYS, SweepSections
-from runner.config.tree import call_text, get, under
+from runner.config.tree import Settings, call_text, get, under
 from runner.config.validate import validate
 from runner.errors import UserError, some
 from runner.sweeping.axes import MAX_JOBS, Axes
@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 _QUIET_SECONDS = 3
 _NEVER_VARIED = ("name", "output_root", "sweeps", "restart", "redo_stale", *SWEEP_KEYS)
+_ADAM, _ADAMW = "torch.optim.Adam", "torch.optim.AdamW"
+_DECAYS = ("optimizer.weight_decay", "param_groups.norm_weight_decay", "param_groups.bias_weight_decay")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Plan:
             raise UserError(f"{some(fixed)} cannot vary within a sweep.")
         self.warnings: list[str] = []
         self.directory = self._name_directory()
-        self.sections = _read_sections(config)
+        self.sections = SweepSections.of(resolved_part(config, SWEEP_KEYS))
         self.samples: list[Point] = []  # The strategy fills these in, through `expand`.
         self._jobs = JobConfigs(composer, config)
 
@@ -79,6 +81,7 @@ class Plan:
                 self.warnings.append(f"{both} are the same experiment, so it runs once.")
         self.samples = list(first.values())
         self.warnings += [text for text in points[0].warnings if all(text in point.warnings for point in points)]
+        self.warnings += _warnings_about_arms(self)
 
     def point(self, overrides: Sequence[str], also_varied: Sequence[str] = ()) -> Point:
         """Composes and validates one job. The keys in `also_varied` name it, although they are not axes."""
@@ -138,10 +141,53 @@ class Plan:
         return directory
 
 
-def _read_sections(config: DictConfig) -> SweepSections:
-    given = {key: config.get(key) for key in SWEEP_KEYS}
-    plain = {key: OmegaConf.to_object(value) if OmegaConf.is_config(value) else value for key, value in given.items()}
-    return SweepSections.of(plain)
+def resolved_part(config: DictConfig, keys: Iterable[Any]) -> Settings:
+    """Returns these keys as plain values. The others may interpolate what only a job has, so they stay unresolved."""
+    given = {key: config.get(key) for key in keys}
+    return {key: OmegaConf.to_object(value) if OmegaConf.is_config(value) else value for key, value in given.items()}
+
+
+def _warnings_about_arms(plan: Plan) -> Iterator[str]:
+    """Yields a warning for whatever makes the sweep's comparison pointless or unfair."""
+    yield from _equivalent_arms(plan.samples)
+    if "init_from" in plan.varied and any(p.config.node("data").get("split_by", "") is None for p in plan.samples):
+        yield (
+            "Where validation images are held out, each job holds them out as its init_from did. If those runs differ "
+            "in data.split_by, set it, so that all arms are scored on the same images."
+        )
+    if not plan.sections.tune and "lr_scale" not in plan.varied and _optimizers_share_an_lr(plan.samples):
+        yield (
+            "These optimizers share one lr, which cannot suit them all, so this sweep ranks the lr, not the optimizer. "
+            "Leave optimizer.lr unset, or use sweeps=study."
+        )
+
+
+def _equivalent_arms(points: list[Point]) -> Iterator[str]:
+    """Yields a warning for each arm that computes the same as another, although it is spelled differently."""
+    first_with: dict[str, str] = {}
+    for point in points:
+        settings, why = _effective_settings(point), "they have the same settings in effect"
+        if settings["optimizer._target_"] in (_ADAM, _ADAMW) and not any(map(settings.get, _DECAYS)):
+            settings["optimizer._target_"], why = _ADAM, "with no weight decay, AdamW is Adam"
+        twin = first_with.setdefault(repr(sorted(settings.items())), point.arm)
+        if twin != point.arm:
+            yield f"The arms {twin} and {point.arm} are equivalent: {why}, so they are the same experiment."
+
+
+def _effective_settings(point: Point) -> Settings:
+    """Returns the flat settings without those that have no effect, and with lr_scale multiplied into the lr."""
+    ineffective = {warning.partition(" ")[0] for warning in point.warnings if "has no effect" in warning}
+    settings = significant(point.config.settings)
+    if isinstance(settings.get("optimizer.lr"), float):
+        settings["optimizer.lr"] = float(f"{settings['optimizer.lr'] * settings.pop('lr_scale'):.10g}")
+    return {key: value for key, value in settings.items() if key not in ineffective}
+
+
+def _optimizers_share_an_lr(points: list[Point]) -> bool:
+    """Returns whether different optimizers all have one lr. Adam and AdamW count as one, since one lr suits both."""
+    optimizers = [point.config.node("optimizer") for point in points]
+    kinds = {optimizer["_target_"].replace("AdamW", "Adam") for optimizer in optimizers}
+    return len(kinds) > 1 and len({optimizer.get("lr") for optimizer in optimizers}) == 1
 
 
 def _label(values: Mapping[str, str]) -> str:

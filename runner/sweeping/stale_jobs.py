@@ -33,28 +33,22 @@ def settle_stale_jobs(plan: Plan, invocation: str, trust: bool) -> list[Path]:
     config, jobs = plan.samples[0].config, _Reviewer(plan, invocation, trust).reviews()
     allows_edits = config.allow_changes and not config.redo_stale
     stale = {path: found for path, found in jobs.items() if found.data or (found.edits and not allows_edits)}
+    names = [path.name for path in stale]
     if stale and not config.redo_stale:
-        raise _refusal(plan.directory, stale, len(jobs))
+        advice = "Add redo_stale=true to set those jobs aside and train them again. The other jobs are kept."
+        if not any(found.data for found in stale.values()):
+            advice += " If the edit cannot change a result, add allow_changes=true instead, which records that."
+        advice += f"\nTo see the earlier result: {command('compare', plan.directory)}"
+        heading = f"{len(stale)} of the {len(jobs)} job(s) in {plan.directory} are stale ({some(names, 3)})"
+        raise stale_error(f"{heading}, so nothing was trained. Since they ran:", list(stale.values()), advice)
     for path, found in jobs.items():
         if path in stale:
             set_aside(path)
         else:
             accept(RunDirectory(path), found)
     if stale:
-        log.info(f"{len(stale)} stale job(s) were set aside as NAME.old-TIME: {some([path.name for path in stale])}.")
+        log.info(f"{len(stale)} stale job(s) were set aside as NAME.old-TIME: {some(names)}.")
     return list(stale)
-
-
-def _refusal(directory: Path, stale: dict[Path, Review], count: int) -> UserError:
-    advice = "Add redo_stale=true to set those jobs aside and train them again. The other jobs are kept."
-    if not any(found.data for found in stale.values()):
-        advice += " If the edit cannot change a result, add allow_changes=true instead, which records that."
-    return stale_error(
-        f"{len(stale)} of the {count} job(s) in {directory} are stale ({some([path.name for path in stale], 3)}), so "
-        "nothing was trained. Since they ran:",
-        list(stale.values()),
-        f"{advice}\nTo see the earlier result: {command('compare', directory)}",
-    )
 
 
 class _Reviewer:

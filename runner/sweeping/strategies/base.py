@@ -11,7 +11,6 @@ from runner.reports.scores import score_of
 from runner.status import SCORED
 from runner.sweeping.dispatcher import Dispatcher
 from runner.sweeping.plan import Plan
-from runner.sweeping.plan_warnings import warnings_about_arms
 
 
 class Waiting(Exception):
@@ -33,7 +32,6 @@ class Strategy(ABC):
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.expand()
-        plan.warnings += warnings_about_arms(plan)
 
     def expand(self) -> None:
         """Fills in the plan's samples. By default they are all combinations of the axes, in every fold."""

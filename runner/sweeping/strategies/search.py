@@ -6,7 +6,6 @@ import sys
 from typing import Any
 
 import yaml
-from omegaconf import OmegaConf
 
 from runner import extras
 from runner.config.overrides import key_of
@@ -18,7 +17,7 @@ from runner.metrics import is_finite, natural_mode
 from runner.status import Status
 from runner.storage.files import write_atomically
 from runner.sweeping.dispatcher import Dispatcher, Trial
-from runner.sweeping.plan import Plan, Point
+from runner.sweeping.plan import Plan, Point, resolved_part
 from runner.sweeping.strategies.base import Strategy, Waiting, signed_score
 
 log = logging.getLogger(__name__)
@@ -37,9 +36,7 @@ class Search(Strategy):
         sweeper = plan.config.hydra.sweeper
         if "strategy" not in sweeper:
             raise UserError("A search needs hydra/sweeper=optuna. Start the sweep's file with `defaults: [search]`.")
-        # `params` may interpolate each job's own values, so it cannot be resolved here. The plan has read it.
-        given = OmegaConf.to_container(OmegaConf.masked_copy(sweeper, list(sweeper.keys() - {"params"})), resolve=True)
-        self._options = checked(SearchSection, given, "hydra.sweeper.")
+        self._options = checked(SearchSection, resolved_part(sweeper, sweeper.keys() - {"params"}), "hydra.sweeper.")
         self.most_runs = self._options.n_trials
         _require_optuna()
         from runner.sweeping.optuna_study import OptunaStudy

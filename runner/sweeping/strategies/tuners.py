@@ -87,9 +87,6 @@ class ArmTuning:
         top = [result.values for result in self.results if result.score == max(scores)]
         return sorted(top, key=lambda values: list(values.values()))[(len(top) - 1) // 2]
 
-    def first_choice(self, count: int) -> list[Values]:
-        return self.paused[:count]
-
     def second_choice(self, count: int) -> list[Values]:
         """Returns `count` more of the paused trials to finish.
 
@@ -172,9 +169,8 @@ class SpaceTuner:
             if is_finite(own := get(point.config.settings, key)) and own > 0 and not isinstance(own, bool):
                 spans[key] = Span(own, math.log10(low), math.log10(high))
             else:
-                self._plan.warnings.append(
-                    f"{key} is not tuned for {point.arm}, which has no value above 0 to multiply."
-                )
+                warning = f"{key} is not tuned for {point.arm}, which has no value above 0 to multiply."
+                self._plan.warnings.append(warning)
         if not spans:
             raise UserError(f"{point.arm} has none of the keys of tune.space above 0: {some(list(self._space))}.")
         self._validate_ends(point, spans)
@@ -197,12 +193,12 @@ class SpaceTuner:
 
     def _run_batch(self, dispatcher: Dispatcher, arms: list[ArmTuning], points: list[Values]) -> None:
         """Runs the points up to the cut for every arm, finishes the most promising, and prunes the rest."""
-        candidates = []
+        plan, candidates = self._plan, []
         for arm in arms:
             arm.paused = []
             scaled = [{key: span.value_at(point[key]) for key, span in arm.next_spans.items()} for point in points]
             candidates += [(arm, values) for values in _distinct(scaled)]  # Rounding can make two points equal.
-        trials = [replace(Trial.tuned_to(self._plan, arm.point, values), cut=_CUT) for arm, values in candidates]
+        trials = [replace(Trial.tuned_to(plan, arm.point, values), cut=_CUT) for arm, values in candidates]
         at_cut = dispatcher.run(trials)
         require_ended([outcome for outcome in at_cut if not RunDirectory(outcome.directory).meta().cut], _WAITING)
         scores = {index: score for index, outcome in enumerate(at_cut) if (score := _score_at_cut(outcome)) is not None}
@@ -211,8 +207,9 @@ class SpaceTuner:
             arm.paused.append(values)
 
         places = int(_FINISHED * len(points))
-        for choose, count in ((ArmTuning.first_choice, places - places // 3), (ArmTuning.second_choice, places // 3)):
-            _finish(self._plan, dispatcher, [(arm, values) for arm in arms for values in choose(arm, count)], None)
+        first, second = places - places // 3, places // 3
+        _finish(plan, dispatcher, [(arm, values) for arm in arms for values in arm.paused[:first]], None)
+        _finish(plan, dispatcher, [(arm, values) for arm in arms for values in arm.second_choice(second)], None)
         dispatcher.prune(at_cut)
 
     def _widen(self, arm: ArmTuning) -> bool:
