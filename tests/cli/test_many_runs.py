@@ -82,9 +82,9 @@ def test_rerun_takes_the_saved_settings_not_the_first_command():
         )
 
 
-def test_rerun_of_a_detector_a_sweep_a_released_run_and_own_code():
+def test_rerun_of_a_detector_a_sweep_a_released_run_and_own_code(shallow_resnets):
     trained("trainer.stop_after_steps=1", base=TINY_DETECTOR)
-    cli("rerun", "outputs/run", "model.detector=maskrcnn", "trainer.stop_after_steps=1", "name=masks")
+    cli("rerun", "outputs/run", "model=maskrcnn_resnet18", "trainer.stop_after_steps=1", "name=masks")
     assert runner.Run("outputs/masks").config["monitor"]["metric"] == "val/segm_AP"
 
     cli("-m", *SHORT, "seed=0,1", "name=sweep")
