@@ -3,14 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from runner import extras
+import numpy as np
+from PIL import Image
+from torch.utils.tensorboard import SummaryWriter
 
 
 class TensorBoardLogger:
     def __init__(self, run_dir: Path, start_step: int) -> None:
-        extras.ensure("tensorboard", "tensorboard", "logger=tensorboard")
-        from torch.utils.tensorboard import SummaryWriter
-
         # purge_step hides what a killed run logged after its last checkpoint.
         self._writer = SummaryWriter(str(run_dir / "tensorboard"), purge_step=start_step + 1)
 
@@ -20,9 +19,6 @@ class TensorBoardLogger:
                 self._writer.add_scalar(name, value, step)
 
     def log_images(self, step: int, files: Sequence[Path]) -> None:
-        import numpy as np
-        from PIL import Image
-
         for file in files:
             with Image.open(file) as picture:
                 self._writer.add_image(f"predictions/{file.stem}", np.array(picture), step, dataformats="HWC")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 from msgspec.structs import asdict
 
@@ -148,7 +149,8 @@ def start(
         disable_code=True,
         disable_job_creation=True,
     )
-    with _without_an_agent():
+    # Under an agent the client would give every run the agent's id and project, whatever it is told.
+    with patch.multiple(client_settings(), sweep_id=None, sweep_param_path=None, launch=False):
         run = wandb.init(
             dir=folder,
             config=dict(config),
@@ -172,20 +174,6 @@ def _shortened(name: str | None, most: int) -> str | None:
     if not name or len(name) <= most:
         return name or None
     return f"{name[: most - 9]}-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
-
-
-@contextmanager
-def _without_an_agent() -> Iterator[None]:
-    """Under an agent the client would give every run the agent's id and project, whatever it is told."""
-    settings, cleared = client_settings(), {"sweep_id": None, "sweep_param_path": None, "launch": False}
-    before = {name: getattr(settings, name) for name in cleared}
-    for name, value in cleared.items():
-        setattr(settings, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(settings, name, value)
 
 
 def upload_model(run: Any, file: Path, best: Best, seconds: float) -> None:

@@ -23,29 +23,14 @@ _SECONDS_TO_START = 12
 
 class WandbLogger:
     def __init__(
-        self,
-        run_dir: Path,
-        run_name: str,
-        config: Mapping[str, Any],
-        sweep_dir: Path | None,
-        project: str | None,
-        entity: str | None,
-        name: str | None,
-        group: str | None,
-        job_type: str | None,
-        tags: Sequence[str],
-        mode: str,
-        log_model: bool,
-        images: bool,
+        self, run_dir: Path, run_name: str, config: Mapping[str, Any], sweep_dir: Path | None, **options: Any
     ) -> None:
-        self._directory, self._log_model, self._images = RunDirectory(run_dir), log_model, images
+        """`options` are the keys of conf/logger/wandb.yaml."""
+        self._directory, self._log_model, self._images = RunDirectory(run_dir), options["log_model"], options["images"]
         self._mark = sweep_dir / UNREACHABLE_MARK if sweep_dir else None
-        options = {"project": project, "entity": entity, "group": group, "tags": list(tags), "name": name}
-        options |= {"job_type": job_type, "notes": config.get("notes")}
-        saved = self._directory.meta().wandb
-        self._identity = identity_of(
-            saved, options, run_name, sweep_dir.name if sweep_dir else None, config.get("role")
-        )
+        saved, sweep, mode = self._directory.meta().wandb, sweep_dir.name if sweep_dir else None, options["mode"]
+        options["notes"] = config.get("notes")
+        self._identity = identity_of(saved, options, run_name, sweep, config.get("role"))
         self._run: ClientRun | None = None
         self._tried = False
 

@@ -31,9 +31,6 @@ def cores_per_process(world: World, jobs: int) -> int:
     return available_cores() // (jobs * world.gather(mine).count(mine))
 
 
-share_of_cores = cores_per_process  # TRANSITION
-
-
 def default_device() -> str:
     if torch.cuda.is_available():
         return "cuda"

@@ -52,7 +52,7 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
         t.ema.update(t.model, skipped)
 
     t.progress.step += 1  # The schedule advances even when fp16 skips the step.
-    t.readings.add(step_losses, norm, t.precision.scale(), skipped)
+    t.step_metrics.add(step_losses, norm, t.precision.scale(), skipped)
 
 
 def train(
@@ -82,7 +82,7 @@ def train(
         evaluate = last or clock.completes_epochs(step, cadence.eval_epochs)
         if evaluate or epoch_over or step % cadence.log_steps == 0:
             with timer("compute"):
-                t.readings.flush()
+                t.step_metrics.flush()
             scores: Metrics = {}
             if evaluate:
                 with timer("evaluation"):

@@ -2,22 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from runner.config.trainer_keys import ClipKeys
 from runner.training.param_groups import Group
 
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
-
-
-@dataclass(frozen=True)
-class Clipping:
-    mode: str
-    threshold: float
-    p: float
+Clipping = ClipKeys  # TRANSITION
 
 
 def torch_groups(groups: list[Group]) -> list[dict[str, Any]]:
@@ -29,7 +23,7 @@ def torch_groups(groups: list[Group]) -> list[dict[str, Any]]:
 
 
 class Optimizer:
-    def __init__(self, inner: torch.optim.Optimizer, groups: list[Group], lr_scale: float, clipping: Clipping) -> None:
+    def __init__(self, inner: torch.optim.Optimizer, groups: list[Group], lr_scale: float, clipping: ClipKeys) -> None:
         self.inner = inner
         self.groups = groups
         self.base_lrs = [
@@ -43,7 +37,6 @@ class Optimizer:
         self.has_eval_weights = all(callable(getattr(inner, mode, None)) for mode in ("train", "eval"))
         if self.has_eval_weights:
             inner.train()  # type: ignore[attr-defined]
-        self.offers_weights = self.has_eval_weights  # TRANSITION
         self._prepare_state()
 
     @contextmanager

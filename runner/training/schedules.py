@@ -1,32 +1,11 @@
 """The lr factor as a pure function of the step."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
 
 from runner.clock import Clock
 
-
-@dataclass(frozen=True)
-class Schedule:
-    name: str
-    total_steps: int
-    warmup_steps: int
-    warmup_start: float
-    final_factor: float
-    drop_steps: tuple[int, ...]
-    gamma: float
-
-    def __call__(self, step: int) -> float:
-        """Returns the factor of the step that is taken after `step` steps are done."""
-        factor = self.gamma ** sum(step >= drop for drop in self.drop_steps)
-        if step < self.warmup_steps:
-            return factor * (self.warmup_start + (1 - self.warmup_start) * step / self.warmup_steps)
-        done = (step - self.warmup_steps) / max(1, self.total_steps - self.warmup_steps)
-        if self.name == "cosine":
-            return self.final_factor + (1 - self.final_factor) * (1 + math.cos(math.pi * done)) / 2
-        if self.name == "linear":
-            return self.final_factor + (1 - self.final_factor) * (1 - done)
-        return factor
+Schedule = Callable[[int], float]
 
 
 def make_schedule(
@@ -45,9 +24,20 @@ def make_schedule(
 
     if warmup_steps is None:
         warmup_steps = int(warmup_fraction * clock.total_steps) if warmup_epochs is None else step_at(warmup_epochs)
-    drops: list[int] = []
+    drops = [step_at(epoch) for epoch in milestones or []]
     if name == "multistep" and milestones is None:
         drops = [math.ceil(fraction * clock.total_steps) for fraction in (0.5, 0.75)]
-    elif milestones:
-        drops = [step_at(epoch) for epoch in milestones]
-    return Schedule(name, clock.total_steps, warmup_steps, warmup_start, final_factor, tuple(drops), gamma)
+
+    def factor_at(step: int) -> float:
+        """Returns the factor of the step that is taken after `step` steps are done."""
+        factor = gamma ** sum(step >= drop for drop in drops)
+        if step < warmup_steps:
+            return factor * (warmup_start + (1 - warmup_start) * step / warmup_steps)
+        done = (step - warmup_steps) / max(1, clock.total_steps - warmup_steps)
+        if name == "cosine":
+            return final_factor + (1 - final_factor) * (1 + math.cos(math.pi * done)) / 2
+        if name == "linear":
+            return final_factor + (1 - final_factor) * (1 - done)
+        return factor
+
+    return factor_at

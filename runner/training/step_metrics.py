@@ -2,8 +2,7 @@
 
 import torch
 
-from runner.training.progress import Progress
-from runner.training.progress import StepReading as StepResult  # TRANSITION
+from runner.training.progress import Progress, StepResult
 from runner.training.world import World
 
 
@@ -21,11 +20,7 @@ class StepMetrics:
         self._waiting: list[tuple[int, list[str], torch.Tensor]] = []
 
     def add(
-        self,
-        losses: dict[str, torch.Tensor],
-        norm: torch.Tensor,
-        scale: torch.Tensor,
-        skipped: torch.Tensor | bool,
+        self, losses: dict[str, torch.Tensor], norm: torch.Tensor, scale: torch.Tensor, skipped: torch.Tensor | bool
     ) -> None:
         flag = skipped.float() if isinstance(skipped, torch.Tensor) else norm.new_zeros(())
         values = torch.stack([norm, scale, flag, *losses.values()])
@@ -45,5 +40,3 @@ class StepMetrics:
         for step, names, _ in waiting:
             norm, scale, skipped = next(numbers), next(numbers), next(numbers)
             self._progress.record(StepResult(step, {name: next(numbers) for name in names}, norm, scale, skipped > 0))
-
-    settle = flush  # TRANSITION

@@ -7,7 +7,7 @@ from torch import nn
 
 from runner.training.cpu_half import Fp32Kernels
 from runner.training.precision import Precision
-from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged, Progress, StepReading
+from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged, Progress, StepResult
 from runner.training.step_metrics import StepMetrics
 from support import assert_same_run, assert_same_weights, train
 from support.parts import own
@@ -57,7 +57,7 @@ def test_endless_skips_stop_the_run():
     progress = Progress()
     with pytest.raises(Diverged, match="in a row"):
         for step in range(1, MAX_SKIPS_IN_A_ROW + 1):
-            progress.record(StepReading(step, {"loss": 1.0}, float("nan"), 1.0, True))
+            progress.record(StepResult(step, {"loss": 1.0}, float("nan"), 1.0, True))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
