@@ -48,6 +48,4 @@ class Names:
         return map(os.fsdecode, self._packed)
 
     def take(self, indices: Iterable[int]) -> "Names":
-        part = Names(())
-        part._packed = self._packed.take(indices)
-        return part
+        return Names(map(self._packed.__getitem__, indices))

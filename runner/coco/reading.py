@@ -11,13 +11,13 @@ import numpy as np
 from runner.coco import masks
 from runner.coco.annotations import Annotations
 from runner.coco.json_file import RecordList, collector_paused, id_key, load_json
-from runner.coco.units import doubt_box_format, refuse_fractions
 from runner.errors import Problem, UserError, some
 from runner.packed import Names, Packed
 from runner.text import class_name
 
 _Measure = Callable[[str], tuple[int, int]]  # It returns the size of an image whose record has none.
 
+_WANTED = "COCO boxes are [x, y, width, height] in pixels."
 _MAX_SIDE = 10**6
 _FLAGS = {"": 0, "none": 0, "false": 0, "0": 0, "0.0": 0, "true": 1, "1": 1, "1.0": 1}
 
@@ -59,8 +59,8 @@ def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _
         shapes = [_mask(objects, index, sizes[place], bool(crowd[index])) for index, place in enumerate(image)]
     boxes, derived = _boxes(objects, sizes[image], shapes)
     areas = objects.numbers("area", [area or 0 for area in objects.column("area")])
-    problems += doubt_box_format(boxes[~derived], areas[~derived], sizes[image][~derived], origin)
-    refuse_fractions(boxes, shapes, keypoints, origin)
+    problems += _doubt_box_format(boxes[~derived], areas[~derived], sizes[image][~derived], origin)
+    _refuse_fractions(boxes, shapes, keypoints, origin)
     _fill_areas(areas, boxes, sizes[image], shapes)
 
     empty = (boxes[:, 2:] <= 0).any(axis=1)
@@ -199,6 +199,36 @@ def _boxes(objects: RecordList, sizes: np.ndarray, shapes: list[Any] | None) -> 
         else:
             raise objects.refuse(index, "has no bbox, and no mask or keypoints to take one from")
     return objects.numbers("bbox", values, 4), derived
+
+
+def _doubt_box_format(boxes: np.ndarray, areas: np.ndarray, sizes: np.ndarray, origin: object) -> list[Problem]:
+    """Refuses boxes in another convention, which would train and score without complaint.
+
+    `areas` are the file's own, and `sizes` those of each box's image.
+    """
+    if len(boxes) and 0 < np.abs(boxes).max() <= 1.01 and sizes.max() > 4:
+        raise UserError(f"{origin}: every box lies between 0 and 1, so they are fractions of the image. {_WANTED}")
+    could_be_corners = (boxes[:, 2:] >= boxes[:, :2]).all() and (boxes[:, 2:] <= sizes + 1).all()
+    far_outside = (boxes[:, :2] + boxes[:, 2:] > 1.1 * sizes).any(axis=1)
+    if not could_be_corners or far_outside.sum() < max(3, 0.2 * len(boxes)):
+        return []
+    message = f"{origin}: {far_outside.sum()} boxes lie far outside their images, and all fit as [x1, y1, x2, y2]."
+    if np.allclose(areas, boxes[:, 2] * boxes[:, 3], rtol=0.01):
+        return [Problem("warning", f"{message} Their areas say width and height, so they are read so. {_WANTED}")]
+    raise UserError(f"{message} {_WANTED}")
+
+
+def _refuse_fractions(
+    boxes: np.ndarray, shapes: list[Any] | None, keypoints: np.ndarray | None, origin: object
+) -> None:
+    """Refuses polygons or keypoints from 0 to 1. Converters from YOLO sometimes scale only the boxes to pixels."""
+    if not len(boxes) or (boxes[:, :2] + boxes[:, 2:]).max() <= 4:
+        return
+    polygons = [polygon for shape in shapes or () if isinstance(shape, list) for polygon in shape]
+    if polygons and all(max(polygon) <= 1.01 for polygon in polygons):
+        raise UserError(f"{origin}: every polygon lies between 0 and 1, in fractions of the image, not pixels.")
+    if keypoints is not None and 0 < keypoints[..., :2].max() <= 1.01:
+        raise UserError(f"{origin}: every keypoint lies between 0 and 1, in fractions of the image, not pixels.")
 
 
 def _rotated(objects: RecordList) -> np.ndarray:

@@ -61,13 +61,7 @@ class StreamSampler(_Shuffled):
 
 class EpochSubsetSampler(_Shuffled):
     def __init__(
-        self,
-        size: int,
-        batch_size: int,
-        seed: int,
-        subset_ratio: float,
-        subset_size: int | None,
-        subset_seed: int,
+        self, size: int, batch_size: int, seed: int, subset_ratio: float, subset_size: int | None, subset_seed: int
     ) -> None:
         pool = _subset(size, subset_ratio, subset_size, subset_seed)
         super().__init__(pool, _whole_batches(len(pool), batch_size), seed)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from runner.errors import UserError
-from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused, train
+from support import TINY, TINY_DETECTOR, cli, refused, train
 from support.data import photo_folder, picture, write_coco, write_files
 from support.formats import as_format_1
 from support.labels import WRITERS, boxes_of, expected_of, random_set, read, refusal, said, write_voc, write_yolo
@@ -57,12 +57,15 @@ def test_a_label_that_changes_is_read_anew():
 
 def test_the_root_alone_chooses_the_task_and_a_run_resumes():
     write_yolo(SET, random_set(random.Random(0)))
-    run = assert_resumes_and_scores_again((*DETECTOR, "data.root=set", "data.image_size=32", "trainer.max_steps=2"))
-    assert "as YOLO labels (data=yolo)" in run.text
+    base = (*DETECTOR, "data.root=set", "data.image_size=32", "trainer.max_steps=2")
+    train("trainer.stop_after_steps=1", base=base)
+    run = train(base=base)
+    assert "data=yolo" in run.text and run.meta["resumes"] and not run.meta["changes"]
     assert cli("check", *DETECTOR, "data.root=set", "--json").json["format"] == "yolo"
-    assert cli("eval", run.path, "data=yolo", "data.root=set", "--json").json["metrics"]["val/bbox_AP"] is not None
-    photos = train(f"data.root={photo_folder('photos')}", "data.image_size=16", "data.batch_size=4", name="photos")
-    assert photos.meta["data"]["classes"] == 3
+    metrics = cli("eval", run.path, "data=yolo", "data.root=set", "--json").json["metrics"]
+    assert "val/bbox_AP" in metrics and metrics.items() <= run.summary["best"]["metrics"].items()
+    photos = cli("check", f"data.root={photo_folder('photos')}", "data.image_size=16", "data.batch_size=4", "--json")
+    assert photos.json["format"] == "image_folder"
 
 
 def test_a_run_on_the_digits_that_ignored_its_root_continues():

@@ -51,16 +51,15 @@ class Slice:
     size: int
 
     def open(self, mode: Literal["rb"]) -> IO[bytes]:
-        return io.BufferedReader(_Window(self))
+        return io.BufferedReader(_Window(io.FileIO(self.shard), self))
 
     def __str__(self) -> str:
         return f"{self.name} in {self.shard}"
 
 
 class _Window(io.RawIOBase):
-    def __init__(self, part: Slice) -> None:
-        self._part, self._at = part, 0
-        self._file = io.FileIO(part.shard)
+    def __init__(self, file: io.FileIO, part: Slice) -> None:
+        self._file, self._part, self._at = file, part, 0
 
     def readable(self) -> bool:
         return True
@@ -79,8 +78,7 @@ class _Window(io.RawIOBase):
         return count
 
     def close(self) -> None:
-        if not self.closed and hasattr(self, "_file"):
-            self._file.close()
+        self._file.close()
         super().close()
 
 
