@@ -240,7 +240,8 @@ def test_class_folders_win_over_what_lies_beside_them(classes):
 
 def test_with_no_recipe_two_tasks_are_both_offered():
     made(voc(thing()), "cat/a.jpg", "dog/b.jpg")
-    assert "both class folders and Pascal VOC files" in refused("data.root=set")
+    message = refused("data.root=set")
+    assert "experiment=probe" in message and "experiment=detect" in message and "Pascal VOC" in message
 
 
 def test_a_copy_of_a_set_never_reads_the_original():
