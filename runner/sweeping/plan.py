@@ -223,6 +223,3 @@ def _check_tasks(config: Config, tasks: int) -> None:
             raise UserError(f"The launcher's {tasks} tasks are the ranks of a job, so leave trainer.processes unset.")
         as_launched = config.with_values({"trainer.processes": tasks})
         as_launched.trainer.check(as_launched)
-
-
-plan_sweep = Plan  # TRANSITION

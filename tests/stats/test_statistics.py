@@ -5,6 +5,8 @@ from scipy import stats
 from benchmarks import verdicts
 from runner.stats.statistics import Sample, difference, group_effects, level
 
+pytestmark = pytest.mark.quick
+
 
 def sample(values, first_seed=0, groups=None, images=""):
     return Sample(dict(enumerate(values, first_seed)), dict(enumerate([] if groups is None else groups)), images)

@@ -3,6 +3,12 @@
 import json
 from pathlib import Path
 
+from hydra.types import RunMode
+
+from runner.config.compose import Composer
+from runner.config.overrides import prepare
+from runner.sweeping.plan import Plan
+from runner.sweeping.strategies import choose_strategy
 from support import TINY, SavedRun, cli
 
 SWEEP = Path("outputs/sweep")
@@ -14,6 +20,12 @@ def skip_report(set_attribute=setattr):
     from runner.reports import report
 
     set_attribute(report, "write_report", lambda *arguments: False)
+
+
+def planned(arguments, *config_dirs):
+    """Returns the strategy of a sweep, which holds its plan. Nothing is trained."""
+    composer = Composer(config_dirs)
+    return choose_strategy(Plan(composer, composer.compose(prepare(arguments.split(), True), RunMode.MULTIRUN)))
 
 
 def jobs(folder=SWEEP):

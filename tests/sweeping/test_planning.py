@@ -3,18 +3,12 @@
 from pathlib import Path
 
 import pytest
-from hydra.types import RunMode
 
 from runner.config import builtin
-from runner.config.compose import Composer
-from runner.config.overrides import prepare
 from runner.errors import UserError
-from runner.sweeping.plan import Plan
-from runner.sweeping.strategies import choose_strategy
 from support import TINY, cli, refused
 from support.data import write_files
-
-pytestmark = pytest.mark.quick
+from support.sweeps import planned
 
 BUILTIN = {
     "optimizers": ("grid", 15),
@@ -26,11 +20,6 @@ BUILTIN = {
     "decide model=mlp,small_cnn": ("decide", 40),
     "study model=mlp,small_cnn": ("study", 104),
 }
-
-
-def planned(arguments, *config_dirs):
-    composer = Composer(config_dirs)
-    return choose_strategy(Plan(composer, composer.compose(prepare(arguments.split(), True), RunMode.MULTIRUN)))
 
 
 def own_sweep(text):

@@ -7,7 +7,7 @@ import pytest
 from runner.sweeping import side_by_side
 from support import Process, assert_same_run, cli
 from support.parts import own
-from support.sweeps import SHORT, SWEEP, jobs, manifest, skip_report, trained_by
+from support.sweeps import SHORT, SWEEP, jobs, manifest, planned, skip_report, trained_by
 
 DECIDE = ("sweeps=decide", "optimizer=sgd,adamw", "decide.seeds=[2]", "name=sweep")
 
@@ -40,10 +40,13 @@ def test_the_results_do_not_depend_on_the_cores(monkeypatch, cold_starts):
     assert not trained_by(*SHORT, *DECIDE, "name=two", "hydra/launcher=basic")
 
 
-@pytest.mark.parametrize("base", [(*SHORT, "trainer.threads=2"), None], ids=["threads", "own code"])
-def test_a_choice_or_own_code_keeps_one_job_at_a_time(base):
-    cli(*base or own(), *DECIDE, "trainer.max_steps=1")
-    assert threads() == [2] * 4
+@pytest.mark.parametrize(
+    ("more", "suits"),
+    [("", True), ("trainer.threads=2", False), ("hydra/launcher=basic", False), ("model=net", False)],
+)
+def test_a_choice_or_own_code_keeps_one_job_at_a_time(more, suits):
+    own()
+    assert side_by_side.suits(planned(f"sweeps=decide lr_scale=1,2 trainer.device=cpu {more}", "own").plan) == suits
 
 
 def test_a_sweep_that_began_one_job_at_a_time_goes_on_so():
