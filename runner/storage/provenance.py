@@ -3,8 +3,6 @@
 import hashlib
 import platform
 import subprocess
-import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -32,19 +30,6 @@ def runner_digest() -> str:
     """Returns a digest of the runner's own source."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
-
-
-def code_fingerprint(targets: Iterable[str]) -> str:
-    """Returns a digest of the runner's source and of the imported modules that hold the user's own targets."""
-    digest = hashlib.sha256(runner_digest().encode())
-    for target in sorted(set(targets)):
-        parts = target.split(".")
-        modules = (sys.modules.get(".".join(parts[:end])) for end in range(len(parts), 0, -1))
-        file = next((getattr(module, "__file__", None) for module in modules if module), None)
-        if file and parts[0] not in ("runner", "torch"):
-            with suppress(OSError):
-                digest.update(Path(file).read_bytes())
-    return digest.hexdigest()[:16]
 
 
 def git_state() -> Git | None:

@@ -151,9 +151,6 @@ class Meta(Invocation, kw_only=True):
     wandb: WandbRun | None = None
     rebuilt: bool = False
 
-    def get(self, name: str, default: str) -> str:  # TRANSITION
-        return getattr(self, name) or default
-
     def changes_with(self, changes: Iterable[Change], step: int) -> list[RecordedChange]:
         return [*self.changes, *(RecordedChange(change.key, change.old, change.new, step) for change in changes)]
 

@@ -32,9 +32,6 @@ class StepResult:
     skipped: bool
 
 
-StepReading = StepResult  # TRANSITION
-
-
 class Progress(ProgressRecord):
     def record(self, result: StepResult) -> None:
         loss = sum(result.losses.values())

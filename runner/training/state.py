@@ -42,7 +42,6 @@ class TrainState:
     def __post_init__(self) -> None:
         self.progress = Progress()
         self.step_metrics = StepMetrics(self.progress, self.world, each_step=self.precision.device.type != "cuda")
-        self.readings = self.step_metrics  # TRANSITION
         self._replica = self.world.replicate(self.model, self.precision.device, self.find_unused)
         self.network: Any = torch.compile(self._replica) if self.compile else self._replica
 

@@ -23,7 +23,7 @@ def upgrade(kind: Kind, document: Any, path: Path) -> dict[str, Any]:
     if _format_of(kind, document, path) == 1:
         document = format_1.UPGRADES[kind](document, path)
     if document.get("defaults_revision", 0) not in range(REVISION + 1):
-        raise UserError(f"{path} was made with the defaults of a newer vision-runner. Upgrade this one.")
+        raise UserError(f"{path} names defaults that this version lacks, as a newer vision-runner would. Upgrade it.")
     if kind == "Checkpoint":
         return document | {"config": completed(document["config"])}
     return document
