@@ -22,7 +22,7 @@ from runner.training import mps
 from runner.training.ema import Ema
 from runner.training.eval_weights import EvalWeights
 from runner.training.hardware import Placement
-from runner.training.optimizer import Clipping, Optimizer, torch_groups
+from runner.training.optimizer import Optimizer, torch_groups
 from runner.training.param_groups import group_parameters
 from runner.training.precision import Precision
 from runner.training.schedules import Schedule, make_schedule
@@ -100,7 +100,7 @@ def build_state(
         )
     if precision.emulated and trainer.compile:
         log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
-    optimizer = Optimizer(inner, groups, config.lr_scale, Clipping(**dict(trainer.clip)))
+    optimizer = Optimizer(inner, groups, config.lr_scale, trainer.clip)
     if entry.uses_bf16 and place.device.type == "cpu":
         optimizer.kernels = Precision("bf16", place.device).kernels
     batches_from = partial(batches.from_step, in_process=True)
