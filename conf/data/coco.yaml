@@ -16,3 +16,4 @@ data:
   skip_unreadable: false   # leave out damaged or missing images, and count them
   split_by: null           # what chooses the held-out images: content or path; null is content, or as init_from's run did
   group_copies: true       # Roboflow's copies of one photograph stay on one side of a split that the runner makes
+  drop_repeats: true       # in the other formats, an object that is written twice for an image counts once

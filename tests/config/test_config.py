@@ -11,12 +11,14 @@ from torchvision.models import ResNet
 from runner.config import builtin, catalog
 from runner.config.catalog.schedulers import SCHEDULERS
 from runner.config.compose import Composer, resolve
+from runner.config.entries import Reader
 from runner.config.keys import Spelling
 from runner.config.overrides import key_of, prepare
 from runner.config.secrets import redact, redact_argument
 from runner.config.tree import flatten, get
 from runner.config.validate import validate
 from runner.errors import UserError
+from runner.storage.upgrade.defaults import ADDED_KEYS
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, write_coco, write_files
 from support.repositories import repository
@@ -152,6 +154,15 @@ def test_a_bad_value_is_refused_by_its_key(override):
     key = override.partition("=")[0].removesuffix(".head")
     with pytest.raises(UserError, match=rf"^{key}=.* is not valid: .*should"):
         validated(override)
+
+
+def test_a_general_reader_has_the_added_keys_of_those_that_it_hands_data_to():
+    """Otherwise a stored run would be read with today's default, unless that behaves as the runner always has."""
+    for general in filter(lambda reader: reader.is_general, catalog.entries(Reader)):
+        for other in catalog.entries(Reader):
+            if other.format and catalog.task_for(other) is catalog.task_for(general):
+                for name, default in builtin.defaults_of(other).items():
+                    assert name in general.keys.model_fields or ADDED_KEYS.get(f"data.{name}", default) == default
 
 
 def test_a_model_file_runs_as_it_is_shown():

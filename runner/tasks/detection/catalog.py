@@ -14,6 +14,7 @@ from runner.errors import UserError
 if TYPE_CHECKING:
     from runner.config.schema import Config
 
+DropRepeats = SelectsData[Annotated[bool, Trait.BY_FINGERPRINT]]
 Sigmas = Scoring[ListOf[Positive] | None]
 
 
@@ -52,12 +53,13 @@ class CocoKeys(ObjectFileKeys):
     test_annotations: Place
     images: Place
     keypoint_sigmas: Sigmas
+    drop_repeats: DropRepeats  # This is for the reader that it may hand the data to.
 
 
 class BoxListKeys(ObjectFileKeys):
     """The keys of the formats that are not COCO's."""
 
-    drop_repeats: SelectsData[Annotated[bool, Trait.BY_FINGERPRINT]]
+    drop_repeats: DropRepeats
 
     def check(self, config: "Config") -> None:
         super().check(config)
