@@ -115,7 +115,10 @@ def _check_own(settings: Settings, entry: Entry) -> None:
 def _with_checked(entry: Entry, section: Settings, names: Collection[str]) -> Settings:
     """Returns the section with the named keys in their plain form."""
     given = {name: value for name, value in section.items() if name in names}
-    values = {name: value for name, value in (builtin.defaults_of(entry) | given).items() if name != "_target_"}
+    # A key that the section leaves out stands in with any built-in value, so that the struct is whole.
+    stand_ins = ChainMap(builtin.defaults_of(entry), *builtin.options(entry.group).values())
+    values = {name: stand_ins[name] for name in entry.keys.model_fields if name in stand_ins} | given
+    values.pop("_target_", None)
     section = section | plain_values(checked(entry.keys, values, f"{entry.place}."), given)
     if entry.extra:
         extras.ensure(*entry.extra, f"{entry.group}={entry.file}")

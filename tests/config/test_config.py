@@ -165,6 +165,12 @@ def test_a_general_reader_has_the_added_keys_of_those_that_it_hands_data_to():
                     assert name in general.keys.model_fields or ADDED_KEYS.get(f"data.{name}", default) == default
 
 
+@pytest.mark.parametrize("data", ["shapes", "coco", "digits", "image_folder"])
+def test_an_own_reader_may_start_from_any_data_file(data):
+    config, _ = validated(f"data={data}", "data._target_=mine.read", "data.batch_size='4'")
+    assert (config.data.batch_size, config.data.one_shape) == (4, data in ("digits", "image_folder"))
+
+
 def test_a_model_file_runs_as_it_is_shown():
     model = ("model=timm_detector", "model.backbone=test_resnet", "model.fpn_channels=8", "model.head_width=8")
     shown = yaml.safe_load(cli("--cfg", "job", "data=shapes", *model).out)["model"]
