@@ -22,11 +22,12 @@ import torch
 from filelock import FileLock
 
 from runner.cli.main import main
+from support.caches import cache_merged_configs, cache_onnx_operators
 from support.forking import ForkedPython, fork_the_launchers_children
-from support.hydra_cache import cache_merged_configs
 
 fork_the_launchers_children()
 cache_merged_configs()
+cache_onnx_operators()
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = (

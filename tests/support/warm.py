@@ -1,18 +1,19 @@
 """The fork server behind `Process` imports this, so that no child of it has to import what a run needs."""
 
 import gc
+import importlib
 
-import hydra.core.plugins
-import matplotlib.backends.backend_svg
-import matplotlib.figure  # noqa: F401
-import timm  # noqa: F401
-import wandb  # noqa: F401
+from runner.config.compose import Composer
+from runner.storage.provenance import versions
+from support import TINY
 
-import runner.cli.commands
-import runner.cli.train
-import runner.jobs.session
-import runner.sweeping.sweep  # noqa: F401
-import support  # noqa: F401
-
-hydra.core.plugins.Plugins.instance()
+for name in (
+    *("timm", "wandb.apis.public", "matplotlib.figure", "matplotlib.backends.backend_svg"),
+    *("runner.cli.commands", "runner.cli.train", "runner.jobs.session", "runner.sweeping.sweep"),
+):
+    importlib.import_module(name)
+# These fill caches: Hydra's plugins, grammar and merged files, and the libraries' versions.
+for logger in ("none", "wandb"):
+    Composer().compose([*TINY, f"logger={logger}"])
+versions()
 gc.freeze()

@@ -1,14 +1,12 @@
-"""Has Hydra merge each choice of config files once in a process, which takes about a sixth off a small run.
+"""Keeps the results of work that the libraries would repeat for every run or export of the tests."""
 
-Hydra still parses every override and applies every value. The key holds the content of the test's own config files, so
-an edit takes effect.
-"""
-
+import functools
 import os
 import pickle
 from dataclasses import replace
 from pathlib import Path
 
+import torch.onnx
 from hydra._internal import config_loader_impl
 from hydra._internal.defaults_list import Overrides
 
@@ -17,7 +15,27 @@ from support.forking import COLD
 _CHECKOUT = Path(__file__).resolve().parents[2]
 
 
+def cache_onnx_operators():
+    """Has torch's exporter list its operators once in a process. That takes over half a second each time."""
+    export = torch.onnx.export
+
+    @functools.wraps(export)
+    def first_export(*arguments, **options):
+        from torch.onnx._internal._lazy_import import onnxscript_apis
+
+        onnxscript_apis.get_torchlib_ops = functools.cache(onnxscript_apis.get_torchlib_ops)
+        torch.onnx.export = export
+        return export(*arguments, **options)
+
+    torch.onnx.export = first_export
+
+
 def cache_merged_configs():
+    """Has Hydra merge each choice of config files once in a process, which takes about a sixth off a small run.
+
+    Hydra still parses every override and applies every value. The key holds the content of the test's own config
+    files, so an edit takes effect.
+    """
     loader = config_loader_impl.ConfigLoaderImpl
     list_defaults, merge = config_loader_impl.create_defaults_list, loader._compose_config_from_defaults_list
     lists, merged = {}, {}
