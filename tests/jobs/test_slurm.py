@@ -152,7 +152,7 @@ def test_ctrl_c_cancels_a_sweep_and_its_jobs_save(cluster):
 @pytest.mark.parametrize("signals", [[signal.SIGUSR2], [signal.SIGTERM, signal.SIGUSR2]])
 def test_a_local_submitit_job_is_requeued_also_if_the_warning_comes_after_it_has_saved(signals):
     Path("slow").touch()
-    process = Process("-m", *own(), "trainer.epochs=8", "hydra/launcher=submitit_local", "name=run")
+    process = Process("-m", *own(), "trainer.epochs=8", "hydra/launcher=submitit_local", "name=run", before=skip_report)
     job = SavedRun(RUN / "run")
     process.until(lambda: rows_logged(job.path))
     (task,) = [
