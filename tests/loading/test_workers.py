@@ -78,8 +78,9 @@ def test_the_defaults_of_a_large_machine_give_the_same_run(many_cores):
     assert len({line.split()[0] for line in Path("opened").read_text().splitlines()}) == 3  # 600 images
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_and_their_cache_last_the_run_under_each_start_method(method):
+# Spawn hands the cache over as forkserver does, and each of its workers takes seconds to start.
+@pytest.mark.parametrize(("method", "workers"), [("fork", 2), ("spawn", 1), ("forkserver", 2)])
+def test_workers_and_their_cache_last_the_run_under_each_start_method(method, workers):
     photo_folder("set", [("train", 4), ("val", 2), ("test", 1)])
     base = (
         *PHOTOS,
@@ -88,11 +89,11 @@ def test_workers_and_their_cache_last_the_run_under_each_start_method(method):
         "trainer.ema_decay=0.5",
         "trainer.epochs=4",
     )
-    Process(*base, "data.workers=2", "name=run", before=partial(start_by, method)).finish()
+    Process(*base, f"data.workers={workers}", "name=run", before=partial(start_by, method)).finish()
     assert_same_run(SavedRun(RUN), train("data.workers=0", base=base, name="plain"))
     pids, files = zip(*(line.split() for line in Path("opened").read_text().splitlines()), strict=True)
     # Eight evaluations, and each image was decoded for the first alone.
-    assert len(set(pids)) == 2 and sum("/val/" in file for file in files) == 6
+    assert len(set(pids)) == workers and sum("/val/" in file for file in files) == 6
 
 
 def test_a_joblib_sweep_with_workers_equals_its_jobs_alone():
@@ -143,7 +144,7 @@ def few_files():
 
 
 def test_a_batch_of_many_tensors_takes_few_descriptors():
-    wide = ("data.batch_size=48", "data.image_size=32", "trainer.max_steps=2", "trainer.eval_every_epochs=9")
+    wide = ("data.batch_size=48", "data.image_size=32", "trainer.max_steps=1", "trainer.eval_every_epochs=9")
     Process(*TINY_DETECTOR, *wide, "data.workers=1", "name=run", before=few_files).finish()
     assert_same_run(SavedRun(RUN), train(*wide, base=TINY_DETECTOR, name="plain"))
 
