@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import yaml
 from hydra.utils import get_object
-from torchvision.models import ResNet
 
 from runner.config import builtin, catalog
 from runner.config.catalog.schedulers import SCHEDULERS
@@ -22,6 +21,7 @@ from runner.storage.upgrade.defaults import ADDED_KEYS
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, write_coco, write_files
 from support.repositories import repository
+from support.resnets import shallow_resnets  # noqa: F401
 
 SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
 
@@ -36,9 +36,8 @@ def test_every_option_takes_a_step(choice):
 
 
 @pytest.mark.parametrize("name", builtin.options("model"))
-def test_every_model_takes_a_step(name, monkeypatch):
-    real = ResNet.__init__  # One block in each stage takes a third of the time.
-    monkeypatch.setattr(ResNet, "__init__", lambda self, block, layers, **more: real(self, block, [1] * 4, **more))
+@pytest.mark.usefixtures("shallow_resnets")
+def test_every_model_takes_a_step(name):
     options = ["model.options={box_batch_size_per_image:4,box_detections_per_img:2,rpn_post_nms_top_n_test:4}"]
     base = TINY[:2]
     if "detector" in builtin.option("model", name)["_target_"]:
@@ -52,10 +51,11 @@ def test_every_model_takes_a_step(name, monkeypatch):
     assert cli("check", *base, f"model={name}", "--json").json["step"]["loss"] > 0
 
 
+@pytest.mark.usefixtures("shallow_resnets")
 def test_the_published_recipes_take_steps_on_small_data():
-    small = ("logger=none", "data.batch_size=4", "data.image_size=64", "trainer.max_steps=2")
+    small = ("logger=none", "data.batch_size=2", "data.image_size=32", "trainer.max_steps=1")
     config = train(
-        "experiment=imagenet_resnet50", f"data.root={photo_folder('set')}", "data.eval_size=64", base=small
+        "experiment=imagenet_resnet50", f"data.root={photo_folder('set')}", "data.eval_size=32", base=small
     ).checkpoint()["config"]
     assert (config["optimizer"]["lr"], config["optimizer"]["weight_decay"], config["trainer"]["epochs"]) == (
         0.5,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from support import TINY, Process, SavedRun, cli, refused, train
+from support import TINY, SavedRun, cli, refused, train
 from support.data import write_files
 
 OWN = ("--config-dir", "own", *TINY, "experiment=mine")
@@ -54,13 +54,13 @@ data: {eval_batch_size: "${sizes.batch}"}
 
 
 def test_chdir_callbacks_and_failed_jobs():
-    write_files({"project.py": PROJECT, "own/model/net.yaml": "_target_: project.net\nfail: false\n"})
+    write_files({"habits.py": PROJECT, "own/model/net.yaml": "_target_: habits.net\nfail: false\n"})
     base = ("--config-dir", "own", "model=net", "logger=none", "trainer=debug", "hydra.job.chdir=true")
-    noted = (*base, "+hydra.callbacks.note._target_=project.Note")
+    noted = (*base, "+hydra.callbacks.note._target_=habits.Note")
     for again in ("false", "true"):
-        Process(*base, "name=run", f"restart={again}").finish()
+        cli(*base, "name=run", f"restart={again}")
         assert Path("outputs/run/made-here").exists() and SavedRun(Path("outputs/run")).meta["cwd"] == str(Path.cwd())
-    Process(*noted, "lr_scale=1e39").finish(1)
-    Process("-m", *noted, "model.fail=false,true").finish(1)
+    cli(*noted, "lr_scale=1e39", code=1)
+    cli("-m", *noted, "model.fail=false,true", code=1)
     assert Path("statuses").read_text().split() == ["FAILED", "COMPLETED", "FAILED"]
     assert "cannot import no.Such" in refused("+hydra.callbacks.note._target_=no.Such")

@@ -7,6 +7,8 @@ from omegaconf import OmegaConf
 from runner.config.compose import Composer, chosen_options, resolve
 from runner.config.job_configs import JobConfigs
 
+pytestmark = pytest.mark.quick
+
 CHOICES = [
     ["optimizer=adamw", "optimizer=sgd", "optimizer={lr:3}"],
     ["optimizer.lr=0.5", "~optimizer.weight_decay", "++optimizer.other=[1,2]"],

@@ -17,6 +17,7 @@ from runner.models.weights import load_weights, take_origin
 from runner.tasks.detection.task import Detection
 from runner.training.precision import Precision
 from support import TINY_DETECTOR, train
+from support.resnets import shallow_resnets  # noqa: F401
 
 
 class PerfectHead(nn.Module):
@@ -109,6 +110,7 @@ def test_other_kinds_of_backbone(backbone):
 
 
 @pytest.mark.parametrize("name", ["ssdlite320_mobilenet_v3_large", "fasterrcnn_resnet50_fpn"])
+@pytest.mark.usefixtures("shallow_resnets")
 def test_a_pretrained_architecture_is_rebuilt_without_a_download(name, monkeypatch):
     monkeypatch.setenv("TORCH_HOME", "hub")
     model = torchvision_detector(name, True, {}, 90, 0)
@@ -125,6 +127,7 @@ def test_a_pretrained_architecture_is_rebuilt_without_a_download(name, monkeypat
 
 
 @pytest.mark.parametrize("name", ["fasterrcnn_mobilenet_v3_large_fpn", "fasterrcnn_resnet50_fpn_v2"])
+@pytest.mark.usefixtures("shallow_resnets")
 def test_pooling_strides_are_those_that_torchvision_finds_on_an_unpadded_image(name):
     ours, reference = (
         torchvision_detector(name, False, {}, 1, 0).roi_heads.box_roi_pool,
@@ -170,12 +173,12 @@ def test_predictions_return_to_the_originals_pixels():
 
 
 def test_a_detectors_normalisation_is_recorded_and_inherited():
-    backbone = "model.backbone=test_vit"
+    backbone = ("model.backbone=test_vit", "trainer.max_steps=1", "data.val_images=1")
     wanted = list(timm.get_pretrained_cfg("test_vit").mean)
     assert wanted == [0.5] * 3
-    torch.save(train(backbone, base=TINY_DETECTOR, name="source").weights, "weights.pt")
-    first = train(backbone, "model.pretrained=weights.pt", base=TINY_DETECTOR)
-    second = train(backbone, f"init_from={first.path}", base=TINY_DETECTOR, name="second")
+    torch.save(train(*backbone, base=TINY_DETECTOR, name="source").weights, "weights.pt")
+    first = train(*backbone, "model.pretrained=weights.pt", base=TINY_DETECTOR)
+    second = train(*backbone, f"init_from={first.path}", base=TINY_DETECTOR, name="second")
     for run in (first, second):
         assert list(run.checkpoint()["preprocessing"]["mean"]) == wanted
         assert runner.load(run.path).model.transform.image_mean == wanted

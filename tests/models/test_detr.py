@@ -15,7 +15,13 @@ CLASSES = ["triangle", "unused", "circle"]
 
 def settings(kind):
     plain = [line for line in TINY_DETECTOR if not line.startswith("model")]
-    return ("experiment=detect_detr", *plain, "data.train_images=4", f"model.name={repository(kind)}")
+    return (
+        "experiment=detect_detr",
+        *plain,
+        "data.train_images=4",
+        "data.val_images=1",
+        f"model.name={repository(kind)}",
+    )
 
 
 def pretrained(kind, classes=CLASSES):
@@ -78,7 +84,9 @@ def test_only_the_backbone_runs_in_16_bits(kind):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_trains_resumes_and_predicts(kind):
-    run = assert_resumes_and_scores_again((*settings(kind), "trainer.amp=bf16", "trainer.ema_decay=0.5"))
+    run = assert_resumes_and_scores_again(
+        (*settings(kind), "trainer.amp=bf16", "trainer.ema_decay=0.5", "data.batch_size=1", "trainer.max_steps=2")
+    )
     assert len(cli("predict", run.path, picture("a.jpg"), "--json").json[0]["detections"]) == 6
 
 

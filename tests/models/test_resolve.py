@@ -13,6 +13,8 @@ from runner.setup.resolve import resolve
 from support import train
 from support.data import PHOTOS, cache_on_hub, photo_folder
 
+pytestmark = pytest.mark.quick
+
 OPEN = ("data.image_size=auto", "data.eval_crop=auto", "data.resize=auto")
 VIT = ("model=timm", "model.name=test_vit", "model.pretrained=true")
 
