@@ -34,6 +34,18 @@ def opened(file="model.onnx"):
     return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True)), metadata
 
 
+@pytest.fixture
+def by_tracing(monkeypatch):
+    """Makes torch's default exporter fail, so that the export falls back on tracing, which is much quicker."""
+    export = torch.onnx.export
+
+    def traced(*arguments, dynamo, **options):
+        assert not dynamo
+        return export(*arguments, dynamo=False, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", traced)
+
+
 def pixels(file):
     return np.asarray(Image.open(file).convert("RGB"))
 
@@ -56,7 +68,9 @@ def scenes():
         ["model=huggingface", "model.name=dinov2", "trainer.probe=true"],
     ],
 )
-def test_a_classifier_gives_predicts_probabilities(overrides):
+def test_a_classifier_gives_predicts_probabilities(overrides, request):
+    if overrides[0].startswith("data.resize"):  # These are about the steps before the network.
+        request.getfixturevalue("by_tracing")
     for kind in re.findall(r"name=(vit|dinov2)", str(overrides)):
         repository(kind)
     base = [line for line in PHOTOS if "widths" not in line]
@@ -80,7 +94,7 @@ def test_the_steps_equal_torchvisions(mode, seed):
     assert np.mean(np.abs(found - expected.numpy()) > 1.01) <= (0.1 if mode == "nearest-exact" else 0.002)
 
 
-def test_several_labels_and_the_bare_network():
+def test_several_labels_and_the_bare_network(request):
     photo_folder("set", [("", 4)])
     rows = (
         f"{file.relative_to('set')},{file.parent.name}{'|x' * int(file.stem == '0')}"
@@ -88,22 +102,25 @@ def test_several_labels_and_the_bare_network():
     )
     Path("set/labels.csv").write_text("\n".join(["file,labels", *rows]))
     run = runner.train(*PHOTOS, "data=csv", "data.root=set", "data.val_fraction=0.3")
-    run.export("model.onnx")
-    (model, metadata), (result,) = opened(), run.predict(picture("a.png"))
-    assert model(image=pixels("a.png"))["probabilities"] == pytest.approx(list(result["scores"].values()), abs=0.01)
-    assert metadata["thresholds"] == [run.summary["best"]["metrics"][f"val/threshold/{name}"] for name in run.classes]
-
     run.export("raw.onnx", raw=True)
     (model, metadata), batch = opened("raw.onnx"), torch.randn(3, 3, 16, 16)
     assert model(pixels=batch.numpy())["logits"] == pytest.approx(run.model(batch).detach().numpy(), abs=1e-4)
     assert metadata["preprocessing"]["mean"] == [0.485, 0.456, 0.406]
+
+    request.getfixturevalue("by_tracing")
+    run.export("model.onnx")
+    (model, metadata), (result,) = opened(), run.predict(picture("a.png"))
+    assert model(image=pixels("a.png"))["probabilities"] == pytest.approx(list(result["scores"].values()), abs=0.01)
+    assert metadata["thresholds"] == [run.summary["best"]["metrics"][f"val/threshold/{name}"] for name in run.classes]
 
 
 @pytest.mark.parametrize("kind", ["fasterrcnn", "maskrcnn", "keypointrcnn", "detr", "rt_detr"])
 def test_a_detector_gives_predicts_objects(kind):
     base = [line for line in TINY_DETECTOR if "detr" not in kind or not line.startswith("model")]
     model = (
-        ["experiment=detect_detr", f"model.name={repository(kind)}"] if "detr" in kind else [f"model.detector={kind}"]
+        ["experiment=detect_detr", f"model.name={repository(kind)}"]
+        if "detr" in kind
+        else [f"model.detector={kind}", "model.fpn_channels=16"]
     )
     run = train(*model, "data.train_images=2", "data.val_images=1", base=base)
     cli("export", run.path, "--out", "model.onnx")
@@ -127,7 +144,7 @@ def test_a_detector_gives_predicts_objects(kind):
     assert (larger["boxes"][:, 0] + larger["boxes"][:, 2]).max() > 80 and larger["boxes"][:, 2].max() <= 241
 
 
-def test_a_file_that_fails_is_not_kept_and_the_reason_is_given(monkeypatch):
+def test_a_file_that_fails_is_not_kept_and_the_reason_is_given(monkeypatch, by_tracing):
     run = train(f"data.root={photo_folder('set')}", base=PHOTOS)
     Path("model.onnx").write_text("earlier")
     relu, calls = torch.nn.ReLU.forward, itertools.count(1)
@@ -142,13 +159,13 @@ def test_a_file_that_fails_is_not_kept_and_the_reason_is_given(monkeypatch):
     assert "--out" in refused("export", run.path, "--out", "model.onnx/a.onnx")
 
 
-def test_a_dataset_of_ones_own_exports_only_its_network():
+def test_a_dataset_of_ones_own_exports_only_its_network(by_tracing):
     run = train(base=own())
     assert "--raw" in refused("export", run.path, "--out", "model.onnx", "--trust")
     assert cli("export", run.path, "--out", "model.onnx", "--trust", "--raw", "--json").json["agreement"] == 1
 
 
-def test_the_manuals_example(capsys):
+def test_the_manuals_example(capsys, by_tracing):
     run = train(
         f"data.root={photo_folder('set')}",
         "trainer.epochs=12",

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import runner
-from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, once, refused, train, trained
+from support import ROOT, TINY, TINY_DETECTOR, SavedRun, assert_same_run, cli, once, python, refused, train, trained
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco, write_files
 from support.parts import own
 
@@ -218,12 +218,12 @@ def test_the_example_project(monkeypatch):
         "name=run",
         "logger=[csv,tensorboard]",
     )
-    Process(*arguments, "trainer.stop_after_steps=21").finish()
-    assert "--trust" in Process("resume", "outputs/run").finish(2)
-    Process("resume", "outputs/run", "--trust").finish()
+    python("-m", "runner", *arguments, "trainer.stop_after_steps=21")
+    assert "--trust" in refused("resume", "outputs/run")
+    python("-m", "runner", "resume", "outputs/run", "--trust")
     run = SavedRun(Path("outputs/run").absolute())
     assert_same_run(run, train(base=arguments, name="whole"))
     assert run.summary["best"]["value"] == min(run.column("val/mae")) < 0.5  # the noisy reading alone gives 0.8
     assert "val/mae" in (run.path / "metrics.csv").read_text()
     monkeypatch.chdir("..")
-    assert f"{run.summary['best']['value']:.4f}" in Process("eval", run.path, "--trust").finish()
+    assert f"{run.summary['best']['value']:.4f}" in python("-m", "runner", "eval", run.path, "--trust").text
