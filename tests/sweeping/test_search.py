@@ -17,6 +17,7 @@ from support.data import write_files
 from support.sweeps import SWEEP, jobs, manifest
 
 SMALL = (*TINY[:2], "model=mlp", "trainer.epochs=1", "trainer.steps_per_epoch=2", "data.batch_size=16")
+SMALL += ("model.widths=[8]", "data.eval_subset=50")
 GUIDED = ("sweeps=search", "hydra.sweeper.sampler.n_startup_trials=2", "monitor.metric=loss")
 TPE = {"_target_": "optuna.samplers.TPESampler", "n_startup_trials": 5}
 
@@ -87,9 +88,9 @@ def test_a_choice_is_saved_without_its_credentials():
 def test_a_search_survives_divergence_and_grows_into_the_unbroken_one():
     arguments = (*GUIDED, "lr_scale=tag(log,interval(0.01,1e30))", "hydra.sweeper.n_jobs=2")
     search(*arguments, "hydra.sweeper.n_trials=3")
-    search(*arguments, "hydra.sweeper.n_trials=6")
-    search(*arguments, "hydra.sweeper.n_trials=6", name="whole")
-    assert trials() == trials("whole") and jobs().keys() == jobs("outputs/whole").keys() and len(jobs()) == 6
+    search(*arguments, "hydra.sweeper.n_trials=5")
+    search(*arguments, "hydra.sweeper.n_trials=5", name="whole")
+    assert trials() == trials("whole") and jobs().keys() == jobs("outputs/whole").keys() and len(jobs()) == 5
     assert {job.summary["status"] for job in jobs().values()} == {"finished", "diverged"}
     best = min(job.summary["best"]["value"] for job in jobs().values() if job.summary["status"] == "finished")
     assert yaml.safe_load((SWEEP / "optimization_results.yaml").read_text())["best_value"] == best

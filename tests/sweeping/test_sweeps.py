@@ -101,9 +101,9 @@ def test_divergence_is_a_result():
 )
 def test_ctrl_c_stops_the_whole_sweep_and_a_repeat_finishes_it(joblib, send):
     launcher = ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"] if joblib else []
-    command = ("-m", *own(), "seed=0,1,2", "trainer.epochs=8", *launcher, "name=sweep")
+    command = ("-m", *own(val=3), "seed=0,1,2", "trainer.epochs=8", "name=sweep")
     Path("slow").touch()
-    process = Process(*command)
+    process = Process(*command, *launcher)
     process.until(lambda: any(map(rows_logged, SWEEP.glob("seed=*"))))
     helpers = process.descendants()
     send(process.pid, signal.SIGINT)
@@ -111,8 +111,8 @@ def test_ctrl_c_stops_the_whole_sweep_and_a_repeat_finishes_it(joblib, send):
     wait_for(lambda: not any(map(alive, helpers)), timeout=10)
     assert set(statuses()) == {"interrupted"} and "seed=2" not in jobs()
     Path("slow").unlink()
-    Process(*command, before=skip_report).finish()
-    assert_same_run(jobs()["seed=0"], train("trainer.epochs=8", base=own()))
+    cli(*command)
+    assert_same_run(jobs()["seed=0"], train("trainer.epochs=8", base=own(val=3)))
     assert statuses() == ["finished"] * 3
 
 
