@@ -6,7 +6,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
 
-from runner.cli.train import launch
+from runner.cli.train import launcher
 from runner.config.overrides import key_of, prepare, quoted
 from runner.storage.directory import SWEEP_FILE
 from runner.sweeping.saved_command import compose_saved
@@ -24,4 +24,4 @@ def rerun(args: argparse.Namespace) -> tuple[int, Any]:
     place = [] if "output_root" in map(key_of, lines) else [f"++output_root={quoted(str(beside))}"]
     config = composer.compose([*place, *lines], mode)
     config.hydra.mode = mode
-    return launch(composer, config, ["rerun", str(folder), *args.overrides]), None
+    return launcher(config)(composer, config, ["rerun", str(folder), *args.overrides]).exit_code, None

@@ -1,7 +1,8 @@
 """Handles the command lines that are Hydra's: training, sweeps, and its flags."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -37,7 +38,7 @@ def run_hydra(arguments: Sequence[str]) -> int:
     if slurm.is_requeued() and (again := _continuing(config, arguments)):
         args.overrides = [*(line for line in args.overrides if key_of(line) != "restart"), *again]
         used, config = compose_command(composer, args.overrides, args.multirun)
-    return launch(used, config, arguments)
+    return launcher(config)(used, config, arguments).exit_code
 
 
 def _continuing(config: DictConfig, arguments: Sequence[str]) -> list[str]:
@@ -49,13 +50,13 @@ def _continuing(config: DictConfig, arguments: Sequence[str]) -> list[str]:
     return [*name, f"hydra.{kind}.dir={quoted(str(found))}", "restart=false"] if found else []
 
 
-def launch(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> int:
-    """Trains the run or the sweep, and returns the exit code."""
+def launcher(config: DictConfig) -> Callable[[Composer, DictConfig, Sequence[str]], Any]:
+    """Returns the function that trains the run or the sweep. Its result has an `exit_code`."""
     if not is_sweep(config):
-        return train_composed(composer, config, arguments).exit_code
+        return train_composed
     from runner.sweeping.sweep import run_sweep
 
-    return run_sweep(composer, config, arguments).exit_code
+    return run_sweep
 
 
 def _inform(parser: argparse.ArgumentParser, args: argparse.Namespace, composer: Composer) -> None:
