@@ -196,6 +196,10 @@ def Cells(split):
 
 
 def yaml_block(text, page):
+    if re.search(r"(?m)^strategy:", text):
+        write_files({"shown/sweeps/shown.yaml": text})
+        assert cli("check", "--config-dir", "shown", "sweeps=shown", "--json").json["jobs"] > 1
+        return
     group = "experiment" if text.startswith("# @package _global_") else "data"
     write_files({f"shown/{group}/shown.yaml": text})
     run = train(f"{group}=shown", *TWO_STEPS, "data.batch_size=4", base=("--config-dir", "shown", *TINY[:2]))

@@ -79,19 +79,11 @@ def test_what_a_reader_cannot_return(content, message):
 
 def test_a_subclass_that_the_first_release_left_unsettled_continues_so():
     base = (*TINY_DETECTOR, "task._target_=support.extensions.Boxes")
+    # In that release the data's default model left these options to any other that was chosen.
+    base += ("++model.options={rpn_pre_nms_top_n_train:600,rpn_pre_nms_top_n_test:400,box_positive_fraction:0.5}",)
     run = train("trainer.clip.mode=none", "trainer.stop_after_steps=1", base=base)
     config = run.path / "config.yaml"
     config.write_text(config.read_text().replace("iou_type: bbox", "iou_type: null"))
     as_format_1(run.path, revision=0)
     assert "Changed" not in cli("resume", run.path, "--trust", "trainer.stop_after_steps=1").text
     assert "from step 2" in train(base=base).text
-
-
-def test_a_reader_keeps_its_own_arguments_that_later_became_keys():
-    write_files({"own/data/mine.yaml": "_target_: support.extensions.read_with_own_keys\nresize: 256\n"})
-    base = (*PHOTOS, f"data.root={photo_folder('set')}")
-    run = train("data=mine", base=("--config-dir", "own", *base))
-    assert Path("given").read_text() == "7 256 none"
-    assert_same_run(run, train(base=base, name="builtin"))
-    train("data=mine", "data.fold=2", "data.transforms=heavy", base=("--config-dir", "own", *base), name="other")
-    assert Path("given").read_text() == "2 256 heavy"

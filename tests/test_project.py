@@ -58,7 +58,7 @@ def test_the_headline_command_from_a_wheel_outside_the_checkout():
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, places))}
     for arguments in (
         ["optimizer=adamw", "trainer.amp=bf16", "name=run"],
-        ["sweeps=seeds", "seed=0,1", "trainer=debug"],
+        ["sweeps=seeds", "seed=0,1", "trainer.max_steps=1", "logger=none"],
     ):
         result = subprocess.run(
             [sys.executable, "-S", "-m", "runner", *arguments], env=environment, capture_output=True, text=True

@@ -11,7 +11,6 @@ from runner.config.trainer_keys import ClipKeys
 from runner.training.param_groups import Group
 
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
-Clipping = ClipKeys  # TRANSITION
 
 
 def torch_groups(groups: list[Group]) -> list[dict[str, Any]]:

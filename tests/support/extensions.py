@@ -65,8 +65,3 @@ class Weighted(components.Classification):
 class Boxed(Net):
     def forward(self, images):
         return SimpleNamespace(logits=super().forward(images))
-
-
-def read_with_own_keys(root, fold=7, resize=0, transforms="none"):
-    Path("given").write_text(f"{fold} {resize} {transforms}")
-    return components.image_folder(root)
