@@ -12,7 +12,7 @@ import loopback_only
 import pytest
 
 from runner.training import loop
-from support import ROOT, SavedRun, train
+from support import ROOT, SavedRun, python, train
 from support.docs import blocks
 
 
@@ -65,6 +65,11 @@ def test_the_headline_command_from_a_wheel_outside_the_checkout():
         )
         assert result.returncode == 0, result.stderr
     assert SavedRun(Path("outputs/run")).summary["best"]["value"] >= 0.97
+
+
+def test_a_forked_child_is_held_to_loopback_too():
+    event = "import sys; sys.audit('socket.getaddrinfo', 'example.invalid', 80, 0, 0, 0)"  # Nothing is looked up.
+    assert "loopback only" in python("-c", event, code=1).err
 
 
 def test_the_tests_reach_loopback_only():

@@ -13,11 +13,13 @@ import logging
 import multiprocessing
 import os
 import runpy
+import shutil
 import signal
 import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import threading
 import traceback
 import types
@@ -45,6 +47,7 @@ def fork_python(arguments, environment, keep=(), output=None, new_session=False)
         os.environ.update(environment)
         _reset_files(keep, output)
         _reset_interpreter()
+        _reload_hotcoco()
         code = _run(list(map(str, arguments)))
     except BaseException:
         traceback.print_exc()
@@ -86,6 +89,19 @@ def _reset_interpreter():
     installed = [place for place in sys.path if place.startswith(_LIBRARIES)]
     sys.path[:] = [*os.environ.get("PYTHONPATH", "").split(os.pathsep), *installed]
     sys.path_importer_cache.clear()
+
+
+def _reload_hotcoco():
+    """Its pool of threads does not survive a fork, and scoring would wait for ever. A copy of it starts a new pool."""
+    if "hotcoco" not in sys.modules:
+        return
+    folder = tempfile.mkdtemp(dir=os.environ["RUNNER_TEST_SESSION"])
+    shutil.copytree(sys.modules["hotcoco"].__path__[0], Path(folder, "hotcoco"))
+    for name in [name for name in sys.modules if name.partition(".")[0] == "hotcoco"]:
+        del sys.modules[name]
+    sys.path.insert(0, folder)
+    importlib.import_module("hotcoco")
+    sys.path.remove(folder)
 
 
 def _run(arguments):

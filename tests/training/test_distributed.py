@@ -74,6 +74,7 @@ def test_in_fp32_ranks_agree_closely_and_score_the_same():
 
 
 def test_a_detector_scores_on_ranks_what_it_scores_alone():
+    train("trainer.max_steps=1", base=TINY_DETECTOR, name="first")  # Ranks forked after scoring must still score.
     run = train("trainer.processes=2", "trainer.epochs=2", "model.options.box_score_thresh=0", base=TINY_DETECTOR)
     assert cli("eval", run.path, "--json").json["metrics"] == run.summary["best"]["metrics"]
 
@@ -111,7 +112,7 @@ def free_port():
 def as_rank(rank, late):
     """The late rank's signal arrives once the run has saved, and the other's in its first evaluation."""
     os.environ["RANK"] = str(rank)
-    name = "runner.launch.ranks.leave_world" if late else "runner.jobs.scoring.Scorer.validate"
+    name = "runner.jobs.ranks.leave_world" if late else "runner.jobs.scoring.Scorer.validate"
     real = pkgutil.resolve_name(name)
     pytest.MonkeyPatch().setattr(name, lambda *given: signal.raise_signal(signal.SIGUSR1) or real(*given))
 
