@@ -85,6 +85,8 @@ class Composer:
             if error.missing_cfg_file.startswith("hydra/launcher/submitit"):
                 extras.ensure("hydra_plugins.hydra_submitit_launcher", "submitit", error.missing_cfg_file)
             group, _, name = error.missing_cfg_file.rpartition("/")
+            if (outer := group.partition("/"))[0] in GLOBAL_GROUPS and outer[2]:
+                return UserError(f"Your {outer[0]} file chooses an option with `override /{outer[2]}: {name}`.")
             if group:
                 options = self.hydra.config_loader.get_group_options(group)
                 return UserError(

@@ -83,6 +83,8 @@ class PreparedKeys(DataKeys):
     transforms: ListOf[Transform]
     folds: Splits[Fixed[Several | None]]
     fold: Splits[Fixed[Whole | None]]
+    # The upgrade of a stored run lists here the keys that are its reader's alone, each with the value that is unset.
+    own_keys: Harmless[Annotated[Settings, Trait.ANY_KEYS]] = Field(default_factory=dict)
 
     def implied(self, config: "Config") -> Settings:
         return {"data.fold": self.fold or 0} if self.folds else {}

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from runner.config import builtin
 from runner.config.keys import Section
-from runner.config.tree import Settings, flatten, get
+from runner.config.tree import Settings, flatten, get, under
 from runner.errors import UserError, nearest
 
 S = TypeVar("S", bound=Section)
@@ -19,7 +19,9 @@ _PLAINER = {
     **dict.fromkeys(["int_type", "int_parsing", "int_from_float"], "should be a whole number"),
     **dict.fromkeys(["float_type", "float_parsing"], "should be a number"),
     **dict.fromkeys(["bool_type", "bool_parsing"], "should be true or false"),
-    "dict_type": "should be a mapping, such as {key: value}",
+    "too_short": "should have at least {min_length} item(s)",
+    "too_long": "should have at most {max_length} item(s)",
+    "dict_type": "should be a mapping, such as {{key: value}}",
 }
 
 
@@ -31,6 +33,11 @@ def no_package_line(group: str) -> UserError:
 
 def unknown_key(key: str, also_known: Collection[str] = ()) -> UserError:
     known = {*builtin.known_keys(), *builtin.GROUPS, *GLOBAL_GROUPS, *also_known}
+    if key in known:
+        return UserError(f"A YAML file cannot have the dotted key {key}. Nest each part under the one before it.")
+    section = key.partition(".")[0]
+    if section in ("strategy", "decide", "tune") and not any(under(name, section) for name in also_known):
+        return UserError(f"{key} is a setting of a sweep. Add sweeps=decide or sweeps=study, whichever has it.")
     namesakes = sorted(name for name in known if name.endswith(f".{key.rpartition('.')[2]}") and name != key)
     hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else nearest(key, sorted(known))
     return UserError(f"Unknown setting {key}.{hint} `--cfg job` lists the settings in effect.")
@@ -53,10 +60,14 @@ def checked(struct: type[S], values: Any, prefix: str = "") -> S:
         inner = ", ".join(key for key in keys if key.startswith(f"{section}."))
         raise UserError(f"{section} is a section, not a value. Set {inner}.")
     key = next(key for key in keys if f"{location}.".startswith(f"{key}."))
-    message = _PLAINER.get(problem["type"], problem["msg"])
+    message = problem["msg"]
+    if problem["type"] in _PLAINER:
+        message = _PLAINER[problem["type"]].format(**problem.get("ctx", {}))
     subject = "each item" if isinstance(problem["loc"][-1], int) else "it"
     reason = f"{subject} should{message.partition('should')[2]}" if "should" in message else message
-    raise UserError(f"{key}={_as_typed(get(values, key.removeprefix(prefix)))} is not valid: {reason}.")
+    value = _as_typed(get(values, key.removeprefix(prefix)))
+    hint = " No value is written null." if value == "None" else ""
+    raise UserError(f"{key}={value} is not valid: {reason}.{hint}")
 
 
 def plain_values(section: Section, values: Settings) -> Settings:

@@ -47,6 +47,12 @@ def may_take(node: Settings, key: str, argument: str) -> bool:
     return argument in parameters or not parameters or any(one.kind is one.VAR_KEYWORD for one in parameters.values())
 
 
+def runners_data_keys(data: Settings) -> Settings:
+    """Returns the `data` keys as the runner reads them: those that the user's reader takes for itself are unset."""
+    unset = data.get("own_keys", {})
+    return data | {name: unset[name] for name in unset if name in data and may_take(data, "data", name)}
+
+
 def builtin_parent(node: Settings, key: str) -> Entry | None:
     """Returns the entry of the node's own class, or of the built-in class that it inherits from."""
     if entry := catalog.entry_of(key.partition(".")[0], node):

@@ -20,6 +20,8 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     """Returns the config, with each value in its plain form, and warnings. `typed` are the keys that the user set."""
     settings = _with_root_checked(copy.deepcopy(raw))
     warnings = _check_scheduler(settings) + _check_loggers(settings)
+    given, settings["data"] = settings["data"], targets.runners_data_keys(settings["data"])
+    readers = {f"data.{name}": value for name, value in given.items() if value is not settings["data"][name]}
     for entry in vars(catalog.Entries.of(settings)).values():
         if entry.is_builtin:
             warnings += _check_builtin(settings, entry)
@@ -34,7 +36,8 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
         section.check(config)
     cases = [case for section in sections for case in section.ineffective(config)]
     ineffective = {key: why for applies, keys, why in cases if applies for key in keys.split()}
-    return config, warnings + [f"{key} has no effect {why}." for key, why in ineffective.items() if key in typed]
+    warnings += [f"{key} has no effect {why}." for key, why in ineffective.items() if key in typed]
+    return config.with_values(readers) if readers else config, warnings
 
 
 def with_implied(config: Config) -> Config:
@@ -56,6 +59,8 @@ def _with_root_checked(settings: Settings) -> Settings:
     for group in builtin.COMPONENT_GROUPS:
         if not isinstance(settings.get(group), dict) or "_target_" not in settings[group]:
             hint = " A data file of your own starts with `defaults: [custom, _self_]`." if group == "data" else ""
+            if isinstance(option := settings.get(group), str):
+                hint = f" A file chooses one with `defaults: [override /{group}: {option}]`."
             raise UserError(f"{group} needs a _target_, or one of: {', '.join(builtin.options(group))}.{hint}")
     defaults = builtin.root() | {"trainer": copy.deepcopy(builtin.option("trainer", "default"))}
     settings |= merged(defaults, settings)
@@ -82,6 +87,8 @@ def _check_loggers(settings: Settings) -> list[str]:
     warnings = []
     for name, node in list(loggers.items()):
         if not isinstance(node, dict) or ("_target_" not in node and name not in builtin.options("logger")):
+            if not isinstance(node, dict) and (own := [one for one in loggers if one not in (name, "wandb")]):
+                raise UserError(f"A logger's keys lie under its name. Write +logger.{own[0]}.{name}=...")
             raise unknown_key(f"logger.{name}")
         if "_target_" not in node:
             warnings.append(f"logger.{name}.* has no effect without logger={name}.")

@@ -29,7 +29,8 @@ def compose_command(composer: Composer, overrides: Sequence[str], multirun: bool
 
     def compose(by: Composer, *first: str) -> DictConfig:
         config = by.compose([*first, *lines], RunMode.MULTIRUN if sweeping else RunMode.RUN)
-        if multirun:
+        # A sweep's file need not set the mode. A single run that was stored under this name still continues.
+        if multirun or ("sweeps" in keys and not is_sweep(config) and not _stored_run_at(config)):
             config.hydra.mode = RunMode.MULTIRUN
         return config
 
@@ -58,11 +59,15 @@ def folder_of(config: DictConfig) -> Path:
 def _stored_at(config: DictConfig) -> Path | None:
     """Returns the folder of the run or sweep that the config would continue, if there is one."""
     with suppress(UserError, OmegaConfBaseException):  # Validation names a bad value, with more to go on.
-        if str(config.get("restart")).lower() not in ("true", "yes", "on", "1") and occupant(
-            folder := folder_of(config)
-        ):
+        restarts = str(config.get("restart")).lower() in ("true", "yes", "on", "1")
+        if not restarts and occupant(folder := folder_of(config)):
             return folder
     return None
+
+
+def _stored_run_at(config: DictConfig) -> bool:
+    folder = _stored_at(config)
+    return folder is not None and RunDirectory(folder).holds_run()
 
 
 def _data_at_root(config: DictConfig, stored: Path | None) -> str | None:

@@ -39,6 +39,7 @@ class Feeder:
         return EvalBatches(self._loader(split, False, cache_mb), _eval_batch_size(self.config))
 
     def _loader(self, split: Split, training: bool, cache_mb: float) -> Loader:
+        listed = targets.runners_data_keys(self.config.node("data")).get("transforms", [])
         view = data_options(
             View,
             self.config,
@@ -47,7 +48,7 @@ class Feeder:
             channels_last=self.channels_last,
             training=training,
             augment=self.config.data.augment if training else "none",
-            transforms=build_transforms(self.config.node("data").get("transforms", [])) if training else [],
+            transforms=build_transforms(listed) if training else [],
             cache_mb=cache_mb,
         )
         collate = None if type(self.task).collate is Task.collate else self.task.collate

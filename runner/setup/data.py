@@ -32,7 +32,13 @@ def reader_node(config: Config) -> Settings:
     """Returns the reader's arguments: the keys that the runner does not know, and those that its signature names."""
     data = config.node("data") | config.data.from_the_task(config)
     ours = {*builtin.known_keys(), *(f"data.{name}" for name in config.data.from_the_task(config))}
-    return {name: data[name] for name in data if f"data.{name}" not in ours or targets.accepts(data, "data", name)}
+    node = {name: data[name] for name in data if f"data.{name}" not in ours or targets.accepts(data, "data", name)}
+    for name, unset in data.get("own_keys", {}).items():
+        if data.get(name, unset) != unset and targets.may_take(data, "data", name):
+            node[name] = data[name]
+        elif name not in targets.required_arguments(data, "data"):
+            node.pop(name, None)  # The reader's own default applies.
+    return node
 
 
 def read_source(config: Config) -> Source:
@@ -97,7 +103,7 @@ def file_identity(path: str | Path) -> tuple[int, int] | None:
 
 def data_options(kind: type[T], config: Config, **given: Any) -> T:
     """Returns an instance of the dataclass, with each field that is not `given` taken from the data key of its name."""
-    keys = config.node("data")
+    keys = targets.runners_data_keys(config.node("data"))
     return kind(**{f.name: keys[f.name] for f in fields(kind) if f.name in keys} | given)  # type: ignore[arg-type]
 
 

@@ -87,7 +87,7 @@ def test_the_yaml_files_and_the_structs_have_the_same_keys():
         assert defaults.pop("_target_") == target
         fields = entry.keys.model_fields
         assert {name for name in fields if fields[name].is_required()} <= set(defaults) <= set(fields)
-        assert set(fields) - set(defaults) <= set(inspect.signature(component).parameters)
+        assert set(fields) - set(defaults) - {"own_keys"} <= set(inspect.signature(component).parameters)
         for name, marks in entry.keys.marks(f"{entry.place}.").items():  # The command line reads a key in one way.
             assert all(mark in marks for mark in catalog.KEYS[name] if isinstance(mark, Spelling)), name
     assert set(builtin.options("scheduler")) == set(SCHEDULERS)
@@ -287,6 +287,31 @@ def test_yaml_saved_on_windows(encoding):
 def test_a_yaml_error_names_file_and_line(line):
     write_files({"own/optimizer/mine.yaml": f"_target_: torch.optim.SGD\n# fine\n{line}\n"})
     assert "mine.yaml, line 3" in refused("--config-dir", "own", "optimizer=mine")
+
+
+@pytest.mark.parametrize(
+    ("content", "fix"),
+    [
+        ("trainer.epochs: 1", "dotted key trainer.epochs"),
+        ("optimizer: adamw", "override /optimizer: adamw"),
+        ("defaults: [{optimizer: adamw}]", "override /optimizer: adamw"),
+        ("trainer: {max_steps: None}", "null"),
+        ("decide: {margin: 0.1}", "sweeps=decide"),
+        ("logger: {mine: {_target_: a.B}, file: x}", "+logger.mine.file="),
+    ],
+)
+def test_a_mistake_in_a_recipe_of_ones_own_names_its_fix(content, fix):
+    write_files({"own/experiment/mine.yaml": f"# @package _global_\n{content}\n"})
+    assert fix in refused("--config-dir", "own", "experiment=mine")
+
+
+def test_a_sweeps_file_need_not_set_hydras_mode():
+    write_files({"own/sweeps/mine.yaml": "# @package _global_\nhydra: {sweeper: {params: {lr_scale: '0.1,1'}}}\n"})
+    cli("--config-dir", "own", *TINY, "sweeps=mine", "name=sweep", "trainer.stop_after_steps=1")
+    assert sorted(file.parent.name for file in Path("outputs/sweep").glob("*/meta.json")) == [
+        "lr_scale=0.1",
+        "lr_scale=1",
+    ]
 
 
 def test_a_config_dir_replaces_a_builtin_file():

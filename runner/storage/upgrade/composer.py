@@ -20,8 +20,8 @@ def composer_at(revision: int, config_dirs: Sequence[str | Path], config_name: s
 class _FormerComposer(Composer):
     def __init__(self, revision: int, config_dirs: Sequence[str | Path], config_name: str) -> None:
         super().__init__(config_dirs, config_name, former_folders(revision))
-        self.revision = revision
+        self.revision: int = revision
 
     def job_settings(self, composed: DictConfig, settings: Settings) -> Settings:
         settings = completed(super().job_settings(composed, settings), self.revision)
-        return format_1.with_own_task_settled(settings) if self.revision == 0 else settings
+        return format_1.with_own_components_settled(settings, self.revision)

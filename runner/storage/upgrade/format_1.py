@@ -3,6 +3,7 @@
 Format 1 gained fields over time, so any but the first ones may be missing. It spans three revisions of the defaults.
 """
 
+import copy
 import re
 from contextlib import suppress
 from itertools import pairwise
@@ -19,6 +20,11 @@ from runner.storage.settings_file import read_settings
 Document = dict[str, Any]
 
 _LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps", "monitor.patience")
+# A user's reader that named one of these keys had it to itself. The values leave the runner's feature unused.
+_READERS_OWN_KEYS = {
+    **dict.fromkeys(["folds", "fold", "pixel_max", "group_column"]),
+    **{"transforms": [], "resize": "crop", "labels": "single"},
+}
 _STUDY_METHOD = (
     "The trials were scrambled Sobol points on a log scale around each arm's default. All ran a third of the schedule, "
     "and three eighths finished: the best at that point, and some with learning rates beyond the best finished trial's "
@@ -28,15 +34,21 @@ _STUDY_METHOD = (
 
 def settings(saved: Settings, path: Path) -> Settings:
     """Upgrades a config.yaml, which names no format. The meta.json beside it tells its age."""
-    settled = with_own_task_settled(saved)
-    if settled == saved:
+    if with_own_components_settled(saved, 0) == saved:
         return saved
     stored = _json_at(path.with_name("meta.json"))
-    return settled if stored.get("defaults_revision", _revision_of(stored, saved)) == 0 else saved
+    return with_own_components_settled(saved, stored.get("defaults_revision", _revision_of(stored, saved)))
 
 
-def with_own_task_settled(saved: Settings) -> Settings:
-    """Writes down how revision 0 ran a subclass of a built-in task, to which its parent's rules did not yet apply."""
+def with_own_components_settled(saved: Settings, revision: int) -> Settings:
+    """Writes down how that revision ran the user's own reader and task."""
+    if revision <= 1 and not str(get(saved, "data._target_", "runner.")).startswith("runner."):
+        saved = merged(saved, {"data": {"own_keys": copy.deepcopy(_READERS_OWN_KEYS)}})
+    return _with_own_task_settled(saved) if revision == 0 else saved
+
+
+def _with_own_task_settled(saved: Settings) -> Settings:
+    """The rules of a built-in task did not yet apply to its subclass."""
     if str(get(saved, "task._target_", "runner.")).startswith("runner."):
         return saved
     if get(saved, "task.iou_type", "") is None:
@@ -126,7 +138,7 @@ def _checkpoint(checkpoint: Document, path: Path) -> Document:
     upgraded = {
         "preprocessing": preprocessing,
         "defaults_revision": revision,
-        "config": with_own_task_settled(config) if revision == 0 else config,
+        "config": with_own_components_settled(config, revision),
     }
     return {"channels_last": False} | checkpoint | upgraded
 
