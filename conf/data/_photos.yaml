@@ -1,5 +1,5 @@
 # The keys of classification sets that are read from image files.
-defaults: [_prepared, _self_]
+defaults: [_prepared, _files, _self_]
 image_size: 224
 batch_size: 32
 channels: 3             # 1 reads every image as grey
@@ -9,8 +9,5 @@ resize: crop            # to make an image square: crop, squash or pad; auto is 
 eval_size: null         # side of the evaluation crop; null is image_size
 eval_crop: 0.875        # share of the shorter side that the evaluation crop keeps; auto is the pretrained weights'
 shrink: 1.5             # training images are first shrunk to this many times image_size; null never shrinks
-pixel_max: null         # the value of 16-bit images that is white, such as 4095 for 12-bit data; null is 65535
+pixel_max: null         # the value of 16-bit images that is white, such as 4095; auto finds it; null is 65535
 cache_mb: null          # memory for decoded images, for each rank; null is its share of a quarter of what is free
-skip_unreadable: false  # leave out damaged or missing images, and count them
-split_by: null          # what chooses the held-out images: content or path; null is content, or as init_from's run did
-group_copies: true  # Roboflow's copies of one photograph stay on one side of a split that the runner makes

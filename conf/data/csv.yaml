@@ -5,5 +5,4 @@ images: null        # the folder of the images; null searches beside the table
 file_column: null   # null finds the columns by their usual names
 label_column: null  # or several columns of 0 and 1, with commas
 split_column: null
-group_column: null  # rows of one group, such as a patient, are never split between training and validation
 labels: null        # single or multi: whether an image has one label or any number; null tells from the table

@@ -10,6 +10,7 @@ from runner.config.keys import (
     Fixed,
     Harmless,
     IneffectiveKeys,
+    Name,
     Open,
     Place,
     Scoring,
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 POLICIES = ("randaugment", "trivialaugment", "augmix")
 _USUAL_SIDE = 224  # This is assumed until the size is known, and for a user's dataset that states none.
 
-ImageSize = Annotated[Count | Auto | None, described("a whole number of at least 1, auto or null"), Open("auto")]
+CountOrAuto = Annotated[Count | Auto | None, described("a whole number of at least 1, auto or null"), Open("auto")]
 
 
 class DataKeys(Section):
@@ -54,7 +55,7 @@ class DataKeys(Section):
     batch_size: AnyReader[Budget[Fixed[Count]]]
     eval_batch_size: AnyReader[Count | None]
     workers: Harmless[Whole | None]
-    image_size: AnyReader[Scoring[ImageSize]]
+    image_size: AnyReader[Scoring[CountOrAuto]]
     augment: Word[Literal["none", "basic", "strong", "randaugment", "trivialaugment", "augmix"]]
     val_fraction: Splits[OpenFraction]
     eval_subset: Splits[CountOrFraction | None]
@@ -107,7 +108,7 @@ class DecodedKeys(PreparedKeys):
     """The keys of sets whose images are decoded as they are needed."""
 
     cache_mb: Harmless[Whole | None]
-    pixel_max: AnyReader[Scoring[Count | None]]
+    pixel_max: AnyReader[Scoring[CountOrAuto]]
 
 
 class FileKeys(DecodedKeys):
@@ -116,6 +117,9 @@ class FileKeys(DecodedKeys):
     skip_unreadable: SelectsData[bool]
     split_by: AnyReader[Splits[Annotated[Word[Literal["content", "path"]] | None, Open(None), Trait.BY_FINGERPRINT]]]
     group_copies: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
+    near_copies: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
+    group_column: Splits[Annotated[Name, Trait.BY_FINGERPRINT]]
+    drop_leaks: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
 
 
 class PhotoKeys(FileKeys):

@@ -3,16 +3,19 @@ notes: null
 redo_stale: false
 param_groups.layer_decay: null
 
+data.drop_leaks: false
 data.drop_repeats: false
 data.fold: null
 data.folds: null
 data.group_column: null
 data.group_copies: false
 data.labels: single
+data.near_copies: false
 data.pixel_max: null
 data.resize: crop
 data.split_by: path
 data.transforms: []
+data.unlabelled: empty
 
 task.class_weights: null
 task.max_detections: null

@@ -54,7 +54,6 @@ class TableKeys(ShardKeys):
     images: Place
     file_column: SelectsData[Name]
     split_column: SelectsData[Name]
-    group_column: SelectsData[Name]
 
 
 class CustomKeys(ClassData):

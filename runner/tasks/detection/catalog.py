@@ -14,7 +14,6 @@ from runner.errors import UserError
 if TYPE_CHECKING:
     from runner.config.schema import Config
 
-DropRepeats = SelectsData[Annotated[bool, Trait.BY_FINGERPRINT]]
 Sigmas = Scoring[ListOf[Positive] | None]
 
 
@@ -44,7 +43,8 @@ class ShapesKeys(ObjectData):
 
 
 class ObjectFileKeys(ObjectData, FileKeys):
-    pass
+    drop_repeats: SelectsData[Annotated[bool, Trait.BY_FINGERPRINT]]
+    unlabelled: SelectsData[Word[Literal["empty", "skip"]] | None]
 
 
 class CocoKeys(ObjectFileKeys):
@@ -53,13 +53,10 @@ class CocoKeys(ObjectFileKeys):
     test_annotations: Place
     images: Place
     keypoint_sigmas: Sigmas
-    drop_repeats: DropRepeats  # This is for the reader that it may hand the data to.
 
 
 class BoxListKeys(ObjectFileKeys):
     """The keys of the formats that are not COCO's."""
-
-    drop_repeats: DropRepeats
 
     def check(self, config: "Config") -> None:
         super().check(config)
@@ -160,7 +157,7 @@ _BOXES = "runner.formats.boxes"
 
 # No detector has a fixed graph, because a batch with no object skips a head.
 ENTRIES = [
-    Reader(file="_objects", keys=ObjectFileKeys, shareable=False),
+    Reader(file="_object_files", keys=ObjectFileKeys, shareable=False),
     Reader(f"{_BOXES}.coco.coco", "coco", CocoKeys, format="COCO files", is_general=True),
     Reader(f"{_BOXES}.yolo.yolo", "yolo", YoloKeys, format="YOLO labels"),
     Reader(f"{_BOXES}.voc.voc", "voc", BoxListKeys, format="Pascal VOC files"),

@@ -1,0 +1,1 @@
+defaults: [_objects, _self_]

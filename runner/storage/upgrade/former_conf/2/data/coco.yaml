@@ -1,0 +1,17 @@
+# @package _global_
+defaults:
+- _objects@data
+- _self_
+- override /task: detection
+- override /model: fasterrcnn_resnet18
+data:
+  _target_: runner.components.coco
+  train_annotations: null
+  val_annotations: null
+  test_annotations: null
+  images: null
+  keypoint_sigmas: null
+  skip_unreadable: false
+  split_by: null
+  group_copies: true
+  drop_repeats: true
