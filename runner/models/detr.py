@@ -112,8 +112,9 @@ def huggingface_detector(
     classes: list[str],
     image_size: int,
     definition: dict[str, Any] | None = None,
+    without_processor: str = "imagenet",
 ) -> nn.Module:
-    repository, transformers = open_repository(name, revision, definition), library()
+    repository, transformers = open_repository(name, revision, definition, without_processor), library()
     if type(repository.configured({}, len(classes))) not in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
         raise UserError(f"{name} is no detector. For a classifier or a backbone, use model=huggingface.")
 

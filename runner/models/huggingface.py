@@ -63,6 +63,22 @@ class Classifier(Wrapped):
         return self.head(pooled.flatten(1))
 
 
+class ImageEmbedding(Wrapped):
+    """A linear head on the image embedding of a model that embeds images and text in one space, as CLIP does."""
+
+    def __init__(self, net: Any, repository: Repository, classes: int) -> None:
+        super().__init__(net, repository)
+        for name, _ in [*net.named_children(), *net.named_parameters(recurse=False)]:
+            if name.startswith(("text_", "logit_")):
+                delattr(net, name)
+        self._side = net.config.vision_config.image_size
+        self.head = nn.Linear(getattr(net.config, "projection_dim", net.config.vision_config.hidden_size), classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        resized = {} if images.shape[-1] == self._side else {"interpolate_pos_encoding": True}
+        return self.head(self.net.get_image_features(pixel_values=self.coloured(images), **resized).pooler_output)
+
+
 def huggingface_classifier(
     name: str,
     revision: str | None,
@@ -70,16 +86,23 @@ def huggingface_classifier(
     options: dict[str, Any],
     num_classes: int,
     definition: dict[str, Any] | None = None,
+    without_processor: str = "imagenet",
+    pooling: str | None = "published",
 ) -> nn.Module:
-    repository, transformers = open_repository(name, revision, definition), library()
+    repository, transformers = open_repository(name, revision, definition, without_processor), library()
     if "mask_ratio" in repository.config:  # A masked autoencoder would hide most of each image.
         options = {"mask_ratio": 0.0} | options
 
-    def build(classes: int) -> Classifier:
+    def build(classes: int) -> Wrapped:
         config = repository.configured(options, classes)
         if type(config) in transformers.MODEL_FOR_OBJECT_DETECTION_MAPPING:
             raise UserError(f"{name} is a detector. Use model=huggingface_detector.")
+        # transformers' classifiers on such a model average its patches, unless their own head was trained so.
+        is_classifier = any(kind.endswith("ForImageClassification") for kind in config.architectures or ())
+        embeds_text = type(config) in transformers.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING
         has_head = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        if has_head and embeds_text and not is_classifier and pooling != "patches":
+            return ImageEmbedding(built(transformers.AutoModel, config, name), repository, classes)
         kind = transformers.AutoModelForImageClassification if has_head else transformers.AutoModel
         return Classifier(built(kind, config, name), repository, None if has_head else classes)
 
@@ -97,8 +120,12 @@ def huggingface_classifier(
     return with_repository(model, repository, pretrained, convert, lambda: build(num_classes + 1))
 
 
-def describe_huggingface(name: str, revision: str | None, definition: dict[str, Any] | None) -> Description:
-    repository = open_repository(name, revision, definition)
+def describe_huggingface(
+    name: str, revision: str | None, pretrained: bool | str, without_processor: str, definition: dict[str, Any] | None
+) -> Description:
+    # Random weights expect no particular input.
+    is_free = not pretrained and without_processor == "refuse"
+    repository = open_repository(name, revision, definition, "imagenet" if is_free else without_processor)
     return Description(repository.normalisation, {"revision": revision or repository.revision}, asdict(repository))
 
 

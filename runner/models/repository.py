@@ -24,6 +24,7 @@ _UNSAFE = (
     "quantization_config",
     "use_pretrained_backbone",
 )
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _PER_RUN = ("id2label", "label2id", "dtype", "torch_dtype", "problem_type")
 
 
@@ -73,7 +74,9 @@ def library() -> Any:
     return extras.require("transformers", "huggingface", "A Hugging Face model")
 
 
-def open_repository(name: str, revision: str | None, saved: dict[str, Any] | None) -> Repository:
+def open_repository(
+    name: str, revision: str | None, saved: dict[str, Any] | None, without_processor: str = "imagenet"
+) -> Repository:
     if saved:
         return Repository(**saved)
     transformers = library()
@@ -87,7 +90,7 @@ def open_repository(name: str, revision: str | None, saved: dict[str, Any] | Non
                     "repository's own code is never run. For a timm repository, use model=timm model.name=hf-hub:ID."
                 )
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            expected, reverses = _expected_input(folder)
+            expected, reverses = _expected_input(_processor_in(folder, config, name, without_processor), name)
     except Exception as error:  # Each client has its own error types.
         if isinstance(explained(error), UserError | RunError):
             raise
@@ -106,7 +109,7 @@ def _config_folder(name: str, revision: str | None) -> tuple[Path, str | None]:
     from transformers.utils import cached_file
 
     folder = Path(cached_file(name, "config.json", revision=revision) or "").parent
-    for file in ("preprocessor_config.json", "processor_config.json"):
+    for file in _PROCESSOR_FILES:
         try:
             cached_file(name, file, revision=folder.name)
             break
@@ -116,15 +119,32 @@ def _config_folder(name: str, revision: str | None) -> tuple[Path, str | None]:
     return folder, folder.name
 
 
-def _expected_input(folder: Path) -> tuple[Normalisation, bool]:
+def _processor_in(folder: Path, config: Any, name: str, without_processor: str) -> Any:
+    """Returns the model's image processor, or None if its images are to be normalised as ImageNet's are."""
+    transformers = library()
+    if any((folder / file).exists() for file in _PROCESSOR_FILES):
+        return transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+    if without_processor == "imagenet":
+        return None
+    # Weights of one type are published with different normalisations, so the type's own is only a guess.
+    if without_processor == "model_type" and type(config) in transformers.IMAGE_PROCESSOR_MAPPING:
+        return next(filter(None, transformers.IMAGE_PROCESSOR_MAPPING[type(config)].values()))()
+    usual = "model_type for transformers' default for its type, or " if without_processor == "refuse" else ""
+    raise UserError(
+        f"{name} has no {_PROCESSOR_FILES[0]}, or that file could not be downloaded, so it is unknown how its images "
+        f"must be normalised. Save its image processor beside its weights, or set model.without_processor to {usual}"
+        "imagenet for ImageNet's mean and std."
+    )
+
+
+def _expected_input(processor: Any, name: str) -> tuple[Normalisation, bool]:
     """Processors scale, shift and reorder in many ways, so the result is read off two plain pictures."""
-    if not any((folder / name).exists() for name in ("preprocessor_config.json", "processor_config.json")):
+    if processor is None:
         return Normalisation(), False
-    processor = library().AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     pictures = [Image.new("RGB", (32, 32), colour) for colour in ("black", "white", "red")]
     pixels = processor(pictures, return_tensors="pt")["pixel_values"]
     if pixels.ndim != 4:
-        raise UserError(f"The processor of {folder} does not give images of shape (channels, height, width).")
+        raise UserError(f"The processor of {name} does not give images of shape (channels, height, width).")
     side = pixels.shape[-1]
     black, white, red = pixels[:, :, pixels.shape[-2] // 2, side // 2].double()
     reverses = bool(len(red) == 3 and red[2] > black[2])

@@ -46,6 +46,40 @@ def test_a_backbone_keeps_its_weights_and_takes_another_size(kind):
     assert [name.rpartition(".")[2] for name in new] == ["weight", "bias"]
 
 
+@pytest.mark.parametrize("kind", ["clip", "siglip"])
+def test_a_probe_takes_the_published_image_embedding(kind):
+    folder, images = repository("clip"), torch.randn(2, 3, 16, 16)
+    if kind == "siglip":
+        towers = transformers.AutoConfig.from_pretrained(folder).to_dict()
+        sizes = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size")
+        small = {size: towers["vision_config"][size] for size in sizes}
+        config = transformers.SiglipConfig(
+            vision_config=small | {"image_size": 16, "patch_size": 8}, text_config=small | {"vocab_size": 8}
+        )
+        transformers.SiglipModel(config).save_pretrained(folder)
+    published = transformers.AutoModel.from_pretrained(folder).get_image_features(images).pooler_output
+    run = train("trainer.probe=true", "trainer.max_steps=1", base=settings(folder))
+    torch.testing.assert_close(runner.load(run.path).model.features(images), published)
+    assert not any("text" in name for name in run.weights)
+    averaged = train("model.pooling=patches", "trainer.max_steps=1", base=settings(folder), name="patches")
+    following = train(f"init_from={averaged.path}", "trainer.max_steps=1", base=settings(folder), name="next")
+    assert following.weights.keys() == averaged.weights.keys() != run.weights.keys()
+
+
+def test_weights_without_a_processor_are_refused_until_their_normalisation_is_chosen():
+    base = (*settings(folder := repository("vit")), "trainer.max_steps=1")
+    (folder / "preprocessor_config.json").unlink()
+    assert "model.without_processor" in refused(*base)
+    imagenet = (0.485, 0.456, 0.406)
+    cases = {
+        "without_processor=model_type": (0.5,) * 3,
+        "without_processor=imagenet": imagenet,
+        "pretrained=false": imagenet,
+    }
+    for number, (choice, mean) in enumerate(cases.items()):
+        assert train(f"model.{choice}", base=base, name=number).checkpoint()["preprocessing"]["mean"] == mean
+
+
 def test_a_run_resumes_and_opens_without_its_repository():
     home = publish(repository("dinov2"), "lab/tiny", "a" * 40)
     base = (*settings("lab/tiny"), "model.options.drop_path_rate=0.2", *AUTO)

@@ -17,6 +17,9 @@ data.split_by: path
 data.transforms: []
 data.unlabelled: empty
 
+model.pooling: patches
+model.without_processor: imagenet
+
 task.class_weights: null
 task.max_detections: null
 

@@ -7,7 +7,7 @@ from pydantic import Field
 from runner.config.data_keys import POLICIES, DataKeys, PhotoKeys, PreparedKeys, without_files
 from runner.config.entries import ModelFamily, Reader, TaskEntry
 from runner.config.keys import Fixed, IneffectiveKeys, Name, Open, Place, Scoring, SelectsData, Trait
-from runner.config.model_keys import TRANSFORMERS, HubKeys, ModelKeys, Options
+from runner.config.model_keys import TRANSFORMERS, ModelKeys, Options, PoolingKeys
 from runner.config.task_keys import TaskKeys
 from runner.config.tree import Settings, get
 from runner.config.values import BelowOne, Count, Factors, ListOf, Number, Text, Whole, Word, described
@@ -101,7 +101,7 @@ class NamedClassifierKeys(ClassifierKeys):
     options: Options
 
 
-class HubClassifierKeys(ClassifierKeys, HubKeys):
+class HubClassifierKeys(ClassifierKeys, PoolingKeys):
     pass
 
 
