@@ -14,7 +14,7 @@ clip:
   threshold: 1.0
   p: 2.0          # which norm; inf for the largest entry
 ema_decay: null   # such as 0.999: also evaluate a moving average of the weights
-freeze_bn: none   # none, stats (keep the running statistics) or all (and the affine weights)
+freeze_bn: auto   # auto (frozen layers keep their running statistics), none, stats (all layers keep them) or all (and their weights)
 sync_bn: false    # share BatchNorm statistics between CUDA ranks
 
 probe: false            # train only a linear head, on the frozen model's features

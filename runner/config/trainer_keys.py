@@ -32,7 +32,7 @@ class TrainerKeys(Section):
     initial_loss_scale: Positive
     clip: ClipKeys
     ema_decay: BelowOne | None
-    freeze_bn: Word[Literal["none", "stats", "all"]]
+    freeze_bn: Word[Literal["auto", "none", "stats", "all"]]
     sync_bn: bool
     probe: Fixed[bool]
     feature_cache_mb: Harmless[Whole]

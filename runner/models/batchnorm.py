@@ -26,13 +26,26 @@ def synchronise_batchnorm(model: nn.Module) -> None:
 
 def freeze_batchnorm(model: nn.Module, mode: str) -> int:
     """`stats` keeps the running statistics and `all` the affine weights too. Returns how many layers it froze."""
-    layers = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)] if mode != "none" else []
+    layers = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
     for layer in layers:
-        layer.eval()
-        layer.train = partial(_stay_frozen, layer)  # type: ignore[assignment, method-assign]
+        _keep_statistics(layer)
         if mode == "all":
             layer.requires_grad_(False)
     return len(layers)
+
+
+def freeze_statistics_with_weights(model: nn.Module) -> None:
+    """Keeps the statistics of each layer whose weights do not train. One without any goes by the block around it."""
+    for name, layer in tracking_batchnorm(model).items():
+        while not (weights := list(model.get_submodule(name).parameters())) and name:
+            name = name.rpartition(".")[0]
+        if not any(weight.requires_grad for weight in weights):
+            _keep_statistics(layer)
+
+
+def _keep_statistics(layer: nn.Module) -> None:
+    layer.eval()
+    layer.train = partial(_stay_frozen, layer)  # type: ignore[assignment, method-assign]
 
 
 def _stay_frozen(layer: nn.Module, mode: bool = True) -> nn.Module:
@@ -48,9 +61,3 @@ def tracking_batchnorm(model: nn.Module) -> dict[str, Any]:
         for name, layer in model.named_modules()
         if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training and layer.track_running_stats
     }
-
-
-def drifting_batchnorm(model: nn.Module) -> list[str]:
-    """Returns the layers whose weights are frozen while their statistics still move."""
-    layers = tracking_batchnorm(model).items()
-    return [name for name, layer in layers if layer.affine and not any(p.requires_grad for p in layer.parameters())]

@@ -172,5 +172,5 @@ def prepare_batchnorm(config: Config, model: nn.Module, place: Placement) -> Non
         if place.device.type != "cuda":
             raise UserError("trainer.sync_bn works on CUDA only. Set trainer.sync_bn=false.")
         synchronise_batchnorm(model)
-    if not freeze_batchnorm(model, config.trainer.freeze_bn) and config.trainer.freeze_bn != "none":
+    if config.trainer.freeze_bn in ("stats", "all") and not freeze_batchnorm(model, config.trainer.freeze_bn):
         log.warning("trainer.freeze_bn has no effect: the model has no BatchNorm layer that trains.")

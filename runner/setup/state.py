@@ -14,7 +14,7 @@ from runner.config.tree import without
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.loading.batches import TrainBatches
-from runner.models.batchnorm import drifting_batchnorm
+from runner.models.batchnorm import freeze_statistics_with_weights
 from runner.seeds import derive, seed_globals
 from runner.tasks.kinds import require_fit
 from runner.tasks.task import Task
@@ -75,11 +75,8 @@ def build_state(
             "task.class_weights and sampler=balanced each make up for the rare classes, so together they overdo it."
         )
     groups = group_parameters(model, node.get("weight_decay"), **dict(config.param_groups), head=head)
-    if drifting := drifting_batchnorm(model):
-        log.warning(
-            f"The weights of {len(drifting)} BatchNorm layer(s) are frozen, such as {drifting[0]}, but their running "
-            "statistics still follow your data. To keep those too, set trainer.freeze_bn=stats."
-        )
+    if trainer.freeze_bn == "auto":
+        freeze_statistics_with_weights(model)
     entry = config.entries.optimizer
     fusable = entry.is_builtin and not (
         mps.breaks_fused_steps(place.device, trainer.amp) or node.get("foreach") or node.get("dampening")

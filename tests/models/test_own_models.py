@@ -1,8 +1,10 @@
 """Models as people write them."""
 
 import pytest
+from torch import nn
 
 import runner
+from runner.models.batchnorm import freeze_statistics_with_weights
 from support import assert_same_run, assert_same_weights, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder
 from support.parts import odd
@@ -41,8 +43,22 @@ def test_overrides_that_are_no_strings(given):
         runner.load(train().path).evaluate(given)
 
 
-def test_frozen_weights_with_moving_statistics_are_warned_of():
-    text = train("param_groups.freeze=[features]").text
-    # Two convolutions of 72 and 576 weights, two norms of 16, and a head of 8 x 10 + 10.
-    assert "trainer.freeze_bn=stats" in text and "Training 90 of 770 parameters" in text
-    assert "Warning" not in train("param_groups.freeze=[features]", "trainer.freeze_bn=stats", name="still").text
+@pytest.mark.parametrize(
+    ("overrides", "moving"),
+    [
+        (["param_groups.freeze=[all_but_head]"], []),
+        (["param_groups.freeze=[features.0,features.1]"], ["features.5"]),
+        (["param_groups.freeze=[all_but_head]", "trainer.freeze_bn=none"], ["features.1", "features.5"]),
+    ],
+)
+def test_frozen_layers_keep_their_statistics(overrides, moving):
+    run = train(*overrides, "trainer.ema_decay=0.5")
+    means = {name.removesuffix(".running_mean"): value for name, value in run.weights.items() if "running_mean" in name}
+    assert [name for name, mean in means.items() if mean.any()] == moving and "Warning" not in run.text
+
+
+def test_a_norm_without_weights_goes_by_the_block_around_it():
+    frozen, trained = (nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2, affine=False)) for _ in range(2))
+    freeze_statistics_with_weights(model := nn.Sequential(frozen.requires_grad_(False), trained))
+    model.train()
+    assert (frozen[1].training, trained[1].training) == (False, True)
