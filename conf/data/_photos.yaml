@@ -3,11 +3,11 @@ defaults: [_prepared, _files, _self_]
 image_size: 224
 batch_size: 32
 channels: 3             # 1 reads every image as grey
-flip: true              # basic augmentation mirrors half of the images
-min_crop_area: 0.35     # a training crop covers at least this share of the image
-resize: crop            # to make an image square: crop, squash or pad; auto is the pretrained weights'
+flip: false             # augmentation mirrors half of the images; set it only if a mirror never changes a label
+min_crop_area: auto     # the least of an image that a training crop keeps; null crops nothing; auto is 0.35 with resize=crop, else null
+resize: squash          # to make an image square: squash or pad keep all of it, and crop its middle; auto is the pretrained weights'
 eval_size: null         # side of the evaluation crop; null is image_size
-eval_crop: 0.875        # share of the shorter side that the evaluation crop keeps; auto is the pretrained weights'
+eval_crop: 0.875        # with resize=crop, the fraction of the shorter side that is kept; auto is the pretrained weights'
 shrink: 1.5             # training images are first shrunk to this many times image_size; null never shrinks
 pixel_max: null         # the value of 16-bit images that is white, such as 4095; auto finds it; null is 65535
 cache_mb: null          # memory for decoded images, for each rank; null is its share of a quarter of what is free

@@ -9,6 +9,7 @@ defaults:
 data:
   _target_: runner.components.shapes
   image_size: 128
+  flip: true
   train_images: 96
   val_images: 24
   test_images: 0

@@ -13,6 +13,7 @@ data:
   batch_size: 16
   image_size: 800
   max_size: 1333
+  flip: true
   scale_range: [1.0, 1.0]
   cache_mb: 0
 sampler:

@@ -12,7 +12,6 @@ data:
   batch_size: 16
   image_size: auto
   eval_crop: auto
-  resize: auto
 param_groups:
   layer_decay: 0.8
   norm_weight_decay: 0

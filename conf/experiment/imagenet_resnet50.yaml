@@ -9,6 +9,8 @@ defaults:
 data:
   batch_size: 1024
   image_size: 176
+  resize: crop
+  flip: true
   eval_size: 224
   eval_crop: 0.9655  # resize to 232
   min_crop_area: 0.08

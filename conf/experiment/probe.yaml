@@ -11,7 +11,6 @@ data:
   augment: none
   image_size: auto
   eval_crop: auto
-  resize: auto
 task:
   label_smoothing: 0.1
 trainer:

@@ -65,7 +65,7 @@ def chosen_before(requested: Settings, saved: Settings) -> Settings:
     chosen = {
         key: get(saved, key)
         for key, open_value in RESOLVED.items()
-        if is_open(get(requested, key, ""), open_value) and get(saved, key)
+        if is_open(get(requested, key, ""), open_value) and get(saved, key, False) is not False
     }
     config = Config.of(requested).with_values(chosen)
     chosen |= config.task.implied(config)

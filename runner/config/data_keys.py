@@ -72,6 +72,10 @@ class DataKeys(Section):
         """Returns further arguments for a reader that names them."""
         return {}
 
+    def hints(self) -> list[str]:
+        """Returns what `check` says about keys that could serve this data better."""
+        return []
+
     def require_root(self) -> None:
         if self.root is None:
             raise UserError("This data needs data.root=PATH, the place of your images.")
@@ -121,12 +125,20 @@ class FileKeys(DecodedKeys):
     group_column: Splits[Annotated[Name, Trait.BY_FINGERPRINT]]
     drop_leaks: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
 
+    def hints(self) -> list[str]:
+        if self.flip or self.augment == "none":
+            return []
+        return [
+            "Training images are not mirrored. Add data.flip=true if a mirror changes no label, as with most animals "
+            "and plants, but not with letters, arrows, or left and right."
+        ]
+
 
 class PhotoKeys(FileKeys):
     """The keys of sets whose images are cropped, squashed or padded to a square."""
 
     channels: Fixed[Numeric[Literal[1, 3]]]
-    min_crop_area: Fraction
+    min_crop_area: Annotated[Fraction | Auto | None, described("above 0 and at most 1, auto or null"), Open("auto")]
     eval_size: Scoring[Count | None]
     eval_crop: Scoring[Annotated[Fraction | Auto, described("above 0 and at most 1, or auto"), Open("auto")]]
     resize: AnyReader[Scoring[Annotated[Word[Literal["crop", "squash", "pad", "auto"]], Open("auto")]]]

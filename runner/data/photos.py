@@ -1,7 +1,6 @@
 """Image files that have one target each, and that become squares for the model."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -11,17 +10,15 @@ from torch.utils.data import default_collate
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as TF
 
-from runner.config.tree import Settings
 from runner.data.augmentation import policy_steps, transformed
 from runner.data.cache import ImageCache, interleaved
-from runner.data.checks import long_images
 from runner.data.datasets import Normaliser, Prepared, View
 from runner.data.images import read_image
 from runner.data.preprocessing import LONGEST_STRIP, Preprocessing, Sizes
 from runner.data.splits import Split, digest
 from runner.data.stores import Store, joined_stores
-from runner.errors import Problem
 
+_MOST_ZOOM_OUT = 0.2  # Without crops, a training image shrinks by up to this fraction of its side.
 _CACHED_ASPECT = 1.8  # A cache slot has room for a shrunk image of up to this aspect ratio.
 
 
@@ -69,10 +66,6 @@ class ImageFileSplit(Split):
     def dataset(self, view: View) -> "Photos":
         return Photos(self, view)
 
-    def advice(self, splits: Mapping[str, Split], sizes: Sizes, settings: Settings) -> list[Problem]:
-        cropped = [] if sizes.resize in ("squash", "pad") else long_images(self.store)
-        return super().advice(splits, sizes, settings) + cropped
-
 
 class Photos(Prepared):
     def __init__(self, split: ImageFileSplit, view: View) -> None:
@@ -89,9 +82,9 @@ class Photos(Prepared):
         self._augmenting = view.training and (view.augment != "none" or bool(view.transforms))
         self._view, self._fill = view, [round(255 * mean) for mean in prep.mean]
 
-        self._cropper = v2.RandomResizedCrop(prep.size, (view.min_crop_area, 1.0))
+        self._cropper = v2.RandomResizedCrop(prep.size, (view.min_crop_area, 1.0)) if view.min_crop_area else None
         self._flip = view.flip
-        self._steps: list[Any] = [self._crop_and_flip, *policy_steps(view)] if view.augment != "none" else []
+        self._steps: list[Any] = [self._moved_and_flipped, *policy_steps(view)] if view.augment != "none" else []
         if self._augmenting and view.augment == "strong":
             self._steps.append(v2.TrivialAugmentWide(interpolation=InterpolationMode.BILINEAR))
             self._steps.append(v2.RandomErasing(p=0.1, value=self._fill))
@@ -118,11 +111,24 @@ class Photos(Prepared):
     def finish(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
         return self._normalise(batch[0]), batch[1]
 
-    def _crop_and_flip(self, image: torch.Tensor) -> torch.Tensor:
-        # Calling the transform itself would resize a strided view, which takes twice as long.
-        crop = interleaved(TF.crop(image, **self._cropper.make_params([image])))
-        image = TF.resize(crop, [self._crop, self._crop], self._interpolation)
+    def _moved_and_flipped(self, image: torch.Tensor) -> torch.Tensor:
+        if self._cropper:
+            # Calling the transform itself would resize a strided view, which takes twice as long.
+            crop = interleaved(TF.crop(image, **self._cropper.make_params([image])))
+            image = TF.resize(crop, [self._crop, self._crop], self._interpolation)
+        else:
+            image = self._zoomed_out(image)
         return image.flip(2) if self._flip and torch.rand(()).item() < 0.5 else image
+
+    def _zoomed_out(self, image: torch.Tensor) -> torch.Tensor:
+        """Returns the image a little smaller and at a random place, so that it varies and none of it is lost."""
+        zoom, x, y = torch.rand(3).tolist()
+        spare = round(self._crop * _MOST_ZOOM_OUT * zoom)
+        left, top, side = round(spare * x), round(spare * y), self._crop - spare
+        square = image if image.shape[1] == image.shape[2] else self._fitted(image)
+        result = torch.tensor(self._fill, dtype=torch.uint8).repeat(self._crop, self._crop, 1).permute(2, 0, 1)
+        result[:, top : top + side, left : left + side] = TF.resize(square, [side, side], self._interpolation)
+        return result
 
     def _own_transforms(self, image: torch.Tensor) -> torch.Tensor:
         """With data.augment=none the user's transforms get the whole image, so that they can crop it themselves."""

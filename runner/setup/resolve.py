@@ -71,6 +71,7 @@ def resolve(
     _follow_labels(choices, train)
     description = _describe_model(choices.config, resumed or (initial.checkpoint if initial else None))
     _follow_weights(choices, description, train)
+    _follow_resize(choices)
     _follow_task(choices, train)
     return Resolved(choices.config, choices.reasons, data, description.definition, resumed, initial)
 
@@ -83,6 +84,7 @@ def _follow_initial_run(choices: _Choices, initial: InitialRun) -> None:
         if data_place(before) == data_place(config.settings):
             choices.overrule({"data.group_copies": bool(get(before, "data.group_copies"))}, reason)
     if is_of(initial.checkpoint, config.node("model")):
+        choices.settle({"model.pooling": get(before, "model.pooling")}, "The model of init_from's run pools so.")
         if config.entries.model.shaped_by_weights(config.node("model")):
             reason = "It shaped the model of init_from's run. Nothing is fetched."
             choices.overrule({"model.pretrained": before["model"]["pretrained"]}, reason)
@@ -111,12 +113,20 @@ def _describe_model(config: Config, known: Checkpoint | None) -> Description:
 def _follow_weights(choices: _Choices, description: Description, train: Split) -> None:
     pinned = {f"model.{key}": value for key, value in description.settings.items()}
     choices.overrule(pinned, "It names the same weights whatever is published later.")
+    choices.settle({"model.pooling": "published"}, "The weights were trained to give that embedding.")
     if published := description.normalisation:
         sizes = {"image_size": published.image_size, "eval_crop": published.eval_crop, "resize": published.resize}
         choices.settle({f"data.{key}": value for key, value in sizes.items()}, "The weights were published for it.")
     if choices.is_open("data.image_size"):
         choices.overrule({"data.image_size": train.preprocessing(Sizes()).size}, "It is the data's usual size.")
     choices.settle({"data.eval_crop": 0.875, "data.resize": "crop"}, "The weights publish no other value.")
+
+
+def _follow_resize(choices: _Choices) -> None:
+    if get(choices.config.settings, "data.resize") == "crop":
+        choices.settle({"data.min_crop_area": 0.35}, "Evaluation crops the images, so training does too.")
+    elif choices.is_open("data.min_crop_area"):
+        choices.overrule({"data.min_crop_area": None}, "A crop could lose what decides the label.")
 
 
 def _follow_task(choices: _Choices, train: Split) -> None:

@@ -19,9 +19,9 @@ def point_out_sizes(config: Config, used: Preprocessing, expected: Normalisation
     data = config.data
     if expected is None or not expected.image_size or not isinstance(data, PhotoKeys):
         return
-    ours: dict[str, object] = {"image_size": used.size, "resize": data.resize}
-    if data.resize == "crop" and expected.resize != "squash":
-        ours["eval_crop"] = data.eval_crop
+    ours: dict[str, object] = {"image_size": used.size}
+    if data.resize == "crop":  # A run that keeps the whole image does so whatever was published.
+        ours |= {"resize": data.resize} if expected.resize == "squash" else {"eval_crop": data.eval_crop}
     other = {name: theirs for name, value in ours.items() if (theirs := getattr(expected, name)) not in (None, value)}
     if other:
         published = " ".join(

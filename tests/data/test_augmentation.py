@@ -1,5 +1,3 @@
-import struct
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +8,7 @@ from torchvision.transforms import v2
 
 import runner
 from runner import components
+from runner.config.compose import Composer
 from runner.data.datasets import View
 from runner.data.preprocessing import Sizes
 from runner.seeds import seed_globals
@@ -137,56 +136,66 @@ def test_a_sweep_of_transforms_has_readable_arms_and_needs_no_trust():
     assert "--trust" in refused("resume", own.path) and cli("eval", own.path)
 
 
-def strips():
-    """64x16 images whose class shows at one end."""
+def strips(width):
+    """Images of 16 px height whose class shows only in their two leftmost columns of every 16."""
     for split, count in [("train", 8), ("val", 4)]:
         for label, name in enumerate(["dark", "light"]):
             Path("strips", split, name).mkdir(parents=True)
             for index in range(count):
-                image = np.random.RandomState(index + count).randint(100, 140, (16, 64, 3), dtype=np.uint8)
-                image[:, :12] = 255 * label
+                seed = index + 10 * count + 100 * label
+                image = np.random.RandomState(seed).randint(60, 180, (16, width, 3), dtype=np.uint8)
+                image[:, : width // 8] = 255 * label
                 Image.fromarray(image).save(f"strips/{split}/{name}/{index}.png")
-    return (*PHOTOS, "data.root=strips", "data.augment=none", "trainer.epochs=8", "trainer.eval_every_epochs=8")
+    return (*PHOTOS, "data.root=strips", "trainer.epochs=12", "trainer.eval_every_epochs=12")
 
 
-def test_long_images_are_warned_of_and_can_be_kept_whole():
-    base = strips()
-    cropped = train(base=base, name="crop")
-    assert "data.resize=squash" in cropped.text and cropped.column("val/top1")[-1] == 0.5
-    for resize in ("squash", "pad"):
-        run = train(f"data.resize={resize}", base=base, name=resize)
-        assert run.column("val/top1")[-1] == 1 and "Warning" not in run.text
+@pytest.mark.parametrize("width", [28, 64])
+def test_a_mark_at_the_edge_is_seen_in_training_evaluation_and_prediction(width):
+    base = strips(width)
+    for name, overrides in {"plain": (), "padded": ("data.resize=pad",)}.items():
+        run = train(*overrides, base=base, name=name)
+        assert run.column("val/top1")[-1] == 1
         assert {one["label"] for one in cli("predict", run.path, "strips/val/light", "--json").json} == {"light"}
-    assert_resumes_and_scores_again((*base, "data.resize=pad", "data.augment=basic", "trainer.epochs=1"))
-    padded = fed(*base, "data.resize=pad")["images"]
-    assert (
-        padded[:, :, :6].abs().max() < 0.01
-        and padded[:, :, 10:].abs().max() < 0.01
-        and padded[:, :, 6:10, 0].abs().min() > 1
-    )
+    # Every training image keeps its black or white mark, which is far from the noise and from the border's grey.
+    assert ((pixels(fed(*base, "data.batch_size=16")["images"]) - 120).abs().amax(dim=(1, 2, 3)) > 100).all()
+    cropped = pixels(fed(*base, "data.batch_size=16", "data.resize=crop")["images"])
+    assert ((cropped - 120).abs().amax(dim=(1, 2, 3)) < 100).any()
 
 
-def deep_png(path, values):
-    def chunk(kind, content):
-        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
-
-    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2 * (values.ndim == 3), 0, 0, 0)
-    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in values))
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", rows) + chunk(b"IEND", b""))
+def test_padding_keeps_the_shape_and_resumes():
+    base = (*strips(64), "data.resize=pad", "trainer.epochs=1")
+    assert_resumes_and_scores_again(base)
+    padded = fed(*base, "data.augment=none")["images"].abs()
+    assert max(padded[:, :, :6].max(), padded[:, :, 10:].max()) < 0.01 and padded[:, :, 6:10, 0].min() > 1
 
 
-@pytest.mark.parametrize("shape", [(16, 16), (16, 16, 3)])
-def test_twelve_bits_in_sixteen_are_warned_of_and_can_be_scaled(shape):
-    for number, folder in enumerate(["train/a", "train/b", "val/a", "val/b"]):
-        deep_png(f"deep/{folder}/0.png", np.full(shape, 1000 + 2000 * (number % 2) + number))
-    base = (*PHOTOS, "data.root=deep", "data.batch_size=2")
-    assert "data.pixel_max=4095" in cli("check", *base).text
-    assert pixels(fed(*base, "data.pixel_max=4095")["images"]).unique().tolist() == [62, 187]
-    run = train("data.pixel_max=4095", "trainer.epochs=30", "trainer.eval_every_epochs=30", base=base, name="scaled")
-    assert "data.pixel_max=" not in run.text
-    assert [one["label"] for one in cli("predict", run.path, "deep/val", "--json").json] == ["a", "b"]
-    again = cli(
-        "eval", run.path, "data=image_folder", *(line for line in base if line.startswith("data.root")), "--json"
-    )
-    assert again.json["metrics"]["val/loss"] == run.summary["best"]["metrics"]["val/loss"]
+@pytest.mark.parametrize("flip", [(), ("data.flip=true",)])
+@pytest.mark.parametrize("kind", ["classes", "boxes"])
+def test_own_images_are_mirrored_only_when_asked(kind, flip):
+    base = (*strips(16), "data.batch_size=16")
+    if kind == "boxes":
+        write_files(
+            {
+                f"strips/{file.relative_to('strips').with_suffix('.txt')}": "0 0.2 0.5 0.2 0.5"
+                for file in Path("strips").rglob("*.png")
+            }
+        )
+        base = (
+            *TINY_DETECTOR[:2],
+            "data=yolo",
+            "data.root=strips",
+            "data.image_size=16",
+            "data.batch_size=16",
+            "task.iou_type=bbox",
+        )
+    images = fed(*base, *flip)["images"]
+    marked = [(image - image.median()).mean(dim=(0, 1)).abs().argmax() / image.shape[2] for image in images]
+    assert (max(marked) > 0.5) == bool(flip) and min(marked) < 0.5
+
+
+@pytest.mark.parametrize(
+    "choice",
+    ["data=fashion_mnist", "data=cifar10", "data=shapes", "experiment=imagenet_resnet50", "experiment=coco_fasterrcnn"],
+)
+def test_the_builtin_sets_and_published_recipes_keep_their_flips(choice):
+    assert Composer().compose([choice]).data.flip is True

@@ -77,9 +77,7 @@ def test_a_hit_equals_a_miss_and_only_what_changed_is_computed():
     assert_same_run(
         changed, train("seed=1", "optimizer=sgd", "trainer.amp=bf16", "trainer.feature_cache_mb=0", base=base)
     )
-    for number, other in enumerate(
-        ["data.eval_crop=0.5", "model.pretrained=false", "model.options.layer_norm_eps=0.5"]
-    ):
+    for number, other in enumerate(["data.resize=pad", "model.pretrained=false", "model.options.layer_norm_eps=0.5"]):
         assert computed(train(other, base=base, name=number)) == 18
 
 

@@ -37,6 +37,7 @@ def test_every_open_value_is_settled_with_a_reason_and_no_model_is_built(publish
         "data.image_size": 224,
         "data.eval_crop": 0.875,
         "data.resize": "crop",
+        "data.min_crop_area": 0.35,
         "monitor.metric": "val/top1",
         "monitor.mode": "max",
     }

@@ -97,7 +97,7 @@ def test_a_size_that_a_vit_cannot_be_evaluated_at_is_refused_first():
 def test_published_sizes_are_followed_or_pointed_out():
     cache_on_hub("timm/test_vit.r160_in1k", timm.create_model("test_vit").state_dict())
     base, published = (
-        classifier("model=timm", "model.name=test_vit", "model.pretrained=true"),
+        classifier("model=timm", "model.name=test_vit", "model.pretrained=true", "data.resize=crop"),
         timm.get_pretrained_cfg("test_vit"),
     )
     assert f"data.image_size=160 data.eval_crop={published.crop_pct}" in " ".join(cli("check", *base).text.split())
