@@ -26,7 +26,7 @@ class View:
     augment: str = "none"
     flip: bool = False
     crop_padding: int = 0
-    min_crop_area: float = 1.0
+    min_crop_area: float | None = 1.0
     shrink: float | None = None
     scale_range: tuple[float, float] = (1.0, 1.0)
     transforms: Sequence[Callable[..., Any]] = ()

@@ -139,6 +139,7 @@ class Source:
     counts: dict[str, dict[str, int]] = field(default_factory=dict)  # what the files hold, before any repair
     format: str | None = None  # the option of `data` that read it
     label_files: list[str | Path] = field(default_factory=list)  # every file that was read, but for the images
+    implied: dict[str, tuple[Any, str]] = field(default_factory=dict)  # what the files give to open keys, and why
 
     def __post_init__(self) -> None:
         for name, split in list(self.splits.items()):

@@ -50,6 +50,7 @@ class ObjectSplit(SplitWithClasses):
     store: Store | None = None  # A subclass that makes its own pixels has none.
     sigmas: Sequence[float] | None = None
     twins: list[int] | None = None  # each keypoint's twin in a mirror, if the labels state them
+    groups: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         self.classes = self.annotations.classes
@@ -95,14 +96,15 @@ class ObjectSplit(SplitWithClasses):
 
     def take(self, indices: np.ndarray) -> Self:
         store = None if self.store is None else self.store.take(indices)
-        return replace(self, annotations=self.annotations.take(indices), store=store)
+        groups = None if self.groups is None else self.groups[indices]
+        return replace(self, annotations=self.annotations.take(indices), store=store, groups=groups)
 
     def joined(self, other: Self) -> Self:
         if self.store is None or other.store is None:
             return super().joined(other)
-        return replace(
-            self, annotations=self.annotations.joined(other.annotations), store=joined_stores(self.store, other.store)
-        )
+        groups = None if self.groups is None or other.groups is None else np.concatenate([self.groups, other.groups])
+        annotations, store = self.annotations.joined(other.annotations), joined_stores(self.store, other.store)
+        return replace(self, annotations=annotations, store=store, groups=groups)
 
     def with_classes(self, classes: list[str], name: str) -> Self:
         truth = self.annotations
