@@ -15,7 +15,7 @@ data.pixel_max: null
 data.resize: crop
 data.split_by: path
 data.transforms: []
-data.unlabelled: empty
+data.unlabelled: usual
 
 model.pooling: patches
 model.without_processor: imagenet
