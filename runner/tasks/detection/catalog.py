@@ -44,7 +44,7 @@ class ShapesKeys(ObjectData):
 
 class ObjectFileKeys(ObjectData, FileKeys):
     drop_repeats: SelectsData[Annotated[bool, Trait.BY_FINGERPRINT]]
-    unlabelled: SelectsData[Word[Literal["empty", "skip"]] | None]
+    unlabelled: SelectsData[Word[Literal["empty", "skip", "usual"]] | None]
 
 
 class CocoKeys(ObjectFileKeys):
