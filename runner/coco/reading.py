@@ -27,6 +27,7 @@ class CocoFile:
     annotations: Annotations
     problems: list[Problem]
     counts: dict[str, int]  # of the file, before any repair
+    images: list[dict[str, Any]]  # the records as they are written, in the order of the annotations' images
 
 
 def read_coco(path: Path, iou_type: str = "bbox", measure: _Measure | None = None) -> CocoFile:
@@ -92,7 +93,8 @@ def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _
         masks=None if shapes is None else Packed(marshal.dumps(shapes[row], 2) for row in rows),
         keypoints=None if keypoints is None else keypoints[rows],
     )
-    return CocoFile(annotations, problems, {"images": len(images), "annotations": len(objects)})
+    counts = {"images": len(images), "annotations": len(objects)}
+    return CocoFile(annotations, problems, counts, [images.items[row] for row in image_rows])
 
 
 def _record_lists(document: Any, origin: object) -> tuple[RecordList, RecordList, RecordList]:

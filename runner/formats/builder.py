@@ -44,11 +44,9 @@ class SourceBuilder(Listing):
         return self.source
 
 
-def labelled_split(
-    store: Store, labels: Sequence[Sequence[str]], classes: list[str], is_multi: bool, groups: np.ndarray | None = None
-) -> Split:
+def labelled_split(store: Store, labels: Sequence[Sequence[str]], classes: list[str], is_multi: bool) -> Split:
     """Returns the split in which each image has the classes of those names. Unless `is_multi`, each has just one."""
     if is_multi:
-        return TagSplit.of(store, labels, classes, groups)
+        return TagSplit.of(store, labels, classes)
     indices = {name: index for index, name in enumerate(classes)}
-    return ClassSplit(store, np.array([indices[name] for (name,) in labels], np.int64), classes, groups)
+    return ClassSplit(store, np.array([indices[name] for (name,) in labels], np.int64), classes)

@@ -37,7 +37,7 @@ def image_folder(root: str) -> Source:
     for name, folder in _split_folders(builder).items():
         has_classes = bool(_class_folders(folder))
         if name == "test" and not has_classes:
-            builder.warn(f"{folder} has no class folders, so it is not scored. `predict` labels such images.")
+            builder.inform(f"{folder} has no class folders, so it is not scored. `predict` labels such images.")
         elif name == "val" and not has_classes and (listed := listed_split(folder)):
             builder.add(name, listed.splits["train"])
             builder.source.label_files += listed.label_files

@@ -70,7 +70,7 @@ def test_the_root_alone_chooses_the_task_and_a_run_resumes():
 
 def test_a_run_on_the_digits_that_ignored_its_root_continues():
     root = f"data.root={photo_folder('photos')}"
-    train("data=digits", root, "trainer.stop_after_steps=2")
+    train("data=digits", root, "trainer.freeze_bn=none", "trainer.stop_after_steps=2")
     as_format_1("outputs/run", revision=1)
     assert cli(*TINY, root, "name=run") and train(root).meta["data"]["classes"] == 10
 
@@ -124,7 +124,7 @@ def test_yolo_repairs_are_said_and_a_download_is_never_run():
     files = {"data.yaml": f"{YAML}val: images\ntest: gone\ndownload: open('ran', 'w')", "labels/c.txt": "0 .5 .5 .1 .1"}
     source = read(made(files | {"labels/a.txt": "1 0,5 0,5 0,2 0,2 0.9"}, "images/a.jpg", "images/b.jpg"))
     assert boxes_of(source) == {"train": {"a.jpg": [("no", 40, 20, 20, 10)], "b.jpg": []}}
-    for words in ("same as train", "named but not there", "have no image", "no label file", "sixth value"):
+    for words in ("same as train", "named but not there", "have no image", "data.unlabelled", "sixth value"):
         assert words in said(source)
     assert not list(Path().rglob("ran"))
 

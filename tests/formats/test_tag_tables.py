@@ -123,7 +123,8 @@ def test_a_run_of_the_first_version_keeps_its_class_for_each_combination():
         "file,label\n" + "".join(f"{i}.jpg,{'a|b' if i % 2 else 'a'}\n" for i in range(8))
     )
     base = (*PHOTOS, "data=csv", "data.root=set", "name=run")
-    cli(*base, "data.labels=single", "data.split_by=path", "trainer.stop_after_steps=1")
+    as_then = ("data.labels=single", "data.split_by=path", "data.flip=true", "data.min_crop_area=0.35")
+    cli(*base, *as_then, "trainer.freeze_bn=none", "trainer.stop_after_steps=1")
     as_format_1("outputs/run")
     assert "val/top1" in cli(*base).text
 

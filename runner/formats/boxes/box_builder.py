@@ -14,10 +14,12 @@ from runner.data.listing import grouped
 from runner.data.splits import Source, sorted_classes
 from runner.data.stores import DiskStore, ImageFile, Store
 from runner.errors import UserError
+from runner.formats.boxes.unlabelled import Usual, count_as_empty
 from runner.formats.builder import SourceBuilder
 from runner.formats.class_names import refuse_near_twins, warn_of_near_twins
 from runner.formats.index_cache import cached
 from runner.formats.split_finding import settled_splits
+from runner.formats.tables.group_column import GroupCells, assign_groups
 from runner.tasks.detection.split import ObjectSplit, mirrored_keypoints
 
 # It is a COCO annotation with a `label` in place of its ids, and with a `_place` that messages name it by.
@@ -32,6 +34,12 @@ class LabelledImage(msgspec.Struct, array_like=True):
     split: str | None
     size: Sequence[float]  # the width and height, or zeros if they are to be measured
     objects: list[Annotation]
+    group_cells: GroupCells = {}
+    usual: Usual | None = None  # It is set if the labels say nothing about the image.
+
+
+def unlabelled_image(file: str, split: str | None, usual: Usual) -> LabelledImage:
+    return LabelledImage(file, split, (0, 0), [], usual=usual)
 
 
 def annotation(place: str, label: str, box: list[float], **more: Any) -> Annotation:
@@ -54,6 +62,7 @@ class BoxBuilder(SourceBuilder):
         self.classes: list[str] | None = None  # If there is no list, the classes are the sorted labels.
         self.keypoints: list[str] = []
         self.twins: list[int] | None = None  # each keypoint's twin in a mirror
+        self.group_column: str | None = None
         self.may_be_cached = True
 
     def objects(self) -> Iterator[Annotation]:
@@ -77,30 +86,52 @@ class BoxBuilder(SourceBuilder):
         self,
         iou_type: str,
         drop_repeats: bool,
+        unlabelled: str | None,
         sigmas: Sequence[float] | None = None,
         stores: Mapping[str, Store] | None = None,
     ) -> Source:
         """Makes the splits and finishes. `stores` holds each split's images if they are not files."""
+        self._settle_unlabelled(unlabelled)
         if drop_repeats:
             self._drop_repeats()
         splits = self._splits()
         if iou_type == "keypoints" and not self.keypoints:
             raise UserError(f"The labels in {self.root} have no keypoints. Choose a model for boxes or masks.")
-        ids = self._class_ids(splits)
+        ids, cells = self._class_ids(splits), {}
         for name, images in splits.items():
             with collector_paused():
                 ordered = images if stores else sorted(images, key=lambda image: image.file)
                 document = _coco_document(ordered, ids, self.keypoints)
                 read = parse_coco(document, f"{self.root} ({name})", iou_type, self.size_of)
             self.source.problems += read.problems
+            cells[name] = [image.group_cells for image in ordered]
             if name == "test" and not read.counts["annotations"]:
-                self.warn("The test images have no labels, so they are not scored.")
+                self.inform("The test images have no labels, so they are not scored.")
             else:
                 store = stores[name] if stores else DiskStore(self.folder, read.annotations.files)
                 self.add(name, ObjectSplit(read.annotations, store, sigmas, self.twins), read.counts)
         if iou_type == "keypoints":
             check_keypoints(self, self.keypoints, sigmas, self.twins)
+        assign_groups(self.source, self.group_column, cells)
         return self.finish()
+
+    def _settle_unlabelled(self, setting: str | None) -> None:
+        """Keeps or drops the images that the labels say nothing about."""
+        with_labels = {image.file for image in self.labelled if not image.usual}
+        # What one table lacks may be in another.
+        self.labelled = [image for image in self.labelled if image.usual != "skip" or image.file not in with_labels]
+        by_split, skipped = grouped(self.labelled, lambda image: image.split or ""), set()
+        if "train" in by_split:  # Then the images in no split are left out in any case.
+            stray = [image for image in by_split.pop("", []) if image.usual]
+            skipped |= set(map(id, stray))
+            if stray:
+                self.inform(f"{len(stray):,} image(s) have no labels and no split, and are left out.")
+        for split, images in by_split.items():
+            for usual in dict.fromkeys(image.usual for image in images if image.usual):
+                own = [image for image in images if image.usual == usual]
+                if not count_as_empty(self, setting, split or "train", [one.file for one in own], len(images), usual):
+                    skipped |= set(map(id, own))
+        self.labelled = [image for image in self.labelled if id(image) not in skipped]
 
     def _drop_repeats(self) -> None:
         """Keeps one of the objects that are written twice, since a second, equal box could never be found."""

@@ -13,6 +13,7 @@ from runner.formats.class_names import whole_number
 from runner.formats.tables import columns
 from runner.formats.tables.columns import NOT_A_LABEL, BoxColumns, Named, box_columns, in_order
 from runner.formats.tables.csv_table import Table, previews
+from runner.formats.tables.group_column import group_fields, table_cells
 from runner.text import class_name, finite_number
 
 UNNAMED = "object"
@@ -40,7 +41,8 @@ def box_rows(builder: BoxBuilder, path: Path, named: Named, list_form: str) -> I
     if not (splits := columns.stated_splits(table, found.get("split"), chosen=False)):
         found.pop("split", None)
     cells = {role: table.column(index) for role, index in found.items()}
-    labels = cells.get("label") or _remaining_labels(table, header, set(found.values()))
+    groups = table_cells(table, found.values(), builder.group_column)
+    labels = cells.get("label") or _remaining_labels(table, header, set(found.values()), builder.group_column)
     table.refuse_extra_cells()
     boxes = _boxes(builder, table, box, list_form)
     for index, line in enumerate(table.lines):
@@ -56,7 +58,7 @@ def box_rows(builder: BoxBuilder, path: Path, named: Named, list_form: str) -> I
             finite_number(cells[side][index] or 0, place, header[found[side]]) if side in cells else 0
             for side in ("width", "height")
         ]
-        yield LabelledImage(cells["file"][index], splits[index] if splits else None, size, objects)
+        yield LabelledImage(cells["file"][index], splits[index] if splits else None, size, objects, groups[index])
 
 
 def box_label(label: object, place: str) -> str:
@@ -71,8 +73,11 @@ def _name(label: str) -> str:
     return "" if NOT_A_LABEL.fullmatch(name) else name
 
 
-def _remaining_labels(table: Table, header: list[str], taken: set[int]) -> list[str]:
+def _remaining_labels(table: Table, header: list[str], taken: set[int], group_column: str | None) -> list[str]:
     """With no column of a usual name, the labels are in the one column that is left, if it holds words."""
+    if group_column not in (None, "none"):  # The same columns are passed over whether the run names one or finds it.
+        grouping = {*group_fields(tuple(header), "auto"), *group_fields(tuple(header), group_column)}
+        taken = taken | {index for index, name in enumerate(header) if name in grouping}
     left = [index for index, name in enumerate(header) if index not in taken and not _NO_LABEL.fullmatch(name)]
     words = [index for index in left if any(re.search(r"[^\W\d]{2}", cell) for cell in set(table.column(index)))]
     if left and len(words) != 1:

@@ -9,14 +9,23 @@ from typing import Any
 from runner.data.listing import Listing, contents, folder_of, is_image_name, prefix_in
 from runner.data.splits import Source
 from runner.errors import UserError
-from runner.formats.boxes.box_builder import Annotation, BoxBuilder, LabelledImage, annotation, measured
+from runner.formats.boxes.box_builder import (
+    Annotation,
+    BoxBuilder,
+    LabelledImage,
+    annotation,
+    measured,
+    unlabelled_image,
+)
 from runner.formats.boxes.box_rows import UNNAMED, box_label, box_rows
 from runner.formats.boxes.geometry import in_fractions, in_pixels, upright
+from runner.formats.boxes.unlabelled import usual_for_unlisted
 from runner.formats.class_names import class_at
 from runner.formats.shards import parquet
 from runner.formats.split_finding import find_splits, one_file_a_split, split_of, without_predictions
 from runner.formats.tables.columns import OBJECT_LABEL, label_field
 from runner.formats.tables.csv_table import json_lines
+from runner.formats.tables.group_column import agreed_cells, group_cells
 from runner.formats.tables.table_finding import TableImages, holds_boxes, tables_in
 
 
@@ -32,8 +41,11 @@ def box_table(
     box_format: str,
     iou_type: str,
     drop_repeats: bool = True,
+    unlabelled: str | None = None,
+    group_column: str | None = None,
 ) -> Source:
     builder = _BoxTables(root, label_column, box_format)
+    builder.group_column = group_column
     if not (names := tables_in(builder, holds_boxes)):
         if parquet.has_objects(builder):
             return builder.from_parquet(iou_type, drop_repeats)
@@ -45,13 +57,13 @@ def box_table(
         path = builder.folder / name
         builder.source.label_files.append(path)
         if split == "test" and not holds_boxes(path):
-            builder.warn(f"{path} has no boxes, so it is not scored.")
+            builder.inform(f"{path} has no boxes, so it is not scored.")
         elif path.suffix.lower() == ".jsonl":
             builder.add_table(name, split, builder.json_rows(path), finder)
         else:
             named = {"file": file_column, "label": label_column}
             builder.add_table(name, split, box_rows(builder, path, named, box_format), finder)
-    return builder.parsed(iou_type, drop_repeats)
+    return builder.parsed(iou_type, drop_repeats, unlabelled)
 
 
 class _BoxTables(BoxBuilder):
@@ -65,11 +77,9 @@ class _BoxTables(BoxBuilder):
         folders = sorted(set(map(folder_of, images)))
         beside = (f"{one}/{name}" if one else name for one in folders for name in contents(self.path(one)).files)
         unlisted = [name for name in beside if is_image_name(name) and name not in images]
-        if finder.owns_folder(table):  # Roboflow gives no row to an image with nothing on it.
-            images |= {name: LabelledImage(name, None, (0, 0), []) for name in unlisted}
-            self.note("image(s) have no row, and count as having no objects", *unlisted)
-        elif not split:
-            self.note("image(s) have no row, and are left out", *unlisted)
+        if finder.owns_folder(table) or not split:  # Otherwise they may be another table's.
+            usual = usual_for_unlisted(unlisted) if finder.owns_folder(table) else "skip"
+            images |= {name: unlabelled_image(name, None, usual) for name in unlisted}
         objects = [one for image in images.values() for one in image.objects]
         self._note_unnamed(objects, table)
         are_fractions = in_fractions([one["bbox"] for one in objects])
@@ -85,7 +95,7 @@ class _BoxTables(BoxBuilder):
         self, table: str, split: str, rows: Iterable[LabelledImage], finder: TableImages
     ) -> dict[str, LabelledImage]:
         """Joins the rows of each image, under its name in the set."""
-        taken, prefix = {image.file for image in self.labelled}, cache(prefix_in)
+        taken, prefix = {image.file for image in self.labelled if image.usual != "skip"}, cache(prefix_in)
 
         @cache
         def locate(written: str, stated: str | None) -> str | None:
@@ -105,6 +115,7 @@ class _BoxTables(BoxBuilder):
                 if (first.split, first.size) != (row.split, row.size):
                     raise UserError(f"{self.folder / table}: the rows of {row.file} disagree on its split or its size.")
                 first.objects += row.objects
+                first.group_cells = agreed_cells(first.group_cells, row.group_cells)
         return images
 
     def json_rows(self, path: Path) -> Iterator[LabelledImage]:
@@ -113,18 +124,18 @@ class _BoxTables(BoxBuilder):
             if not isinstance(row.get("file_name"), str):
                 raise UserError(f"{place} has no file_name.")
             objects = self._listed_objects(row.get("objects"), place, f"{path.name}, line {line}")
-            yield LabelledImage(row["file_name"], None, (0, 0), objects)
+            yield LabelledImage(row["file_name"], None, (0, 0), objects, group_cells(row, self.group_column))
 
     def from_parquet(self, iou_type: str, drop_repeats: bool) -> Source:
-        parts, self.classes = parquet.read_splits(self, "objects", self._label_field)
-        for split, (store, rows) in parts.items():
+        parts, self.classes = parquet.read_splits(self, "objects", self.group_column, self._label_field)
+        for split, (store, rows, cells) in parts.items():
             for index, (name, row) in enumerate(zip(store.names, rows, strict=True)):
                 objects = self._listed_objects(row or [], name, name)
-                self.labelled.append(LabelledImage(name, split, measured(store.file(index)), objects))
+                self.labelled.append(LabelledImage(name, split, measured(store.file(index)), objects, cells[index]))
         self._note_unnamed(self.objects(), self.root.name)
         if not {one["label"] for one in self.objects()} <= set(self.classes or ()):
             self.classes = None
-        return self.parsed(iou_type, drop_repeats, stores={split: store for split, (store, _) in parts.items()})
+        return self.parsed(iou_type, drop_repeats, None, stores={split: part.store for split, part in parts.items()})
 
     def _listed_objects(self, objects: Any, place: str, short_place: str) -> list[Annotation]:
         """Reads an image's objects from a dict of lists, or from a list of dicts."""

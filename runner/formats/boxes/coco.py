@@ -5,17 +5,22 @@ import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
+from runner.coco.annotations import Annotations
 from runner.coco.reading import read_coco
 from runner.data.listing import Listing, contents, stem_of
 from runner.data.splits import Source
 from runner.data.stores import DiskStore
 from runner.errors import UserError, some
 from runner.formats.boxes.box_builder import check_keypoints, measured
+from runner.formats.boxes.unlabelled import count_as_empty, usual_for_unlisted
 from runner.formats.builder import SourceBuilder
 from runner.formats.class_names import warn_of_near_twins
 from runner.formats.finder import Finder
 from runner.formats.foreign_formats import files_with
 from runner.formats.split_finding import find_splits, is_split_file, one_file_a_split, split_named_in, with_siblings
+from runner.formats.tables.group_column import assign_groups, group_cells
 from runner.packed import Names
 from runner.tasks.detection.split import ObjectSplit
 
@@ -32,6 +37,8 @@ def coco(
     images: str | None,
     keypoint_sigmas: Sequence[float] | None,
     iou_type: str,
+    unlabelled: str | None = None,
+    group_column: str | None = None,
 ) -> Source:
     builder = SourceBuilder(root or "")
     given = {"train": train_annotations, "val": val_annotations, "test": test_annotations}
@@ -48,7 +55,7 @@ def coco(
     if images and not Path(images).is_dir():
         raise UserError(f"data.images={images} is not a folder.")
 
-    skeletons = set()
+    skeletons, cells = set(), {}
     files = {split: files[split] for split in given if split in files}
     for split, file in files.items():
         locator = _Locator(file, split, base, Path(images) if images else None)
@@ -57,11 +64,13 @@ def coco(
         builder.source.problems += read.problems
         builder.source.label_files.append(file)
         if split == "test" and not read.counts["annotations"]:
-            builder.warn(f"{file} has no annotations, so it is not scored.")
+            builder.inform(f"{file} has no annotations, so it is not scored.")
             continue
         store = locator.locate(truth.files)
         _check_repeated_images(builder, file, truth.files, store.names)
-        builder.add(split, ObjectSplit(truth, store, keypoint_sigmas), read.counts)
+        whole, kept = ObjectSplit(truth, store, keypoint_sigmas), _kept_images(builder, unlabelled, split, file, truth)
+        builder.add(split, whole if len(kept) == len(whole) else whole.take(kept), read.counts)
+        cells[split] = [group_cells(read.images[image], group_column) for image in kept.tolist()]
         skeletons.add(tuple(truth.keypoint_names))
         if split == "train" or len(files) == 1:
             warn_of_near_twins(builder, truth.classes)
@@ -71,7 +80,20 @@ def coco(
         raise UserError(
             f"The keypoints differ between {some(list(files.values()))}. Every split needs the same ones, in one order."
         )
+    assign_groups(builder.source, group_column, cells)
     return builder.finish()
+
+
+def _kept_images(builder: SourceBuilder, setting: str | None, split: str, file: Path, truth: Annotations) -> np.ndarray:
+    """Returns the indices of all images, or of those with annotations if the others are to be left out."""
+    counts = np.diff(truth.starts)
+    # A file with no annotation at all may be a by-product of another format, which recognition then tries.
+    if counts.any() and (images := list(truth.files.take(np.flatnonzero(counts == 0).tolist()))):
+        # COCO's own keypoint files list all images, of which half show no person.
+        usual = "marked" if file.name.startswith("person_keypoints_") else usual_for_unlisted(images)
+        if not count_as_empty(builder, setting, split, images, len(truth), usual):
+            return np.flatnonzero(counts)
+    return np.arange(len(truth))
 
 
 def _check_repeated_images(builder: SourceBuilder, file: Path, written: Names, found: Names) -> None:

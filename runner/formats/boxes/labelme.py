@@ -36,10 +36,10 @@ def recognises(listing: Listing) -> bool:
     return any(files_with(listing, listing.ending_in(".json"), mark))
 
 
-def labelme(root: str, iou_type: str, drop_repeats: bool = True) -> Source:
+def labelme(root: str, iou_type: str, drop_repeats: bool = True, unlabelled: str | None = None) -> Source:
     files = _LabelMeFiles(root, ".json")
     files.read([str(_copies().absolute())])
-    return files.parsed(iou_type, drop_repeats)
+    return files.parsed(iou_type, drop_repeats, unlabelled)
 
 
 class _LabelMeFiles(Sidecars):
@@ -55,6 +55,7 @@ class _LabelMeFiles(Sidecars):
                 self.labelled.append(LabelledImage(image, split, size, _objects(self, label, document["shapes"], size)))
             else:
                 self.note(NO_IMAGE, label)
+        self.add_unlabelled(lambda image: [split_of(image)])
 
 
 def _decoded(text: Any, place: str) -> bytes:

@@ -4,13 +4,13 @@ import os
 import posixpath
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import chain
 
 from runner.data.listing import folded, folder_of, grouped, stem_of
 from runner.errors import UserError
-from runner.formats.boxes.box_builder import BoxBuilder
+from runner.formats.boxes.box_builder import BoxBuilder, unlabelled_image
 from runner.formats.finder import AmbiguousName, Finder
 from runner.formats.split_finding import split_of
 
@@ -29,20 +29,20 @@ class Sidecars(BoxBuilder, ABC):
 
     @abstractmethod
     def read_labels(self) -> None:
-        """Adds the image of each label file, with its objects."""
+        """Adds the image of each label file with its objects, and then calls `add_unlabelled`."""
 
     def read(self, other_files: Iterable[str]) -> None:
         """Reads the labels, or takes them from the cache if neither they nor the `other_files` have changed."""
-
-        def read_and_note_the_rest() -> None:
-            self.read_labels()
-            folders = set(map(folder_of, self._owners))
-            unlabelled = (name for name in self.images if name not in self._owners and folder_of(name) in folders)
-            self.note("image(s) have no label file, and are left out", *unlabelled)
-
         paths = list(map(self.path, self.labels))
         self.source.label_files += paths
-        self.read_once(read_and_note_the_rest, [*paths, *other_files], self.files)
+        self.read_once(self.read_labels, [*paths, *other_files], self.files)
+
+    def add_unlabelled(self, splits_of: Callable[[str], Iterable[str | None]]) -> None:
+        """Adds the images that have no label file, but lie among those that have."""
+        folders = set(map(folder_of, self._owners))
+        for name in self.images:
+            if name not in self._owners and folder_of(name) in folders:
+                self.labelled += [unlabelled_image(name, split, "skip") for split in splits_of(name)]
 
     def image_of(self, label: str, written: str) -> str | None:
         """Returns a label file's image. Files get renamed, so its own name counts before the one `written` in it."""

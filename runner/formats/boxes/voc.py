@@ -23,17 +23,25 @@ def recognises(listing: Listing) -> bool:
     return any(files_with(listing, listing.ending_in(".xml"), rb"<annotation[\s>]"))
 
 
-def voc(root: str, iou_type: str, drop_repeats: bool = True) -> Source:
+def voc(root: str, iou_type: str, drop_repeats: bool = True, unlabelled: str | None = None) -> Source:
     files = _VocFiles(root, ".xml")
     lists = [files.path(match.string) for match in _lists_in(files)]
     files.source.label_files += lists
     files.read(lists)
-    return files.parsed(iou_type, drop_repeats)
+    return files.parsed(iou_type, drop_repeats, unlabelled)
 
 
 class _VocFiles(Sidecars):
     def read_labels(self) -> None:
         listed = _listed(self, set(map(_name_in_lists, self.labels)))
+
+        def splits_of(file: str, image: str) -> list[str]:
+            """Returns the splits that list a label file or an image, and strikes it off. With no lists, folders say."""
+            if not (homes := [home for home in listed if file.startswith(home)]):
+                return [split_of(file) or split_of(image) or ""]
+            own, name = listed[max(homes, key=len)], _name_in_lists(file)
+            return own.pop(name if name in own else posixpath.basename(name), [""])
+
         for label in self.labels:
             document = _parsed(path := self.path(label))
             if document.tag != "annotation":
@@ -45,11 +53,8 @@ class _VocFiles(Sidecars):
             size = [finite_number(document.findtext(f"size/{side}") or 0, path, side) for side in ("width", "height")]
             elements = enumerate(document.findall("object"), 1)
             objects = [self._object(element, f"{label}, object {index}") for index, element in elements]
-            splits = [split_of(label) or split_of(image) or ""]
-            if homes := [home for home in listed if label.startswith(home)]:
-                own, name = listed[max(homes, key=len)], _name_in_lists(label)
-                splits = own.pop(name if name in own else posixpath.basename(name), [""])
-            self.labelled += [LabelledImage(image, split, size, objects) for split in splits]
+            self.labelled += [LabelledImage(image, split, size, objects) for split in splits_of(label, image)]
+        self.add_unlabelled(lambda image: splits_of(image, image))
         unread = (name for own in listed.values() for name in own)
         self.note("listed image(s) have no labels or no file, and are left out", *unread)
 

@@ -25,7 +25,13 @@ def recognises(listing: Listing) -> bool:
     return bool(descriptions_in(listing)) or any(files_with(listing, texts, _LINE, 400))
 
 
-def yolo(root: str, keypoint_sigmas: Sequence[float] | None, iou_type: str, drop_repeats: bool = True) -> Source:
+def yolo(
+    root: str,
+    keypoint_sigmas: Sequence[float] | None,
+    iou_type: str,
+    drop_repeats: bool = True,
+    unlabelled: str | None = None,
+) -> Source:
     layout = layout_of(root)
     images = list(dict.fromkeys(image for own in layout.by_split.values() for image in own))
     labels = _label_files(layout, images)
@@ -35,11 +41,12 @@ def yolo(root: str, keypoint_sigmas: Sequence[float] | None, iou_type: str, drop
     files = map(layout.path, (*images, *labels.values()))
     options = layout.by_split, layout.classes, layout.keypoints, layout.values_a_point
     layout.read_once(lambda: _read_labels(layout, images, labels), files, options)
-    layout.note("image(s) have no label file, and count as having no objects", *(i for i in images if i not in labels))
+    for image in layout.labelled:
+        image.usual = None if image.file in labels else "empty"
     if layout.classes is None:
         layout.note("set(s) have no YAML or classes.txt with names, so the classes are numbers", root)
         layout.classes = numbered(1 + max(map(int, {one["label"] for one in layout.objects()}), default=0))
-    return layout.parsed(iou_type, drop_repeats, keypoint_sigmas)
+    return layout.parsed(iou_type, drop_repeats, unlabelled, keypoint_sigmas)
 
 
 def _read_labels(layout: Layout, images: list[str], labels: dict[str, str]) -> None:

@@ -22,6 +22,7 @@ from runner.formats.shards.shard_sets import Parts, labelled_source, parts_of, s
 from runner.formats.shards.shard_store import ShardIndex
 from runner.formats.split_finding import split_on_the_hub
 from runner.formats.tables.columns import OBJECT_LABEL, NoColumns, in_order, label_field
+from runner.formats.tables.group_column import group_cells, group_fields
 from runner.text import class_name
 
 _LABEL = in_order("label labels class finelabel category target cls")
@@ -39,19 +40,25 @@ def has_objects(listing: Listing) -> bool:
     return False
 
 
-def parquet(root: str, label_column: str | None, labels: str | None = "single") -> Source:
+def parquet(
+    root: str, label_column: str | None, labels: str | None = "single", group_column: str | None = None
+) -> Source:
     builder = SourceBuilder(root)
-    return labelled_source(builder, *read_splits(builder, label_column), doubt_classes=labels is None)
+    parts, classes = read_splits(builder, label_column, group_column)
+    return labelled_source(builder, parts, classes, labels is None, group_column)
 
 
-def read_splits(builder: SourceBuilder, column: str | None, field: str | None = None) -> tuple[Parts, list[str] | None]:
+def read_splits(
+    builder: SourceBuilder, column: str | None, group_column: str | None, field: str | None = None
+) -> tuple[Parts, list[str] | None]:
     """Returns the images with their values of the column, and the classes if the files list them.
 
     `field` says which of an object's fields is its class.
     """
 
     def index_of(file: Path) -> ShardIndex:
-        return cached(("parquet", str(file)), [file], partial(_index, file, column, field), ShardIndex, (column, field))
+        options = column, group_column, field
+        return cached(("parquet", str(file)), [file], partial(_index, file, *options), ShardIndex, options)
 
     by_split = {}
     for split, files in shards_by_split(builder, (".parquet",)).items():
@@ -120,7 +127,7 @@ def _images_of(shard: Any, column: str, group: int) -> Any:
     return shard.read_row_group(group, [column], use_threads=False).flatten().column(0)
 
 
-def _index(file: Path, wanted: str | None, field: str | None) -> ShardIndex:
+def _index(file: Path, wanted: str | None, group_column: str | None, field: str | None) -> ShardIndex:
     with (
         _opened(file) as shard,
         file.open("rb") as stream,
@@ -144,6 +151,11 @@ def _index(file: Path, wanted: str | None, field: str | None) -> ShardIndex:
                 index.add(name, Blob(name, content), len(content), *((found,) if found >= 0 else (row, group)))
         index.labels = shard.read([label]).column(0).to_pylist()
         index.classes = _class_names(shard.schema_arrow.metadata, label, field) or None
+        free = tuple(name for name in names if name not in (label, column.partition(".")[0]))
+        if grouping := group_fields(free, group_column):
+            index.group_cells = dict(
+                enumerate(group_cells(row, group_column) for row in shard.read(grouping).to_pylist())
+            )
         if "split" in names:
             split_names = dict(enumerate(_class_names(shard.schema_arrow.metadata, "split") or ()))
             index.splits = [str(split_names.get(one, one)) for one in shard.read(["split"]).column(0).to_pylist()]

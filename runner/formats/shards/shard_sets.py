@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from runner.data.listing import grouped
 from runner.data.splits import Source, numbered, sorted_classes
@@ -13,10 +13,20 @@ from runner.formats.builder import SourceBuilder, labelled_split
 from runner.formats.class_names import class_at, refuse_what_is_no_class, warn_of_near_twins, whole_number
 from runner.formats.shards.shard_store import ShardIndex, ShardStore, Unpack
 from runner.formats.split_finding import find_splits, settled_splits, split_on_the_hub
+from runner.formats.tables.group_column import GroupCells, assign_groups
 from runner.formats.tables.tag_lists import are_vectors
 from runner.text import class_name
 
-Parts = dict[str, tuple[Store, list[Any]]]  # each split's images, with their labels as they are written
+
+class Part(NamedTuple):
+    """Holds the images of one split, with their labels as they are written."""
+
+    store: Store
+    labels: list[Any]
+    group_cells: list[GroupCells]
+
+
+Parts = dict[str, Part]
 
 
 def shards_by_split(builder: SourceBuilder, suffixes: tuple[str, ...]) -> dict[str, list[Path]]:
@@ -35,19 +45,23 @@ def parts_of(
     builder: SourceBuilder, by_split: dict[str, dict[Path, ShardIndex]], unpack: Unpack | None = None
 ) -> Parts:
     """Joins each split's shards. Where their names make one split, the samples may state splits of their own."""
-    parts: Parts = {
-        split: (ShardStore.of(shards, unpack), [label for index in shards.values() for label in index.labels])
-        for split, shards in by_split.items()
-    }
+    parts, nothing = {}, GroupCells()
+    for split, shards in by_split.items():
+        labels = [label for index in shards.values() for label in index.labels]
+        cells = [index.group_cells.get(row, nothing) for index in shards.values() for row in range(len(index.labels))]
+        parts[split] = Part(ShardStore.of(shards, unpack), labels, cells)
     if len(parts) > 1:
         return parts
-    store, labels = parts["train"]
+    store, labels, cells = parts["train"]
     stated = [split for index in by_split["train"].values() for split in index.splits]
     rows = grouped(range(len(stated)), lambda row: stated[row] or "")
     if len(stated) != len(store) or len(rows.keys() - {""}) < 2:
         return parts
     rows = settled_splits(builder, rows, store.names.__getitem__)
-    return {split: (store.take(own), [labels[row] for row in own]) for split, own in rows.items()}
+    return {
+        split: Part(store.take(own), [labels[row] for row in own], [cells[row] for row in own])
+        for split, own in rows.items()
+    }
 
 
 def told_apart(names: list[str]) -> list[str]:
@@ -56,15 +70,17 @@ def told_apart(names: list[str]) -> list[str]:
     return [name if uses[name] == 1 else f"{name} ({place})" for place, name in enumerate(names)]
 
 
-def labelled_source(builder: SourceBuilder, parts: Parts, listed: list[str] | None, doubt_classes: bool) -> Source:
+def labelled_source(
+    builder: SourceBuilder, parts: Parts, listed: list[str] | None, doubt_classes: bool, group_column: str | None
+) -> Source:
     """A label is a name, a number, or a list of those. If the set has `listed` its classes, a number is an index."""
     parts, listed = _without_vectors(parts, listed or [])
-    is_multi = any(isinstance(label, list) for _, labels in parts.values() for label in labels)
-    for split, (store, labels) in parts.items():
+    is_multi = any(isinstance(label, list) for part in parts.values() for label in part.labels)
+    for split, (store, labels, _) in parts.items():
         names = _class_names(store, labels, listed)
         used = sorted_classes(name for own in names for name in own)
         if split == "test" and not used:
-            builder.warn("The test images have no labels, so they are not scored.")
+            builder.inform("The test images have no labels, so they are not scored.")
             continue
         if not is_multi and [] in names:
             raise UserError(f"{store.names[names.index([])]} of the {split} split has no label.")
@@ -74,12 +90,13 @@ def labelled_source(builder: SourceBuilder, parts: Parts, listed: list[str] | No
                 refuse_what_is_no_class(used, len(store), builder.root)
             warn_of_near_twins(builder, classes)
         builder.add(split, labelled_split(store, names, classes, is_multi))
+    assign_groups(builder.source, group_column, {split: part.group_cells for split, part in parts.items()})
     return builder.finish()
 
 
 def _without_vectors(parts: Parts, classes: list[str]) -> tuple[Parts, list[str]]:
     """Lists of 0 and 1 that all have one length hold a mark for each class. They become the marked indices."""
-    lists = [label for _, labels in parts.values() for label in labels if isinstance(label, list) and label]
+    lists = [label for part in parts.values() for label in part.labels if isinstance(label, list) and label]
     if not are_vectors(lists) or isinstance(lists[0][0], str):
         return parts, classes
     one_hot = all(sum(own) == 1 for own in lists)
@@ -89,7 +106,7 @@ def _without_vectors(parts: Parts, classes: list[str]) -> tuple[Parts, list[str]
         return next(iter(indices), None) if one_hot else indices
 
     classes = classes if len(classes) == len(lists[0]) else numbered(len(lists[0]))
-    return {split: (store, list(map(marked, labels))) for split, (store, labels) in parts.items()}, classes
+    return {split: part._replace(labels=list(map(marked, part.labels))) for split, part in parts.items()}, classes
 
 
 def _class_names(store: Store, labels: list[Any], listed: Sequence[str]) -> list[list[str]]:

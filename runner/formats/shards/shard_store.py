@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from runner.data.stores import Blob, ImageFile, Store, key_of
+from runner.formats.tables.group_column import GroupCells
 from runner.packed import Names
 
 # `part` is -1 where `start` is a byte offset. Otherwise the image is in that row of that compressed part of the shard.
@@ -28,6 +29,7 @@ class ShardIndex(msgspec.Struct):
     keys: bytearray = bytearray()
     labels: list[Any] = []
     splits: list[str | None] = []  # It is empty unless the samples can state their splits.
+    group_cells: dict[int, GroupCells] = {}  # It holds only the images that have any.
     classes: list[str] | None = None  # if the shard lists them
     without_image: list[str] = []
 

@@ -20,6 +20,7 @@ from runner.formats.shards.shard_sets import labelled_source, parts_of, shards_b
 from runner.formats.shards.shard_store import ShardIndex, Slice
 from runner.formats.split_finding import SPLIT_NAMES
 from runner.formats.tables.columns import in_order, label_field
+from runner.formats.tables.group_column import group_cells
 from runner.text import class_name, read_lines
 
 log = logging.getLogger(__name__)
@@ -46,11 +47,14 @@ def is_shard(file: Path) -> bool:
     return False
 
 
-def webdataset(root: str, label_column: str | None, labels: str | None = "single") -> Source:
+def webdataset(
+    root: str, label_column: str | None, labels: str | None = "single", group_column: str | None = None
+) -> Source:
     builder, classes = SourceBuilder(root), None
 
     def index_of(tar: Path) -> ShardIndex:
-        index = cached(("tar", str(tar)), [tar], partial(_index, tar, label_column), ShardIndex, label_column)
+        options = label_column, group_column
+        index = cached(("tar", str(tar)), [tar], partial(_index, tar, *options), ShardIndex, options)
         builder.note("sample(s) have no image, and are left out", *index.without_image)
         return index
 
@@ -59,7 +63,7 @@ def webdataset(root: str, label_column: str | None, labels: str | None = "single
     if (listed := builder.folder / "classnames.txt").is_file():
         classes = told_apart(list(map(class_name, read_lines(listed, 2**24))))
         builder.source.label_files.append(listed)
-    return labelled_source(builder, parts_of(builder, indexes), classes, doubt_classes=labels is None)
+    return labelled_source(builder, parts_of(builder, indexes), classes, labels is None, group_column)
 
 
 def _files_in(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
@@ -96,7 +100,7 @@ def _images_of(kinds: Collection[str]) -> list[str]:
     return [kind for kind in images if "." not in kind] or images
 
 
-def _index(shard: Path, label_key: str | None) -> ShardIndex:
+def _index(shard: Path, label_key: str | None, group_column: str | None) -> ShardIndex:
     log.info(f"Indexing {shard}, once.", extra={"file_only": shard.stat().st_size < 2**27})
     parts: dict[str, Slice] = {}
     with naming_damage(shard), tarfile.open(shard, "r:") as tar:
@@ -115,24 +119,35 @@ def _index(shard: Path, label_key: str | None) -> ShardIndex:
             raise UserError(f"{shard}: the sample {key} has several images: {some([part.name for part in images])}.")
         if images:
             index.add(images[0].name, images[0], images[0].size, images[0].start)
-            index.labels.append(_label(members, label_key))
+            label, fields = _label_and_fields(members, label_key, wants_fields=group_column not in (None, "none"))
+            if cells := group_cells(fields, group_column):
+                index.group_cells[len(index.labels)] = cells
+            index.labels.append(label)
             index.splits.append(next(filter(None, map(SPLIT_NAMES.get, key.lower().split("/")[:-1])), None))
         else:
             index.without_image.append(key)
     return index
 
 
-def _label(members: dict[str, Slice], key: str | None) -> Any:
-    """Reads the label from a member of its own, or from the sample's JSON. `key` names either."""
+def _label_and_fields(members: dict[str, Slice], key: str | None, wants_fields: bool) -> tuple[Any, dict[str, Any]]:
+    """Returns the label, and the other fields of the sample's JSON. `key` names the label's member or field."""
     kinds = (key, "json") if key else _LABELS
     if not (kind := next((kind for kind in kinds if kind in members), None)):
-        return None
+        return None, {}
+    found = _content(members[kind], is_json=kind == "json")
+    if isinstance(found, dict):
+        return found.pop(key or label_field(tuple(found), _LABEL, None, members[kind]), None), found
+    fields = None
+    if wants_fields and "json" in members:
+        with suppress(UserError):  # The label is elsewhere, so the sample does not need its JSON.
+            fields = _content(members["json"], is_json=True)
+    return found, fields if isinstance(fields, dict) else {}
+
+
+def _content(member: Slice, is_json: bool) -> Any:
     try:
-        with members[kind].open("rb") as stream:
+        with member.open("rb") as stream:
             text = stream.read(_MAX_LABEL_BYTES).decode("utf-8-sig").strip()
-        found = json.loads(text) if kind == "json" else text
+        return json.loads(text) if is_json else text
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{members[kind]} cannot be read as a label: {error}.") from error
-    if not isinstance(found, dict):
-        return found
-    return found.get(key or label_field(tuple(found), _LABEL, None, members[kind]))
+        raise UserError(f"{member} cannot be read as a label: {error}.") from error

@@ -8,15 +8,16 @@ from pathlib import Path
 from typing import Self
 
 import msgspec
-import numpy as np
 
 from runner.data.listing import Listing, grouped
+from runner.data.splits import Source
 from runner.data.stores import DiskStore
 from runner.errors import UserError
 from runner.formats.builder import SourceBuilder
 from runner.formats.class_names import whole_number
 from runner.formats.split_finding import SPLITS, find_splits, is_split_file, one_file_a_split
-from runner.formats.tables.columns import NOT_A_LABEL, Named, NoColumns, plain, stated_splits
+from runner.formats.tables.columns import Named, NoColumns, plain, stated_splits
+from runner.formats.tables.group_column import GroupCells, agreed_cells, assign_groups, table_cells
 from runner.formats.tables.label_columns import find_layout, has_labels, lists_images
 from runner.formats.tables.one_hot import marked_classes
 from runner.formats.tables.table_finding import TABLES, TableImages, holds_boxes, tables_in
@@ -32,7 +33,7 @@ class Row(msgspec.Struct):
     labels: tuple[str, ...]  # the cell alone, until a reader takes it apart; in a one-hot table, the marked classes
     is_one_hot: bool
     stated_split: str  # empty if neither the row nor the table's name says
-    group: str
+    group_cells: GroupCells
 
     @property
     def split(self) -> str:
@@ -45,7 +46,6 @@ class SplitRows:
 
     store: DiskStore
     rows: list[Row]
-    groups: np.ndarray | None
 
 
 class LabelRows(SourceBuilder):
@@ -54,6 +54,8 @@ class LabelRows(SourceBuilder):
     def __init__(self, root: str | Path) -> None:
         super().__init__(root)
         self.rows: list[Row] = []
+        self.group_column: str | None = None
+        self._group_cells: dict[str, list[GroupCells]] = {}
         self.class_columns: list[str] = []  # the columns of one-hot tables
         self.is_called_tags = False  # whether a label column has that name
         self.may_have_decimal_commas = False  # whether something other than commas parts a table's cells
@@ -62,6 +64,9 @@ class LabelRows(SourceBuilder):
     def at(cls, root: str, named: Named) -> Self:
         """Reads the set's tables. `named` may give the columns for the file, label, split and group."""
         found = cls(root)
+        found.group_column = named.get("group")
+        if found.group_column in ("auto", "none"):
+            named = {**named, "group": None}
         tables = found._tables(named)
         for split, name in tables.items():
             table = found.folder / name
@@ -73,7 +78,7 @@ class LabelRows(SourceBuilder):
                     raise UserError(message) from None
                 if split != "test" or len(tables) == 1:
                     raise
-                found.warn(f"{table} has no labels, so it is not scored.")
+                found.inform(f"{table} has no labels, so it is not scored.")
         return found
 
     def read(self, name: str, split: str, named: Named, label_follows_file: bool = False) -> None:
@@ -83,18 +88,18 @@ class LabelRows(SourceBuilder):
         if not table.rows:
             raise UserError(f"{path} has a header but no rows.")
         table.refuse_extra_cells()
-        files, cells, groups = (table.column(columns.get(role)) for role in ("file", "label", "group"))
+        files, cells = table.column(columns["file"]), table.column(columns.get("label"))
+        taken = {*classes.values(), *(index for role, index in columns.items() if role != "group")}
+        groups = table_cells(table, taken, self.group_column)
         splits = stated_splits(table, columns.get("split"), bool(named.get("split"))) or [split] * len(files)
         marked = marked_classes(table, classes) if classes else None
-        texts = {cell: _text_of(cell, path) for cell in dict.fromkeys([*cells, *groups])}
+        texts = {cell: _text_of(cell, path) for cell in dict.fromkeys(cells)}
         for index, (line, file, group) in enumerate(zip(table.lines, files, groups, strict=True)):
             place, cell = f"{path}, line {line}", texts[cells[index]]
             if not file:
                 raise UserError(f"{place} has no file name.")
-            if "group" in columns and NOT_A_LABEL.fullmatch(group):
-                raise UserError(f"{place}: {file} has no {named['group']}, which data.group_column names.")
             labels = marked[index] if marked else (cell,)
-            self.rows.append(Row(name, place, file, cell, labels, bool(marked), splits[index], texts[group]))
+            self.rows.append(Row(name, place, file, cell, labels, bool(marked), splits[index], group))
         self.source.label_files.append(path)
         self.class_columns += [one for one in classes if one not in self.class_columns]
         self.is_called_tags |= bool(table.header and not classes) and plain(table.header[columns["label"]]) == "tags"
@@ -118,7 +123,12 @@ class LabelRows(SourceBuilder):
             self.warn(f"{repeats} row(s) repeat an earlier one, and are left out.")
         # The images are sorted by name, so that sorting a table changes nothing.
         by_split = grouped(sorted(by_image.items(), key=lambda item: item[0][1]), lambda item: item[1].split)
+        self._group_cells = {split: [row.group_cells for _, row in own] for split, own in by_split.items()}
         return {split: _split_rows(by_split[split]) for split in SPLITS if split in by_split}
+
+    def finish(self) -> Source:
+        assign_groups(self.source, self.group_column, self._group_cells)
+        return super().finish()
 
     def _tables(self, named: Named) -> dict[str, str]:
         """Returns each split's table."""
@@ -157,21 +167,18 @@ def _text_of(cell: str, path: Path) -> str:
 
 def _merged(first: Row, row: Row, is_multi: bool) -> Row:
     """Returns an image's first row with the labels of another, or refuses the two if they contradict each other."""
-    start = f"{row.place}: {row.file} is"
-    if row.group != first.group:
-        raise UserError(f"{start} in the group {row.group!r}, but {first.place} has it in {first.group!r}.")
     may_add = is_multi and not row.is_one_hot
     if row.split != first.split or (set(row.labels) != set(first.labels) and not may_add):
         rule = "row and one split" if is_multi else "label and one split. For several labels, set data.labels=multi"
         raise UserError(
-            f"{start} {'|'.join(row.labels)!r} in {row.split}, but {first.place} has it as "
+            f"{row.place}: {row.file} is {'|'.join(row.labels)!r} in {row.split}, but {first.place} has it as "
             f"{'|'.join(first.labels)!r} in {first.split}. An image has one {rule}."
         )
-    return msgspec.structs.replace(first, labels=tuple(dict.fromkeys(first.labels + row.labels)))
+    labels, cells = tuple(dict.fromkeys(first.labels + row.labels)), agreed_cells(first.group_cells, row.group_cells)
+    return msgspec.structs.replace(first, labels=labels, group_cells=cells)
 
 
 def _split_rows(images: list[tuple[tuple[Path, str], Row]]) -> SplitRows:
-    (top, _), first = images[0]
+    (top, _), _ = images[0]
     names = (name if folder == top else (folder / name).absolute().as_posix() for (folder, name), _ in images)
-    rows = [row for _, row in images]
-    return SplitRows(DiskStore(top, Names(names)), rows, np.array([row.group for row in rows]) if first.group else None)
+    return SplitRows(DiskStore(top, Names(names)), [row for _, row in images])

@@ -69,7 +69,7 @@ def _source(tables: LabelRows, images: str | None, labels: str | None, skip_unre
         classes = tags if is_multi else sorted_classes(label for (label,) in own)
         written = [len(row.labels) for row in tables.rows if row.split == split]
         counts = {"images": len(own if is_multi else written), "annotations": sum(written)}
-        tables.add(split, labelled_split(part.store, own, classes, is_multi, part.groups), counts)
+        tables.add(split, labelled_split(part.store, own, classes, is_multi), counts)
     return tables.finish()
 
 
@@ -107,7 +107,7 @@ def _drop_unlabelled_test_rows(tables: LabelRows, is_multi: bool) -> None:
     tested = [row for row in tables.rows if row.split == "test"]
     unlabelled = [row for row in tested if not row.labels]
     if unlabelled and (not is_multi or len(unlabelled) == len(tested)):
-        tables.warn(f"{len(unlabelled)} test row(s) have no label and are not scored, from {unlabelled[0].place}.")
+        tables.inform(f"{len(unlabelled)} test row(s) have no label and are not scored, from {unlabelled[0].place}.")
         tables.rows = [row for row in tables.rows if row.labels or row.split != "test"]
 
 

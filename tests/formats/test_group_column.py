@@ -1,0 +1,149 @@
+"""A column that names patients or videos is found, and its groups stay on one side of a split."""
+
+import json
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from support import SavedRun, cli, train
+from support.data import PHOTOS, picture, write_files
+from support.formats import as_format_1
+from support.labels import read, refusal, write_tar
+
+SET = Path("set")
+PATIENTS = [f"p{number // 2}" for number in range(12)]
+BOX = [1, 2, 10, 12]
+
+
+def images(count=12):
+    return [picture(SET / f"{number:02}.jpg", seed=number) for number in range(count)]
+
+
+def table(**columns):
+    files = images(len(next(iter(columns.values()))))
+    columns = {"file": [file.name for file in files], "label": ["cat", "dog"] * (len(files) // 2)} | columns
+    rows = [list(columns), *zip(*columns.values(), strict=True)]
+    write_files({SET / "labels.csv": "\n".join(",".join(map(str, row)) for row in rows)})
+
+
+def groups(*overrides, detecting=False, split="train"):
+    found = read(SET, *overrides, detecting=detecting).splits[split].groups
+    return None if found is None else found.tolist()
+
+
+@pytest.mark.parametrize(
+    "header",
+    ["patient_id", "PatientID", "Patient No.", "subject", "ID_patient", "StudyInstanceUID", "source_video", "scene"],
+)
+def test_the_column_is_found_however_it_is_spelled(header):
+    table(**{header: PATIENTS})
+    assert groups() == groups(f"data.group_column='{header}'") == PATIENTS
+    assert groups("data.group_column=none") is groups("data.group_column=null") is None
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"patient_age": PATIENTS},
+        {"animal": PATIENTS},
+        {"scene": ["indoor", "outdoor"] * 6},
+        {"group": [0, 1] * 6},
+        {"patient_id": range(12)},
+        {"video": ["one.mp4"] * 12},
+    ],
+)
+def test_other_columns_make_no_groups(column):
+    table(**column)
+    assert groups() is None
+
+
+def test_a_class_column_is_no_group():
+    images(4)
+    write_files({SET / "labels.csv": "file,video,still\n00.jpg,1,0\n01.jpg,1,0\n02.jpg,0,1\n03.jpg,0,1"})
+    assert groups() is None
+
+
+def test_the_widest_groups_win():
+    table(lesion_id=[number // 2 for number in range(12)], patient_id=list("aaaabbbbcccc"))
+    assert groups() == list("aaaabbbbcccc")
+
+
+def test_images_with_no_value_stand_alone_unless_the_column_is_named():
+    table(patient=["a", "a", "b", "b", "", "", "unknown", "unknown"])
+    found = groups()
+    assert found[:4] == ["a", "a", "b", "b"] and len(set(found)) == 6 and not read(SET, detecting=False).implied
+    assert "04.jpg" in refusal(SET, "data.group_column=patient")
+
+
+def test_a_validation_table_may_lack_the_column():
+    table(patient=PATIENTS)
+    Path("set/labels.csv").rename("set/train.csv")
+    write_files({SET / "val.csv": f"file,label\n{picture(SET / 'new.jpg').name},cat"})
+    assert groups() == PATIENTS and groups(split="val")[0] not in PATIENTS
+
+
+def as_box_table(files):
+    rows = [f"{file.name},{kind},1,2,30,{20 + n},{patient},{n}" for file, patient in files for n, kind in ENTITIES]
+    write_files({SET / "boxes.csv": "\n".join(["file,species,xmin,ymin,xmax,ymax,video,subject_id", *rows])})
+
+
+def as_box_lines(files):
+    objects = {"bbox": [BOX], "category": ["cat"]}
+    lines = (json.dumps({"file_name": file.name, "video": patient, "objects": objects}) for file, patient in files)
+    write_files({SET / "metadata.jsonl": "\n".join(lines)})
+
+
+def as_coco(files):
+    records = [{"id": n, "file_name": file.name, "video": patient} for n, (file, patient) in enumerate(files)]
+    objects = [{"image_id": record["id"], "category_id": 1, "bbox": BOX} for record in records]
+    document = {"images": records[::-1], "annotations": objects, "categories": [{"id": 1, "name": "cat"}]}
+    write_files({SET / "labels.json": json.dumps(document)})
+
+
+def as_parquet(files, **labels):
+    columns = {"image": [file.read_bytes() for file, _ in files], "video": [patient for _, patient in files]}
+    parquet.write_table(pa.table(columns | (labels or {"label": [0, 1] * 6})), SET / "all.parquet")
+
+
+def as_box_parquet(files):
+    as_parquet(files, objects=[{"bbox": [BOX], "category": ["cat"]}] * 12)
+
+
+def as_tar(files):
+    members = []
+    for number, (file, patient) in enumerate(files):
+        members += [(file.name, file.read_bytes()), (f"{file.stem}.cls", b"%d" % (number % 2))]
+        members.append((f"{file.stem}.json", json.dumps({"video": patient}).encode()))
+    write_tar(SET / "all.tar", members)
+
+
+ENTITIES = [(1, "cat"), (2, "dog")]  # Their subject_id differs within an image, so it groups no images.
+
+
+@pytest.mark.parametrize("write", [as_box_table, as_box_lines, as_coco, as_box_parquet, as_parquet, as_tar])
+def test_every_format_with_columns_gives_groups(write):
+    write(list(zip(images(), PATIENTS, strict=True)))
+    detecting = write not in (as_parquet, as_tar)
+    assert groups(detecting=detecting) == groups("data.group_column=video", detecting=detecting) == PATIENTS
+    assert read(SET, detecting=detecting).implied["data.group_column"][0] == "video"
+    assert "data.group_column=nurse" in refusal(SET, "data.group_column=nurse", detecting=detecting)
+
+
+def test_a_run_validates_on_unseen_patients_and_can_be_repeated():
+    table(patient_id=[f"p{number // 4}" for number in range(40)])
+    run = train("data.root=set", "trainer.max_steps=1", base=PHOTOS)
+    cli("eval", run.path, "--out", "scores")
+    scored = [int(line[:2]) for line in Path("scores/predictions.csv").read_text("utf-8-sig").splitlines()[1:]]
+    assert scored and len(scored) == 4 * len({number // 4 for number in scored})
+    assert "already" in train("data.root=set", "trainer.max_steps=1", base=PHOTOS).text
+
+
+def test_a_stored_run_keeps_the_split_that_parts_its_patients():
+    table(patient_id=[f"p{number // 10}" for number in range(40)])
+    as_then = ("data.group_column=null", "data.split_by=path", "data.labels=single", "trainer.max_steps=2")
+    before = train("data.root=set", *as_then, "trainer.stop_after_steps=1", base=PHOTOS).meta["data"]
+    as_format_1("outputs/run")
+    cli("resume", "outputs/run")
+    assert SavedRun(Path("outputs/run")).meta["data"] == before and before["images"]["val"] < 10
