@@ -15,11 +15,12 @@ from runner import extras
 from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
 from runner.coco.json_file import collector_paused
-from runner.errors import UserError
+from runner.errors import Problem, UserError
 
 _FIGURES = ["AP", "AP50", "AP75", "APs", "APm", "APl", "AR1", "AR10", "AR100", "ARs", "ARm", "ARl"]
 _KEYPOINT_FIGURES = ["AP", "AP50", "AP75", "APm", "APl", "AR", "AR50", "AR75", "ARm", "ARl"]
 COCO_KEYPOINTS = 17
+COCO_LIMIT = 100  # COCO counts this many detections in an image.
 DEFAULT_SIGMA = 0.05
 
 
@@ -113,14 +114,27 @@ def _named(names: list[str], values: Any) -> dict[str, float | None]:
     return {name: None if value < 0 else float(value) for name, value in zip(names, values, strict=True)}
 
 
-def crowding(objects: int, limit: int | None, option: str) -> str | None:
-    """Returns a warning if an image has more objects than could be found in it."""
-    if objects <= (limit or 100):
-        return None
-    return (
-        f"An image has {objects:,} objects, but only {limit or 100} detections of an image count, so even a perfect "
-        f"detector would score low. {option}{math.ceil(1.5 * objects / 100) * 100} lifts that limit."
-    )
+def most_objects(*splits: Annotations) -> int:
+    return max(int(np.diff(truth.starts).max(initial=0)) for truth in splits)
+
+
+def limit_for(objects: int) -> int | None:
+    """Returns a limit with room for that many objects and for false detections, or None if COCO's own will do."""
+    return math.ceil(1.5 * objects / 100) * 100 if objects > COCO_LIMIT else None
+
+
+def crowding(objects: int, limit: int | None, option: str) -> list[Problem]:
+    """Returns a warning if the limit is too low for the objects of an image, and a note if it is above COCO's."""
+    start, limit = f"An image has {objects:,} objects", limit or COCO_LIMIT
+    if objects > limit:
+        message = (
+            f"{start}, but only {limit:,} detections of an image count, so even a perfect detector would score low. "
+            f"{option}={limit_for(objects) or COCO_LIMIT} lifts that limit."
+        )
+        return [Problem("warning", message)]
+    if objects > COCO_LIMIT:
+        return [Problem("info", f"{start}, so up to {limit:,} detections of an image count ({option}).")]
+    return []
 
 
 def _limits(limit: int) -> list[int]:

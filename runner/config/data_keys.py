@@ -112,6 +112,7 @@ class DecodedKeys(PreparedKeys):
     """The keys of sets whose images are decoded as they are needed."""
 
     cache_mb: Harmless[Whole | None]
+    pixel_min: AnyReader[Scoring[Annotated[Whole | None, Open(None)]]]
     pixel_max: AnyReader[Scoring[CountOrAuto]]
 
 

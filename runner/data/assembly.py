@@ -2,14 +2,15 @@
 
 import itertools
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
 from runner.data.checks import damaged_images
+from runner.data.depth import set_levels
 from runner.data.groups import copy_keys
-from runner.data.splits import Source, Split, numbered
+from runner.data.splits import Implied, Source, Split, numbered
 from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out
 from runner.errors import Problem, UserError, some
 from runner.storage.records import DataDescription
@@ -29,7 +30,8 @@ class Splitting:
     split_by: str | None = None
     folds: int | None = None
     fold: int | None = None
-    pixel_max: int | None = None
+    pixel_min: int | None = None
+    pixel_max: int | str | None = None
     group_copies: bool = False
 
 
@@ -42,6 +44,7 @@ class Data:
     unsplit: str | None  # the fingerprint of data that came with no splits, from before any was held out
     folds: int | None = None
     pool: str | None = None  # the fingerprint of the images that were dealt into folds
+    implied: Implied = field(default_factory=dict)  # what the files give to open keys
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -110,6 +113,7 @@ def assemble(
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
+    implied = source.implied | set_levels(source, options.pixel_min, options.pixel_max, problems)
     pool = None
     if "train" in splits and only != "test":
         if options.folds:
@@ -136,14 +140,15 @@ def assemble(
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
-    return Data(classes, splits, problems, skipped, unsplit, options.folds, pool.fingerprint() if pool else None)
+    return Data(
+        classes, splits, problems, skipped, unsplit, options.folds, pool.fingerprint() if pool else None, implied
+    )
 
 
 def _readable(split: Split, name: str, options: Splitting, thorough: bool, problems: list[Problem]) -> Split:
     """Reports the split's damaged images. With `skip_unreadable`, it returns the split without them."""
     if not split.store:
         return split
-    split.store.white = options.pixel_max
     # Skipping decodes everything first, so that the data's length never changes in mid-run.
     damaged = damaged_images(split.store, thorough or options.skip_unreadable, split.stated_size)
     if damaged and options.skip_unreadable:

@@ -30,7 +30,7 @@ SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_
 
 class Features(InMemory):
     def __init__(self, split: Split, features: torch.Tensor, device: torch.device) -> None:
-        self.classes = split.classes
+        self.split, self.classes = split, split.classes
         self.features, self.labels = features.to(device), torch.from_numpy(split.targets).to(device)  # type: ignore[attr-defined]
 
     def __len__(self) -> int:

@@ -22,6 +22,8 @@ from runner.errors import UserError
 
 MAX_PIXELS = 250_000_000
 
+Levels = tuple[int, int]  # the values of a 16-bit image that are black and white
+
 # The formats are named, because some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
 _TURNS = {
@@ -41,12 +43,12 @@ class UnreadableImage(UserError):
 
 
 def read_image(
-    file: ImageFile, channels: int = 3, at_least: int | None = None, white: int | None = None
+    file: ImageFile, channels: int = 3, at_least: int | None = None, levels: Levels | None = None
 ) -> torch.Tensor:
     """Returns the pixels as uint8 of shape (channels, height, width).
 
     With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
-    that many pixels. `white` is the value of a 16-bit image that becomes 255, as do all above it.
+    that many pixels. A 16-bit image is clipped to the `levels`, which become 0 and 255.
     """
     mode = "L" if channels == 1 else "RGB"
     with _opened(file) as image:
@@ -55,8 +57,8 @@ def read_image(
             scale = at_least / min(image.size)
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
         turn = _TURNS.get(_orientation(image))
-        if white and (values := _sixteen_bits(image, file)) is not None:
-            picture = _scaled(values.clip(0, white), white)
+        if levels and (values := _sixteen_bits(image, file)) is not None:
+            picture = _scaled(values.clip(*levels) - levels[0], levels[1] - levels[0])
         else:
             image.load()
             picture = _eight_bit_opaque(image)
@@ -65,12 +67,12 @@ def read_image(
     return torch.from_numpy(pixels.reshape(*pixels.shape[:2], channels)).permute(2, 0, 1)
 
 
-def brightest_of_sixteen_bits(file: ImageFile) -> int | None:
-    """Returns the highest value of a 16-bit image, or None for an image of another depth."""
+def sixteen_bit_range(file: ImageFile) -> Levels | None:
+    """Returns the lowest and the highest value of a 16-bit image, or None for an image of another depth."""
     with _opened(file) as image:
         _make_room(image)
         values = _sixteen_bits(image, file)
-    return None if values is None else int(values.max())
+    return None if values is None else (int(values.min()), int(values.max()))
 
 
 def _sixteen_bits(image: Image.Image, file: ImageFile) -> np.ndarray | None:

@@ -72,7 +72,7 @@ class Photos(Prepared):
         prep = view.preprocessing
         assert prep.size and prep.channels and prep.eval_size and prep.eval_resize
         self.classes = split.classes
-        self._split = split
+        self.split = split
         self._channels = prep.channels
         self._interpolation = InterpolationMode(prep.interpolation)
         self._normalise = Normaliser(view)
@@ -94,13 +94,13 @@ class Photos(Prepared):
         self._cache = ImageCache(np.full(len(split), math.ceil(area * prep.channels)), view.cache_mb)
 
     def __len__(self) -> int:
-        return len(self._split)
+        return len(self.split)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, Any]:
         image = self._cache.get(index, self._shrunk if self._augmenting else self._centred)
         for step in self._steps:
             image = step(image)
-        label = self._split.targets[index]
+        label = self.split.targets[index]
         return image, torch.tensor(label) if label.ndim else int(label)
 
     def collate(self, samples: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -148,8 +148,8 @@ class Photos(Prepared):
         return self._fitted(self._read(index, 2 * self._resize))
 
     def _read(self, index: int, at_least: int | None) -> torch.Tensor:
-        store = self._split.store
-        return read_image(store.file(index), self._channels, at_least, store.white)
+        store = self.split.store
+        return read_image(store.file(index), self._channels, at_least, store.levels)
 
     def _fitted(self, image: torch.Tensor) -> torch.Tensor:
         if self._view.preprocessing.resize != "crop":

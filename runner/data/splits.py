@@ -14,12 +14,13 @@ import numpy as np
 import torch
 
 from runner.config.tree import Settings
-from runner.data.checks import dark_images
 from runner.data.datasets import View
 from runner.data.images import read_image
 from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.stores import DiskStore, Store
 from runner.errors import Problem, UserError, nearest, some
+
+Implied = dict[str, tuple[Any, str]]  # a value and its reason for each of some dotted keys
 
 
 class Split(ABC):
@@ -71,7 +72,7 @@ class Split(ABC):
 
     def picture(self, index: int, at_least: int | None = None) -> torch.Tensor | None:
         """Returns the upright uint8 image, if it is at hand. It may be shrunk to a shorter side of `at_least`."""
-        return None if self.store is None else read_image(self.store.file(index), 3, at_least, self.store.white)
+        return None if self.store is None else read_image(self.store.file(index), 3, at_least, self.store.levels)
 
     def content_keys(self) -> np.ndarray | None:
         """Returns a number for each image that its copies share, or None if the images are not at hand."""
@@ -110,8 +111,8 @@ class Split(ABC):
     def require_details(self, recorded: Mapping[str, Any]) -> None:  # noqa: B027
         """Raises UserError if a model whose training data had the `recorded` details cannot be scored on this."""
 
-    def implied_settings(self) -> Settings:
-        """Returns the values, by dotted key, that this training split gives to settings that were left open."""
+    def implied_settings(self, splits: Mapping[str, "Split"]) -> Implied:
+        """Returns what this training split, as one of the `splits`, gives to settings that were left open."""
         return {}
 
     def summary(self) -> dict[str, dict[str, float]]:
@@ -125,7 +126,7 @@ class Split(ABC):
 
     def advice(self, splits: Mapping[str, "Split"], sizes: Sizes, settings: Settings) -> list[Problem]:
         """Returns a warning for each setting that serves this training split badly."""
-        return dark_images(self.store)
+        return []
 
     def suggestions(self, settings: Settings) -> list[Problem]:
         """Returns further advice, which only `check` gives."""
@@ -139,7 +140,7 @@ class Source:
     counts: dict[str, dict[str, int]] = field(default_factory=dict)  # what the files hold, before any repair
     format: str | None = None  # the option of `data` that read it
     label_files: list[str | Path] = field(default_factory=list)  # every file that was read, but for the images
-    implied: dict[str, tuple[Any, str]] = field(default_factory=dict)  # what the files give to open keys, and why
+    implied: Implied = field(default_factory=dict)  # what the files give to open keys, and why
 
     def __post_init__(self) -> None:
         for name, split in list(self.splits.items()):

@@ -68,7 +68,7 @@ class Store(ABC):
     """Every attribute that is an array, `Names` or `Packed` has one item for each image, and `take` selects from it."""
 
     names: Names
-    white: int | None = None  # the value of its 16-bit images that is white, if not the highest
+    levels: tuple[int, int] | None = None  # the values of its 16-bit images that are black and white
     keys: np.ndarray | None = None  # the content keys, once they are known
 
     def __len__(self) -> int:
@@ -173,7 +173,9 @@ def joined_stores(first: Store, second: Store) -> Store:
     if not set(train).isdisjoint(val):
         train, val = [f"train/{name}" for name in train], [f"val/{name}" for name in val]
     names = Names(train + val)
-    return _JoinedStore(names, (first, second), np.arange(len(names)))
+    joined = _JoinedStore(names, (first, second), np.arange(len(names)))
+    joined.levels = first.levels
+    return joined
 
 
 @dataclass

@@ -69,6 +69,7 @@ def calibrated(trained: Trained) -> Trained:
 
 def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> Evaluation:
     require_fit(trained.task, split)
+    trained = trained.for_split(name, split, is_other_data)
     predictions = []
     preprocessing = _preprocessing(trained, split)
     require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)

@@ -60,7 +60,13 @@ def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> d
     samples = list(_samples_of(trained, split))
     log.info(f"Exporting, and checking the file on {sum(one.is_real for one in samples)} validation images.")
     steps = None if raw else preparing(prep)
-    metadata = {"classes": trained.classes, "preprocessing": preprocessing_metadata(prep), **exported.metadata}
+    metadata: dict[str, Any] = {
+        "classes": trained.classes,
+        "preprocessing": preprocessing_metadata(prep),
+        **exported.metadata,
+    }
+    if trained.levels:
+        metadata["preprocessing"] |= dict(zip(("pixel_min", "pixel_max"), trained.levels, strict=True))
     content = onnx_file(exported, samples[0].pixels, samples[0].image, prep.keeps_shape, steps, metadata)
     measured = _check(trained, exported, samples, content, steps)
     outputs.write({out: content})

@@ -5,7 +5,7 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch import nn
 
 from runner.config import builtin
 from runner.config.catalog import entry_of
-from runner.config.changes import DATA_PATHS
+from runner.config.changes import DATA_PATHS, RESOLVED, data_place
 from runner.config.overrides import key_of, prepare
 from runner.config.saved import reopen, require_secrets
 from runner.config.schema import Config
 from runner.config.tree import Settings, get, put, under
 from runner.config.trust import foreign_code, require_trust
+from runner.data.depth import levels_of
+from runner.data.images import Levels
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
@@ -69,6 +71,7 @@ class Trained:
     place: Placement
     channels_last: bool
     resized: bool  # The user asked for another image size.
+    typed: list[str]  # the keys that the user has overridden
     trusted: bool
 
     @property
@@ -78,6 +81,10 @@ class Trained:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing(**self.checkpoint.preprocessing)
+
+    @property
+    def levels(self) -> Levels | None:
+        return levels_of(get(self.config.settings, "data.pixel_min"), get(self.config.settings, "data.pixel_max"))
 
     @property
     def precision(self) -> Precision:
@@ -92,6 +99,17 @@ class Trained:
     def context(self, **options: Any) -> dict[str, Any]:
         """Returns what the task needs to put its outputs in the data's own terms."""
         return {"classes": self.classes, **self.checkpoint.class_details, **options}
+
+    def for_split(self, name: str, split: Split, is_other_data: bool) -> "Trained":
+        """Returns the run with a task that scores this split in full, and with no threshold that was fitted to it."""
+        if not isinstance(self.task, BuiltinTask):
+            return self
+        is_elsewhere = data_place(self.config.settings) != data_place(self.checkpoint.config)
+        task = self.task.on_validation() if name == "val" and not (is_other_data and is_elsewhere) else self.task
+        if is_other_data and split.implied_settings({name: split}).keys().isdisjoint(self.typed):
+            task = task.following(split)
+            task.adapt_model(self.model)
+        return replace(self, task=task)
 
     def outputs(self, command: str, overwrite: bool, given: Iterable[str] = ()) -> Outputs:
         """Returns a writer that spares this run, its data and the files that were `given` to the command."""
@@ -149,7 +167,7 @@ def open_trained(
     place_model(model, device, layout)
     task = build_task(config, checkpoint.classes).calibrated(_validation_scores(checkpoint))
     adapt_model(task, model)
-    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), layout, resized, trust)
+    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), layout, resized, typed, trust)
 
 
 def _overridden(saved: Settings, overrides: Sequence[str], typed: list[str], config_dirs: Sequence[str]) -> Config:
@@ -164,8 +182,11 @@ def _overridden(saved: Settings, overrides: Sequence[str], typed: list[str], con
     warnings += [f"{key} has no effect on a trained model." for key in typed if not under(key, *_USED_KEYS)]
     for warning in warnings:
         log.warning(warning)
-    if any(get(config.settings, key) == "auto" for key in _SIZE_KEYS):
-        raise UserError("auto follows the pretrained weights when a run starts. For a trained run, give the value.")
+    # A key is open if the user has typed auto, or has chosen another option of its group.
+    open_keys = [key for key in RESOLVED if under(key, "data", "task") and get(config.settings, key) == "auto"]
+    if any(key in typed or (key in _SIZE_KEYS and not get(saved, key)) for key in open_keys):
+        raise UserError("auto follows the weights or the data when a run starts. For a trained run, give the value.")
+    config = config.with_values({key: get(saved, key) for key in open_keys})
     if any(under(key, "model") and not under(key, "model.options") for key in typed):
         raise UserError("A checkpoint fits only the model that it was trained with, so model cannot be overridden.")
     require_secrets(config.settings, "model", "task")

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.assembly import Splitting
 from runner.data.checks import damaged_images
 from runner.data.images import UnreadableImage, read_image
 from runner.data.listing import DRAWN
@@ -17,7 +16,6 @@ from runner.data.stores import ListStore
 from runner.errors import RunError, UserError
 from runner.inference.load import Trained
 from runner.inference.writing import Prediction, file_of_results
-from runner.setup.data import data_options
 from runner.storage.outputs import require_writable
 from runner.tasks.builtin import BuiltinTask, require_builtin
 from runner.tasks.drawing import as_jpeg
@@ -73,7 +71,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     if options.draw:
         outputs.check(options.draw / name for name in pictures)
     context = trained.context(min_score=options.min_score)
-    store.white = data_options(Splitting, trained.config).pixel_max
+    store.levels = trained.levels
     damaged = _damaged(store, options.skip_unreadable)
     readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store
     log.info(f"Predicting on {len(readable):,} image(s).")
@@ -91,7 +89,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
             if write:
                 write(file | record)
             if options.draw:
-                image = read_image(store.file(index), white=store.white)
+                image = read_image(store.file(index), levels=store.levels)
                 picture = trained.task.draw_prediction(image, file | record, context)
                 outputs.write({options.draw / pictures[index]: as_jpeg(picture, quality=90)}, durable=False)
             bar.advance(bar.task_ids[0])

@@ -92,7 +92,7 @@ class FeatureMaker:
             model,
             self.definition,
             asdict(self.feeder.preprocessing),
-            config.node("data").get("pixel_max"),
+            [config.node("data").get(key) for key in ("pixel_min", "pixel_max")],
             self.feeder.channels_last,
             device_name(place.device).rpartition("(")[2],
             torch_flags.in_effect(place.device)["tf32"],

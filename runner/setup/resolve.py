@@ -68,7 +68,7 @@ def resolve(
     choices.settle({"data.split_by": "content"}, "An image then stays on its side of the split when files are renamed.")
     data = read(choices.config)
     train = data.splits["train"]
-    _follow_labels(choices, train)
+    _follow_data(choices, data)
     description = _describe_model(choices.config, resumed or (initial.checkpoint if initial else None))
     _follow_weights(choices, description, train)
     _follow_resize(choices)
@@ -91,11 +91,12 @@ def _follow_initial_run(choices: _Choices, initial: InitialRun) -> None:
         initial.warn_of_other_settings(choices.config.node("model"))
 
 
-def _follow_labels(choices: _Choices, train: Split) -> None:
+def _follow_data(choices: _Choices, data: Data) -> None:
     before = choices.config
     ours = before.keys_with(*Role)  # A user's own reader may have an argument of the same name.
-    implied = {key: value for key, value in train.implied_settings().items() if key in ours}
-    choices.settle(implied, "The labels show it.")
+    for key, (value, reason) in (data.implied | data.splits["train"].implied_settings(data.splits)).items():
+        if (key in ours or key.startswith("task.")) and choices.is_open(key):
+            choices.overrule({key: value}, reason)
     if choices.config is not before:
         choices.config, _ = validate(choices.config.settings)  # The task follows, and the monitor must fit it.
 

@@ -36,9 +36,9 @@ log = logging.getLogger(__name__)
 def build_task(config: Config, classes: list[str], train: Split | None = None) -> Task:
     node = config.node("task")
     if not config.entries.task.is_builtin and (parent := targets.builtin_parent(node, "task")):
-        # A subclass need not take those of its parent's keys that the user has left at their defaults.
+        # A subclass need not take those of its parent's keys that the user has left at their defaults, or null.
         defaults = builtin.defaults_of(parent)
-        untouched = [key for key in parent.keys.model_fields if node.get(key, ...) == defaults[key]]
+        untouched = [key for key in parent.keys.model_fields if node.get(key, ...) in (defaults[key], None)]
         node = without(node, [key for key in untouched if not targets.may_take(node, "task", key)])
     fractions = {}
     if train is not None:

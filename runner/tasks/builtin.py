@@ -1,9 +1,10 @@
 """What the built-in tasks can do beyond the public interface, and the forms in which they answer."""
 
+import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,12 +12,16 @@ from PIL.Image import Image
 from torch import nn
 
 from runner.data.preprocessing import Preprocessing
+from runner.data.splits import Split
 from runner.errors import UserError
+from runner.seeds import numpy_stream
 from runner.tasks.drawing import Tile, thumbnail
 from runner.tasks.task import Context, Task
 
 Line = tuple[Sequence[float], Sequence[float]]
 Outputs = Mapping[str, np.ndarray]
+
+_THRESHOLD_FOLDS = 5  # With more, some of the optimism comes back on small sets.
 
 
 @dataclass(frozen=True)
@@ -104,6 +109,9 @@ class BuiltinTask(Task):
     mixes_images = False
     """If this is true, `augment` needs the images, so a probe cannot train on their cached features."""
 
+    is_validating = False
+    """If this is true, the thresholds of `calibrated` were chosen on the images that are scored."""
+
     @abstractmethod
     def review_images(self, predictions: Sequence[Any], dataset: Any, context: Context) -> Review | None:
         """Returns the review of the scored images, or None if a subclass's `predict` returns a form of its own."""
@@ -123,6 +131,15 @@ class BuiltinTask(Task):
     def adapt_model(self, model: nn.Module) -> None:
         """Applies those of the task's settings that live in the model."""
 
+    def on_validation(self) -> Self:
+        task = copy.copy(self)
+        task.is_validating = True
+        return task
+
+    def following(self, split: Split) -> Self:
+        """Returns the task with any setting that other data than the run's own calls for."""
+        return self
+
     def answers(self, predictions: Sequence[Any]) -> tuple[np.ndarray, np.ndarray] | None:
         """Returns the images' true and predicted classes, or None unless each image has exactly one of each."""
         return None
@@ -134,6 +151,14 @@ class BuiltinTask(Task):
     def with_top(self, count: int) -> Task:
         """Returns a task whose prediction records list the `count` likeliest classes."""
         raise UserError("--top-k is for classifiers.")
+
+
+def threshold_folds(images: int, dataset: Any) -> np.ndarray:
+    """Returns a fold for each image, which is scored at thresholds from the other folds. A group stays in one fold."""
+    split = getattr(dataset, "split", None)
+    groups = split.groups if isinstance(split, Split) else None
+    units = np.arange(images) if groups is None else np.unique(groups, return_inverse=True)[1]
+    return (numpy_stream("thresholds").permutation(units.max() + 1) % _THRESHOLD_FOLDS)[units]
 
 
 def adapt_model(task: Task, model: nn.Module) -> None:

@@ -68,7 +68,8 @@ def scripted(monkeypatch):
     document["annotations"][0]["bbox"], document["annotations"][0]["category_id"] = [0, 35, 20, 11], 7
     write_coco("set/test/_annotations.coco.json", document, "set/test", 5)
     model = ("data=coco", "~model", "+model._target_=scripted.Scripted", "data.image_size=48", "data.batch_size=1")
-    return train("data.root=set", base=("logger=none", "trainer.epochs=1", *model))
+    # The one validation image has no others to take a threshold from.
+    return train("data.root=set", "task.cross_fit_thresholds=false", base=("logger=none", "trainer.epochs=1", *model))
 
 
 @needs_chromium

@@ -1,11 +1,14 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from support import TINY_DETECTOR, cli, train
 from support.data import coco_document, own_results, write_coco
+from support.figures import blank_figures  # noqa: F401
 
 DETECTOR = (
     *(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_"))),
@@ -27,11 +30,11 @@ def forest(trees=140, side=6, size=(200, 200)):
 
 
 @pytest.mark.parametrize("evaluator", ["pycocotools", "hotcoco"])
-def test_perfect_boxes_score_one_once_the_cap_is_lifted(evaluator):
+def test_perfect_boxes_score_one_unless_a_cap_is_set(evaluator):
     Path("found.json").write_text(json.dumps(own_results(forest())))
     command = ("score", write_coco("truth.json", forest()), "found.json", "--evaluator", evaluator, "--json")
-    capped, lifted = cli(*command), cli(*command, "--max-detections", 200)
-    assert "--max-detections 300" in capped.err and "Warning" not in lifted.err
+    capped, lifted = cli(*command, "--max-detections", 100), cli(*command)
+    assert "--max-detections=300" in capped.err and "Warning" not in lifted.err
     assert capped.json["metrics"]["AP"] == pytest.approx(72 / 101) and lifted.json["metrics"]["AP"] == pytest.approx(1)
     assert lifted.json["metrics"]["AR100"] == pytest.approx(100 / 140)
 
@@ -45,13 +48,44 @@ def test_a_cap_that_is_not_reached_changes_no_figure(kind):
     assert cli(*command, "--max-detections", 150).json["metrics"] == pytest.approx(cli(*command).json["metrics"])
 
 
-def test_one_key_lifts_the_models_caps_too():
+class Forester(torch.nn.Module):
+    """Finds the trees of `forest(140)`, but for a limit such as torchvision's detectors have."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.detections_per_img = torch.nn.Parameter(torch.ones(())), 100
+
+    def forward(self, images, targets=None):
+        boxes = torch.tensor([one["bbox"] for one in forest()["annotations"][:140]])[: self.detections_per_img].float()
+        boxes[:, 2:] += boxes[:, :2]
+        found = {"boxes": boxes, "scores": torch.ones(len(boxes)), "labels": torch.ones(len(boxes), dtype=torch.long)}
+        return {"loss": self.weight**2} if targets else [found] * len(images)
+
+
+def test_the_cap_follows_the_data_in_training_and_in_eval(monkeypatch):
+    monkeypatch.setitem(sys.modules, "forests", sys.modules[__name__])
+    write_coco("dense/labels.json", forest(), "dense")
+    write_coco("sparse/labels.json", forest(100), "sparse", seed=5)
+    base = ("logger=none", "data=coco", "~model", "+model._target_=forests.Forester", "data.image_size=200")
+    base += ("data.batch_size=1", "trainer.epochs=1", "task.pictures=0")
+
+    def scored(run, *overrides):
+        return cli("eval", run.path, "--trust", "--json", *overrides).json["metrics"]["val/bbox_AP"]
+
+    dense, sparse = (train(f"data.root={name}", base=base, name=name) for name in ("dense", "sparse"))
+    assert [run.checkpoint()["config"]["task"]["max_detections"] for run in (dense, sparse)] == [300, None]
+    assert [*dense.column("val/bbox_AP"), scored(dense), scored(sparse, "data.root=dense")] == pytest.approx([1] * 3)
+    assert scored(sparse, "data.root=dense", "task.max_detections=null") == pytest.approx(72 / 101)
+    capped = train("data.root=dense", "task.max_detections=null", base=base, name="capped")
+    assert capped.column("val/bbox_AP") == [scored(capped)] == pytest.approx([72 / 101])
+    assert "task.max_detections=300" in capped.text and "task.max_detections=" not in dense.text
+
+
+def test_torchvisions_own_caps_are_lifted():
     write_coco("set/labels.json", forest(), "set")
     options = ("data.root=set", "data.batch_size=1", "data.image_size=200", "+model.options.box_nms_thresh=0.9")
-    assert "task.max_detections=300" in cli("check", *DETECTOR, *options).text
-    run = train(*options, "task.max_detections=200", "lr_scale=0.001", base=DETECTOR)
-    assert "max_detections" not in run.text
-    assert len(cli("predict", run.path, "set/1.jpg", "--json").json[0]["detections"]) == 200
+    run = train(*options, "lr_scale=0.001", base=DETECTOR)
+    assert len(cli("predict", run.path, "set/1.jpg", "--json").json[0]["detections"]) == 300
 
 
 def test_small_boxes_get_a_size_that_would_do():

@@ -21,7 +21,7 @@ def test_the_metrics_are_scikit_learns_and_no_threshold_is_better(seed):
     random = np.random.RandomState(seed)
     truth = random.rand(40, 4) < 0.4
     logits = torch.tensor((random.randn(40, 4) + truth).round(seed % 3))  # with ties
-    task, scores = components.Multilabel(4, 0, 0, 0, None), logits.sigmoid().numpy()
+    task, scores = components.Multilabel(4, 0, 0, 0, None, cross_fit_thresholds=False), logits.sigmoid().numpy()
     predictions = [
         task.predict(lambda x: x, batch) for batch in zip(logits.split(7), torch.tensor(truth).split(7), strict=True)
     ]
@@ -99,8 +99,8 @@ def test_an_own_reader_gives_lists_of_labels():
     assert train("task=multilabel", base=base).checkpoint()["classes"] == ["a", "b"]
 
 
-def test_a_verdict_on_validation_f1_says_that_it_is_flattered():
-    run = train(base=(*tagged(), "trainer.epochs=1"))
+def test_a_verdict_on_f1_without_cross_fitting_says_that_it_is_flattered():
+    run = train("task.cross_fit_thresholds=false", base=(*tagged(), "trainer.epochs=1"))
     assert "Validation F1 is too high" in cli("compare", run.path, "--metric", "val/macro_f1").text
     assert "too high" not in cli("compare", run.path).text
 

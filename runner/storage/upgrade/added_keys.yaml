@@ -12,6 +12,7 @@ data.group_copies: false
 data.labels: single
 data.near_copies: false
 data.pixel_max: null
+data.pixel_min: null
 data.resize: crop
 data.split_by: path
 data.transforms: []
@@ -21,6 +22,7 @@ model.pooling: patches
 model.without_processor: imagenet
 
 task.class_weights: null
+task.cross_fit_thresholds: false
 task.max_detections: null
 
 trainer.cudnn_benchmark: null

@@ -112,6 +112,7 @@ class ClassTaskKeys(TaskKeys):
     mixup_alpha: Number
     cutmix_alpha: Number
     mixup_off_epoch: Number | None
+    cross_fit_thresholds: Scoring[bool]
     class_weights: Annotated[
         Word[Literal["balanced"]] | Factors | None,
         described("balanced, a mapping of class names to weights such as {rare: 5}, or null"),

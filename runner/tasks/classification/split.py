@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.config.tree import Settings, get
 from runner.data.photos import ImageFileSplit
-from runner.data.splits import Split, class_mapping
+from runner.data.splits import Implied, Split, class_mapping
 from runner.errors import Problem
 from runner.tasks.classes import SplitWithClasses
 
@@ -28,8 +28,8 @@ class OneClassEach(SplitWithClasses):
         targets = class_mapping(self.classes, self.targets, classes, name)[self.targets]
         return replace(self, targets=targets, classes=classes)  # type: ignore[type-var]
 
-    def implied_settings(self) -> Settings:
-        return {"data.labels": "single"}
+    def implied_settings(self, splits: Mapping[str, Split]) -> Implied:
+        return {"data.labels": ("single", "The labels show it.")}
 
     @classmethod
     def label_problems(cls, splits: Mapping[str, Split], has_own_validation: bool) -> list[Problem]:

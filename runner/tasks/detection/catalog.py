@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from runner.config.data_keys import POLICIES, DecodedKeys, FileKeys, without_files
+from runner.config.data_keys import POLICIES, CountOrAuto, DecodedKeys, FileKeys, without_files
 from runner.config.entries import ModelFamily, Reader, TaskEntry
 from runner.config.keys import AnyReader, Harmless, IneffectiveKeys, Name, Place, Scoring, SelectsData, Trait
 from runner.config.model_keys import TRANSFORMERS, HubKeys, ModelKeys, Options
@@ -125,7 +125,8 @@ class DetectionKeys(TaskKeys):
     iou_type: SelectsData[Scoring[Annotated[Word[Literal["bbox", "segm", "keypoints"]] | None, Trait.DERIVED]]]
     evaluator: Harmless[Word[Literal["auto", "pycocotools", "hotcoco"]]]
     pictures: Harmless[Whole]
-    max_detections: Scoring[Count | None]
+    max_detections: Scoring[CountOrAuto]
+    cross_fit_thresholds: Scoring[bool]
 
     def implied(self, config: "Config") -> Settings:
         values = {}

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
 from runner.coco import masks
-from runner.coco.annotations import Detections
+from runner.coco.annotations import Annotations, Detections
+from runner.coco.matching import IGNORED, Curve, matches
 from runner.errors import UserError
 
 EXTRA_OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}  # what a model predicts besides boxes, by its IoU type
@@ -31,7 +32,7 @@ def allow_detections(model: nn.Module, count: int) -> None:
             for limits, factor in [(part._post_nms_top_n, 2), (part._pre_nms_top_n, 4)]:
                 limits["testing"] = max(limits["testing"], factor * count)
         if (queries := getattr(getattr(part, "config", None), "num_queries", count)) < count:
-            log.warning(
+            log.info(
                 f"This model has {queries} queries, and cannot find more objects. model.options.num_queries changes "
                 "that, but only with model.pretrained=false."
             )
@@ -75,3 +76,20 @@ def are_detections(predictions: Sequence[Any]) -> bool:
 
 def joined(predictions: Batches) -> Detections:
     return Detections.joined([image for batch in predictions for image in batch])
+
+
+def cross_fitted_scores(truth: Annotations, found: Detections, folds: np.ndarray) -> dict[str, float | None]:
+    """Returns precision, recall and F1, with each fold's images cut at the threshold that is best for the others."""
+    matched, order = matches(truth, found), np.argsort(-found.scores, kind="stable")
+    order = order[matched[order] != IGNORED]
+    scores, hits, detection_folds = found.scores[order], matched[order] >= 0, folds[found.images[order]]
+    object_folds = folds[truth.image_of_objects()[~truth.crowd]]
+
+    def curve(detections: np.ndarray, objects: int) -> Curve:
+        return Curve(scores[detections], np.append(0, np.cumsum(hits[detections])), objects)
+
+    passed = np.zeros(len(scores), dtype=bool)
+    for fold in np.unique(folds):
+        held = detection_folds == fold
+        passed[held] = scores[held] >= curve(~held, int(np.sum(object_folds != fold))).best_threshold()
+    return curve(passed, len(object_folds)).at(-np.inf)

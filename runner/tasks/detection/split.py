@@ -12,12 +12,12 @@ import torch
 
 from runner.coco.annotations import Annotations
 from runner.coco.reading import parse_coco
-from runner.coco.scoring import crowding
+from runner.coco.scoring import crowding, limit_for, most_objects
 from runner.config.tree import Settings, get
 from runner.data.datasets import View
 from runner.data.images import read_image, size_mismatch, upright_size
 from runner.data.preprocessing import Preprocessing, Sizes
-from runner.data.splits import Split, class_mapping, digest, numbered
+from runner.data.splits import Implied, Split, class_mapping, digest, numbered
 from runner.data.stores import DiskStore, Store, joined_stores
 from runner.errors import Problem, UserError
 from runner.packed import Names
@@ -89,7 +89,7 @@ class ObjectSplit(SplitWithClasses):
         file = self.store.file(index)
         if mismatch := size_mismatch(file, upright_size(file), self.stated_size(index)):
             raise UserError(mismatch)
-        return read_image(file, 3, at_least, self.store.white)
+        return read_image(file, 3, at_least, self.store.levels)
 
     def picture(self, index: int, at_least: int | None = None) -> torch.Tensor:
         return self.pixels(index, at_least)
@@ -141,13 +141,18 @@ class ObjectSplit(SplitWithClasses):
     def dataset(self, view: View) -> ObjectDataset:
         return ObjectDataset(self, view)
 
+    def implied_settings(self, splits: Mapping[str, Split]) -> Implied:
+        most = _most_objects(splits)
+        return {"task.max_detections": (limit_for(most), f"An image has at most {most:,} objects.")}
+
     def advice(self, splits: Mapping[str, Split], sizes: Sizes, settings: Settings) -> list[Problem]:
-        annotations = [split.annotations for split in splits.values() if isinstance(split, ObjectSplit)]
-        most_objects = max(int(np.diff(truth.starts).max(initial=0)) for truth in annotations)
-        problems = super().advice(splits, sizes, settings)
-        if message := crowding(most_objects, get(settings, "task.max_detections"), "task.max_detections="):
-            problems.append(Problem("warning", message))
-        return problems + _small_boxes(self.annotations, self.preprocessing(sizes))
+        limit = get(settings, "task.max_detections")  # A task of the user's own may hold anything there.
+        crowded = crowding(_most_objects(splits), limit if isinstance(limit, int) else None, "task.max_detections")
+        return crowded + _small_boxes(self.annotations, self.preprocessing(sizes))
+
+
+def _most_objects(splits: Mapping[str, Split]) -> int:
+    return most_objects(*(split.annotations for split in splits.values() if isinstance(split, ObjectSplit)))
 
 
 def _small_boxes(truth: Annotations, prep: Preprocessing) -> list[Problem]:

@@ -2,9 +2,10 @@
 
 import copy
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from runner.coco.subsets import average_precisions, class_matches
 from runner.data.datasets import View
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
+from runner.data.splits import Split
 from runner.storage.files import csv_bytes
-from runner.tasks.builtin import BuiltinTask, Exported, Review
+from runner.tasks.builtin import BuiltinTask, Exported, Review, threshold_folds
 from runner.tasks.detection.dataset import ObjectDataset
 from runner.tasks.detection.export import exported_detector
 from runner.tasks.detection.predictions import (
@@ -28,12 +30,16 @@ from runner.tasks.detection.predictions import (
     Batches,
     allow_detections,
     are_detections,
+    cross_fitted_scores,
     in_original,
     joined,
 )
 from runner.tasks.detection.review import NOTHING, by_score, draw_objects, draw_target, review_of
+from runner.tasks.detection.split import ObjectSplit
 from runner.tasks.drawing import Tile, confusion_picture
 from runner.tasks.task import Context, Task
+
+log = logging.getLogger(__name__)
 
 _SIDES = ("x", "y", "width", "height")
 
@@ -46,8 +52,16 @@ class Detection(BuiltinTask):
     _limit: int | None = None
     _threshold: float | None = None  # A detection counts from this score on. None takes the split's best.
 
-    def __init__(self, iou_type: str, evaluator: str, pictures: int, max_detections: int | None = None) -> None:
+    def __init__(
+        self,
+        iou_type: str,
+        evaluator: str,
+        pictures: int,
+        max_detections: int | None = None,
+        cross_fit_thresholds: bool = True,
+    ) -> None:
         self._limit = max_detections
+        self._cross_fits = cross_fit_thresholds
         self.monitor = f"val/{iou_type}_AP"
         self._iou_type = iou_type
         self._evaluator = scoring.choose_evaluator(evaluator)
@@ -56,6 +70,16 @@ class Detection(BuiltinTask):
     def adapt_model(self, model: nn.Module) -> None:
         if self._limit:
             allow_detections(model, self._limit)
+
+    def following(self, split: Split) -> Self:
+        most = scoring.most_objects(split.annotations) if isinstance(split, ObjectSplit) else 0
+        if most <= max(self._limit or 0, scoring.COCO_LIMIT):
+            return self
+        task = copy.copy(self)
+        task._limit = scoring.limit_for(most)
+        (note,) = scoring.crowding(most, task._limit, "task.max_detections")
+        log.info(note.message)
+        return task
 
     def collate(self, samples: list[Any]) -> Any:
         return [image for image, _ in samples], [target for _, target in samples]
@@ -78,7 +102,11 @@ class Detection(BuiltinTask):
             metrics |= {f"{iou_type}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
         curve = _curve(dataset, predictions)
         threshold = self._threshold or curve.best_threshold()
-        return metrics | {"threshold": threshold} | curve.at(threshold)
+        metrics["threshold"] = threshold
+        if not self._cross_fits or (self._threshold and not self.is_validating):
+            return metrics | curve.at(threshold)
+        truth = dataset.split.annotations
+        return metrics | cross_fitted_scores(truth, joined(predictions), threshold_folds(len(truth), dataset))
 
     def calibrated(self, scores: Mapping[str, float | None]) -> Task:
         task = copy.copy(self)

@@ -1,14 +1,13 @@
 """Image files with any number of labels each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
 
-from runner.config.tree import Settings
 from runner.data.photos import ImageFileSplit
-from runner.data.splits import class_mapping
+from runner.data.splits import Implied, Split, class_mapping
 from runner.data.stores import Store
 from runner.tasks.classes import SplitWithClasses
 
@@ -44,8 +43,8 @@ class TagSplit(ImageFileSplit, SplitWithClasses):
         targets[:, places[places >= 0]] = self.targets[:, places >= 0]
         return replace(self, targets=targets, classes=classes)
 
-    def implied_settings(self) -> Settings:
-        return {"data.labels": "multi"}
+    def implied_settings(self, splits: Mapping[str, Split]) -> Implied:
+        return {"data.labels": ("multi", "The labels show it.")}
 
 
 SPLIT = TagSplit

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from runner.errors import UserError
-from runner.tasks.builtin import Exported, Outputs, Review, Scores
+from runner.tasks.builtin import Exported, Outputs, Review, Scores, threshold_folds
 from runner.tasks.drawing import draw_labels
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
 from runner.tasks.task import Context, Task
@@ -70,7 +70,7 @@ class Multilabel(Labelling):
     def subset_scores(self, predictions: Sequence[Any], dataset: Any, subsets: np.ndarray) -> dict[str, list[float]]:
         if not (found := _joined(predictions)):
             return {}
-        truth, given, kept = found.truth, found.probabilities >= self._thresholds_for(found), subsets.astype(np.float64)
+        truth, given, kept = found.truth, self._scored_labels(found, dataset), subsets.astype(np.float64)
         right, involved = kept @ (truth & given), kept @ truth + kept @ given
         with np.errstate(invalid="ignore"):
             return {
@@ -91,7 +91,7 @@ class Multilabel(Labelling):
             return []
         thresholds = self._thresholds_for(found)
         precisions = _average_precisions(found, np.ones((1, len(found.truth)), dtype=bool))[:, 0]
-        marks = found.probabilities >= thresholds
+        marks = self._scored_labels(found, dataset)
         images, given, right = (part.sum(axis=0).tolist() for part in (found.truth, marks, found.truth & marks))
         return [
             {"class": name, "images": images[c], "AP": float(precisions[c]) if images[c] else None}
@@ -161,6 +161,17 @@ class Multilabel(Labelling):
 
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Context) -> Image:
         return draw_labels(image, {name: record["scores"][name] for name in record["labels"]})
+
+    def _scored_labels(self, found: Guesses, dataset: Any) -> np.ndarray:
+        """Returns the labels that F1 counts as given. No image has had a say in the thresholds that it must pass."""
+        if not self.cross_fits or (self._thresholds is not None and not self.is_validating):
+            return found.probabilities >= self._thresholds_for(found)
+        folds, given = threshold_folds(len(found.truth), dataset), np.zeros_like(found.truth)
+        for fold in np.unique(folds):
+            held = folds == fold
+            thresholds = list(map(_best_threshold, found.truth[~held].T, found.probabilities[~held].T))
+            given[held] = found.probabilities[held] >= thresholds
+        return given
 
     def _fixed_thresholds(self) -> np.ndarray:
         return np.full(len(self.class_names), 0.5) if self._thresholds is None else self._thresholds
