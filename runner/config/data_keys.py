@@ -123,7 +123,7 @@ class FileKeys(DecodedKeys):
     split_by: AnyReader[Splits[Annotated[Word[Literal["content", "path"]] | None, Open(None), Trait.BY_FINGERPRINT]]]
     group_copies: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
     near_copies: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
-    group_column: Splits[Annotated[Name, Trait.BY_FINGERPRINT]]
+    group_column: Splits[Annotated[Name, Trait.BY_FINGERPRINT, Open("auto")]]
     drop_leaks: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
 
     def hints(self) -> list[str]:

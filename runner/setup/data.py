@@ -59,6 +59,9 @@ def read_source(config: Config) -> Source:
         source = read_as_found(root, entry, read, may_hand_on=entry.is_general and not has_named_files)
         if source.format == "image_folder" and "train" in source.splits and config.node("data")["labels"] is None:
             refuse_rival_table(root, source, read)
+    column = config.node("data").get("group_column")
+    if str(column).lower() not in ("auto", "none") and all(split.groups is None for split in source.splits.values()):
+        raise UserError(f"data.group_column={column} needs a table, but {root} was read as data={source.format}.")
     return source
 
 
