@@ -150,7 +150,10 @@ def test_a_pose_is_flipped_only_by_its_flip_idx(twins, outcomes):
     from runner.data.preprocessing import Sizes
 
     files = {"data.yaml": f"{YAML}kpt_shape: [2, 3]\n{twins}", "labels/a.txt": "0 .5 .5 1 1 .1 .2 2 .4 .2 1"}
-    split = read(made(files), "model=keypointrcnn_resnet18").splits["train"]
+    source = read(made(files), "model=keypointrcnn_resnet18", "data.flip=true")
+    assert ("never flipped" in said(source)) == (not twins)
+    assert "never flipped" not in said(read(SET, "model=keypointrcnn_resnet18", "data.flip=false"))
+    split = source.splits["train"]
     dataset = split.dataset(
         View(split.preprocessing(Sizes(50, max_size=100)), training=True, augment="basic", flip=True)
     )

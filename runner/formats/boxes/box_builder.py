@@ -11,7 +11,7 @@ from runner.coco.reading import parse_coco
 from runner.coco.scoring import check_sigmas
 from runner.data.images import UnreadableImage, upright_size
 from runner.data.listing import grouped
-from runner.data.splits import Source, sorted_classes
+from runner.data.splits import Source, Split, sorted_classes
 from runner.data.stores import DiskStore, ImageFile, Store
 from runner.errors import UserError
 from runner.formats.boxes.unlabelled import Usual, count_as_empty
@@ -20,7 +20,7 @@ from runner.formats.class_names import refuse_near_twins, warn_of_near_twins
 from runner.formats.index_cache import cached
 from runner.formats.split_finding import settled_splits
 from runner.formats.tables.group_column import GroupCells, assign_groups
-from runner.tasks.detection.split import ObjectSplit, mirrored_keypoints
+from runner.tasks.detection.split import ObjectSplit
 
 # It is a COCO annotation with a `label` in place of its ids, and with a `_place` that messages name it by.
 Annotation = dict[str, Any]
@@ -110,8 +110,6 @@ class BoxBuilder(SourceBuilder):
             else:
                 store = stores[name] if stores else DiskStore(self.folder, read.annotations.files)
                 self.add(name, ObjectSplit(read.annotations, store, sigmas, self.twins), read.counts)
-        if iou_type == "keypoints":
-            check_keypoints(self, self.keypoints, sigmas, self.twins)
         assign_groups(self.source, self.group_column, cells)
         return self.finish()
 
@@ -180,10 +178,10 @@ def _coco_document(images: list[LabelledImage], class_ids: dict[str, int], keypo
     return {"images": records, "annotations": annotations, "categories": categories}
 
 
-def check_keypoints(
-    builder: SourceBuilder, names: Sequence[str], sigmas: Sequence[float] | None, twins: list[int] | None = None
-) -> None:
-    if warning := check_sigmas(sigmas, len(names), "data.keypoint_sigmas"):
-        builder.warn(warning)
-    if twins is None and mirrored_keypoints(names) is None:
-        builder.warn("The keypoints' names do not pair up as left and right, so images are never flipped.")
+def check_keypoints(builder: SourceBuilder, split: Split, flip: bool) -> None:
+    assert isinstance(split, ObjectSplit)
+    if names := split.annotations.keypoint_names:
+        if warning := check_sigmas(split.sigmas, len(names), "data.keypoint_sigmas"):
+            builder.warn(warning)
+        if flip and split.keypoint_twins() is None:
+            builder.warn("The keypoints' names do not pair up as left and right, so images are never flipped.")

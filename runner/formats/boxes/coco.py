@@ -39,6 +39,7 @@ def coco(
     iou_type: str,
     unlabelled: str | None = None,
     group_column: str | None = None,
+    flip: bool = False,
 ) -> Source:
     builder = SourceBuilder(root or "")
     given = {"train": train_annotations, "val": val_annotations, "test": test_annotations}
@@ -74,8 +75,7 @@ def coco(
         skeletons.add(tuple(truth.keypoint_names))
         if split == "train" or len(files) == 1:
             warn_of_near_twins(builder, truth.classes)
-            if truth.keypoint_names:
-                check_keypoints(builder, truth.keypoint_names, keypoint_sigmas)
+            check_keypoints(builder, whole, flip)
     if len(skeletons) > 1:
         raise UserError(
             f"The keypoints differ between {some(list(files.values()))}. Every split needs the same ones, in one order."

@@ -8,7 +8,7 @@ from math import isfinite
 from runner.data.listing import Listing, composed, contents, unicode_forms
 from runner.data.splits import Source, numbered
 from runner.errors import UserError
-from runner.formats.boxes.box_builder import NO_IMAGE, ROTATED, Annotation, LabelledImage, annotation
+from runner.formats.boxes.box_builder import NO_IMAGE, ROTATED, Annotation, LabelledImage, annotation, check_keypoints
 from runner.formats.boxes.geometry import hull, in_pixels
 from runner.formats.boxes.yolo_layout import NAME_FILES, Layout, descriptions_in, layout_of
 from runner.formats.foreign_formats import files_with
@@ -31,6 +31,7 @@ def yolo(
     iou_type: str,
     drop_repeats: bool = True,
     unlabelled: str | None = None,
+    flip: bool = False,
 ) -> Source:
     layout = layout_of(root)
     images = list(dict.fromkeys(image for own in layout.by_split.values() for image in own))
@@ -46,7 +47,9 @@ def yolo(
     if layout.classes is None:
         layout.note("set(s) have no YAML or classes.txt with names, so the classes are numbers", root)
         layout.classes = numbered(1 + max(map(int, {one["label"] for one in layout.objects()}), default=0))
-    return layout.parsed(iou_type, drop_repeats, unlabelled, keypoint_sigmas)
+    source = layout.parsed(iou_type, drop_repeats, unlabelled, keypoint_sigmas)
+    check_keypoints(layout, next(iter(source.splits.values())), flip)
+    return source
 
 
 def _read_labels(layout: Layout, images: list[str], labels: dict[str, str]) -> None:
