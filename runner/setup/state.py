@@ -34,12 +34,13 @@ log = logging.getLogger(__name__)
 
 
 def build_task(config: Config, classes: list[str], train: Split | None = None) -> Task:
-    node = config.node("task")
+    node, attributes = config.node("task"), {}
     if not config.entries.task.is_builtin and (parent := targets.builtin_parent(node, "task")):
-        # A subclass need not take those of its parent's keys that the user has left at their defaults, or null.
-        defaults = builtin.defaults_of(parent)
-        untouched = [key for key in parent.keys.model_fields if node.get(key, ...) in (defaults[key], None)]
-        node = without(node, [key for key in untouched if not targets.may_take(node, "task", key)])
+        # A subclass need not take those of its parent's keys that are attributes, null or at their defaults.
+        defaults, names = builtin.defaults_of(parent), getattr(targets.locate(node, "task"), "attribute_keys", ())
+        lacked = [key for key in parent.keys.model_fields if key in node and not targets.may_take(node, "task", key)]
+        attributes = {key: node[key] for key in lacked if key in names and node[key] is not None}
+        node = without(node, [key for key in lacked if key in attributes or node[key] in (defaults[key], None)])
     fractions = {}
     if train is not None:
         seed_globals(derive("data"))  # A task that draws random numbers is then the same in each invocation.
@@ -48,6 +49,7 @@ def build_task(config: Config, classes: list[str], train: Split | None = None) -
     task = targets.build(node, "task", classes=classes, num_classes=len(classes), **fractions)
     if not isinstance(task, Task):
         raise UserError(f"task._target_={node['_target_']} must be a subclass of runner.Task.")
+    vars(task).update(attributes)
     if train is not None:
         require_fit(task, train)
     return task

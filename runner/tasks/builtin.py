@@ -109,6 +109,12 @@ class BuiltinTask(Task):
     mixes_images = False
     """If this is true, `augment` needs the images, so a probe cannot train on their cached features."""
 
+    attribute_keys: tuple[str, ...] = ("cross_fit_thresholds",)
+    """These keys are attributes too, so they also reach a subclass whose constructor does not name them."""
+
+    cross_fit_thresholds = False
+    """If this is true, validation scores each image at thresholds that were chosen without it."""
+
     is_validating = False
     """If this is true, the thresholds of `calibrated` were chosen on the images that are scored."""
 

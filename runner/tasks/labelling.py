@@ -33,13 +33,13 @@ class Labelling(BuiltinTask):
         class_weights: str | Mapping[str, float] | None = None,
         classes: Sequence[str] = (),
         class_shares: np.ndarray | None = None,
-        cross_fit_thresholds: bool = True,
+        cross_fit_thresholds: bool = False,
     ) -> None:
         """`class_shares` holds the fraction of the training images that has each class, for balanced weights."""
         self._num_classes, self.class_names = num_classes, list(classes) or list(map(str, range(num_classes)))
         self._class_weights = self._weights_for(class_weights, class_shares)
         self.smoothing = label_smoothing
-        self.cross_fits = cross_fit_thresholds
+        self.cross_fit_thresholds = cross_fit_thresholds
         self._off_epoch = mixup_off_epoch
         mixers = [(v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha)]
         self._mixers = [mixer(alpha=alpha, num_classes=num_classes) for mixer, alpha in mixers if alpha]

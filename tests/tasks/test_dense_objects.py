@@ -6,6 +6,7 @@ import pytest
 import torch
 from PIL import Image
 
+from runner.inference.load import open_trained
 from support import TINY_DETECTOR, cli, train
 from support.data import coco_document, own_results, write_coco
 from support.figures import blank_figures  # noqa: F401
@@ -62,12 +63,17 @@ class Forester(torch.nn.Module):
         return {"loss": self.weight**2} if targets else [found] * len(images)
 
 
-def test_the_cap_follows_the_data_in_training_and_in_eval(monkeypatch):
+@pytest.fixture
+def base(monkeypatch):
     monkeypatch.setitem(sys.modules, "forests", sys.modules[__name__])
     write_coco("dense/labels.json", forest(), "dense")
+    model = ("~model", "+model._target_=forests.Forester")
+    sizes = ("data.image_size=200", "data.batch_size=1", "trainer.epochs=1")
+    return ("logger=none", "data=coco", *model, *sizes, "task.pictures=0")
+
+
+def test_the_cap_follows_the_data_in_training_and_in_eval(base):
     write_coco("sparse/labels.json", forest(100), "sparse", seed=5)
-    base = ("logger=none", "data=coco", "~model", "+model._target_=forests.Forester", "data.image_size=200")
-    base += ("data.batch_size=1", "trainer.epochs=1", "task.pictures=0")
 
     def scored(run, *overrides):
         return cli("eval", run.path, "--trust", "--json", *overrides).json["metrics"]["val/bbox_AP"]
@@ -79,6 +85,21 @@ def test_the_cap_follows_the_data_in_training_and_in_eval(monkeypatch):
     capped = train("data.root=dense", "task.max_detections=null", base=base, name="capped")
     assert capped.column("val/bbox_AP") == [scored(capped)] == pytest.approx([72 / 101])
     assert "task.max_detections=300" in capped.text and "task.max_detections=" not in dense.text
+
+
+def test_a_subclass_gets_the_keys_that_its_constructor_lacks(base):
+    def settings():
+        task = open_trained(run.path, trust=True).task
+        return task.max_detections, task.cross_fit_thresholds
+
+    run = train("data.root=dense", "task._target_=support.extensions.Boxes", base=base)
+    assert run.column("val/bbox_AP") == pytest.approx([1]) and settings() == (300, True)
+    checkpoint = run.checkpoint("best")
+    named = {key: checkpoint["config"]["task"][key] for key in ("_target_", "iou_type", "evaluator", "pictures")}
+    for stored in ({}, {"max_detections": None}, {"max_detections": None, "cross_fit_thresholds": False}):
+        checkpoint["config"]["task"] = named | stored
+        torch.save(checkpoint, run.path / "checkpoints/best.pt")
+        assert settings() == (None, False)
 
 
 def test_torchvisions_own_caps_are_lifted():

@@ -21,7 +21,7 @@ def test_the_metrics_are_scikit_learns_and_no_threshold_is_better(seed):
     random = np.random.RandomState(seed)
     truth = random.rand(40, 4) < 0.4
     logits = torch.tensor((random.randn(40, 4) + truth).round(seed % 3))  # with ties
-    task, scores = components.Multilabel(4, 0, 0, 0, None, cross_fit_thresholds=False), logits.sigmoid().numpy()
+    task, scores = components.Multilabel(4, 0, 0, 0, None), logits.sigmoid().numpy()
     predictions = [
         task.predict(lambda x: x, batch) for batch in zip(logits.split(7), torch.tensor(truth).split(7), strict=True)
     ]

@@ -34,7 +34,7 @@ def test_validations_f1_is_near_that_of_new_images():
     random, found = np.random.RandomState(0), {"fitted": [], "cross-fitted": [], "new": []}
     for _ in range(40):
         (_, val), (_, test) = tagged(random, 30, 8), tagged(random, 500, 8)
-        task = components.Multilabel(8, 0, 0, 0, None)
+        task = components.Multilabel(8, 0, 0, 0, None, cross_fit_thresholds=True)
         scores = task.score(val, None)
         plain = components.Multilabel(8, 0, 0, 0, None, cross_fit_thresholds=False).score(val, None)
         assert [scores[name] for name in task.calibration] == [plain[name] for name in task.calibration]
@@ -55,7 +55,7 @@ def test_each_group_of_images_gets_the_thresholds_of_the_others():
             true = truth[groups != group, c]
             cut = best_cut(true, values[groups != group, c], true.sum())
             given[groups == group, c] = values[groups == group, c] >= cut
-    task = components.Multilabel(3, 0, 0, 0, None)
+    task = components.Multilabel(3, 0, 0, 0, None, cross_fit_thresholds=True)
     assert task.score(predictions, dataset)["micro_f1"] == pytest.approx(
         metrics.f1_score(truth, given, average="micro")
     )
@@ -79,7 +79,7 @@ def test_a_detectors_images_get_the_threshold_of_the_others(seed):
     cuts = [best_cut(true[folds != fold].ravel(), values[folds != fold].ravel(), 16) for fold in folds]
     given = (values >= np.array(cuts)[:, None]).ravel()
 
-    task = components.Detection("bbox", "pycocotools", 0)
+    task = components.Detection("bbox", "pycocotools", 0, cross_fit_thresholds=True)
     scores = task.score(predictions, dataset)
     expected = metrics.precision_recall_fscore_support(true.ravel(), given, average="binary")[:3]
     assert [scores[name] for name in ("precision", "recall", "f1")] == pytest.approx(expected)

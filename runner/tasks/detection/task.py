@@ -49,7 +49,8 @@ class Detection(BuiltinTask):
     calibration = ("threshold",)
     report_names = (EvalFile.CONFUSION, EvalFile.RESULTS, EvalFile.THRESHOLDS)
     sheet_grid = (3, 4)
-    _limit: int | None = None
+    attribute_keys = (*BuiltinTask.attribute_keys, "max_detections")
+    max_detections: int | None = None
     _threshold: float | None = None  # A detection counts from this score on. None takes the split's best.
 
     def __init__(
@@ -58,26 +59,26 @@ class Detection(BuiltinTask):
         evaluator: str,
         pictures: int,
         max_detections: int | None = None,
-        cross_fit_thresholds: bool = True,
+        cross_fit_thresholds: bool = False,
     ) -> None:
-        self._limit = max_detections
-        self._cross_fits = cross_fit_thresholds
+        self.max_detections = max_detections
+        self.cross_fit_thresholds = cross_fit_thresholds
         self.monitor = f"val/{iou_type}_AP"
         self._iou_type = iou_type
         self._evaluator = scoring.choose_evaluator(evaluator)
         self._pictures = pictures
 
     def adapt_model(self, model: nn.Module) -> None:
-        if self._limit:
-            allow_detections(model, self._limit)
+        if self.max_detections:
+            allow_detections(model, self.max_detections)
 
     def following(self, split: Split) -> Self:
         most = scoring.most_objects(split.annotations) if isinstance(split, ObjectSplit) else 0
-        if most <= max(self._limit or 0, scoring.COCO_LIMIT):
+        if most <= max(self.max_detections or 0, scoring.COCO_LIMIT):
             return self
         task = copy.copy(self)
-        task._limit = scoring.limit_for(most)
-        (note,) = scoring.crowding(most, task._limit, "task.max_detections")
+        task.max_detections = scoring.limit_for(most)
+        (note,) = scoring.crowding(most, task.max_detections, "task.max_detections")
         log.info(note.message)
         return task
 
@@ -96,14 +97,14 @@ class Detection(BuiltinTask):
         metrics: dict[str, float | None] = {}
         for iou_type, given in self._by_iou_type(predictions).items():
             scores = scoring.score(
-                dataset.split.annotations, given, iou_type, self._evaluator, dataset.split.sigmas, self._limit
+                dataset.split.annotations, given, iou_type, self._evaluator, dataset.split.sigmas, self.max_detections
             )
             metrics |= {f"{iou_type}_{name}": value for name, value in scores.figures.items()}
             metrics |= {f"{iou_type}_AP/{name}": value for name, value in scores.per_class.items() if value is not None}
         curve = _curve(dataset, predictions)
         threshold = self._threshold or curve.best_threshold()
         metrics["threshold"] = threshold
-        if not self._cross_fits or (self._threshold and not self.is_validating):
+        if not self.cross_fit_thresholds or (self._threshold and not self.is_validating):
             return metrics | curve.at(threshold)
         truth = dataset.split.annotations
         return metrics | cross_fitted_scores(truth, joined(predictions), threshold_folds(len(truth), dataset))
@@ -122,7 +123,7 @@ class Detection(BuiltinTask):
         metrics: dict[str, list[float]] = {}
         for iou_type, given in self._by_iou_type(predictions).items():
             with scoring.matched(
-                split.annotations, given, iou_type, self._evaluator, split.sigmas, self._limit
+                split.annotations, given, iou_type, self._evaluator, split.sigmas, self.max_detections
             ) as evaluation:
                 by_iou = average_precisions(class_matches(evaluation.evalImgs), subsets)
             figures = {"AP": by_iou.mean(axis=1), "AP50": by_iou[:, 0], "AP75": by_iou[:, 5]}

@@ -164,7 +164,7 @@ class Multilabel(Labelling):
 
     def _scored_labels(self, found: Guesses, dataset: Any) -> np.ndarray:
         """Returns the labels that F1 counts as given. No image has had a say in the thresholds that it must pass."""
-        if not self.cross_fits or (self._thresholds is not None and not self.is_validating):
+        if not self.cross_fit_thresholds or (self._thresholds is not None and not self.is_validating):
             return found.probabilities >= self._thresholds_for(found)
         folds, given = threshold_folds(len(found.truth), dataset), np.zeros_like(found.truth)
         for fold in np.unique(folds):
