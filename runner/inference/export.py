@@ -135,7 +135,7 @@ def _check(trained: Trained, exported: Exported, samples: list[_Sample], file: b
         )
     same, total = counts.tolist()
     if same < _DOUBTFUL_AGREEMENT * total:
-        log.warning("Many of this model's answers are near ties, which the rounding of a pixel can change.")
+        log.info("Many of this model's answers are near ties, which the rounding of a pixel can change.")
     return {
         "images": sum(sample.is_real for sample in samples),
         "agreement": same / total if total else None,

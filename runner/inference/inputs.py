@@ -69,7 +69,7 @@ def _files_at(path: str) -> Iterator[str]:
     if not images:
         raise UserError(f"{path} holds no images.")
     if others:
-        log.warning(
+        log.info(
             f"{len(others)} file(s) in {path} have no image extension, and are left out: {some(others)}. "
             "A file that you name is read whatever its extension."
         )

@@ -14,6 +14,7 @@ from runner.data.images import UnreadableImage, read_image
 from runner.data.listing import DRAWN
 from runner.data.stores import ListStore
 from runner.errors import RunError, UserError
+from runner.inference.evaluate import calibrated
 from runner.inference.load import Trained
 from runner.inference.writing import Prediction, file_of_results
 from runner.storage.outputs import require_writable
@@ -62,14 +63,13 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
     if options.top_k:
         count = len(trained.classes) if options.top_k == "all" else int(options.top_k)
         trained = replace(trained, task=require_builtin(trained.task, "--top-k").with_top(count))
-    warning = isinstance(trained.task, BuiltinTask) and trained.task.uncalibrated_warning
-    if warning and trained.uncalibrated and options.min_score is None:
-        log.warning(warning)
     outputs = trained.outputs("predict", options.overwrite, store.names)
     pictures = list(_picture_names(store)) if options.draw else []
     outputs.check([options.out] if options.out else [])
     if options.draw:
         outputs.check(options.draw / name for name in pictures)
+    if isinstance(trained.task, BuiltinTask) and trained.task.records_need_calibration and options.min_score is None:
+        trained = calibrated(trained)
     context = trained.context(min_score=options.min_score)
     store.levels = trained.levels
     damaged = _damaged(store, options.skip_unreadable)

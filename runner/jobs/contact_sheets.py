@@ -50,7 +50,7 @@ def _class_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]
         for label in set(np.atleast_1d(labels).tolist()):
             members.setdefault(label, []).append(index)
     if len(members) > _CLASSES:
-        log.warning(f"Only the first {_CLASSES} of the {len(members):,} classes are drawn.")
+        log.info(f"Only the first {_CLASSES} of the {len(members):,} classes are drawn.")
     for label, own in sorted(members.items())[:_CLASSES]:
         name, chosen = train.classes[label], own[:: max(1, len(own) // count)][:count]
         drawn = zip(chosen, task.draw_samples(train, chosen, experiment.preprocessing), strict=True)

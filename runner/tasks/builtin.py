@@ -97,8 +97,8 @@ class BuiltinTask(Task):
     calibration: tuple[str, ...] = ()
     """The validation scores without which `calibrated` would have to choose on the split that it scores."""
 
-    uncalibrated_warning = ""
-    """What `predict` says if the checkpoint lacks those scores."""
+    records_need_calibration = False
+    """If this is true, `prediction_records` depends on those scores."""
 
     report_names: tuple[str, ...] = ()
     """The files that `report_files` gives, so that `eval` can refuse to replace one before it scores."""

@@ -30,10 +30,12 @@ class SplitWithClasses(Split):
                 "nothing that is scored can be learned. Name the classes alike in both splits."
             )
             return [Problem("error", message)]
-        messages = []
+        problems = []
         for name, scored in present.items():
             if (absent := trained & ~scored).any():
-                messages.append(f"The {name} split has no sample of {named(absent)}, so its score leaves them out.")
+                message = f"The {name} split has no sample of {named(absent)}, so its score leaves them out."
+                problems.append(Problem("info", message))
             if (unseen := scored & ~trained).any():
-                messages.append(f"The {name} split has {named(unseen)}, of which training has no sample.")
-        return [Problem("warning", message) for message in messages]
+                message = f"The {name} split has {named(unseen)}, of which training has no sample."
+                problems.append(Problem("warning", message))
+        return problems

@@ -113,9 +113,10 @@ def test_a_class_weight_leaves_the_smoothed_loss_of_negative_images_alone():
     assert task.losses(torch.nn.Identity(), (logits, labels))["binary_cross_entropy"] == pytest.approx(expected.item())
 
 
-def test_weights_that_were_never_validated_take_no_threshold_in_silence():
+def test_weights_that_were_never_validated_get_their_thresholds_from_validation():
     run = train("trainer.stop_after_steps=1", base=tagged())
     val, test = (cli("eval", run.path, "--checkpoint", "last", "--split", s, "--json").json for s in ("val", "test"))
     chosen = [val["metrics"][f"val/threshold/{name}"] for name in NAMES]
     assert chosen == [test["metrics"][f"test/threshold/{name}"] for name in NAMES] and 0.5 not in chosen
-    assert "no thresholds" in cli("predict", run.path, "set/7.png", "--checkpoint", "last").text
+    for found in cli("predict", run.path, "set", "--checkpoint", "last", "--json").json:
+        assert set(found["labels"]) == {n for n, cut in zip(NAMES, chosen, strict=True) if found["scores"][n] >= cut}

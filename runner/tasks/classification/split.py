@@ -48,7 +48,7 @@ class OneClassEach(SplitWithClasses):
         if counts[most] < _UNEQUAL * counts[least] or not remedies:
             return []
         sizes = f"{self.classes[most]} has {counts[most]:,} training images and {self.classes[least]} {counts[least]:,}"
-        return [Problem("warning", f"The classes are very unequal: {sizes}. {' '.join(remedies)}")]
+        return [Problem("info", f"The classes are very unequal: {sizes}. {' '.join(remedies)}")]
 
 
 class ClassSplit(ImageFileSplit, OneClassEach):

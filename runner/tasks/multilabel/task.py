@@ -30,9 +30,7 @@ class Multilabel(Labelling):
 
     monitor = "val/mAP"
     label_kind = "tags"
-    uncalibrated_warning = (
-        "These weights have not been validated, so they have no thresholds. A label is given from 0.5 on."
-    )
+    records_need_calibration = True
     _thresholds: np.ndarray | None = None
 
     @property
