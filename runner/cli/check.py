@@ -7,7 +7,7 @@ import msgspec
 
 from runner.config.compose import Composer
 from runner.config.schema import Config
-from runner.errors import UserError
+from runner.errors import UserError, some
 from runner.jobs.composing import compose_command, is_sweep
 from runner.jobs.single import make_job
 from runner.storage.outputs import require_writable
@@ -71,6 +71,12 @@ def _show(report: "Report") -> None:
         if isinstance(first, dict):
             rows = [(row, *(split[table][row] for split in used.values())) for row in first]
             show_table([table.removeprefix("per_"), *used], rows)
+    if report.groups:
+        rows = [
+            (name, len(groups), sum(map(len, groups)), len(groups[0]), some(groups[0], 3))
+            for name, groups in report.groups.items()
+        ]
+        show_table(["split", "groups of images", "images in them", "largest", "it holds"], rows)
     if step := report.step:
         groups = report.param_groups
         show_table(["group", "tensors", "values", "lr", "weight decay"], [list(group.values()) for group in groups])

@@ -1,19 +1,21 @@
 """Turns what a reader found into the splits that a run uses."""
 
-import itertools
 import logging
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
 from runner.data.checks import damaged_images
 from runner.data.depth import set_levels
-from runner.data.groups import copy_keys
-from runner.data.splits import Implied, Source, Split, numbered
-from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out
-from runner.errors import Problem, UserError, some
-from runner.storage.records import DataDescription
+from runner.data.groups import copy_keys, sizes_of, with_groups
+from runner.data.leaks import leaked_keys, shared_groups, shared_images, without_leaks
+from runner.data.likeness import CopySearch
+from runner.data.splits import Implied, Source, Split, digest, numbered
+from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out, with_groups_held_out
+from runner.errors import Problem, UserError
+from runner.storage.records import DataDescription, LeftOut
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +35,8 @@ class Splitting:
     pixel_min: int | None = None
     pixel_max: int | str | None = None
     group_copies: bool = False
+    near_copies: bool = False
+    drop_leaks: bool = False
 
 
 @dataclass
@@ -45,6 +49,9 @@ class Data:
     folds: int | None = None
     pool: str | None = None  # the fingerprint of the images that were dealt into folds
     implied: Implied = field(default_factory=dict)  # what the files give to open keys
+    search: CopySearch | None = None  # This is None if near copies are not looked for.
+    drops_leaks: bool = False
+    left_out: dict[str, LeftOut] = field(default_factory=dict)  # the images that the weights had been trained on
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -61,6 +68,12 @@ class Data:
         absent = None
         if self.folds:
             absent = int(((self.splits["train"].class_counts() > 0) & (self.splits["val"].class_counts() == 0)).sum())
+        # Two jackknives can be paired only if they leave out the same images together.
+        groupings = {
+            name: digest(np.unique(split.groups, return_inverse=True)[1].astype(np.int64))
+            for name, split in self.splits.items()
+            if self.search and name != "train" and split.groups is not None
+        }
         return DataDescription(
             fingerprint=self.fingerprints,
             unsplit=self.unsplit,
@@ -70,11 +83,13 @@ class Data:
             folds=self.folds,
             pool=self.pool,
             classes_not_in_fold=absent,
+            groupings=groupings,
+            left_out=self.left_out,
         )
 
     def as_fingerprinted(self, recorded: DataDescription | None) -> "Data":
         """Returns the data with numbers for its classes' names, if that is how the `recorded` description knew it."""
-        if not recorded or recorded.fingerprint == self.fingerprints:
+        if not recorded or recorded.as_read == self.fingerprints:
             return self
         classes = numbered(recorded.classes)
         try:
@@ -82,7 +97,7 @@ class Data:
         except UserError:
             return self
         renamed = replace(self, classes=classes, splits=splits)
-        return renamed if renamed.fingerprints == recorded.fingerprint else self
+        return renamed if renamed.fingerprints == recorded.as_read else self
 
     def log_problems(self) -> None:
         for problem in self.problems:
@@ -103,10 +118,12 @@ def assemble(
     thorough: bool = False,
     classes: list[str] | None = None,
     only: str | None = None,
+    cache: Path | None = None,
 ) -> Data:
     """Holds out validation data if there is none, matches classes by name and runs the checks.
 
-    To score a trained model, give its `classes` and the `only` split that is wanted.
+    To score a trained model, give its `classes` and the `only` split that is wanted. What the search for near copies
+    finds is kept in the `cache` folder.
     """
     splits, problems = dict(source.splits), list(source.problems)
     if classes is None and "train" not in splits:
@@ -114,15 +131,16 @@ def assemble(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
     implied = source.implied | set_levels(source, options.pixel_min, options.pixel_max, problems)
+    search = CopySearch(cache) if options.near_copies else None
     pool = None
     if "train" in splits and only != "test":
         if options.folds:
             pool = splits["train"]
             if "val" in splits:
-                pool = pool.joined(splits["val"].with_classes(pool.classes, "val"))
-            splits["train"], splits["val"] = _with_fold(pool, options.folds, options, problems)
-        elif "val" not in splits:
-            splits["train"], splits["val"] = _with_validation(splits["train"], options, problems)
+                pool = pool.joined(splits.pop("val").with_classes(pool.classes, "val"))
+            splits["train"] = pool
+        splits |= _training_and_validation(splits, options, search, problems, trains=only != "val")
+    has_own_validation = "val" in source.splits and not options.folds
     if only is not None and only not in splits:
         raise UserError(f"The data has no {only} split, only {' and '.join(splits)}.")
     classes = classes or splits["train"].classes
@@ -134,15 +152,21 @@ def assemble(
     if empty := [name for name in names if not len(splits[name])]:
         problems += [Problem("error", f"The {name} split has no samples.") for name in empty]
     else:
-        has_own_validation = "val" in source.splits and not options.folds
         problems += splits[names[0]].label_problems(splits, has_own_validation)
-    problems += _leaks(splits)
+    if len(splits) > 1:
+        problems += shared_images(splits)
+    if search:
+        # A split that was given gets its groups from its own images alone, so they are the same in every run on it.
+        for name, split in splits.items():
+            if name == "test" or (has_own_validation and (name == "val" or thorough)):
+                splits[name] = with_groups(split, name, search, options.group_copies, problems)
+            elif split.store and split.groups is not None and sizes_of(split.groups).max(initial=1) == 1:
+                split.groups = None  # The groups all fell on the other side.
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
-    return Data(
-        classes, splits, problems, skipped, unsplit, options.folds, pool.fingerprint() if pool else None, implied
-    )
+    pooled = pool.fingerprint() if pool else None
+    return Data(classes, splits, problems, skipped, unsplit, options.folds, pooled, implied, search, options.drop_leaks)
 
 
 def _readable(split: Split, name: str, options: Splitting, thorough: bool, problems: list[Problem]) -> Split:
@@ -159,52 +183,55 @@ def _readable(split: Split, name: str, options: Splitting, thorough: bool, probl
     return split
 
 
-def _with_fold(pool: Split, folds: int, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
-    fold = options.fold or 0
-    train, val = with_fold_held_out(pool, folds, fold, copy_keys(pool, options.group_copies, problems))
-    message = f"Fold {fold} of {folds} validates, with {len(val):,} of the {len(pool):,} images."
-    problems.append(Problem("info", message))
-    return train, val
+def _training_and_validation(
+    splits: dict[str, Split], options: Splitting, search: CopySearch | None, problems: list[Problem], trains: bool
+) -> dict[str, Split]:
+    """Holds out validation if there is none. Leaks leave training afterwards, so that they cannot move validation."""
+    whole, scored = splits["train"], {name: split for name, split in splits.items() if name != "train"}
+    found = dict(splits)
+    if "val" not in splits:
+        found["train"], found["val"] = _divided(whole, options, search, problems)
+    if trains and options.drop_leaks:
+        found["train"] = without_leaks(found, leaked_keys(whole, list(scored.values()), search, problems), problems)
+    elif trains:
+        problems += shared_groups(whole, scored)
+    return found
 
 
-def _with_validation(whole: Split, options: Splitting, problems: list[Problem]) -> tuple[Split, Split]:
-    by_content = whole.groups is not None or (options.split_by != "path" and whole.store is not None)
-    keys = copy_keys(whole, options.group_copies, problems) if by_content else None
-    if whole.groups is None:
-        train, val = hold_out(whole, options.val_fraction, keys)
+def _divided(
+    whole: Split, options: Splitting, search: CopySearch | None, problems: list[Problem]
+) -> tuple[Split, Split]:
+    has_column, keys = whole.groups is not None, None
+    if search and whole.store:
+        whole = with_groups(whole, "training", search, options.group_copies, problems, to_divide=True)
+    if options.folds or has_column or (options.split_by != "path" and whole.store is not None):
+        keys = copy_keys(whole, options.group_copies and not search, problems)
+
+    if options.folds:
+        train, val = with_fold_held_out(whole, options.folds, options.fold or 0, keys)
+        message = (
+            f"Fold {options.fold or 0} of {options.folds} validates, with {len(val):,} of the {len(whole):,} images."
+        )
     else:
-        folds = max(2, min(round(1 / options.val_fraction), len(np.unique(whole.groups))))
-        train, val = with_fold_held_out(whole, folds, 0, keys)
-    message = f"The data has no validation split, so {len(val)} training images are held out as one."
+        train, val = _with_validation(whole, options, keys, has_column)
+        message = f"The data has no validation split, so {len(val)} training images are held out as one."
+    if search and has_column and not (train.class_counts() * val.class_counts()).any():
+        raise UserError(
+            "No class has images in two groups that could be split, so nothing that is scored could be learned. If the "
+            "column does not hold groups such as patients, set data.group_column=none."
+        )
     problems.append(Problem("info", message))
     return train, val
 
 
-def _leaks(splits: dict[str, Split]) -> list[Problem]:
-    """Returns a warning for each two splits that share images or groups, which inflates the later one's score."""
-    pairs = list(itertools.combinations(splits, 2))
-    keys = {name: split.content_keys() for name, split in splits.items()} if pairs else {}
-    messages = []
-    for first, second in pairs:
-        one, other, its_keys, other_keys = splits[first], splits[second], keys[first], keys[second]
-        if its_keys is not None and other_keys is not None:
-            shared, here, there = np.intersect1d(its_keys, other_keys, return_indices=True)
-            if len(shared):
-                examples = [f"{one.name(here[i])} = {other.name(there[i])}" for i in np.argsort(here)[:3]]
-                messages.append(
-                    f"{len(shared)} identical image(s) in both {first} and {second} inflate the {second} score: "
-                    f"{some_of(examples, len(shared))}."
-                )
-        if one.groups is not None and other.groups is not None:
-            shared = np.intersect1d(one.groups, other.groups)
-            if len(shared):
-                messages.append(
-                    f"{len(shared)} group(s) have images in both {first} and {second}, which inflates the {second} "
-                    f"score: {some(shared.tolist())}."
-                )
-    return [Problem("warning", message) for message in messages]
-
-
-def some_of(examples: list[str], count: int) -> str:
-    """Returns the examples, and says how many more of the `count` there are."""
-    return some(examples + [""] * (count - len(examples)), len(examples))
+def _with_validation(
+    whole: Split, options: Splitting, keys: np.ndarray | None, has_column: bool
+) -> tuple[Split, Split]:
+    if whole.groups is None:
+        return hold_out(whole, options.val_fraction, keys)
+    if options.near_copies and (parts := with_groups_held_out(whole, options.val_fraction, by_name=keys is None)):
+        return parts
+    if not has_column:
+        return hold_out(whole, options.val_fraction, whole.groups)
+    folds = max(2, min(round(1 / options.val_fraction), len(np.unique(whole.groups))))
+    return with_fold_held_out(whole, folds, 0, keys)

@@ -1,13 +1,16 @@
-"""Notices that weights are about to be scored on images that they were trained on."""
+"""Keeps the images that weights were trained on out of their scores."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from runner.data.assembly import Data, some_of
-from runner.storage.records import DataDescription
+from runner.data.assembly import Data
+from runner.data.leaks import linked, named
+from runner.data.likeness import SIGNATURE, STRICT
+from runner.errors import UserError
+from runner.storage.records import DataDescription, LeftOut
 
 log = logging.getLogger(__name__)
 
@@ -19,28 +22,60 @@ class PastTraining:
     origin: object
     description: DataDescription
     images: bytes | None  # the content keys of its training images, if its run is at hand and lists them
+    signatures: bytes | None  # what those images look like, if its run looked for near copies
     same_place: bool  # That data lay where today's does.
     is_whole: bool  # Its training set is all that the weights have seen.
+    same_rules: bool  # It kept leaks out of its scores as today's settings do.
 
     @cached_property
     def keys(self) -> np.ndarray:
         return np.frombuffer(self.images or bytes(8), ">u8")
 
-    def warn_of_overlap(self, data: Data) -> None:
-        for name, keys in data.content_keys.items():
-            if name == "train" or data.fingerprints[name] == self.description.fingerprint.get(name):
+    @cached_property
+    def looks(self) -> np.ndarray:
+        content = self.signatures or b""
+        return np.frombuffer(content, SIGNATURE, len(content) // SIGNATURE.itemsize)
+
+    def unseen(self, data: Data) -> Data:
+        """Returns the data without the scored images that were trained on, or warns of them if it keeps leaks."""
+        splits, left_out = dict(data.splits), {}
+        for name in [name for name in data.content_keys if name != "train"]:
+            if not (seen := self._seen(data, name)).any():
                 continue
-            if len(seen := np.flatnonzero(np.isin(keys, self.keys))):
-                names = [data.splits[name].name(index) for index in seen[:3]]
-                log.warning(
-                    f"{len(seen):,} of the {len(keys):,} {name} images were training images of {self.origin}, so the "
-                    f"{name} score is too high: {some_of(names, len(seen))}."
+            split = splits[name]
+            what = f"{seen.sum():,} of the {len(split):,} {name} images were training images of {self.origin}"
+            if not data.drops_leaks:
+                log.warning(f"{what}, so the {name} score is too high: {named(split, seen)}.")
+                continue
+            if seen.all():
+                raise UserError(
+                    f"{what}, or strict copies of them, so none is left to score. Give images that it has not seen, "
+                    "or set data.drop_leaks=false to score these all the same."
                 )
-            elif _UNKNOWN in self.keys and (self.images is not None or self._may_be_the_same(data)):
-                log.warning(
-                    f"{self.origin} had other {name} images, and has no full list of its training images. "
-                    f"If it was trained on some of these, the {name} score is too high."
-                )
+            log.info(f"{what}, or strict copies of them, so the score leaves them out: {named(split, seen)}.")
+            splits[name] = split.take(np.flatnonzero(~seen))
+            left_out[name] = LeftOut(data.fingerprints[name], np.packbits(seen).tobytes().hex())
+        return replace(data, splits=splits, left_out=left_out) if left_out else data
+
+    def _seen(self, data: Data, name: str) -> np.ndarray:
+        keys, store = data.content_keys[name], data.splits[name].store
+        if self.same_rules and data.fingerprints[name] == self.description.as_read.get(name):
+            # The same images leave as then, although what they were compared with may be gone.
+            record = self.description.left_out.get(name)
+            marks = np.frombuffer(bytes.fromhex(record.marks) if record else bytes(len(keys)), np.uint8)
+            return np.unpackbits(marks, count=len(keys)).astype(bool)
+        seen = np.isin(keys, self.keys)
+        if data.search and store and len(self.looks):
+            chain = data.search.chains(np.concatenate([data.search.signatures(store), self.looks]))[STRICT]
+            seen |= linked(chain, np.arange(len(chain)) >= len(keys))[: len(keys)]
+        is_other = data.fingerprints[name] != self.description.as_read.get(name)
+        may_lack_some = _UNKNOWN in self.keys and (self.images is not None or self._may_be_the_same(data))
+        if is_other and may_lack_some and not seen.any():
+            log.warning(
+                f"{self.origin} had other {name} images, and has no full list of its training images. "
+                f"If it was trained on some of these, the {name} score is too high."
+            )
+        return seen
 
     def _may_be_the_same(self, data: Data) -> bool:
         counts, images = self.description.images, sum(map(len, data.splits.values()))
@@ -49,10 +84,14 @@ class PastTraining:
         )
 
 
-def trained_images(data: Data, past: PastTraining | None) -> bytes:
-    """Returns the content keys of all that the weights will have been trained on."""
+def trained_images(data: Data, past: PastTraining | None) -> tuple[bytes, bytes]:
+    """Returns the content keys and the signatures of all that the weights will have been trained on."""
     inherited = np.empty(0, dtype=np.uint64)
     same = past and past.description.fingerprint["train"] == data.fingerprints["train"]
     if past and (past.images or not (same and past.is_whole)):  # Otherwise today's training set is the missing list.
         inherited = past.keys
-    return np.union1d(inherited, data.content_keys.get("train", inherited)).astype(">u8").tobytes()
+    keys = np.union1d(inherited, data.content_keys.get("train", inherited)).astype(">u8")
+    looks, store = past.looks if past else np.empty(0, SIGNATURE), data.splits["train"].store
+    if data.search and store:
+        looks = np.union1d(looks, data.search.signatures(store))
+    return keys.tobytes(), looks.tobytes()

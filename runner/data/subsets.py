@@ -1,5 +1,6 @@
 """Chooses among a split's samples by class: for validation, for folds, and for a quicker evaluation."""
 
+import itertools
 import unicodedata
 from typing import Any
 
@@ -34,16 +35,57 @@ def hold_out(split: Split, fraction: float, keys: np.ndarray | None = None) -> t
     if keys is not None:
         distinct, first, copies = np.unique(keys, return_index=True, return_inverse=True)
         held = _lowest_ranked(classes[first], distinct, fraction, split.may_hold_out_only_example)[copies]
-    if not held.any():  # This also happens where each class repeats one image, of which the checks then warn.
-        names = (unicodedata.normalize("NFC", split.name(index)) for index in range(len(split)))
-        ranks = np.fromiter((derive("hold out", name) for name in names), np.int64, len(split))
-        held = _lowest_ranked(classes, ranks, fraction, split.may_hold_out_only_example)
+    if not held.any():  # This also happens where each class repeats one image, which the checks then find.
+        held = _lowest_ranked(classes, _ranks_by_name(split), fraction, split.may_hold_out_only_example)
     if not held.any():
         raise UserError(
             f"With {len(split)} image(s) and no class of two or more, none can be held out for validation. "
             "Add images, or give a validation split."
         )
     return split.take(np.flatnonzero(~held)), split.take(np.flatnonzero(held))
+
+
+def _ranks_by_name(split: Split) -> np.ndarray:
+    names = (unicodedata.normalize("NFC", split.name(index)) for index in range(len(split)))
+    return np.fromiter((derive("hold out", name) for name in names), np.int64, len(split))
+
+
+def with_groups_held_out(split: Split, fraction: float, by_name: bool) -> tuple[Split, Split] | None:
+    """Does what `hold_out` does for a split whose groups are content keys, or returns None if no group can be spared.
+
+    The groups come in order of rank, and each is taken if its classes have room for it. So a few groups among single
+    images move few of those. The smallest of the rest then follow, where they fit best or a class has none yet.
+    """
+    from scipy import sparse  # It is slow to import.
+
+    assert split.groups is not None
+    ranks = merged_keys(_ranks_by_name(split), split.groups) if by_name else split.groups
+    units, classes = (np.unique(values, return_inverse=True)[1] for values in (ranks, strata(split.labels())))
+    counts = sparse.coo_array((np.ones(len(split), np.int64), (units, classes))).tocsr()
+    cells = list(zip(counts.indices.tolist(), counts.data.tolist(), strict=True))
+    groups = [cells[start:end] for start, end in itertools.pairwise(counts.indptr.tolist())]
+    totals = np.bincount(classes).tolist()
+    wanted = [min(max(1, round(fraction * total)), total - 1) for total in totals]
+    held, chosen = [0] * len(totals), set()
+
+    def take(unit: int) -> None:
+        if unit not in chosen and all(held[label] + count < totals[label] for label, count in groups[unit]):
+            chosen.add(unit)
+            for label, count in groups[unit]:
+                held[label] += count
+
+    def room(unit: int, part: float) -> float:
+        """Returns how far the group's classes would be below their share with that part of it held out."""
+        return sum(count * (wanted[label] - held[label] - part * count) for label, count in groups[unit])
+
+    for unit in range(len(groups)):
+        if room(unit, 1) >= 0:
+            take(unit)
+    for unit in np.argsort(np.bincount(units), kind="stable").tolist():
+        if room(unit, 0.5) > 0 or not all(held[label] for label, _ in groups[unit]):
+            take(unit)
+    marks = np.isin(units, list(chosen))
+    return (split.take(np.flatnonzero(~marks)), split.take(np.flatnonzero(marks))) if chosen else None
 
 
 def _lowest_ranked(classes: np.ndarray, rank: np.ndarray, fraction: float, at_least_one: bool) -> np.ndarray:
@@ -71,8 +113,12 @@ def _fold_numbers(split: Split, folds: int, keys: np.ndarray | None) -> np.ndarr
     keys = keys if split.groups is None else merged_keys(keys, split.groups)
     _, first, units = np.unique(keys, return_index=True, return_inverse=True)  # They are numbered in hash order.
     if len(first) < folds:
-        what = "distinct image(s)" if split.groups is None else "group(s)"
-        raise UserError(f"The data has {len(first)} {what}, too few for {folds} folds.")
+        if split.groups is None:
+            raise UserError(f"The data has {len(first)} distinct image(s), too few for {folds} folds.")
+        raise UserError(
+            f"The data has {len(first)} group(s), too few for {folds} folds. `check` shows them. If they are wrong, "
+            "set data.group_column=none or data.near_copies=false."
+        )
     if split.groups is None:
         dealt = np.empty(len(first), dtype=np.int64)
         dealt[np.argsort(classes[first], kind="stable")] = np.arange(len(first)) % folds

@@ -2,16 +2,18 @@
 
 import logging
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
+from runner.config.schema import Config
 from runner.config.tree import get
 from runner.data.assembly import Splitting, assemble
 from runner.data.preprocessing import Preprocessing, Sizes
-from runner.data.splits import Split
+from runner.data.splits import Source, Split
 from runner.errors import UserError
+from runner.formats.downloads import download_folder
 from runner.inference.load import Trained
 from runner.metrics import Metrics
 from runner.setup.data import data_options, past_training, read_source
@@ -83,11 +85,11 @@ def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> E
 
 def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     """Returns the split, and whether it differs from the run's own."""
-    config, recorded = trained.config, trained.checkpoint.data.fingerprint
+    config, recorded = trained.config, trained.checkpoint.data
     require_secrets(config.settings, "data")
     elsewhere = any(get(config.settings, key) != get(trained.checkpoint.config, key) for key in DATA_PATHS)
     try:
-        source = read_source(config)
+        source = _other_source(config, trained) if elsewhere else read_source(config)
     except UserError as error:
         hint = "" if elsewhere or not config.data.root else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
@@ -100,22 +102,35 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
             log.info(f"The data has no splits, so all of its {len(whole)} images are scored.")
             source = replace(source, splits={split_name: whole})
             options = replace(options, eval_subset=None, folds=None)
-    data = assemble(source, options, classes=trained.classes, only=split_name)
-    is_other = data.fingerprints[split_name] != recorded.get(split_name)
-    if is_other and elsewhere and options.folds and "val" in source.splits:
-        # Other data keeps its own validation split, and is not dealt into folds.
-        data = assemble(source, replace(options, folds=None), classes=trained.classes, only=split_name)
-        is_other = data.fingerprints[split_name] != recorded.get(split_name)
+    split = partial(assemble, source, classes=trained.classes, only=split_name, cache=download_folder())
+    data = split(options)
+    is_own = data.fingerprints[split_name] == recorded.as_read.get(split_name)
+    if not is_own and elsewhere and options.folds and "val" in source.splits:
+        data = split(replace(options, folds=None))  # Other data keeps its own validation split.
     data.raise_errors()
     data.log_problems()
+    data = past_training(config, trained.checkpoint, home_of(trained.file)).unseen(data)
+    is_other = data.fingerprints[split_name] != recorded.fingerprint.get(split_name)
     if is_other:
-        log.warning(
+        # On other data that is the point. Where the user named none, the files have changed under the run.
+        log.log(
+            logging.INFO if elsewhere else logging.WARNING,
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
-            "comparable with the recorded one."
+            "comparable with the recorded one.",
         )
-    past_training(config, trained.checkpoint, home_of(trained.file)).warn_of_overlap(data)
     data.splits[split_name].require_details(trained.checkpoint.class_details)
     return data.splits[split_name], is_other
+
+
+def _other_source(config: Config, trained: Trained) -> Source:
+    """Reads data in another place, which need not have the column that grouped the run's own."""
+    column = get(config.settings, "data.group_column")
+    if column in (None, "auto", "none") or column != get(trained.checkpoint.config, "data.group_column"):
+        return read_source(config)
+    try:
+        return read_source(config)
+    except UserError:
+        return read_source(config.with_values({"data.group_column": "auto"}))
 
 
 def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
@@ -127,6 +142,6 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
             "This run was trained on a dataset of your own, so the runner does not know how to prepare image files "
             "for it."
         )
-    log.warning("The image size differs from training, so the score is not comparable with the recorded one.")
+    log.info("The image size differs from training, so the score is not comparable with the recorded one.")
     resized = split.preprocessing(data_options(Sizes, trained.config))
     return replace(resized, channels=recorded.channels).normalised_like(recorded)

@@ -14,7 +14,10 @@ from msgspec import UNSET, Struct, UnsetType
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.assembly import Data, Splitting, assemble
+from runner.data.groups import members_of
+from runner.data.overlap import PastTraining
 from runner.errors import Problem, RunError, UserError, describe, explained
+from runner.formats.downloads import download_folder
 from runner.jobs.contact_sheets import draw_sheets, sheets_in
 from runner.machine import available_cores
 from runner.setup.data import advice_on, data_identity, data_options, past_training, read_source
@@ -47,6 +50,7 @@ class Report(Struct, omit_defaults=True):
     problems: list[Problem]
     format: str | UnsetType | None = UNSET
     used: dict[str, dict[str, Any]] = {}  # each split's number of images and summary
+    groups: dict[str, list[list[str]]] = {}  # the names in each group of each split that has any, largest first
     drawn: list[str] = []
     param_groups: list[dict[str, Any]] = []
     step: Step | None = None
@@ -91,12 +95,17 @@ class Checker:
             for record in records:
                 if record.levelno >= logging.WARNING:
                     self.note("warning", record.getMessage())
+                elif record.name == PastTraining.__module__:
+                    self.note("info", record.getMessage())
 
     def check_all(self) -> None:
         threads = hardware.choose_threads(available_cores())
         for label, config in self._jobs.items():
             with self.noting(f"{label}: " if label else ""):
                 resolved = resolve(config, self._read, threads)
+                if initial := resolved.initial:
+                    past = past_training(resolved.config, initial.checkpoint, initial.folder)
+                    resolved = replace(resolved, data=past.unseen(resolved.data))
                 self._advise(resolved)
                 self._try_step(resolved, self._folders.get(label))
 
@@ -110,11 +119,11 @@ class Checker:
         return data
 
     def _advise(self, resolved: Resolved) -> None:
-        config, data, initial = resolved.config, resolved.data, resolved.initial
-        if initial:
-            past_training(config, initial.checkpoint, initial.folder).warn_of_overlap(data)
+        config, data = resolved.config, resolved.data
         for problem in advice_on(config, data) + data.splits["train"].suggestions(config.settings):
             self.note(problem.level, problem.message)
+        for hint in config.data.hints():
+            self.note("info", hint)
 
     def _check_data(self, config: Config) -> Data | None:
         source = read_source(config)
@@ -122,11 +131,12 @@ class Checker:
         if first:
             self.report.classes = next((split.classes for split in source.splits.values()), [])
             self.report.splits, self.report.format = source.counts, source.format
-        data = assemble(source, data_options(Splitting, config), thorough=True)
+        data = assemble(source, data_options(Splitting, config), thorough=True, cache=download_folder())
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
             self.report.used = {name: {"images": len(split)} | split.summary() for name, split in data.splits.items()}
+            self.report.groups = {name: found for name, split in data.splits.items() if (found := members_of(split))}
         return None if any(problem.level == "error" for problem in data.problems) else data
 
     def _try_step(self, resolved: Resolved, draw: Path | None) -> None:

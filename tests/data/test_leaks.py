@@ -1,4 +1,4 @@
-"""No image is both trained on and scored without a word."""
+"""No image is both trained on and scored."""
 
 import hashlib
 import random
@@ -11,7 +11,7 @@ from PIL import Image
 
 from runner import components
 from runner.data.assembly import Splitting, assemble
-from support import ROOT, cli, train
+from support import ROOT, SavedRun, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture
 from support.figures import blank_figures  # noqa: F401
 
@@ -74,7 +74,70 @@ def test_copies_are_found_in_a_set_too_large_to_check_whole(monkeypatch):
     monkeypatch.setattr("runner.data.checks.QUICK_CHECK_FILES", 4)
     root = photo_folder("set")
     shutil.copy(root / "train/red/3.jpg", root / "val/red/1.jpg")
-    assert "1 identical image(s) in both train and val" in train("data.root=set", base=PHOTOS).text
+    assert train("data.root=set", base=PHOTOS).meta["data"]["images"] == {"train": 11, "val": 6}
+
+
+def recoded(source, target):
+    image = Image.open(source)
+    image.resize((2 * image.width, 2 * image.height), Image.Resampling.LANCZOS).save(target, quality=90)
+
+
+def used(root="set", only=None, **options):
+    source = components.image_folder(root)
+    data = assemble(
+        source, Splitting(0.25, **{"eval_subset": None, "near_copies": True, "drop_leaks": True} | options), only=only
+    )
+    return {name: set(split.store.names) for name, split in data.splits.items()}, data.problems
+
+
+def test_training_leaves_out_what_the_users_own_splits_share():
+    root = photo_folder("set", [("train", 4), ("val", 2), ("test", 2)])
+    clean, problems = used()
+    assert not problems
+    shutil.copy(root / "train/red/0.jpg", root / "val/red/0.jpg")
+    recoded(root / "train/blue/1.jpg", root / "test/blue/0.jpg")
+    gone = {name for name in clean["train"] if name.endswith(("red/0.jpg", "blue/1.jpg"))}
+    splits, (problem,) = used()
+    assert splits == clean | {"train": clean["train"] - gone} and problem.level == "info" and "2 " in problem.message
+    assert used(only="train")[0] == {"train": splits["train"]} == {"train": used(eval_subset=1)[0]["train"]}
+    assert len(used(near_copies=False)[0]["train"]) == 11
+    splits, (problem,) = used(drop_leaks=False)
+    assert splits == clean and problem.level == "warning"
+
+
+def test_a_leak_into_the_test_split_does_not_move_the_automatic_split():
+    root = photo_folder("set", [("train", 8), ("test", 1)])
+    before, _ = used()
+    leaked = min(before["train"])
+    recoded(root / "train" / leaked, root / "test/blue/0.jpg")
+    assert used()[0] == before | {"train": before["train"] - {leaked}}
+
+
+def test_the_same_pattern_in_another_colour_is_no_strict_copy():
+    root = photo_folder("set")
+    picture(root / "train/red/0.jpg", (200, 60, 60), seed=99)
+    picture(root / "val/blue/0.jpg", (60, 60, 200), seed=99)
+    splits, (problem,) = used()
+    assert len(splits["train"]) == 12 and problem.level == "info" and "blue/0.jpg" in problem.message
+
+
+def test_training_leaves_out_a_patient_who_validates():
+    rows = [(f"{n}.png", "ab"[n % 2], f"p{n // 2}", "val" if n >= 7 else "train") for n in range(10)]
+    for seed, row in enumerate(rows):
+        picture(f"set/{row[0]}", seed=seed)
+    Path("set/labels.csv").write_text("\n".join(["file,label,patient,split", *map(",".join, rows)]))
+    run = train("data=csv", "data.root=set", "data.group_column=patient", base=PHOTOS)
+    assert run.meta["data"]["images"] == {"train": 6, "val": 3} and "Warning" not in run.text
+
+
+def test_nothing_left_to_train_on_or_to_score_is_refused():
+    root = photo_folder("set")
+    run = train("data.root=set", base=PHOTOS, name="first")
+    assert "data.drop_leaks=false" in refused("eval", run.path, "data.root=set/train")
+    assert "Warning" in cli("eval", run.path, "data.root=set/train", "data.drop_leaks=false").text
+    cli("eval", run.path, "--split", "train")
+    shutil.copytree(root / "train", root / "test")
+    assert "data.drop_leaks=false" in refused(*PHOTOS, "data.root=set")
 
 
 def test_init_from_after_a_rename_keeps_the_split():
@@ -85,7 +148,7 @@ def test_init_from_after_a_rename_keeps_the_split():
 
 
 @pytest.mark.parametrize("way", ["init_from", "through another run", "resume", "eval", "check"])
-def test_scoring_on_earlier_training_images_is_warned_of(way):
+def test_earlier_training_images_and_their_copies_leave_the_score(way):
     photo_folder("set")
     first = train("data.root=set", base=PHOTOS, name="first")
     if way == "through another run":
@@ -93,13 +156,42 @@ def test_scoring_on_earlier_training_images_is_warned_of(way):
             picture(f"between/{name}.jpg", seed=seed)
         first = train("data.root=between", f"init_from={first.path}", base=PHOTOS, name="second")
     Path("set/train/red/0.jpg").rename("set/val/red/renamed.jpg")
+    recoded("set/train/blue/0.jpg", "set/val/blue/recoded.jpg")
+    Path("set/train/blue/0.jpg").unlink()
     command = {
         "resume": ("resume", first.path, "trainer.epochs=3", "allow_changes=true"),
         "eval": ("eval", first.path),
         "check": ("check", *PHOTOS, "data.root=set", f"init_from={first.path}"),
-    }.get(way, (*PHOTOS, "data.root=set", f"init_from={first.path}"))
+    }.get(way, (*PHOTOS, "data.root=set", f"init_from={first.path}", "name=next"))
     text = cli(*command).text
-    assert "1 of the 7 val images were training images" in text and "red/renamed.jpg" in text
+    assert "2 of the 8 val images" in text and "red/renamed.jpg" in text and "blue/recoded.jpg" in text
+    if way == "eval":
+        (table,) = first.path.glob("**/predictions.csv")
+        assert len(table.read_text().splitlines()) == 1 + 6
+    elif way != "check":
+        run = first if way == "resume" else SavedRun(Path("outputs/next"))
+        assert run.meta["data"]["images"]["val"] == 6
+
+
+def test_a_run_keeps_its_score_when_the_run_that_it_started_from_is_gone():
+    root = photo_folder("set")
+    first = train("data.root=set", base=PHOTOS, name="first")
+    for name in ("red", "green", "blue"):
+        (root / f"train/{name}/0.jpg").rename(root / f"val/{name}/moved.jpg")
+    command = (*PHOTOS, "data.root=set", f"init_from={first.path}")
+    unbroken = train(base=command, name="unbroken")
+    run = train("trainer.stop_after_steps=1", base=command)
+    shutil.rmtree(first.path)
+    cli("resume", run.path)
+    assert run.meta["data"] == unbroken.meta["data"] and run.meta["data"]["images"]["val"] == 6
+    assert (
+        run.column("val/loss") == unbroken.column("val/loss") and "nothing was trained" in cli("resume", run.path).text
+    )
+    shutil.copy(run.path / "checkpoints/last.pt", "alone.pt")
+    scored = cli("eval", "alone.pt", "--out", "scored", "--json")
+    assert (
+        scored.json["metrics"]["val/loss"] == pytest.approx(run.column("val/loss")[-1]) and "Warning" not in scored.text
+    )
 
 
 def test_init_from_a_released_run_splits_as_it_did_and_doubts_a_rename():

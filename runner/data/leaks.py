@@ -1,0 +1,98 @@
+"""Finds what the user's own splits share, so that training can leave it out."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from runner.data.groups import LONGEST_CHAIN, roboflow_originals, sizes_of
+from runner.data.likeness import LOOSE, STRICT, CopySearch
+from runner.data.splits import Split
+from runner.errors import Problem, some
+
+
+def linked(chain: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Marks the images whose chain of near copies holds a `marked` one. A long chain is no sign of copying."""
+    return np.isin(chain, chain[marked]) & (sizes_of(chain) <= LONGEST_CHAIN)
+
+
+def leaked_keys(
+    train: Split, scored: Sequence[Split], search: CopySearch | None, problems: list[Problem]
+) -> np.ndarray:
+    """Returns the content keys of the training images that are strict copies of scored ones, or in their groups."""
+    stores = [split.store for split in (train, *scored) if split.store]
+    if not (train.store and stores[1:]):
+        return np.empty(0, np.uint64)
+    keys = np.concatenate([store.content_keys() for store in stores])
+    is_scored = np.arange(len(keys)) >= len(train)
+    leaks = np.isin(keys, keys[is_scored])
+    for split in scored:
+        if train.groups is not None and split.groups is not None:
+            leaks[: len(train)] |= np.isin(train.groups, split.groups)
+    if search:
+        chains = search.chains(np.concatenate([search.signatures(store) for store in stores]))
+        leaks |= linked(chains[STRICT], is_scored)
+        names = [name for store in stores for name in store.names]
+        originals = np.unique(roboflow_originals(names), return_inverse=True)[1]
+        alike = np.flatnonzero((linked(chains[LOOSE], ~leaks) | linked(originals, ~leaks)) & is_scored)
+        if len(alike):
+            message = (
+                f"{len(alike):,} scored image(s) resemble a training image, or have its name from Roboflow, but are no "
+                f"strict copy of it, so both stay: {some([names[index] for index in alike], 3)}."
+            )
+            problems.append(Problem("info", message))
+    return keys[leaks & ~is_scored]
+
+
+def without_leaks(splits: Mapping[str, Split], leaked: np.ndarray, problems: list[Problem]) -> Split:
+    """Returns the training split without the `leaked` images, and without any that another split has too."""
+    train = splits["train"]
+    if not train.store:
+        return train
+    others = [split.store.content_keys() for name, split in splits.items() if name != "train" and split.store]
+    leaks = np.isin(train.store.content_keys(), np.concatenate([leaked, *others]))
+    if not leaks.any():
+        return train
+    what = "occur in a scored split too, as themselves, as strict copies or through their group"
+    if leaks.all():
+        message = (
+            f"All {len(train):,} training image(s) {what}, so none is left to train on. Give splits that differ, or "
+            "deal training and validation anew with data.folds=5. Otherwise data.near_copies=false counts only "
+            "identical files as copies, data.group_column=none ignores the groups, and data.drop_leaks=false trains "
+            "on every image."
+        )
+        problems.append(Problem("error", message))
+        return train
+    message = f"Training leaves out {leaks.sum():,} image(s) that {what}: {named(train, leaks)}."
+    problems.append(Problem("info", message))
+    return train.take(np.flatnonzero(~leaks))
+
+
+def shared_images(splits: Mapping[str, Split]) -> list[Problem]:
+    """Reports each two splits that have identical images."""
+    keys = {name: found for name, split in splits.items() if (found := split.content_keys()) is not None}
+    problems = []
+    for first, second in itertools.combinations(keys, 2):
+        shared, here, there = np.intersect1d(keys[first], keys[second], return_indices=True)
+        if len(shared):
+            pairs = [f"{splits[first].name(here[i])} = {splits[second].name(there[i])}" for i in np.argsort(here)]
+            effect = f"inflate the {second} score" if first == "train" else "count in both scores"
+            message = f"{len(shared)} identical image(s) in both {first} and {second} {effect}: {some(pairs, 3)}."
+            problems.append(Problem("warning" if first == "train" else "info", message))
+    return problems
+
+
+def shared_groups(train: Split, scored: Mapping[str, Split]) -> list[Problem]:
+    """Warns of each split that has images of a group of the reader's which training has too."""
+    problems = []
+    for name, split in scored.items():
+        if train.groups is None or split.groups is None:
+            continue
+        if shared := np.intersect1d(train.groups, split.groups).tolist():
+            message = f"{len(shared)} group(s) have images in both train and {name}, which inflates its score"
+            problems.append(Problem("warning", f"{message}: {some(shared)}."))
+    return problems
+
+
+def named(split: Split, marks: np.ndarray) -> str:
+    return some([split.name(index) for index in np.flatnonzero(marks).tolist()], 3)
