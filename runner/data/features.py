@@ -63,7 +63,7 @@ class FeatureCache:
                 for row, key in enumerate(keys):
                     saved = database.execute("SELECT checksum, value FROM features WHERE key = ?", [key]).fetchone()
                     if saved and saved[0] == zlib.crc32(saved[1]):
-                        features[row], found[row] = np.frombuffer(saved[1], np.float32), True
+                        features[row], found[row] = np.frombuffer(saved[1], features.dtype), True
                 database.executemany("UPDATE features SET used = ? WHERE key = ?", ((now, key) for key in keys))
         return found
 

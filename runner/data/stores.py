@@ -70,6 +70,7 @@ class Store(ABC):
     names: Names
     levels: tuple[int, int] | None = None  # the values of its 16-bit images that are black and white
     keys: np.ndarray | None = None  # the content keys, once they are known
+    signatures: np.ndarray | None = None  # what each image looks like, once that is known
 
     def __len__(self) -> int:
         return len(self.names)

@@ -1,5 +1,6 @@
 """Gets a run ready. It reads the data, refuses what may not continue, and restores the checkpoint."""
 
+import dataclasses
 import logging
 
 from msgspec.structs import replace
@@ -80,21 +81,23 @@ class SetUp:
         if world.leads and not checkpoint:
             for problem in advice_on(config, data):
                 log.warning(problem.message)
-        experiment, past = build_experiment(resolved, self._place), None
+        past = None
         if checkpoint:
-            self._load(experiment, checkpoint)
             past = past_training(config, checkpoint, run.path)
         elif resolved.initial:
             past = past_training(config, resolved.initial.checkpoint, resolved.initial.folder)
-        if past:
-            past.warn_of_overlap(data)
+        experiment = build_experiment(
+            dataclasses.replace(resolved, data=past.unseen(data)) if past else resolved, self._place
+        )
+        if checkpoint:
+            self._load(experiment, checkpoint)
         if self._start.resuming:
             self._rewind(experiment.state.progress)
         if checkpoint:
             self._announce_the_resume(experiment, checkpoint)
         experiment = with_features(experiment)  # They are those of the restored weights.
         if world.leads:
-            run.write_trained_images(trained_images(data, past))
+            run.write_trained_images(*trained_images(data, past))
             run.write_ingredients(self._ingredients(config, fingerprints_of(data)))
         return experiment
 

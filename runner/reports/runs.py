@@ -74,6 +74,10 @@ class RunResult:
         """The fingerprint of each split."""
         return self.meta.data.fingerprint if self.meta.data else {}
 
+    def scored_images(self, split: str) -> str:
+        """Returns what two runs share if they scored the same images, and their jackknives grouped those alike."""
+        return f"{self.fingerprints.get(split)}{self.meta.data.groupings.get(split, '') if self.meta.data else ''}"
+
     @cached_property
     def ingredients(self) -> Ingredients:
         return RunDirectory(self.path).ingredients()

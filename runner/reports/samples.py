@@ -32,7 +32,7 @@ def sample_of(runs: Sequence[RunResult], measure: Measure, folds: Collection[int
 
     by_seed = _by_seed([run for run in runs if score(run) is not None], folds)
     finished = [run for own in by_seed.values() for fold in own for run in fold if run.status != Status.DIVERGED]
-    images = {(run.fold or 0, str(run.fingerprints.get(measure.split))) for run in finished}
+    images = {(run.fold or 0, run.scored_images(measure.split)) for run in finished}
     image_sets = sorted({fingerprint for _, fingerprint in images})
     has_groups = all(map(left_out, finished)) and len(images) == len(dict(images))
 

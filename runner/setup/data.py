@@ -19,6 +19,7 @@ from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Sizes
 from runner.data.splits import Source
 from runner.errors import Problem, RunError, UserError
+from runner.formats.downloads import download_folder
 from runner.formats.own import source_from
 from runner.formats.recognition import packed_set, read_as_found, refuse_rival_table
 from runner.seeds import derive, seed_globals
@@ -116,7 +117,7 @@ def data_identity(config: Config) -> str:
 
 
 def load_data(config: Config) -> Data:
-    return assemble(read_source(config), data_options(Splitting, config))
+    return assemble(read_source(config), data_options(Splitting, config), cache=download_folder())
 
 
 def advice_on(config: Config, data: Data) -> list[Problem]:
@@ -124,12 +125,14 @@ def advice_on(config: Config, data: Data) -> list[Problem]:
 
 
 def past_training(config: Config, checkpoint: Checkpoint, folder: Path) -> PastTraining:
-    """Returns what a checkpoint was trained on, so that scoring it on those images can be noticed."""
-    same_place = data_place(config.settings) == data_place(checkpoint.config) and config.data.root is not None
+    """Returns what a checkpoint was trained on, so that those images can be kept out of its scores."""
+    run, rules = RunDirectory(folder), ("data.drop_leaks", "data.near_copies")
     return PastTraining(
         folder,
         checkpoint.data,
-        RunDirectory(folder).trained_images(),
-        same_place,
-        not checkpoint.config["init_from"],
+        run.trained_images(),
+        run.trained_signatures(),
+        same_place=data_place(config.settings) == data_place(checkpoint.config) and config.data.root is not None,
+        is_whole=not checkpoint.config["init_from"],
+        same_rules=all(get(config.settings, key) == get(checkpoint.config, key) for key in rules),
     )

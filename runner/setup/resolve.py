@@ -82,7 +82,8 @@ def _follow_initial_run(choices: _Choices, initial: InitialRun) -> None:
         reason = "Another split of the same images would validate on those that init_from's run trained on."
         choices.settle({"data.split_by": get(before, "data.split_by")}, reason)
         if data_place(before) == data_place(config.settings):
-            choices.overrule({"data.group_copies": bool(get(before, "data.group_copies"))}, reason)
+            grouping = [key for key in ("data.group_copies", "data.near_copies") if key in config.keys_with(*Role)]
+            choices.overrule({key: bool(get(before, key)) for key in grouping}, reason)
     if is_of(initial.checkpoint, config.node("model")):
         choices.settle({"model.pooling": get(before, "model.pooling")}, "The model of init_from's run pools so.")
         if config.entries.model.shaped_by_weights(config.node("model")):

@@ -116,9 +116,16 @@ class RunDirectory:
         content = file.read_bytes() if file.is_file() else b""
         return content if content and len(content) % 8 == 0 else None
 
-    def write_trained_images(self, content: bytes) -> None:
-        if content and content != self.trained_images():
-            write_atomically(self.path / "trained-images.bin", content)
+    def trained_signatures(self) -> bytes | None:
+        """Returns what those images look like, by which their near copies are found."""
+        file = self.path / "trained-signatures.bin"
+        return file.read_bytes() if file.is_file() else None
+
+    def write_trained_images(self, keys: bytes, signatures: bytes) -> None:
+        if keys and keys != self.trained_images():
+            write_atomically(self.path / "trained-images.bin", keys)
+        if signatures and signatures != self.trained_signatures():
+            write_atomically(self.path / "trained-signatures.bin", signatures)
 
     def has_progress(self) -> bool:
         with suppress(FileNotFoundError):

@@ -16,7 +16,7 @@ _FAILED_START = ".failed-start.json"
 _RECORDS = ("meta.json", "ingredients.json", SWEEP_FILE)
 _LEFTOVERS = (
     # The runner writes these before the records that make a folder a run or a sweep.
-    *(LOCK_FILE, _FAILED_START, ".written", ".*.part", "trained-images.bin"),
+    *(LOCK_FILE, _FAILED_START, ".written", ".*.part", "trained-images.bin", "trained-signatures.bin"),
     # Hydra, its launchers, Slurm and a shell's redirection write these before the runner starts.
     *(".hydra", ".submitit", "multirun.yaml", "*.out", "*.err", "*.log"),
     # File managers and file systems leave these anywhere.

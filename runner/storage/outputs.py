@@ -23,6 +23,7 @@ _RECORD_FILES = (
     "ingredients.json",
     "divergence.json",
     "trained-images.bin",
+    "trained-signatures.bin",
     "train.log",
     "sweep.json",
 )

@@ -18,6 +18,13 @@ R = TypeVar("R", bound=Struct)
 Weights = Literal["model", "ema"]
 
 
+class LeftOut(Struct):
+    """The images of a split that are not scored, because the weights had been trained on them."""
+
+    fingerprint: str  # of the split with them
+    marks: str  # a bit for each of its images, in hexadecimal
+
+
 class DataDescription(Struct, kw_only=True, omit_defaults=True):
     """The data that a run trains on."""
 
@@ -29,6 +36,13 @@ class DataDescription(Struct, kw_only=True, omit_defaults=True):
     folds: int | None = None
     pool: str | None = None  # the fingerprint of the images that were dealt into folds
     classes_not_in_fold: int | None = None
+    groupings: dict[str, str] = {}  # a digest of the groups of each scored split that has any
+    left_out: dict[str, LeftOut] = {}  # by split
+
+    @property
+    def as_read(self) -> dict[str, str]:
+        """The fingerprint of each split before any images were left out of it."""
+        return self.fingerprint | {name: images.fingerprint for name, images in self.left_out.items()}
 
 
 class Git(Struct):
