@@ -43,7 +43,7 @@ def class_folders(name):
 
 
 def yolo_zip(name):
-    write_files({"yolo/data.yaml": "train: images\nval: images\nnames: [cell]"})
+    write_files({"yolo/data.yaml": "train: images\nnames: [cell]"})
     for index in range(4):
         picture(f"yolo/images/{index}.jpg", size=(64 + index, 64))
         write_files({f"yolo/labels/{index}.txt": "0 .5 .5 .4 .4"})
@@ -52,7 +52,10 @@ def yolo_zip(name):
 
 def coco_set(name):
     for split, seed in [("train", 0), ("val", 9)]:
-        write_coco(f"{name}/{split}/_annotations.coco.json", coco_document(2), f"{name}/{split}", seed)
+        document = coco_document(2)
+        for one in document["annotations"]:
+            one["bbox"][1] += seed  # Otherwise the splits would hold strict copies of each other.
+        write_coco(f"{name}/{split}/_annotations.coco.json", document, f"{name}/{split}", seed)
 
 
 @once

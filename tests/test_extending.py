@@ -59,6 +59,7 @@ def test_an_own_reader_feeds_detection():
     for split in ("train", "val"):
         write_coco(f"set/{split}.json", images="set")
     base = (*TINY_DETECTOR[:2], *TINY_DETECTOR[5:], "data=coco", "data.root=set", "model.detector=keypointrcnn")
+    base += ("data.drop_leaks=false",)
     assert_same_run(train("data._target_=support.extensions.read_document", base=base), train(base=base, name="coco"))
 
 

@@ -149,7 +149,7 @@ def test_bad_boxes_crowds_and_empty_images_are_reported_and_train():
     dataset = training(read().splits["train"], "none")
     assert [dataset[i][1]["boxes"].tolist() for i in range(3)] == [[], [[120, 80, 128, 96]], []]
 
-    base = [one for one in TINY_DETECTOR if not one.endswith(("_images=8", "_images=3"))]
+    base = [one for one in TINY_DETECTOR if not one.endswith(("_images=8", "_images=3"))] + ["data.drop_leaks=false"]
     report = cli("check", *base, "data=coco", "data.root=set", "--json").json
     assert report["splits"]["train"] == {"images": 4, "annotations": 8}
     assert "dropped: annotation 0 (number 1), annotation 1" in report["problems"][0]["message"]

@@ -113,7 +113,7 @@ def test_check_reports_counts_leaks_and_groups_and_writes_nothing():
     }
     assert report["used"]["val"]["per_class"] == {"blue": 2, "green": 2, "red": 3}
     assert [group["name"] for group in report["param_groups"]] == ["default", "norm"] and report["step"]["loss"] > 0
-    assert "red/0.jpg = red/copy.jpg" in report["problems"][0]["message"]
+    assert "red/0.jpg" in report["problems"][0]["message"] and report["used"]["train"]["images"] == 11
     assert "Ready to train" in cli("check", *PHOTOS, f"data.root={root}").out and not Path("outputs").exists()
 
     (root / "train/red/0.jpg").write_text("x")

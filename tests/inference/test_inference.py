@@ -57,6 +57,7 @@ def test_eval_reproduces_a_detectors_best_and_score_agrees():
     overrides = (
         "data=coco",
         "data.root=set",
+        "data.drop_leaks=false",
         "data.image_size=56",
         "trainer.ema_decay=0.5",
         "monitor.metric=val_ema/bbox_AP50",
@@ -87,7 +88,7 @@ def test_eval_reproduces_a_detectors_best_and_score_agrees():
 
 
 def test_eval_on_other_data_matches_classes_by_name_and_warns(photos):
-    photo_folder("other", [("", 5)], {"red": COLOURS["red"], "green": COLOURS["blue"]})
+    photo_folder("other", [("", 5)], {"red": COLOURS["red"], "green": COLOURS["blue"]}, seed=100)
     result = cli("eval", photos.path, "data.root=other", "--json")
     assert (result.json["metrics"]["val/top1"], result.json["images"]) == (0.5, 10) and "fingerprint" in result.err
     assert [(row["class"], row["images"], row["recall"]) for row in result.json["per_class"]] == [

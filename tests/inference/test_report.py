@@ -113,7 +113,12 @@ def test_a_page_stays_small_with_many_noisy_images_and_classes():
     for split in ("train", "val"):
         write_coco(f"set/{split}.json", document)
     Image.fromarray(np.random.RandomState(0).randint(0, 2, (640, 640, 3), dtype=np.uint8) * 255).save("set/0.png")
-    run = train("data.root=set", "trainer.max_steps=1", base=("data=coco", *TINY_DETECTOR[:2], *TINY_DETECTOR[5:]))
+    run = train(
+        "data.root=set",
+        "data.drop_leaks=false",
+        "trainer.max_steps=1",
+        base=("data=coco", *TINY_DETECTOR[:2], *TINY_DETECTOR[5:]),
+    )
     cli("eval", run.path, "--out", "out")
     assert 2e6 < Path("out/report.html").stat().st_size < 5e6 and len(table("out/predictions.csv")) == 30
 

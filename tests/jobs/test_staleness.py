@@ -163,6 +163,6 @@ def test_an_image_that_is_edited_and_keeps_its_size_is_a_change(monkeypatch):
         Image.new("L", (8, 8), number).save(f"set/{number % 2}/{number}.bmp")
     shutil.copytree("set", "all/train")
     shutil.copytree("set", "all/val")
-    train("data.root=all", base=PHOTOS)
+    train("data.root=all", "data.drop_leaks=false", base=PHOTOS)
     Image.new("L", (8, 8), 99).save("all/train/1/5.bmp")
-    assert "data fingerprint (train)" in refused(*PHOTOS, "data.root=all", "name=run")
+    assert "data fingerprint (train)" in refused(*PHOTOS, "data.root=all", "data.drop_leaks=false", "name=run")

@@ -31,8 +31,7 @@ def picture(path, colour=(120, 120, 120), size=(40, 30), seed=0):
     return path
 
 
-def photo_folder(root, splits=(("train", 4), ("val", 2)), classes=COLOURS):
-    seed = 0
+def photo_folder(root, splits=(("train", 4), ("val", 2)), classes=COLOURS, seed=0):
     for split, count in splits:
         for name, colour in classes.items():
             for index in range(count):
