@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import formats, gpu, overheads, readers, scaling, throughput
+from benchmarks import formats, gpu, groups, overheads, readers, scaling, throughput
 from benchmarks.measuring import Setup, hardware
 
 CASES = {
@@ -26,6 +26,7 @@ CASES = {
     "memory": overheads.memory,
     "annotations": scaling.annotations,
     "indexing": scaling.indexing,
+    "groups": groups.groups,
     "readers": readers.readers,
     "large_sets": readers.large_sets,
     "shard_index": formats.shard_index,
