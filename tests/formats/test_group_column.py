@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
+import yaml
 from pyarrow import parquet
 
 from support import SavedRun, cli, train
-from support.data import PHOTOS, picture, write_files
+from support.data import PHOTOS, photo_folder, picture, write_files
 from support.formats import as_format_1
 from support.labels import read, refusal, write_tar
 
@@ -131,13 +132,20 @@ def test_every_format_with_columns_gives_groups(write):
     assert "data.group_column=nurse" in refusal(SET, "data.group_column=nurse", detecting=detecting)
 
 
-def test_a_run_validates_on_unseen_patients_and_can_be_repeated():
+def test_a_run_validates_on_unseen_patients_and_saves_the_column():
     table(patient_id=[f"p{number // 4}" for number in range(40)])
     run = train("data.root=set", "trainer.max_steps=1", base=PHOTOS)
+    assert yaml.safe_load((run.path / "config.yaml").read_text())["data"]["group_column"] == "patient_id"
     cli("eval", run.path, "--out", "scores")
     scored = [int(line[:2]) for line in Path("scores/predictions.csv").read_text("utf-8-sig").splitlines()[1:]]
     assert scored and len(scored) == 4 * len({number // 4 for number in scored})
     assert "already" in train("data.root=set", "trainer.max_steps=1", base=PHOTOS).text
+    other = photo_folder("other", [("train", 1), ("val", 1)], {"cat": (9, 9, 9), "dog": (99, 9, 9)})
+    assert "val/top1" in cli("eval", run.path, f"data.root={other}", "--json").json["metrics"]
+
+
+def test_a_named_column_is_refused_where_there_is_no_table():
+    assert "data.group_column=patient" in refusal(photo_folder(SET), "data.group_column=patient")
 
 
 def test_a_stored_run_keeps_the_split_that_parts_its_patients():
