@@ -38,6 +38,7 @@ class DecideSection(Section):
 
     margin: Positive | None = None
     seeds: Annotated[ListOf[Several], Field(min_length=1)]
+    equivalence_seeds: Several | None = None
     baseline: Text | None = None
 
 

@@ -12,7 +12,6 @@ from runner.metrics import of_split
 from runner.reports.arms import label_of, parts_of, varying_keys
 from runner.reports.comparison import Comparison
 from runner.reports.runs import RunResult
-from runner.stats.rounds import Finding
 from runner.status import Status
 from runner.tasks.traits import traits_of
 
@@ -89,7 +88,7 @@ def _was_changed(run: RunResult) -> bool:
 
 
 def _method_cautions(comparison: Comparison, runs: list[RunResult]) -> Iterator[str]:
-    measure, margin = comparison.measure, comparison.rule.margin
+    measure = comparison.measure
     if changed := [run.path.name for run in runs if _was_changed(run)]:
         yield f"Settings were changed in mid-run in {some(changed)}."
     if any(run.sweep.rounds and run.sweep.rounds.changed for run in runs):
@@ -103,10 +102,3 @@ def _method_cautions(comparison: Comparison, runs: list[RunResult]) -> Iterator[
         yield "Some folds lack a class, so the mean of their scores counts rare classes too little. Use fewer folds."
     if measure.split == "test":
         yield "Choosing between arms by a test metric uses up the test split."
-    if comparison.decision.finding is Finding.EQUIVALENT and measure.is_fraction and margin:
-        errors = 1 - comparison.arms[0].sample.mean
-        if margin > errors / 4:
-            yield (
-                f"The margin of {measure.words(margin)} is large beside the leader's {measure.words(errors)} of error. "
-                "Quote the figure in the verdict, or choose a smaller margin."
-            )

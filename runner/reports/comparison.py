@@ -13,10 +13,11 @@ from runner.reports.runs import RunResult
 from runner.reports.samples import sample_of
 from runner.reports.scores import Measure, choose_measure
 from runner.stats import statistics
-from runner.stats.rounds import ALPHA, Decision, DecisionRule, Finding, judge
+from runner.stats.rounds import ALPHA, EQUIVALENCE_SEEDS, Decision, DecisionRule, Finding, judge
 from runner.stats.statistics import Estimate
 from runner.status import ENDED, SCORED, Status
 from runner.storage.records import Rounds
+from runner.storage.upgrade.verdicts import seeds_for_equivalence
 
 DEFAULT_MARGIN = 0.01  # for a score from 0 to 1
 
@@ -135,7 +136,9 @@ def compare_runs(runs: Sequence[RunResult], question: Question = Question()) -> 
     margin = question.margin or (is_monitored and rounds.margin) or (DEFAULT_MARGIN if measure.is_fraction else None)
     if measure.is_fraction and margin and margin >= 1:
         raise UserError(f"The margin is in the score's own units, so {margin:g} points is {margin / 100:g}.")
-    rule = DecisionRule(margin, tuple(rounds.seeds), rounds.first_seed)
+    revision = max((run.meta.defaults_revision for run in deciding), default=0)
+    enough = rounds.equivalence_seeds or seeds_for_equivalence(revision) or EQUIVALENCE_SEEDS
+    rule = DecisionRule(margin, tuple(rounds.seeds), rounds.first_seed, enough)
     decision = _decide(arms, measure, rule, runs)
     place = {label: index for index, label in enumerate(decision.survivors)}
 

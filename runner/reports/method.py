@@ -35,7 +35,10 @@ def _sentences(comparison: Comparison) -> Iterator[str]:
         yield "Their intervals are t intervals over the seeds, and leave out the sampling error of the images."
     yield "An arm wins if its interval against every other arm excludes zero."
     if margin := comparison.rule.margin:
-        yield f"Arms are equivalent if two one-sided tests put every difference within {measure.words(margin)}."
+        yield (
+            f"Arms are equivalent if two one-sided tests put every difference within {measure.words(margin)}, on at "
+            f"least {comparison.rule.equivalence_seeds} seeds."
+        )
     if any(arm.count(Status.DIVERGED) for arm in arms):
         yield f"A diverged run counts with a score of {measure.worst:.4g}."
     if any(arm.test for arm in arms):

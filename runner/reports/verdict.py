@@ -73,11 +73,14 @@ def _winner(comparison: Comparison) -> Iterator[str]:
         yield f"Beside {rival.label}, it trains {speed}."
 
 
-def _equivalent(comparison: Comparison) -> Iterator[str]:
-    tied = comparison.survivors
-    # The bound is rounded up, so that the sentence claims no more than the interval does.
+def _within(comparison: Comparison) -> str:
+    """Returns the most by which two survivors may differ. It is rounded up, to claim no more than the interval does."""
     step = 10 ** (-4 if comparison.decision.within < 0.001 else -3) if comparison.measure.is_fraction else 1e-12
-    within = comparison.measure.words(math.ceil(comparison.decision.within / step) * step)
+    return comparison.measure.words(math.ceil(comparison.decision.within / step) * step)
+
+
+def _equivalent(comparison: Comparison) -> Iterator[str]:
+    tied, within = comparison.survivors, _within(comparison)
     if len(tied) == 2:
         # The baseline is named second. If neither arm is the baseline, the faster one is named first.
         arm, other = tied
@@ -91,6 +94,9 @@ def _equivalent(comparison: Comparison) -> Iterator[str]:
         nearest = min((other for other in tied if other is not arm), key=lambda other: speed_ratio(arm, other) or 1)
         if (speed_ratio(arm, nearest) or 1) > 1:
             yield f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}."
+    measure, errors = comparison.measure, 1 - tied[0].sample.mean
+    if measure.is_fraction and comparison.decision.within > errors / 4:
+        yield f"For scale, the leader itself falls {measure.words(errors)} short of a perfect score."
     yield from _beaten(comparison)
 
 
@@ -115,28 +121,35 @@ def _undecided(comparison: Comparison) -> Iterator[str]:
     else:
         yield f"{start}, and no arm is better than it by more than {comparison.measure.words(comparison.bound)}."
         yield from _beaten(comparison)
+        if comparison.decision.within < (comparison.rule.margin or 0):
+            yield (
+                f"So far they are within {_within(comparison)} of each other, but it takes "
+                f"{comparison.rule.equivalence_seeds} seeds to call them equivalent: fewer can miss a rare bad run."
+            )
         yield _outlook(comparison)
 
 
 def _outlook(comparison: Comparison) -> str:
     """Returns advice on how many seeds or images a decision would take, if the observed differences are true.
 
-    There are two ways to a decision, a winner and an equivalence, and the advice is for the cheaper one. Each way is a
-    list of tests: a difference, the room that its half-width must fit in, and the test's level.
+    There are two ways to a decision, a winner and an equivalence, and the advice is for the cheaper one. A test is a
+    difference, the room that its half-width must fit in, and the test's level.
     """
     decision, rule = comparison.decision, comparison.rule
     leader, *rivals = seen = [decision.samples[label] for label in decision.survivors[:20]]
-    ways = [[(gap, gap.value, rule.alpha) for gap in (difference(leader, rival) for rival in rivals)]]
+    # Each way is the fewest seeds that it allows, with its tests.
+    ways = [(0, [(gap, gap.value, rule.alpha) for gap in (difference(leader, rival) for rival in rivals)])]
     if rule.margin:
         gaps = itertools.starmap(difference, itertools.combinations(seen, 2))
-        ways.append([(gap, rule.margin - gap.value, 2 * rule.alpha) for gap in gaps])
-    ways = [way for way in ways if all(room > 0 for _, room, _ in way)]
-    seeds = min((max(_seeds_for(*need) for need in way) for way in ways), default=math.inf)
+        ways.append((rule.equivalence_seeds, [(gap, rule.margin - gap.value, 2 * rule.alpha) for gap in gaps]))
+    ways = [(fewest, tests) for fewest, tests in ways if all(room > 0 for _, room, _ in tests)]
+    seeds = min((max(fewest, *(_seeds_for(*test) for test in tests)) for fewest, tests in ways), default=math.inf)
     if seeds <= _MOST_SEEDS:
         how = f"a new sweep with 'decide.seeds=[{seeds}]'" if rule.seed_counts else "sweeps=decide"
         return f"It would take about {seeds} seeds. Run {how}: adding seeds until an arm wins finds false winners."
     # The factor 2 leaves half of the allowed variance to the images, and half to the seeds.
-    factor = min((max(2 * (_POWER * gap.image_term(a) / room) ** 2 for gap, room, a in way) for way in ways), default=0)
+    factors = [max(2 * (_POWER * gap.image_term(a) / room) ** 2 for gap, room, a in tests) for _, tests in ways]
+    factor = min(factors, default=0)
     if factor > 1 and (images := comparison.measure.image_count(comparison.runs)):
         needed = float(f"{factor * images:.2g}")
         return (

@@ -9,6 +9,8 @@ from enum import StrEnum, auto
 from runner.stats.statistics import Estimate, Sample, difference
 
 ALPHA = 0.05
+# Fewer seeds too often miss an arm's rare bad runs, and so show it closer to the others than it is.
+EQUIVALENCE_SEEDS = 20
 
 
 class Finding(StrEnum):
@@ -23,6 +25,7 @@ class DecisionRule:
     margin: float | None
     seed_counts: tuple[int, ...] = ()  # The arms are compared after each of these numbers of seeds, or else once.
     first_seed: int = 0
+    equivalence_seeds: int = EQUIVALENCE_SEEDS  # Arms are called equivalent only if each has this many.
 
     @property
     def alpha(self) -> float:
@@ -110,7 +113,7 @@ def _compare_once(samples: dict[str, Sample], arms: int, rule: DecisionRule) -> 
     decision.within = max(gap.value + gap.half_width(2 * alpha) for gap in among)
     if rule.margin is None:
         return decision
-    if decision.within < rule.margin:
+    if decision.within < rule.margin and min(gap.seeds for gap in among) >= rule.equivalence_seeds:
         return replace(decision, finding=Finding.EQUIVALENT)
     never_equal = any(gap.image_term(2 * alpha) >= rule.margin for gap in among)
     never_wins = any(gaps[leader, arm].value <= gaps[leader, arm].image_term(alpha) for arm in survivors[1:])

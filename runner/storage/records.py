@@ -82,6 +82,7 @@ class Rounds(Struct, omit_defaults=True):
     baseline: str | None
     first_seed: int
     changed: bool = False  # whether the rules were changed after runs had started
+    equivalence_seeds: int | None = None  # None takes the default that the sweep was made with.
 
 
 class Tuning(Struct):

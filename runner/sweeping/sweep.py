@@ -119,9 +119,9 @@ def _conclude(strategy: Strategy, runs: list[RunResult], others: Collection[str]
             f"The verdict also counts {len(pooled)} job(s) of an earlier command in this folder: {some(pooled, 3)}. "
             "Another name would keep them apart."
         )
-    if strategy.caveat:
-        comparison.notes.append(strategy.caveat)
     print_comparison(comparison)
+    if strategy.next_step:
+        say(strategy.next_step, wrap=True)
     if write_report(comparison, directory / "report.html", directory.name):
         say(f"Report: {shell_path(directory / 'report.html')}")
     return comparison

@@ -13,7 +13,7 @@ from support.records import CLEAR, record, records, save, with_images
 
 pytestmark = pytest.mark.quick
 
-NOISE = np.array([0.001, -0.002, 0.0005, 0.0015, -0.001])
+NOISE = np.tile([0.001, -0.002, 0.0005, 0.0015, -0.001], 4)
 
 
 def compared(runs, **question):
@@ -54,10 +54,27 @@ def test_equivalence_is_two_one_sided_tests():
     assert compared(runs, metric="val/loss")["margin"] is None
 
 
+@pytest.mark.parametrize(("seeds", "outcome"), [(5, "undecided"), (19, "undecided"), (20, "equivalent")])
+def test_equivalence_needs_enough_seeds_to_have_met_a_rare_bad_run(seeds, outcome):
+    runs = records({"a": 0.8 + NOISE, "b": (0.7998 + NOISE[::-1])[:seeds]})
+    document = compared(runs)
+    assert (document["outcome"], "decide" in document["verdict"]) == (outcome, outcome == "undecided")
+    assert outcome == "equivalent" or "about 20 seeds" in document["verdict"]
+    for run in runs:  # Stored runs keep their verdict.
+        run.meta.defaults_revision = 2
+    assert compared(runs)["outcome"] == "equivalent"
+
+
+def test_an_equivalence_near_a_perfect_score_gives_the_scale_and_no_warning():
+    near, far = (compared(records({"a": top + NOISE, "b": top + NOISE[::-1]})) for top in (0.998, 0.8))
+    assert (near["outcome"], near["warnings"]) == ("equivalent", [])
+    assert "0.2 points short" in near["verdict"] and "short" not in far["verdict"]
+
+
 def test_equivalence_is_quoted_with_the_speed():
-    runs = [record("slow", seed, 0.8 + noise, seconds=13 + seed / 10) for seed, noise in enumerate(NOISE)]
-    runs += [record("fast", seed, 0.7998 + noise, seconds=10 + seed / 10) for seed, noise in enumerate(NOISE[::-1])]
-    quote = "model.name=fast is within 0.3 points of model.name=slow, and 1.3 times as fast"
+    runs = [record("slow", seed, 0.8 + noise, seconds=13 + seed % 5 / 10) for seed, noise in enumerate(NOISE)]
+    runs += [record("fast", seed, 0.7998 + noise, seconds=10 + seed % 5 / 10) for seed, noise in enumerate(NOISE[::-1])]
+    quote = "model.name=fast is within 0.2 points of model.name=slow, and 1.3 times as fast"
     assert f"{quote}." in compared(runs)["verdict"]
     runs[-1].meta.emulated = True
     assert f"{quote} on this CPU, which emulates" in compared(runs)["verdict"]

@@ -9,6 +9,7 @@ from runner.config.tree import put
 from runner.reports.runs import RunResult
 from runner.status import Status
 from runner.storage.records import Best, DataDescription, Meta, Perf, Summary, write_record
+from runner.storage.upgrade import REVISION
 
 CLEAR = {"a": [0.90, 0.92, 0.91, 0.93, 0.90], "b": [0.80, 0.83, 0.80, 0.84, 0.81], "c": [0.85, 0.88, 0.85, 0.87, 0.86]}
 
@@ -28,7 +29,7 @@ def record(
     )
     data = DataDescription(fingerprint={}, unsplit=None, images={}, classes=2, skipped_images=0)
     name = "-".join(map(str, [len(arm), arm[0], *settings.values(), seed]))
-    return RunResult(Path(name), summary, flat, Meta(defaults_revision=0, data=data))
+    return RunResult(Path(name), summary, flat, Meta(defaults_revision=REVISION, data=data))
 
 
 def records(scores, **options):

@@ -127,12 +127,16 @@ def test_refused_before_anything_runs(arguments, named):
         ("optimizer=sgd,adamw optimizer.lr=0.01", ["optimizer.lr", "sweeps=study"]),
         ("trainer.amp=fp32,off", ["trainer.amp=fp32", "trainer.amp=off"]),
         ("trainer.clip.threshold=1,2", ["threshold=1", "threshold=2"]),
-        ("sweeps=study optimizer=sgd,adam", ["optimizer.weight_decay", "optimizer=adam"]),
         ("sweeps=search optimizer=adamw", ["optimizer.weight_decay", "0.05", "optimizer=adamw"]),
     ],
 )
 def test_unfair_or_pointless_arms_get_a_warning(arguments, named):
     assert any(all(part in warning for part in named) for warning in planned(arguments).plan.warnings)
+
+
+def test_a_study_says_what_it_cannot_tune_without_a_warning():
+    result = cli("check", *TINY, "sweeps=study", "optimizer=adam", "--json")
+    assert "optimizer.weight_decay" in result.err and "warning" not in [one["level"] for one in result.json["problems"]]
 
 
 def test_names_and_values_may_interpolate():

@@ -31,6 +31,7 @@ def test_decide_drops_the_beaten_and_stops_when_it_knows():
     command = dial(
         "sweeps=decide", "task.skill=0,0.0001,-0.3", "decide.seeds=[3,6,12]", "decide.margin=0.02", "decide.baseline=0"
     )
+    command += ("decide.equivalence_seeds=6",)
     text, document = cli(*command).text, verdict()
     assert {arm["label"]: (arm["n"], arm["difference"] == 0) for arm in document["arms"]} == {
         "task.skill=-0.3": (3, False),
@@ -41,15 +42,18 @@ def test_decide_drops_the_beaten_and_stops_when_it_knows():
     assert document["verdict"] in text and "3, 6 and 12" in method() and "0.05/3" in method()
     assert not trained_by("resume", SWEEP, "--trust")
     assert "margin=0.02" in refused(*command, "decide.margin=0.5")
+    assert "equivalence_seeds=6" in refused(*command, "decide.equivalence_seeds=3")
     cli(*command, "decide.margin=0.03", "allow_changes=true")
     assert manifest()["rounds"]["changed"] and len(verdict()["warnings"]) == 1
 
 
-def test_arms_that_differ_only_in_how_often_they_evaluate_are_equivalent():
+def test_arms_that_differ_only_in_how_often_they_evaluate_are_equivalent_given_enough_seeds():
     arms = ("trainer.epochs=2", "trainer.eval_every_epochs=1,2", "decide.margin=0.05", "hydra/launcher=basic")
-    found = runner.sweep(*SHORT, "sweeps=decide", *arms, "decide.seeds=[3,6]", "name=sweep")
-    assert (found.outcome, found.document["counts_images"]) == ("equivalent", True)
+    command = (*SHORT, "sweeps=decide", *arms, "decide.seeds=[2,3]", "name=sweep")
+    found = runner.sweep(*command)
+    assert (found.outcome, found.document["counts_images"]) == ("undecided", True)
     assert [(arm["n"], arm["difference"]) for arm in found.arms] == [(3, 0), (3, 0)]
+    assert runner.sweep(*command, "decide.equivalence_seeds=3", "allow_changes=true").outcome == "equivalent"
 
 
 def test_a_paused_round_holds_back_the_next():

@@ -25,7 +25,7 @@ class Strategy(ABC):
 
     name: ClassVar[str]  # what a sweep's file calls it
     sections: ClassVar[frozenset[str]] = frozenset()  # the sections of that file that it reads
-    caveat: ClassVar[str] = ""  # a warning to show with the verdict
+    next_step: ClassVar[str] = ""  # advice to show after the verdict
     most_runs: int
     may_stop_early = False
 

@@ -49,7 +49,8 @@ def plan_rounds(plan: Plan, first_seed: int) -> Rounds:
     baseline, arms = None, list(plan.arms)
     if section.baseline:
         baseline = arms[find_arm([[arm] for arm in arms], section.baseline, "decide.baseline")]
-    return Rounds(section.margin, sorted(set(section.seeds)), baseline, first_seed)
+    seeds = sorted(set(section.seeds))
+    return Rounds(section.margin, seeds, baseline, first_seed, equivalence_seeds=section.equivalence_seeds)
 
 
 def commit_rounds(rounds: Rounds, plan: Plan, manifest: Manifest, role: str) -> Rounds:
@@ -58,7 +59,8 @@ def commit_rounds(rounds: Rounds, plan: Plan, manifest: Manifest, role: str) -> 
     Rules that are chosen after seeing the scores would void the error rates, so a change is refused or marked.
     """
     saved = manifest.sweep.rounds or rounds
-    keys = [key for key in ("margin", "seeds", "first_seed") if getattr(saved, key) != getattr(rounds, key)]
+    fixed = ("margin", "seeds", "first_seed", "equivalence_seeds")
+    keys = [key for key in fixed if getattr(saved, key) != getattr(rounds, key)]
     is_changed = bool(keys) and manifest.has_started(role)
     if is_changed and not plan.samples[0].config.allow_changes:
         before = ", ".join(f"{key}={getattr(saved, key)}" for key in keys).replace("first_seed", "the first seed")

@@ -29,7 +29,7 @@ class Search(Strategy):
     """Saves each trial's values before it runs, so that it continues whatever the sampler would propose today."""
 
     name = "search"
-    caveat = "A search's best score is flattered by being chosen. Confirm its settings with sweeps=decide."
+    next_step = "A search's best score is flattered by being chosen. Confirm its settings with sweeps=decide."
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)

@@ -169,8 +169,7 @@ class SpaceTuner:
             if is_finite(own := get(point.config.settings, key)) and own > 0 and not isinstance(own, bool):
                 spans[key] = Span(own, math.log10(low), math.log10(high))
             else:
-                warning = f"{key} is not tuned for {point.arm}, which has no value above 0 to multiply."
-                self._plan.warnings.append(warning)
+                log.info(f"{key} is not tuned for {point.arm}, which has no value above 0 to multiply.")
         if not spans:
             raise UserError(f"{point.arm} has none of the keys of tune.space above 0: {some(list(self._space))}.")
         self._validate_ends(point, spans)
