@@ -95,7 +95,9 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     score.add_argument("--iou-type", choices=["bbox", "segm", "keypoints"], default="bbox")
     score.add_argument("--evaluator", choices=["auto", "pycocotools", "hotcoco"], default="auto")
     score.add_argument("--sigmas", type=_numbers, help="OKS sigmas, with commas")
-    score.add_argument("--max-detections", metavar="N", type=_count, help="of an image (default: COCO's 100)")
+    score.add_argument(
+        "--max-detections", metavar="N", type=_count, help="of an image (default: 100, or more if needed)"
+    )
 
     check = command("check", "check.check", example="experiment=probe data.root=photos --draw sheets")
     check.description = "Checks the config and data of a run or a sweep, and tries one step. Trains nothing."

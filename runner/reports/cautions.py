@@ -95,7 +95,8 @@ def _method_cautions(comparison: Comparison, runs: list[RunResult]) -> Iterator[
         yield "The seeds or the margin changed after the sweep began, so the verdict's error rates may not hold."
     metrics = {name for run in runs for name in of_split(run.summary.metrics, "val")}
     traits = traits_of(measure.name, metrics)
-    if measure.split == "val" and traits.validation_caution:
+    is_cross_fitted = all(run.settings.get("task.cross_fit_thresholds") for run in runs)
+    if measure.split == "val" and traits.validation_caution and not is_cross_fitted:
         yield traits.validation_caution
     lacks_a_class = any(run.meta.data and run.meta.data.classes_not_in_fold for run in runs)
     if measure.split == "val" and traits.averages_classes and lacks_a_class:

@@ -206,6 +206,14 @@ def test_how_a_split_was_chosen_makes_no_arm_where_it_changed_nothing():
     assert {arm["label"]: arm["n"] for arm in compared(runs)["arms"]} == {"data.root=one": 2, "data.root=two": 2}
 
 
+@pytest.mark.parametrize("cross_fitted", [True, False])
+def test_a_validation_f1_is_warned_of_unless_its_thresholds_were_cross_fitted(cross_fitted):
+    runs = records(CLEAR, metric="val/macro_f1", **{"task.cross_fit_thresholds": cross_fitted})
+    for run in runs:
+        run.summary.metrics["val/mAP"] = 0.5
+    assert len(compared(runs)["warnings"]) == (0 if cross_fitted else 1)
+
+
 def test_unequal_conditions_are_warned_of():
     runs = records({"a": CLEAR["a"]}, **{"trainer.epochs": 9}) + records({"b": CLEAR["b"]}, **{"trainer.epochs": 3})
     for run in runs:
