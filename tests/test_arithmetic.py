@@ -91,7 +91,8 @@ def test_draws_of_photographs(tmp_path):
         (tmp_path / "set" / folder).mkdir(parents=True)
         pixels = np.dstack([6 * x, 7 * y, 3 * (x + y) + 10 * number]).astype(np.uint8)
         Image.fromarray(pixels).save(tmp_path / "set" / folder / "0.png")
-    steps = fed("data=image_folder", "data.root=set", "data.image_size=16")
+    base = ("data=image_folder", "data.root=set", "data.image_size=16", "data.drop_leaks=false")
+    steps = fed(*base, "data.resize=crop", "data.flip=true")
     assert moments(steps) == pytest.approx([0.5146, -0.0672, -0.3085, 0.3448], abs=0.02)  # resizing rounds by the CPU
 
 

@@ -114,7 +114,8 @@ CHECKS = [
     fused_gate,
     wandb_settings,
 ]
-PUBLIC = {"_fields", "_exit", "_target_", "_args_", "_partial_", "_convert_", "_self_"}  # documented as they are
+# These are documented as they are.
+PUBLIC = {"_fields", "_replace", "_exit", "_target_", "_args_", "_partial_", "_convert_", "_self_"}
 
 
 @pytest.mark.parametrize("check", CHECKS)

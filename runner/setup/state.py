@@ -41,6 +41,9 @@ def build_task(config: Config, classes: list[str], train: Split | None = None) -
         lacked = [key for key in parent.keys.model_fields if key in node and not targets.may_take(node, "task", key)]
         attributes = {key: node[key] for key in lacked if key in names and node[key] is not None}
         node = without(node, [key for key in lacked if key in attributes or node[key] in (defaults[key], None)])
+    elif not config.entries.task.is_builtin:  # Nor need any other task take a built-in task's key that is off.
+        off = [key for key in node if node[key] is False and f"task.{key}" in builtin.known_keys()]
+        node = without(node, [key for key in off if not targets.accepts(node, "task", key)])
     fractions = {}
     if train is not None:
         seed_globals(derive("data"))  # A task that draws random numbers is then the same in each invocation.

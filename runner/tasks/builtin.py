@@ -112,7 +112,7 @@ class BuiltinTask(Task):
     attribute_keys: tuple[str, ...] = ("cross_fit_thresholds",)
     """These keys are attributes too, so they also reach a subclass whose constructor does not name them."""
 
-    cross_fit_thresholds = False
+    cross_fit_thresholds = True
     """If this is true, validation scores each image at thresholds that were chosen without it."""
 
     is_validating = False

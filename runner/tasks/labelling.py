@@ -33,7 +33,7 @@ class Labelling(BuiltinTask):
         class_weights: str | Mapping[str, float] | None = None,
         classes: Sequence[str] = (),
         class_shares: np.ndarray | None = None,
-        cross_fit_thresholds: bool = False,
+        cross_fit_thresholds: bool = True,
     ) -> None:
         """`class_shares` holds the fraction of the training images that has each class, for balanced weights."""
         self._num_classes, self.class_names = num_classes, list(classes) or list(map(str, range(num_classes)))

@@ -21,7 +21,6 @@ from runner.storage.upgrade.defaults import ADDED_KEYS
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, write_coco, write_files
 from support.repositories import repository
-from support.resnets import shallow_resnets  # noqa: F401
 
 SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
 

@@ -132,6 +132,7 @@ def test_a_run_of_the_first_version_keeps_its_class_for_each_combination():
 def test_a_published_table(real_data):
     name = "csv-multilabel-datumaro"
     expected = json.loads((real_data / "label-formats/expected.json").read_text())[name]
-    report = cli("check", *PHOTOS, "data=csv", f"data.root={real_data / 'label-formats' / name}", "--json").json
+    base = (*PHOTOS, "data=csv", f"data.root={real_data / 'label-formats' / name}")
+    report = cli("check", *base, "data.drop_leaks=false", "--json").json  # Its six images are copies of one file.
     assert report["classes"] == expected["classes"]
     assert report["splits"]["train"] == {"images": 6, "annotations": expected["splits"]["train"]["labels"]}

@@ -17,7 +17,6 @@ from runner.models.weights import load_weights, take_origin
 from runner.tasks.detection.task import Detection
 from runner.training.precision import Precision
 from support import TINY_DETECTOR, train
-from support.resnets import shallow_resnets  # noqa: F401
 
 
 class PerfectHead(nn.Module):

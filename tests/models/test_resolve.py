@@ -16,6 +16,7 @@ from support.data import PHOTOS, cache_on_hub, photo_folder
 pytestmark = pytest.mark.quick
 
 OPEN = ("data.image_size=auto", "data.eval_crop=auto", "data.resize=auto")
+UNNEEDED = ("data.pixel_min", "data.group_column")  # These images have 8 bits and no table.
 VIT = ("model=timm", "model.name=test_vit", "model.pretrained=true")
 
 
@@ -34,6 +35,7 @@ def test_every_open_value_is_settled_with_a_reason_and_no_model_is_built(publish
         "trainer.threads": 3,
         "data.split_by": "content",
         "data.labels": "single",
+        "data.pixel_max": None,
         "data.image_size": 224,
         "data.eval_crop": 0.875,
         "data.resize": "crop",
@@ -46,7 +48,7 @@ def test_every_open_value_is_settled_with_a_reason_and_no_model_is_built(publish
         expected |= {"data.image_size": 160, "data.eval_crop": weights.crop_pct, "model.pretrained": weights.hf_hub_id}
     assert {key: value for key, value in after.items() if value != before[key]} == expected
     assert resolved.reasons.keys() == expected.keys() and all(resolved.reasons.values())
-    assert not [key for key, value in RESOLVED.items() if key in after and after[key] is value]
+    assert not [key for key, value in RESOLVED.items() if key in after and after[key] is value and key not in UNNEEDED]
     again = resolve(resolved.config, load_data, threads=1)
     assert (again.config.settings, again.reasons) == (resolved.config.settings, {})
 

@@ -47,13 +47,14 @@ def replace_in(file, old, new):
 
 
 def make_a_later_version():
-    """It mirrors no images, has another lr and another model in a recipe, and adds a key that is on by default."""
+    """It mirrors images, has another lr and another model in a recipe, and adds a key that is on by default."""
     for folder in ("runner", "conf", "sweeps"):
         shutil.copytree(ROOT / folder, Path("later", folder))
     Path("later/tests/fixtures").mkdir(parents=True)
     for file in (KEEP, "tests/fixtures/defaults.yaml"):
         shutil.copy(ROOT / file, Path("later", file))
-    replace_in("later/conf/data/_photos.yaml", "flip: true", "flip: false")
+    replace_in("later/conf/data/_photos.yaml", "flip: false", "flip: true")
+    replace_in("later/conf/data/_photos.yaml", "shrink: 1.5", "shrink: 2")
     replace_in("later/conf/optimizer/adamw.yaml", "lr: 0.002", "lr: 0.5")
     replace_in("later/conf/experiment/fashion_mnist.yaml", "/model: small_cnn", "/model: mlp")
     replace_in("later/conf/experiment/fashion_mnist.yaml", "model:\n  depth: 2\n", "")
@@ -108,8 +109,10 @@ def test_runs_and_sweeps_of_each_format_continue_in_a_version_whose_defaults_hav
         run = SavedRun(Path("outputs", name))
         assert_same_run(run, SavedRun(whole.path / f"seed={seed}"))
         assert settings_of(run.path)["trainer.gain"] is False and not run.meta["changes"]
-    for name, flips in [("folder", True), ("own", True), ("new", False)]:
-        assert (settings_of(saved / name)["data.flip"], SavedRun(saved / name).summary["step"]) == (flips, 9)
+    for name, values in {"folder": (True, 1.5), "own": (False, 1.5), "new": (True, 2)}.items():
+        settings = settings_of(saved / name)
+        assert (settings["data.flip"], settings["data.shrink"]) == values
+        assert SavedRun(saved / name).summary["step"] == 9
     for place in ("outputs/new", "restarted/whole"):
         new = settings_of(place)
         assert (new["model._target_"], new["optimizer.lr"], new["trainer.gain"]) == ("runner.components.mlp", 0.5, True)

@@ -28,6 +28,7 @@ def test_it_keeps_the_argument_to_itself(own, given):
     base = (*PHOTOS, f"data.root={photo_folder('set')}", "data._target_=folding.read", "trainer.threads=1")
     # That release gave such a reader these values, and itself ran as with none of them.
     first = ("data.resize=crop", "data.flip=true", "trainer.freeze_bn=none", "data.group_copies=false")
+    first += ("data.near_copies=false", "data.drop_leaks=false")
     whole, run = train(*first, base=base, name="whole"), train(*first, "trainer.stop_after_steps=2", base=base)
     as_format_1(run.path, revision=1)
     config = yaml.safe_load((run.path / "config.yaml").read_text())

@@ -28,7 +28,12 @@ FOLDER = (
 )
 
 # Revision 0 is the first release, and revision 1 is release 1af8034.
-_LACKED_KEYS = [list(ADDED_KEYS), ["redo_stale", "data.group_copies", "data.drop_repeats", "logger.wandb.images"]]
+_KEYS_OF_REVISION_1 = [
+    *["notes", "param_groups.layer_decay", "task.class_weights", "task.max_detections"],
+    *(f"data.{name}" for name in ("fold", "folds", "labels", "pixel_max", "resize", "split_by", "transforms")),
+    *(key for key in ADDED_KEYS if key.startswith(("trainer.", "logger.")) and key != "logger.wandb.images"),
+]
+_LACKED_KEYS = [list(ADDED_KEYS), [key for key in ADDED_KEYS if key not in _KEYS_OF_REVISION_1]]
 _LISTS = [{}, {"new_defaults": ["model files", "task subclasses", "side by side"]}]
 
 
@@ -83,7 +88,7 @@ def as_format_1(folder, revision=0):
     for file in folder.rglob("ingredients.json"):
         file.unlink()
     for file in folder.rglob("config.yaml"):
-        file.write_text(yaml.safe_dump(without(yaml.safe_load(file.read_text()), lacked), sort_keys=False))
+        file.write_text(yaml.safe_dump(_config(yaml.safe_load(file.read_text()), lacked), sort_keys=False))
     for name, downgrade in [("meta.json", _meta), ("sweep.json", _sweep)]:
         for file in folder.rglob(name):
             record = downgrade(json.loads(file.read_text()), revision)
@@ -97,7 +102,13 @@ def as_format_1(folder, revision=0):
         preprocessing = checkpoint["preprocessing"]
         preprocessing["kind"] = {None: "none", "objects": "detection"}.get(preprocessing.pop("label_kind"), "photo")
         del preprocessing["model_normalises"]
-        torch.save(checkpoint | {"format_version": 1, "config": without(checkpoint["config"], lacked)}, file)
+        torch.save(checkpoint | {"format_version": 1, "config": _config(checkpoint["config"], lacked)}, file)
+
+
+def _config(config, lacked):
+    if config["trainer"]["freeze_bn"] == "auto":  # Where nothing is frozen, the two are the same.
+        config["trainer"]["freeze_bn"] = "none"
+    return without(config, lacked)
 
 
 def _meta(meta, revision):

@@ -10,6 +10,7 @@ from runner.inference.load import open_trained
 from support import TINY_DETECTOR, cli, train
 from support.data import coco_document, own_results, write_coco
 from support.figures import blank_figures  # noqa: F401
+from support.formats import as_format_1
 
 DETECTOR = (
     *(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_"))),
@@ -94,9 +95,10 @@ def test_a_subclass_gets_the_keys_that_its_constructor_lacks(base):
 
     run = train("data.root=dense", "task._target_=support.extensions.Boxes", base=base)
     assert run.column("val/bbox_AP") == pytest.approx([1]) and settings() == (300, True)
+    as_format_1(run.path, revision=1)
     checkpoint = run.checkpoint("best")
     named = {key: checkpoint["config"]["task"][key] for key in ("_target_", "iou_type", "evaluator", "pictures")}
-    for stored in ({}, {"max_detections": None}, {"max_detections": None, "cross_fit_thresholds": False}):
+    for stored in ({}, {"max_detections": None}):
         checkpoint["config"]["task"] = named | stored
         torch.save(checkpoint, run.path / "checkpoints/best.pt")
         assert settings() == (None, False)

@@ -44,6 +44,8 @@ def with_own_components_settled(saved: Settings, revision: int) -> Settings:
     """Writes down how that revision ran the user's own reader and task."""
     if revision <= 1 and not str(get(saved, "data._target_", "runner.")).startswith("runner."):
         saved = merged(saved, {"data": {"own_keys": copy.deepcopy(_READERS_OWN_KEYS)}})
+    if revision <= 2 and not str(get(saved, "task._target_", "runner.")).startswith("runner."):
+        saved = merged(saved, {"task": {"cross_fit_thresholds": False} | saved["task"]})  # It may be a subclass.
     return _with_own_task_settled(saved) if revision == 0 else saved
 
 

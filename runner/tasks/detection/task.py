@@ -59,7 +59,7 @@ class Detection(BuiltinTask):
         evaluator: str,
         pictures: int,
         max_detections: int | None = None,
-        cross_fit_thresholds: bool = False,
+        cross_fit_thresholds: bool = True,
     ) -> None:
         self.max_detections = max_detections
         self.cross_fit_thresholds = cross_fit_thresholds
