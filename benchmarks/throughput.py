@@ -33,7 +33,8 @@ from runner.machine import available_cores, reusing_memory
 
 CNN = Work("small_cnn", (1, 28, 28), 10, 128, 20, 80, ("data=fashion_mnist",))
 MLP = replace(CNN, model="mlp", steps=400)
-RESNET = Work("resnet18", (3, 160, 160), 5, 16, 2, 12, ("data=image_folder", "data.image_size=160"))
+AS_THE_PEERS = ("data.resize=crop", "data.flip=true")  # Every contender augments in the same way.
+RESNET = Work("resnet18", (3, 160, 160), 5, 16, 2, 12, ("data=image_folder", "data.image_size=160", *AS_THE_PEERS))
 DETECTOR = Work(
     "fasterrcnn_resnet18",
     (3, 320, 320),
@@ -41,7 +42,7 @@ DETECTOR = Work(
     2,
     2,
     12,
-    ("data=coco", "data.image_size=320", "data.scale_range=[1,1]", "task.pictures=0"),
+    ("data=coco", "data.image_size=320", "data.scale_range=[1,1]", "data.flip=true", "task.pictures=0"),
 )
 
 
@@ -125,6 +126,7 @@ def command(setup: Setup) -> Rows:
 
     folder = setup.photos or photographs(setup.scratch / "photos")
     ours = [*RUNNER, "experiment=finetune", "model.pretrained=false", f"data.root={folder}", f"trainer.epochs={EPOCHS}"]
+    ours += AS_THE_PEERS
     ours += [f"data.image_size={SIDE}", f"data.batch_size={BATCH}", f"output_root={setup.scratch}"]
     (best,) = at_best_workers("", partial(contenders.timm_loop, RESNET, folder)).values()
     workers = best.keywords["workers"]
