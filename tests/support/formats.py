@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 import yaml
 
-from runner.config.tree import without
+from runner.config.tree import get, without
 from runner.storage.upgrade.defaults import ADDED_KEYS
 from support import ROOT
 
@@ -106,7 +106,7 @@ def as_format_1(folder, revision=0):
 
 
 def _config(config, lacked):
-    if config["trainer"]["freeze_bn"] == "auto":  # Where nothing is frozen, the two are the same.
+    if get(config, "trainer.freeze_bn") == "auto":  # Where nothing is frozen, the two are the same.
         config["trainer"]["freeze_bn"] = "none"
     return without(config, lacked)
 

@@ -21,7 +21,7 @@ def test_the_metrics_are_scikit_learns_and_no_threshold_is_better(seed):
     random = np.random.RandomState(seed)
     truth = random.rand(40, 4) < 0.4
     logits = torch.tensor((random.randn(40, 4) + truth).round(seed % 3))  # with ties
-    task, scores = components.Multilabel(4, 0, 0, 0, None), logits.sigmoid().numpy()
+    task, scores = components.Multilabel(4, 0, 0, 0, None, cross_fit_thresholds=False), logits.sigmoid().numpy()
     predictions = [
         task.predict(lambda x: x, batch) for batch in zip(logits.split(7), torch.tensor(truth).split(7), strict=True)
     ]
@@ -107,7 +107,7 @@ def test_a_verdict_on_f1_without_cross_fitting_says_that_it_is_flattered():
 
 def test_a_class_weight_leaves_the_smoothed_loss_of_negative_images_alone():
     logits, labels = torch.tensor([[0.3], [-1.2]]), torch.tensor([[1], [0]])
-    task = components.Multilabel(1, 0.2, 0, 0, None, {"a": 50}, ["a"])
+    task = components.Multilabel(1, 0.2, 0, 0, None, {"a": 50}, ["a"], cross_fit_thresholds=False)
     yes, no = -logits.sigmoid().log(), -(1 - logits.sigmoid()).log()
     expected = (50 * (0.9 * yes[0] + 0.1 * no[0]) + 0.1 * yes[1] + 0.9 * no[1]) / 2
     assert task.losses(torch.nn.Identity(), (logits, labels))["binary_cross_entropy"] == pytest.approx(expected.item())
