@@ -83,6 +83,8 @@ class Rounds(Struct, omit_defaults=True):
     first_seed: int
     changed: bool = False  # whether the rules were changed after runs had started
     equivalence_seeds: int | None = None  # None takes the default that the sweep was made with.
+    across: list[str] | None = None  # the keys that make blocks, besides data and budgets; with None, all arms compete
+    alpha: float | None = None  # the level of each comparison; None divides the whole level equally among them
 
 
 class Tuning(Struct):
@@ -213,6 +215,7 @@ class ProgressRecord(Struct):
     best: Best | None = None
     evaluations_since_best: int = 0
     latest: Metrics = {}  # each metric's last value
+    watched: Metrics = {}  # what the watchers measured for the next row
     seconds: dict[str, float] = {}  # by phase
     seconds_at_row: dict[str, float] = {}
     peak_memory_mb: float = 0.0
