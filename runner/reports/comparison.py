@@ -198,3 +198,8 @@ def _decide(arms: list[Arm], measure: Measure, rule: DecisionRule, runs: Sequenc
     if len(samples) < len(arms) or (not rule.seed_counts and any(not run.settings for run in waiting)):
         return replace(decision, finding=Finding.UNDECIDED)  # An arm that has yet to run could beat them all.
     return decision
+
+
+def compare_block(runs: Sequence[RunResult]) -> Comparison:
+    """Compares all the runs with each other, whatever their conditions."""
+    return compare_runs(runs)
