@@ -10,6 +10,7 @@ from typing import Any, Literal
 from runner.errors import UserError
 from runner.storage.upgrade import format_1
 from runner.storage.upgrade.defaults import REVISION, completed
+from runner.storage.upgrade.past import with_past
 
 FORMAT_VERSION = 2
 
@@ -26,7 +27,7 @@ def upgrade(kind: Kind, document: Any, path: Path) -> dict[str, Any]:
         raise UserError(f"{path} names defaults that this version lacks, as a newer vision-runner would. Upgrade it.")
     if kind == "Checkpoint":
         return document | {"config": completed(document["config"])}
-    return document
+    return with_past(document) if kind == "Meta" else document
 
 
 def _format_of(kind: Kind, document: Any, path: Path) -> int:
