@@ -74,6 +74,25 @@ class RecordedChange(Struct):
     step: int
 
 
+class FormerSettings(Struct, omit_defaults=True):
+    """How a run trained up to a step, where that differs from how it went on."""
+
+    until: int
+    values: Settings  # by dotted key; a section is given whole
+    ranks: int | None = None
+
+
+class Origin(Struct):
+    """Where a fork came from. The paths are those of the time, and nothing depends on them."""
+
+    run: str  # the parent's folder
+    step: int  # the last step that they share
+    digest: str  # of the settings and the history up to that step, which all branches from there have in common
+    root: str  # the folder of the first ancestor, which is no fork
+    seed: int  # that ancestor's seed: forks with the same root are not independent, whatever their own seeds are
+    wandb: str | None = None  # the parent's id on W&B
+
+
 class Rounds(Struct, omit_defaults=True):
     """The rules of a sweep that adds seeds until it can decide."""
 
@@ -163,6 +182,9 @@ class Meta(Invocation, kw_only=True):
 
     resumes: list[Resume] = []
     changes: list[RecordedChange] = []
+    past: list[FormerSettings] = []  # the earliest first
+    origin: Origin | None = None  # None unless the run is a fork
+    shared_steps: int = 0  # how many of its first steps a longer job of its sweep took for it
     sweep: SweepPlace | None = None
     cut: Cut | None = None
     wandb: WandbRun | None = None
@@ -198,6 +220,7 @@ class Summary(Struct):
     best: Best | None = None
     perf: Perf | None = None
     error: str | None = None
+    weights: str | None = None  # a digest of a finished run's last weights, with their average if it keeps one
 
 
 class ProgressRecord(Struct):
@@ -265,6 +288,7 @@ class SweepCommand(Struct):
     config_name: str
     cwd: str
     slurm: str | None = None  # names the command within its Slurm job
+    forked: bool = False  # whether its jobs are forks, which take their settings from their parents and not from this
 
 
 class SweepJob(Struct, omit_defaults=True):
@@ -288,6 +312,8 @@ class Sweep(Struct, kw_only=True):
     rounds: Rounds | None = None
     sobol_points: dict[str, list[list[float]]] = {}  # a study's points, by the keys that it tunes
     search_trials: list[dict[str, str]] = []
+    config_files: dict[str, bool] = {}  # each that it has read, and whether it is a copied one of the user
+    code: dict[str, str] = {}  # the fingerprint of each of the user's modules
     jobs: dict[str, SweepJob] = {}  # by the name of the job's folder
 
 
