@@ -26,11 +26,12 @@ class DecisionRule:
     seed_counts: tuple[int, ...] = ()  # The arms are compared after each of these numbers of seeds, or else once.
     first_seed: int = 0
     equivalence_seeds: int = EQUIVALENCE_SEEDS  # Arms are called equivalent only if each has this many.
+    level: float | None = None  # of each comparison
 
     @property
     def alpha(self) -> float:
-        """The significance level of one comparison. ALPHA is divided equally among the planned comparisons."""
-        return ALPHA / max(1, len(self.seed_counts))
+        """The significance level of one comparison. Without a `level`, ALPHA is divided equally among them."""
+        return self.level or ALPHA / max(1, len(self.seed_counts))
 
 
 @dataclass

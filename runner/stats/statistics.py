@@ -135,7 +135,12 @@ def difference(first: Sample, second: Sample) -> Estimate:
 
 def average(samples: Sequence[Sample]) -> Sample:
     """Returns the average of the samples, seed by seed, over the seeds that they all have."""
-    factors = np.full(len(samples), 1 / len(samples))
+    return weighted_sum(samples, [1 / len(samples)] * len(samples))
+
+
+def weighted_sum(samples: Sequence[Sample], weights: Sequence[float]) -> Sample:
+    """Returns the weighted sum of the samples, seed by seed, over the seeds that they all have."""
+    factors = np.array(weights)
     seeds = sorted(set.intersection(*(set(sample.scores) for sample in samples)))
     paired = len({sample.images for sample in samples}) == 1
     return Sample(
