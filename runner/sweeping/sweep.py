@@ -24,6 +24,7 @@ from runner.reports.runs import RunResult, load_runs
 from runner.status import ENDED, SCORED
 from runner.storage.directory import claimed
 from runner.storage.occupancy import require_room
+from runner.storage.records import SweepCommand
 from runner.sweeping import side_by_side
 from runner.sweeping.dispatcher import Dispatcher
 from runner.sweeping.launching import Launcher
@@ -56,8 +57,16 @@ def run_sweep(
                 "Under torchrun, or as several tasks of srun, every rank would run every job. Start the sweep as one "
                 "process, and set trainer.processes=N or hydra.launcher.tasks_per_node=N."
             )
-    saved, plan = command_of(composer, config, arguments), Plan(composer, config)
-    strategy, directory = choose_strategy(plan), plan.directory
+    saved = command_of(composer, config, arguments)
+    return run_strategy(choose_strategy(Plan(composer, config)), saved, arguments, resuming, trust)
+
+
+def run_strategy(
+    strategy: Strategy, saved: SweepCommand, arguments: Sequence[str], resuming: bool = False, trust: bool = False
+) -> SweepResult:
+    """Runs the strategy's jobs in its plan's folder, which records `saved` as the command that repeats them."""
+    plan = strategy.plan
+    composer, config, directory = plan.composer, plan.config, plan.directory
     restart = plan.samples[0].config.restart
     require_room(directory, "sweep", restart)
     for warning in dict.fromkeys(plan.warnings):

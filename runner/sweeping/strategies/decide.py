@@ -9,7 +9,7 @@ from msgspec import structs
 
 from runner.errors import UserError, some
 from runner.reports.arms import find_arm
-from runner.reports.comparison import compare_runs
+from runner.reports.comparison import compare_block
 from runner.reports.runs import load_runs
 from runner.stats.rounds import ALPHA
 from runner.storage.records import Rounds
@@ -95,7 +95,7 @@ def run_rounds(rounds: Rounds, plan: Plan, dispatcher: Dispatcher, trials: Seque
         outcomes = dispatcher.run(batch, superseding=lambda job: job.tuned != tuned.get(job.arm))
         require_ended(outcomes, "Not every run of this round has ended, so the next round waits.")
         arm_of |= {outcome.directory: trial.point.arm for outcome, trial in zip(outcomes, batch, strict=True)}
-        comparison = compare_runs(load_runs(list(arm_of)))
+        comparison = compare_block(load_runs(list(arm_of)))
         if not comparison.decision.is_open:
             return
         survivors = {arm_of[run.path] for arm in comparison.survivors for run in arm.runs}
