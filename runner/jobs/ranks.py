@@ -1,9 +1,7 @@
 """Trains a job in several ranks."""
 
-import os
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -11,14 +9,13 @@ import torch
 
 from runner.errors import RunError, UserError
 from runner.jobs.job import Job, Outcome
+from runner.jobs.joining import joined_world
 from runner.jobs.resume_rules import decide_start
 from runner.jobs.session import Session
 from runner.launch.ranks import call_in_ranks, launcher_folder
-from runner.machine import exit_with_parent
 from runner.status import Status
 from runner.storage.directory import RunDirectory, claimed
-from runner.training import hardware
-from runner.training.world import join_world, leave_world
+from runner.training.world import leave_world
 
 
 def run_in_local_ranks(job: Job) -> Outcome:
@@ -37,12 +34,7 @@ def run_in_local_ranks(job: Job) -> Outcome:
 
 def run_as_rank(job: Job) -> Outcome:
     """Trains once the ranks agree on the run, and rank 0 holds its lock."""
-    exit_with_parent()
-    local_rank, local_size = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    trainer = job.config.trainer
-    device = hardware.choose_device(trainer.device, job.slot * local_size + local_rank)
-    world = join_world(device.type == "cuda", timedelta(minutes=trainer.timeout_minutes))
-    hardware.require_a_gpu_each(world, device)
+    world = joined_world(job.config, job.slot)
 
     # Each rank has made up its own timestamped name, and makes up another when the launcher restarts it.
     folder = launcher_folder()

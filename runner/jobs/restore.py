@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,7 +12,7 @@ from runner.config.keys import Role
 from runner.config.schema import Config
 from runner.config.tree import get, under
 from runner.data.assembly import Data
-from runner.data.overlap import trained_images
+from runner.data.overlap import PastTraining, trained_images
 from runner.errors import UserError, some
 from runner.jobs import invocation, staleness
 from runner.jobs.job import Job, Outcome
@@ -22,7 +23,7 @@ from runner.setup.batches import build_clock
 from runner.setup.data import advice_on, past_training
 from runner.setup.experiment import Experiment, build_experiment
 from runner.setup.features import with_features
-from runner.setup.resolve import resolve
+from runner.setup.resolve import Resolved, resolve
 from runner.setup.state import build_schedule
 from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
@@ -61,6 +62,32 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
     return Outcome(run.path, run.summary(), trained=False)
 
 
+def assemble(resolved: Resolved, folder: Path, place: Placement) -> tuple[Experiment, PastTraining | None]:
+    """Builds the experiment of the run in `folder`. It scores no image that its weights were trained on before."""
+    config, past = resolved.config, None
+    if resolved.resumed:
+        past = past_training(config, resolved.resumed, folder)
+    elif resolved.initial:
+        past = past_training(config, resolved.initial.checkpoint, resolved.initial.folder)
+    if past:
+        resolved = dataclasses.replace(resolved, data=past.unseen(resolved.data))
+    return build_experiment(resolved, place), past
+
+
+def load(experiment: Experiment, checkpoint: Checkpoint) -> None:
+    """Gives the experiment the checkpoint's state, as far as that still applies under the experiment's settings."""
+    # The checkpoint's own settings count, because an earlier invocation may have changed them and never saved.
+    then, now = checkpoint.config, experiment.config.settings
+
+    def changed(*keys: str) -> bool:
+        return any(get(then, key) != get(now, key) for key in keys)
+
+    if changed("trainer.initial_loss_scale"):
+        checkpoint = replace(checkpoint, scaler=None)
+    regrouped = changed("optimizer", "param_groups", "trainer.freeze_bn")
+    experiment.state.restore(checkpoint, {*then["optimizer"], *now["optimizer"]} if regrouped else None)
+
+
 class SetUp:
     """Builds the experiment of a new run, or restores that of a stored one. Every refusal comes before any write."""
 
@@ -81,14 +108,7 @@ class SetUp:
         if world.leads and not checkpoint:
             for problem in advice_on(config, data):
                 log.warning(problem.message)
-        past = None
-        if checkpoint:
-            past = past_training(config, checkpoint, run.path)
-        elif resolved.initial:
-            past = past_training(config, resolved.initial.checkpoint, resolved.initial.folder)
-        experiment = build_experiment(
-            dataclasses.replace(resolved, data=past.unseen(data)) if past else resolved, self._place
-        )
+        experiment, past = assemble(resolved, run.path, self._place)
         if checkpoint:
             self._load(experiment, checkpoint)
         if self._start.resuming:
@@ -130,11 +150,8 @@ class SetUp:
                 f"{run.path} has taken {checkpoint.step} steps, so its schedule cannot shrink to "
                 f"{state.clock.total_steps}."
             )
-        # The checkpoint's own settings count, because an earlier invocation may have changed them and never saved.
-        then, now = checkpoint.config, experiment.config.settings
-        regrouped = any(get(then, key) != get(now, key) for key in ("optimizer", "param_groups", "trainer.freeze_bn"))
         try:
-            state.restore(checkpoint, {*then["optimizer"], *now["optimizer"]} if regrouped else None)
+            load(experiment, checkpoint)
         except RuntimeError as error:
             raise refusal(run, self.changes, f"Its weights do not fit the model that these build: {error}") from error
         progress = state.progress
@@ -168,7 +185,7 @@ class SetUp:
         log.info(f"Resuming {self._run.path} from step {progress.step}.")
         for change in self.changes:
             log.info(f"Changed: {change}")
-        if progress.best and (rescored := _scoring_changes(experiment, checkpoint)):
+        if progress.best and (rescored := scoring_changes(experiment, checkpoint)):
             log.warning(
                 f"The scores so far no longer compare with those to come ({some(rescored)} changed), so the best is "
                 "chosen anew."
@@ -188,7 +205,7 @@ class SetUp:
         return staleness.continued(self._review, fingerprints, by_a_setting)
 
 
-def _scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:
+def scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:
     config = experiment.config
     keys = config.keys_with(Role.SCORING)
     if not config.entries.task.is_builtin:  # Any of its arguments may be one that it scores by.

@@ -1,12 +1,16 @@
 """Trains a run for one invocation, and leaves its record in order however that ends."""
 
 import gc
+import hashlib
 import logging
 import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
+
+import torch
+from msgspec.structs import replace
 
 from runner.config.schema import Config
 from runner.errors import Interrupted, RunError, UserError, describe
@@ -33,6 +37,7 @@ from runner.training.loop import train
 from runner.training.profiling import profiled
 from runner.training.progress import Diverged
 from runner.training.recorder import Recorder
+from runner.training.state import TrainState
 from runner.training.stopping import Stopper
 from runner.training.world import World
 
@@ -53,6 +58,7 @@ class Session:
         self._loggers = Loggers({})
         self._status = Status.FAILED
         self._error: str | None = None
+        self._weights: str | None = None
 
     def run(self) -> Outcome:
         if self._start.over:
@@ -186,7 +192,9 @@ class Session:
         try:
             with progress.timer("evaluation"):
                 if best:
+                    weights = _digest(self.experiment.state)  # The model is about to be given the best weights.
                     self._scorer.score_end(best)
+                    self._weights = weights
                 elif status == Status.PAUSED and self._cut_step and progress.step >= self._cut_step:
                     self._scorer.score_cut()
         except Interrupted:
@@ -232,12 +240,21 @@ class Session:
         return f"{error} {report['advice']}"
 
     def _summary(self) -> Summary:
-        return self.experiment.state.progress.summary(self._status, self._error)
+        return replace(self.experiment.state.progress.summary(self._status, self._error), weights=self._weights)
 
     def _build_loggers(self, config: Config, start_step: int) -> Loggers:
         job, sweep = self._job, self._job.sweep
         labels = {"choices": job.choices} | ({"arm": sweep.arm, "role": sweep.role} if sweep else {})
         return build_loggers(config, job.directory, labels, sweep.directory if sweep else None, start_step)
+
+
+def _digest(state: TrainState) -> str:
+    """Returns a digest of the weights that are evaluated."""
+    digest = hashlib.sha256()
+    for model in state.candidates().values():
+        for tensor in filter(torch.is_tensor, model.state_dict().values()):
+            digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
 
 
 def _announcement(experiment: Experiment) -> str:

@@ -6,10 +6,12 @@ knows of are in itself, in `best.pt` or in `best.previous.pt`.
 """
 
 import io
+import itertools
 import logging
 import pickle
 import shutil
 import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -143,12 +145,30 @@ class Checkpoints:
                 f"{error} No good checkpoint is left. restart=true sets this run aside and starts over."
             ) from error
 
+    def at_or_before(self, step: int) -> list[Checkpoint]:
+        """Returns the newest checkpoint to train on from, and then the best that it knows of, or else nothing.
+
+        It changes no file, and the run may be saving meanwhile.
+        """
+        for last in _readable(self.last, _previous(self.last)):
+            if last.step <= step and last.progress:
+                if not last.best:
+                    return [last]
+                for best in itertools.chain([last], _readable(self.best, _previous(self.best))):
+                    if best.step == last.best.step:
+                        return [last, best]
+        return []
+
+    def start_from(self, last: Checkpoint, best: Checkpoint | None = None) -> None:
+        """Writes checkpoints that come from elsewhere. Until `last` is there, the run has none to resume."""
+        self.last.parent.mkdir(parents=True, exist_ok=True)
+        if best:
+            _write(self.best, _for_inference(best))
+        _write(self.last, last)
+
     def any_good(self) -> Checkpoint | None:
         """Returns the newest checkpoint that can be read, without a word about the others."""
-        for file in (self.last, _previous(self.last), self.best):
-            with suppress(UserError):
-                return read_checkpoint(file)
-        return None
+        return next(_readable(self.last, _previous(self.last), self.best), None)
 
     def reconcile(self, checkpoint: Checkpoint | None) -> bool:
         """Makes the files agree with the checkpoint that `latest` gave. Returns False if its best weights are lost."""
@@ -180,6 +200,12 @@ class Checkpoints:
 
 def _previous(path: Path) -> Path:
     return path.with_suffix(".previous.pt")
+
+
+def _readable(*files: Path) -> Iterator[Checkpoint]:
+    for file in files:
+        with suppress(UserError):
+            yield read_checkpoint(file)
 
 
 def _step_of(path: Path) -> int | None:

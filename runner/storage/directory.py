@@ -34,8 +34,9 @@ _SET_ASIDE = re.compile(r".+\.old-\d{8}-\d{6}(-\d+)?")
 
 
 class RunDirectory:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, read_only: bool = False) -> None:
+        """With `read_only`, a damaged file is rebuilt in memory alone."""
+        self.path, self._read_only = path, read_only
         self.history = History(path / "metrics.jsonl")
         self.checkpoints = path / "checkpoints"
 
@@ -148,9 +149,10 @@ class RunDirectory:
             if (content := rebuild()) is None:
                 raise Damaged(f"{error} No checkpoint can replace it. restart=true starts the run over.") from error
             log.warning(f"{error} It is rebuilt from the run's other files, as far as they tell.")
-        with suppress(OSError):  # A run that cannot be written can still be read.
-            write_atomically(self.path / f"{name}.damaged", file.read_bytes())
-            write(file, content)
+        if not self._read_only:
+            with suppress(OSError):  # A run that cannot be written can still be read.
+                write_atomically(self.path / f"{name}.damaged", file.read_bytes())
+                write(file, content)
         return content
 
     @contextmanager
