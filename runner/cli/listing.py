@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config.overrides import key_of
 from runner.errors import UserError
-from runner.reports.comparison import compare_runs
+from runner.reports.comparison import compare_block
 from runner.reports.runs import RunResult, load_runs
 from runner.reports.scores import score_of
 from runner.status import Status
@@ -68,7 +68,7 @@ def _listed(home: Path) -> Listed:
         max((file.stat().st_mtime for file in summaries if file.exists()), default=0),
     )
     with suppress(UserError):  # The runs have no metric in common.
-        if is_sweep and (comparison := compare_runs(runs)).scored:
+        if is_sweep and (comparison := compare_block(runs)).scored:
             entry.metric, entry.score = comparison.measure.metric, comparison.arms[0].sample.mean
             if len(comparison.scored) > 1:
                 entry.leader = f"{comparison.arms[0].label} ({comparison.decision.finding})"

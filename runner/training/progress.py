@@ -69,6 +69,7 @@ class Progress(ProgressRecord):
         row["train/grad_norm"] = self.recent[-1]["grad_norm"]
         row["train/loss_scale"] = self.recent[-1]["loss_scale"]
         row["train/skipped_steps"] = self.skipped_steps
+        row |= self.watched
 
         data, compute = (self.seconds.get(k, 0.0) - self.seconds_at_row.get(k, 0.0) for k in ("data", "compute"))
         row["perf/images_per_s"] = self.row_steps * clock.batch_size / max(data + compute, 1e-9)
@@ -79,6 +80,7 @@ class Progress(ProgressRecord):
             row["perf/gpu_memory_mb"] = gpu_memory_mb
             self.peak_gpu_memory_mb = max(self.peak_gpu_memory_mb, gpu_memory_mb)
         self.row_sums, self.row_steps, self.seconds_at_row = {}, 0, dict(self.seconds)
+        self.watched = {}
         return row
 
     @contextmanager
