@@ -9,6 +9,7 @@ amp: fp32                  # fp32, bf16 or fp16
 eval_amp: fp32             # the precision of evaluation
 initial_loss_scale: 65536  # fp16 only
 
+plain_steps: false  # true gives the optimizer no closure, and overwrites any lr that it sets itself
 clip:
   mode: auto      # none, norm (all gradients together), norm_per_param, value; auto: norm for detection, else none
   threshold: 1.0
@@ -35,6 +36,7 @@ profile: false        # write a torch profiler trace of a few steps
 
 log_every_steps: 20           # the end of an epoch is always logged
 eval_every_epochs: 1          # the last step is always evaluated
+eval_every_steps: null        # wins over eval_every_epochs when set
 checkpoint_every_steps: null  # every evaluation saves a checkpoint too
 checkpoint_every_minutes: 3
 keep: last                    # once finished: last (with the best), best, none, or all (with the fallback copies)

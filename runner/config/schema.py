@@ -28,7 +28,7 @@ class Config(RootKeys):
     def of(settings: Settings) -> "Config":
         """Returns the view of settings that were validated before. It checks nothing and imports nothing."""
         structs = {group: entry.keys for group, entry in vars(Entries.of(settings)).items()}
-        structs["scheduler"] = SCHEDULERS.get(settings["scheduler"]["name"], SchedulerKeys)
+        structs["scheduler"] = SCHEDULERS.get(str(settings["scheduler"].get("name")), SchedulerKeys)
         sections = {group: struct.view(settings[group]) for group, struct in structs.items()}
         return Config.model_construct(settings=settings, **dict(RootKeys.view(settings)), **sections)
 

@@ -30,6 +30,7 @@ class TrainerKeys(Section):
     amp: Precision
     eval_amp: Scoring[Precision]
     initial_loss_scale: Positive
+    plain_steps: bool
     clip: ClipKeys
     ema_decay: BelowOne | None
     freeze_bn: Word[Literal["auto", "none", "stats", "all"]]
@@ -49,6 +50,7 @@ class TrainerKeys(Section):
     profile: Harmless[bool]
     log_every_steps: Harmless[Count]
     eval_every_epochs: Count
+    eval_every_steps: Count | None
     checkpoint_every_steps: Harmless[Count | None]
     checkpoint_every_minutes: Harmless[Positive | None]
     keep: Harmless[Word[Literal["all", "last", "best", "none"]]]
@@ -82,6 +84,7 @@ class TrainerKeys(Section):
     def ineffective(self, config: "Config") -> IneffectiveKeys:
         return [
             (self.max_steps is not None, "trainer.epochs", "while trainer.max_steps is set"),
+            (self.eval_every_steps is not None, "trainer.eval_every_epochs", "while trainer.eval_every_steps is set"),
             (self.clip.mode == "none", "trainer.clip.threshold trainer.clip.p", "with trainer.clip.mode=none"),
             (self.clip.mode == "value", "trainer.clip.p", "with trainer.clip.mode=value"),
             (self.amp != "fp16", "trainer.initial_loss_scale", "without trainer.amp=fp16"),

@@ -17,8 +17,8 @@ from runner.setup.state import build_state, build_task
 from runner.storage.records import CheckpointHeader
 from runner.tasks.builtin import adapt_model
 from runner.training import hardware
+from runner.training.cadence import Cadence
 from runner.training.hardware import Placement
-from runner.training.loop import Cadence
 from runner.training.monitor import Monitor
 from runner.training.precision import Precision
 from runner.training.state import TrainState
@@ -98,6 +98,6 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
         eval_batches,
         Precision(trainer.eval_amp, place.device),
         Monitor(config.monitor.metric, config.monitor.mode, config.monitor.patience),
-        Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.checkpoint_every_steps),
+        Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.eval_every_steps, trainer.checkpoint_every_steps),
         resolved.definition,
     )

@@ -25,7 +25,7 @@ from runner.training.hardware import Placement
 from runner.training.optimizer import Optimizer, torch_groups
 from runner.training.param_groups import group_parameters
 from runner.training.precision import Precision
-from runner.training.schedules import Schedule, make_schedule
+from runner.training.schedules import Schedule, checked_schedule, make_schedule
 from runner.training.state import TrainState
 from runner.training.torch_flags import TorchFlags
 from runner.training.unused import has_unused_parameters
@@ -67,7 +67,20 @@ def build_torch_flags(config: Config, threads: int, training: bool = True) -> To
 
 
 def build_schedule(config: Config, clock: Clock) -> Schedule:
-    return make_schedule(clock, **config.node("scheduler"))
+    node = config.node("scheduler")
+    if "_target_" not in node:
+        return make_schedule(clock, **node)
+    if not targets.accepts(node, "scheduler", "step"):
+        raise UserError(
+            f"scheduler._target_={node['_target_']} must be a function of `step` and `total_steps` that returns the "
+            "factor of the lr. A scheduler that keeps state, as torch's do, could not be resumed or forked at any step."
+        )
+    known = {"step": 0, "total_steps": clock.total_steps, "steps_per_epoch": clock.steps_per_epoch}
+    function = targets.bound(node, "scheduler", **known)
+    schedule = checked_schedule(lambda step: function(step=step), node["_target_"])
+    schedule(0)
+    schedule(clock.total_steps - 1)  # A mistake at either end shows before training starts.
+    return schedule
 
 
 def build_state(

@@ -1,7 +1,6 @@
 """The training loop: the same for every task, precision and number of ranks."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ import torch
 from runner.errors import Interrupted
 from runner.metrics import Metrics
 from runner.status import Status
+from runner.training.cadence import Cadence
 from runner.training.hardware import peak_memory_mb
 from runner.training.monitor import Monitor
 from runner.training.recorder import Recorder
@@ -16,18 +16,9 @@ from runner.training.state import TrainState
 from runner.training.stopping import Stopper
 
 
-@dataclass(frozen=True)
-class Cadence:
-    log_steps: int
-    eval_epochs: int
-    checkpoint_steps: int | None
-
-
-def take_step(t: TrainState, micro_batches: list[Any]) -> None:
-    """Takes one optimizer step. On a GPU it reads nothing back, unless the optimizer has no fused form."""
+def forward_and_backward(t: TrainState, micro_batches: list[Any]) -> dict[str, torch.Tensor]:
+    """Adds the step's scaled gradients to the parameters, and returns its losses. A second call draws the same."""
     step, count = t.progress.step, len(micro_batches)
-    t.optimizer.set_lr_factor(t.schedule(step))
-
     step_losses: dict[str, torch.Tensor] = {}
     for index, batch in enumerate(micro_batches):
         t.seed_forward(step, index, count)
@@ -41,7 +32,13 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
         for name, loss in losses.items():
             value = loss.detach().float()
             step_losses[name] = step_losses[name] + value if name in step_losses else value
+    return step_losses
 
+
+def take_step(t: TrainState, micro_batches: list[Any]) -> None:
+    """Takes one optimizer step. On a GPU it reads nothing back, unless the optimizer has no fused form."""
+    t.optimizer.set_lr_factor(t.schedule(t.progress.step))
+    losses = forward_and_backward(t, micro_batches)
     t.precision.unscale(t.optimizer.inner)
     norm = t.optimizer.gradient_norm()  # This is the true norm: unscaled, and before clipping.
     t.optimizer.clip(norm)
@@ -52,7 +49,7 @@ def take_step(t: TrainState, micro_batches: list[Any]) -> None:
         t.ema.update(t.model, skipped)
 
     t.progress.step += 1  # The schedule advances even when fp16 skips the step.
-    t.step_metrics.add(step_losses, norm, t.precision.scale(), skipped)
+    t.step_metrics.add(losses, norm, t.precision.scale(), skipped)
 
 
 def train(
@@ -77,22 +74,20 @@ def train(
     def close_step() -> None:
         """Logs, evaluates and saves as due."""
         step = progress.step
-        last = step >= clock.total_steps
-        epoch_over = clock.completes_epochs(step)
-        evaluate = last or clock.completes_epochs(step, cadence.eval_epochs)
-        if evaluate or epoch_over or step % cadence.log_steps == 0:
+        if cadence.logs(clock, step):
             with timer("compute"):
                 t.step_metrics.flush()
             scores: Metrics = {}
-            if evaluate:
+            if cadence.evaluates(clock, step):
                 with timer("evaluation"):
                     t.check_finite()
                     scores = monitor.review(validate(), progress)
-            row = progress.take_row(clock, epoch_over or last, peak_memory_mb(t.precision.device))
+            epoch_over = clock.completes_epochs(step) or step >= clock.total_steps
+            row = progress.take_row(clock, epoch_over, peak_memory_mb(t.precision.device))
             recorder.log(row | t.optimizer.lrs(t.schedule(step - 1)) | scores)
         progress.closed_step = step
         recorder.advance(progress)
-        if evaluate or (cadence.checkpoint_steps and step % cadence.checkpoint_steps == 0):
+        if cadence.saves(clock, step):
             save()
 
     t.model.train()

@@ -84,6 +84,12 @@ def test_each_group_logs_its_lr():
             {"name": "multistep", "milestones": [2, 3.5], "gamma": 0.5},
             lambda o: lr_scheduler.MultiStepLR(o, [10, 25], 0.5),
         ),
+        (
+            {"name": "wsd", "decay_fraction": 0.25},
+            lambda o: lr_scheduler.LambdaLR(o, lambda step: min(1, (30 - step) / 10)),
+        ),
+        ({"name": "wsd", "decay_fraction": 1.0}, lambda o: lr_scheduler.LinearLR(o, 1, 0, 30)),
+        ({"name": "wsd", "decay_fraction": 0.0}, lambda o: lr_scheduler.ConstantLR(o, 1)),
         ({"name": "constant"}, lambda o: lr_scheduler.ConstantLR(o, 1)),
     ],
 )

@@ -1,4 +1,4 @@
-"""The schedulers, which their `name` chooses."""
+"""The built-in schedulers, which their `name` chooses. A schedule of the user's own has a `_target_` instead."""
 
 from typing import TYPE_CHECKING
 
@@ -28,6 +28,10 @@ class DecayKeys(SchedulerKeys):
     final_factor: ZeroToOne
 
 
+class WsdKeys(DecayKeys):
+    decay_fraction: ZeroToOne
+
+
 class MultistepKeys(SchedulerKeys):
     milestones: ListOf[Positive] | None
     gamma: Positive
@@ -38,4 +42,5 @@ SCHEDULERS: dict[str, type[SchedulerKeys]] = {
     "cosine": DecayKeys,
     "linear": DecayKeys,
     "multistep": MultistepKeys,
+    "wsd": WsdKeys,
 }

@@ -26,9 +26,11 @@ task.cross_fit_thresholds: false
 task.max_detections: null
 
 trainer.cudnn_benchmark: null
+trainer.eval_every_steps: null
 trainer.feature_cache_mb: 4096
 trainer.find_unused_parameters: null
 trainer.keep: all
+trainer.plain_steps: true
 trainer.probe: false
 trainer.tf32: null
 trainer.timeout_minutes: 30
