@@ -15,9 +15,10 @@ if TYPE_CHECKING:
     from runner.loading.samplers import Sampler
     from runner.loggers.interface import Logger
     from runner.tasks.task import Task
+    from runner.training.watching import Watcher
 
 __version__ = VERSION
-__all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "Verdict", "compare", "load", "sweep", "train"]
+__all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "Verdict", "Watcher", "compare", "load", "sweep", "train"]
 
 # Imported on first use, so that `--help`, config errors and `compare` never wait for torch.
 _HOMES = {
@@ -32,6 +33,7 @@ _HOMES = {
     "UserError": "errors",
     "Logger": "loggers.interface",
     "Task": "tasks.task",
+    "Watcher": "training.watching",
 }
 
 

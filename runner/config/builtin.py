@@ -19,7 +19,8 @@ CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / 
 SWEEPS = CONF.parent / "sweeps"
 
 COMPONENT_GROUPS = ("task", "model", "data", "optimizer", "sampler")
-GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", "logger")
+LIST_GROUPS = ("watch", "logger")  # These take several options at once, and none changes what a run learns.
+GROUPS = (*COMPONENT_GROUPS, "scheduler", "trainer", *LIST_GROUPS)
 OPEN_MAPPINGS = catalog.keys_with(Trait.ANY_KEYS)
 
 
@@ -58,7 +59,7 @@ def options(group: str) -> dict[str, Settings]:
 
 def defaults_of(entry: Entry) -> Settings:
     found = option(entry.group, entry.file) if entry.file else {}
-    return copy.deepcopy(found[entry.file] if entry.group == "logger" else found)
+    return copy.deepcopy(found[entry.file] if entry.group in LIST_GROUPS else found)
 
 
 def known_keys() -> Collection[str]:

@@ -6,6 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from runner.config.builtin import LIST_GROUPS
 from runner.config.catalog import KEYS, keys_with
 from runner.config.keys import Open, Role
 from runner.config.schema import Config
@@ -14,7 +15,7 @@ from runner.config.tree import Settings, flatten, get, under
 
 ONE_TIME = keys_with(Role.ONE_TIME)
 DATA_PATHS = keys_with(Role.PLACE)
-HARMLESS = (*keys_with(Role.ONE_TIME, Role.HARMLESS), "logger")
+HARMLESS = (*keys_with(Role.ONE_TIME, Role.HARMLESS), *LIST_GROUPS)
 HARDWARE = keys_with(Role.HARDWARE)
 # A run saves what it resolved these to. Asking for the open value again is no change.
 RESOLVED = {name: mark.value for name, marks in KEYS.items() for mark in marks if isinstance(mark, Open)}

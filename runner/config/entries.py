@@ -82,7 +82,9 @@ class OptimizerEntry(Entry):
     group = "optimizer"
 
     _: KW_ONLY
-    uses_bf16: bool = False  # It multiplies matrices in bf16, whatever trainer.amp is.
+    # Given the optimizer's settings, this returns whether it multiplies matrices in bf16, whatever trainer.amp is.
+    uses_bf16: Callable[[Settings], bool] = lambda optimizer: False
+    takes_any_layout: bool = True  # It is known to work on channels-last weights.
 
 
 @dataclass(frozen=True)
@@ -96,4 +98,9 @@ class LoggerEntry(Entry):
 
     @property
     def place(self) -> str:
-        return f"logger.{self.file}"
+        return f"{self.group}.{self.file}"
+
+
+@dataclass(frozen=True)
+class WatcherEntry(LoggerEntry):
+    group = "watch"

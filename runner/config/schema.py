@@ -38,7 +38,7 @@ class Config(RootKeys):
 
     def node(self, group: str) -> Settings:
         """Returns a component's `_target_` and arguments."""
-        return dict(self.settings[group])
+        return dict(self.settings.get(group) or {})
 
     def keys_with(self, *roles: Role) -> list[str]:
         """Returns the keys that have one of these roles in this config's own components."""

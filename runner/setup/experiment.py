@@ -7,11 +7,13 @@ from runner.config.schema import Config
 from runner.config.secrets import redact
 from runner.data.assembly import Data
 from runner.data.preprocessing import Preprocessing
+from runner.errors import UserError
 from runner.loading.batches import EvalBatches, TrainBatches
 from runner.loading.workers import Workers
 from runner.setup.batches import Feeder, build_order, build_workers
 from runner.setup.layout import channels_last, passes_the_trial, place_model
 from runner.setup.model import initial_model, prepare_batchnorm
+from runner.setup.optimizer import breaks_on_channels_last
 from runner.setup.resolve import Resolved
 from runner.setup.state import build_state, build_task
 from runner.storage.records import CheckpointHeader
@@ -75,7 +77,12 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
     workers = build_workers(config, place, order.clock.total_steps * order.clock.batch_size // place.world.size)
     feeder = Feeder(config, preprocessing, task, place, workers, channels_last=False)
     works = resolved.resumed.channels_last if resolved.resumed else passes_the_trial(built.model, feeder, train, order)
-    feeder = replace(feeder, channels_last=channels_last(config, place.device, works))
+    layout = channels_last(config, place.device, works)
+    if layout and breaks_on_channels_last(config):
+        if trainer.channels_last:
+            raise UserError("This optimizer fails on channels-last weights. Leave trainer.channels_last null.")
+        layout = False
+    feeder = replace(feeder, channels_last=layout)
     place_model(built.model, place.device, feeder.channels_last)
 
     cache_mb = config.node("data").get("cache_mb")

@@ -16,19 +16,19 @@ from runner.errors import UserError
 from runner.loading.batches import TrainBatches
 from runner.models.batchnorm import freeze_statistics_with_weights
 from runner.seeds import derive, seed_globals
+from runner.setup.optimizer import build_optimizer
 from runner.tasks.kinds import require_fit
 from runner.tasks.task import Task
-from runner.training import mps
 from runner.training.ema import Ema
 from runner.training.eval_weights import EvalWeights
 from runner.training.hardware import Placement
-from runner.training.optimizer import Optimizer, torch_groups
 from runner.training.param_groups import group_parameters
 from runner.training.precision import Precision
 from runner.training.schedules import Schedule, checked_schedule, make_schedule
 from runner.training.state import TrainState
 from runner.training.torch_flags import TorchFlags
 from runner.training.unused import has_unused_parameters
+from runner.training.watching import Watcher, Watchers
 
 log = logging.getLogger(__name__)
 
@@ -95,14 +95,7 @@ def build_state(
     groups = group_parameters(model, node.get("weight_decay"), **dict(config.param_groups), head=head)
     if trainer.freeze_bn == "auto":
         freeze_statistics_with_weights(model)
-    entry = config.entries.optimizer
-    fusable = entry.is_builtin and not (
-        mps.breaks_fused_steps(place.device, trainer.amp) or node.get("foreach") or node.get("dampening")
-    )
-    try:
-        inner = targets.build(node, "optimizer", torch_groups(groups), **({"fused": True} if fusable else {}))
-    except ValueError as error:
-        raise UserError(f"{node['_target_']} refuses its settings: {error}") from error
+    optimizer = build_optimizer(config, groups, place.device)
     precision = Precision(trainer.amp, place.device, trainer.initial_loss_scale)
     if precision.emulated:
         log.info(
@@ -115,9 +108,6 @@ def build_state(
         )
     if precision.emulated and trainer.compile:
         log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
-    optimizer = Optimizer(inner, groups, config.lr_scale, trainer.clip)
-    if entry.uses_bf16 and place.device.type == "cpu":
-        optimizer.kernels = Precision("bf16", place.device).kernels
     batches_from = partial(batches.from_step, in_process=True)
     return TrainState(
         model=model,
@@ -132,9 +122,18 @@ def build_state(
         eval_weights=EvalWeights(model, optimizer, task, precision, batches_from)
         if optimizer.has_eval_weights
         else None,
+        watchers=_build_watchers(config),
         compile=trainer.compile and not precision.emulated,
         find_unused=place.world.size > 1 and _must_find_unused(config, model, task, precision, batches),
     )
+
+
+def _build_watchers(config: Config) -> Watchers:
+    watchers = {name: targets.build(node, f"watch.{name}") for name, node in config.node("watch").items()}
+    for name, watcher in watchers.items():
+        if not isinstance(watcher, Watcher):
+            raise UserError(f"watch.{name}._target_ must be a subclass of runner.Watcher.")
+    return Watchers(watchers)
 
 
 def _must_find_unused(

@@ -8,9 +8,13 @@ from torch import nn
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
+    return copy_of(model).requires_grad_(False)
+
+
+def copy_of(model: nn.Module) -> nn.Module:
     # nn.utils.weight_norm and spectral_norm keep a computed weight on the layer, which deepcopy refuses.
     computed = (v for m in model.modules() for v in vars(m).values() if isinstance(v, torch.Tensor) and v.grad_fn)
-    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed}).requires_grad_(False)
+    return copy.deepcopy(model, {id(value): value.detach().clone() for value in computed})
 
 
 class Ema:

@@ -9,47 +9,54 @@ from runner.errors import Interrupted
 from runner.metrics import Metrics
 from runner.status import Status
 from runner.training.cadence import Cadence
+from runner.training.closure import Closure
 from runner.training.hardware import peak_memory_mb
 from runner.training.monitor import Monitor
 from runner.training.recorder import Recorder
-from runner.training.state import TrainState
+from runner.training.state import TrainState, copied
 from runner.training.stopping import Stopper
+from runner.training.watching import WatchedStep
 
 
-def forward_and_backward(t: TrainState, micro_batches: list[Any]) -> dict[str, torch.Tensor]:
-    """Adds the step's scaled gradients to the parameters, and returns its losses. A second call draws the same."""
+def forward_and_backward(t: TrainState, micro_batches: list[Any], factor: float = 1.0) -> dict[str, torch.Tensor]:
+    """Gives the parameters the step's gradients, times the loss scale and `factor`, and returns its losses."""
     step, count = t.progress.step, len(micro_batches)
     step_losses: dict[str, torch.Tensor] = {}
-    for index, batch in enumerate(micro_batches):
-        t.seed_forward(step, index, count)
+    for index in range(count):
         with t.syncing_gradients(index == count - 1), t.precision.kernels():
-            batch = t.task.augment(batch, t.clock.fractional_epoch(step))
+            batch = t.augmented(step, micro_batches, index)
             with t.precision.autocast():
                 losses = t.task.losses(t.network, batch)
             losses = {name: loss / count for name, loss in losses.items()} if count > 1 else losses
             first, *others = losses.values()
-            t.precision.backward(sum(others, first))
+            t.precision.backward(sum(others, first), factor)
         for name, loss in losses.items():
             value = loss.detach().float()
             step_losses[name] = step_losses[name] + value if name in step_losses else value
     return step_losses
 
 
-def take_step(t: TrainState, micro_batches: list[Any]) -> None:
-    """Takes one optimizer step. On a GPU it reads nothing back, unless the optimizer has no fused form."""
-    t.optimizer.set_lr_factor(t.schedule(t.progress.step))
-    losses = forward_and_backward(t, micro_batches)
+def take_step(t: TrainState, micro_batches: list[Any], watched: bool = False) -> WatchedStep | None:
+    """Takes one optimizer step. On a GPU it reads nothing back, unless it is watched or the optimizer is not fused."""
+    is_used_again = watched or t.optimizer.takes_closure
+    losses = forward_and_backward(t, copied(micro_batches) if is_used_again else micro_batches)
     t.precision.unscale(t.optimizer.inner)
     norm = t.optimizer.gradient_norm()  # This is the true norm: unscaled, and before clipping.
+    seen = t.watched_step(micro_batches) if watched else None
     t.optimizer.clip(norm)
-    with t.optimizer.kernels():
-        skipped = t.precision.step(t.optimizer.inner, norm)
+
+    closure = None
+    if t.optimizer.takes_closure:
+        closure = Closure(t, losses, lambda factor: forward_and_backward(t, copied(micro_batches), factor))
+    with t.optimizer.at_lr_factor(t.schedule(t.progress.step)):
+        skipped = t.precision.step(t.optimizer.inner, norm, closure)
     t.optimizer.zero_grad()
     if t.ema is not None:
         t.ema.update(t.model, skipped)
 
     t.progress.step += 1  # The schedule advances even when fp16 skips the step.
     t.step_metrics.add(losses, norm, t.precision.scale(), skipped)
+    return seen
 
 
 def train(
@@ -103,7 +110,10 @@ def train(
             with timer("data"):
                 micro_batches = next(batches)
             with timer("compute"):
-                take_step(t, micro_batches)
+                seen = take_step(t, micro_batches, bool(t.watchers) and cadence.logs(clock, progress.step + 1))
+            if seen:
+                with timer("watching"):
+                    progress.watched, seen = t.watchers.measure(seen), None
             close_step()
     except Interrupted:  # A signal does not wait for a long evaluation to end.
         save()

@@ -1,42 +1,43 @@
 """A torch optimizer with its named groups, base lrs and gradient clipping."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from runner.config.trainer_keys import ClipKeys
+from runner.errors import UserError
+from runner.training.optimizer_state import OptimizerState
 from runner.training.param_groups import Group
 
-_KERNEL_CHOICES = ("fused", "foreach", "capturable")
-
-
-def torch_groups(groups: list[Group]) -> list[dict[str, Any]]:
-    return [
-        {"params": list(group.parameters.values())}
-        | ({} if group.weight_decay is None else {"weight_decay": group.weight_decay})
-        for group in groups
-    ]
+log = logging.getLogger(__name__)
 
 
 class Optimizer:
     def __init__(self, inner: torch.optim.Optimizer, groups: list[Group], lr_scale: float, clipping: ClipKeys) -> None:
         self.inner = inner
-        self.groups = groups
+        self.groups = _as_held_by(inner, groups)
+        self.parameters = {name: p for group in groups for name, p in group.parameters.items()}
         self.base_lrs = [
-            float(own["lr"]) * lr_scale * group.lr_factor for own, group in zip(inner.param_groups, groups, strict=True)
+            float(own["lr"]) * lr_scale * group.lr_factor
+            for own, group in zip(inner.param_groups, self.groups, strict=True)
         ]
         self.kernels: Callable[[], AbstractContextManager[Any]] = nullcontext  # Each step runs in this context.
+        self.takes_closure = False
+        self.may_set_its_lr = True
         self._clipping = clipping
-        self._named = {name: p for group in groups for name, p in group.parameters.items()}
-        self._parameters = list(self._named.values())
+        self._parameters = list(self.parameters.values())
+        # For each group whose lr the optimizer has set, this holds that lr and what was scheduled at the time.
+        self._own_lrs: dict[str, tuple[float, float]] = {}
         # A schedule-free optimizer trains at one point, and has the weights to evaluate at another.
         self.has_eval_weights = all(callable(getattr(inner, mode, None)) for mode in ("train", "eval"))
         if self.has_eval_weights:
             inner.train()  # type: ignore[attr-defined]
-        self._prepare_state()
+        self._state = OptimizerState(inner, {parameter: name for name, parameter in self.parameters.items()})
 
     @contextmanager
     def at_eval_weights(self) -> Iterator[None]:
@@ -50,16 +51,35 @@ class Optimizer:
             with torch.no_grad():
                 torch._foreach_copy_(list(self._parameters), training)
 
-    def set_lr_factor(self, factor: float) -> None:
-        for own, base in zip(self.inner.param_groups, self.base_lrs, strict=True):
-            own["lr"] = base * factor
+    @contextmanager
+    def at_lr_factor(self, factor: float) -> Iterator[None]:
+        """Sets the lrs for the step that the block takes. An lr that the optimizer sets meanwhile is kept."""
+        given = self._lrs(factor)
+        for own, lr in zip(self.inner.param_groups, given, strict=True):
+            own["lr"] = lr
+        with self.kernels():
+            yield
+        for own, lr, base, group in zip(self.inner.param_groups, given, self.base_lrs, self.groups, strict=True):
+            if own["lr"] != lr and self.may_set_its_lr:
+                if not self._own_lrs:
+                    log.info("The optimizer sets its own lr. That lr is kept, and moves in step with the schedule.")
+                self._own_lrs[group.name] = (float(own["lr"]), base * factor)
 
     def lrs(self, factor: float) -> dict[str, float]:
-        return {f"lr/{group.name}": base * factor for group, base in zip(self.groups, self.base_lrs, strict=True)}
+        return {f"lr/{group.name}": lr for group, lr in zip(self.groups, self._lrs(factor), strict=True)}
+
+    def _lrs(self, factor: float) -> list[float]:
+        lrs = []
+        for group, base in zip(self.groups, self.base_lrs, strict=True):
+            own, scheduled_then = self._own_lrs.get(group.name, (1.0, 1.0))
+            lrs.append(own * (base * factor / scheduled_then) if scheduled_then else own + base * factor)
+        return lrs
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [gradient for parameter in self._parameters if (gradient := parameter.grad) is not None]
 
     def gradient_norm(self) -> torch.Tensor:
-        gradients = [p.grad for p in self._parameters if p.grad is not None]
-        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        return torch.linalg.vector_norm(torch.stack(torch._foreach_norm(self.gradients())))
 
     def clip(self, norm: torch.Tensor) -> None:
         mode, threshold, p = self._clipping.mode, self._clipping.threshold, self._clipping.p
@@ -78,38 +98,32 @@ class Optimizer:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self.inner.state_dict() | {"names": list(self._named)}
+        return self._state.save() | ({"own_lrs": dict(self._own_lrs)} if self._own_lrs else {})
 
     def load_state_dict(self, saved: dict[str, Any], changed: Collection[str] | None) -> None:
         """`changed` names the hyperparameters that keep their present values. None means the same groups as saved."""
-        groups = self.inner.state_dict()["param_groups"]
-        if changed is None:
-            groups = [
-                old | {key: new[key] for key in _KERNEL_CHOICES if key in new}
-                for old, new in zip(saved["param_groups"], groups, strict=True)
-            ]
-        else:  # Some optimizers keep running values in their groups, such as the count of steps.
-            ours = {"params", "lr", "weight_decay", *_KERNEL_CHOICES, *changed}
-            groups = [new | {k: v for k, v in saved["param_groups"][0].items() if k not in ours} for new in groups]
-        place = {name: index for index, name in enumerate(self._named)}
-        state = {}
-        for key, value in saved["state"].items():
-            if not isinstance(key, int):
-                state[key] = value
-            elif saved["names"][key] in place:
-                state[place[saved["names"][key]]] = value
-        self.inner.load_state_dict({"state": state, "param_groups": groups})
-        self._prepare_state()
+        self._state.restore(saved, changed)
+        self._own_lrs = dict(saved.get("own_lrs", {}))
 
-    def _prepare_state(self) -> None:
-        for own in self.inner.param_groups:
-            for parameter in own["params"]:
-                state = self.inner.state.get(parameter, {})
-                # Fused kernels walk raw memory, and go silently wrong on state of another layout.
-                for key, value in state.items():
-                    is_elementwise = torch.is_tensor(value) and value.shape == parameter.shape
-                    if is_elementwise and value.stride() != parameter.stride():
-                        state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-                # Fused SGD leaves its buffer uninitialised if the very first step is skipped.
-                if isinstance(self.inner, torch.optim.SGD) and own.get("fused") and own["momentum"]:
-                    self.inner.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+def _as_held_by(inner: torch.optim.Optimizer, groups: list[Group]) -> list[Group]:
+    """Returns a group for each of the optimizer's. It may have split ours, as by the parameters' shapes."""
+    homes = {parameter: (name, group) for group in groups for name, parameter in group.parameters.items()}
+    held = [own["params"] for own in inner.param_groups]
+    if {parameter for parameters in held for parameter in parameters} != homes.keys():
+        if len(held) == len(groups):  # It steps copies of the parameters.
+            return groups
+        raise UserError(f"{type(inner).__name__} must hold all the parameters that it is given, and no others.")
+    result: list[Group] = []
+    for parameters in held:
+        sources = [homes[parameter][1] for parameter in parameters] or groups[:1]
+        if len({source.lr_factor for source in sources}) > 1:
+            raise UserError(
+                f"{type(inner).__name__} merges parameter groups whose lrs differ. Let it keep the groups that it is "
+                "given, or remove the lr factors under param_groups."
+            )
+        name = sources[0].name
+        if any(group.name == name for group in result):
+            name = f"{name}_{len(result)}"
+        result.append(replace(sources[0], name=name, parameters={homes[p][0]: p for p in parameters}))
+    return result

@@ -1,6 +1,7 @@
 """Autocast and loss scaling for fp32, bf16 and fp16."""
 
 import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -41,9 +42,10 @@ class Precision:
             return NarrowConvolutionsInFp32()
         return Fp32Kernels() if self.emulated else nullcontext()
 
-    def backward(self, loss: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, factor: float = 1.0) -> None:
+        """`factor` multiplies the loss scale, for this pass only."""
         with self.backward_kernels():
-            self.scaler.scale(loss).backward()
+            self.scaler.scale(loss if factor == 1 else loss * factor).backward()
 
     def unscale(self, optimizer: torch.optim.Optimizer) -> None:
         self.scaler.unscale_(optimizer)
@@ -51,20 +53,22 @@ class Precision:
     def scale(self) -> torch.Tensor:
         return self.scaler.scale(self._one)
 
-    def step(self, optimizer: torch.optim.Optimizer, norm: torch.Tensor) -> torch.Tensor | bool:
+    def step(self, optimizer: torch.optim.Optimizer, norm: torch.Tensor, closure: Callable[[], Any] | None = None) -> torch.Tensor | bool:
         """Steps unless the gradient is not finite. Returns whether the scaler skipped the step.
 
         Without a scaler such a gradient ends the run, and the weights stay as they were for the report.
         """
-        if self.scaler.is_enabled():
-            before = self.scale()
+        before = self.scale()
+        if closure is not None:  # The scaler's own step refuses a closure.
+            if math.isfinite(norm.item()):
+                optimizer.step(closure=closure)
+        elif self.scaler.is_enabled():
             self.scaler.step(optimizer)
-            self.scaler.update()
-            return self.scale() < before  # Only a skip lowers the scale, so nothing is read back.
-        if self.gate_on_device and getattr(optimizer, "_step_supports_amp_scaling", False):
+        elif self.gate_on_device and getattr(optimizer, "_step_supports_amp_scaling", False):
             # Through this flag the scaler tells a fused kernel to do nothing.
             optimizer.found_inf = self._halted.logical_or_(~norm.isfinite()).float()  # type: ignore[attr-defined]
             optimizer.step()
         elif math.isfinite(norm.item()):
             optimizer.step()
-        return False
+        self.scaler.update()
+        return self.scaler.is_enabled() and self.scale() < before  # Only a skip lowers the scale. Nothing is read back.

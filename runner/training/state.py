@@ -1,9 +1,10 @@
 """The objects that a step uses, and the part of them that a checkpoint holds."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from runner.training.optimizer import Optimizer
 from runner.training.precision import Precision
 from runner.training.progress import Diverged, Progress
 from runner.training.step_metrics import StepMetrics
+from runner.training.watching import Live, WatchedStep, Watchers
 from runner.training.world import World
 
 
@@ -36,6 +38,7 @@ class TrainState:
     world: World
     seed: int
     eval_weights: EvalWeights | None = None
+    watchers: Watchers = field(default_factory=lambda: Watchers({}))
     compile: bool = False
     find_unused: bool = True  # whether DDP must look for parameters without a gradient at every step
 
@@ -49,6 +52,23 @@ class TrainState:
         # Micro-batches are numbered across ranks, so that two ranks draw what one rank draws with two micro-batches.
         place = self.world.rank * count + micro_batch
         seed_globals(derive(self.seed, "forward", step, place), self.precision.device)
+
+    def augmented(self, step: int, micro_batches: list[Any], index: int) -> Any:
+        """Seeds one micro-batch's forward pass, and returns that batch as the task augments it."""
+        self.seed_forward(step, index, len(micro_batches))
+        return self.task.augment(micro_batches[index], self.clock.fractional_epoch(step))
+
+    def watched_step(self, micro_batches: list[Any]) -> WatchedStep:
+        """Returns the watchers' view of the step whose unscaled gradients the parameters hold."""
+        step, scale = self.progress.step, float(self.precision.scale()) if self.precision.name == "fp16" else None
+        live = Live(self.model, self.optimizer, self.world, partial(self._losses_of, step, micro_batches))
+        return WatchedStep(step + 1, scale, live)
+
+    def _losses_of(self, step: int, micro_batches: list[Any], model: nn.Module) -> Iterator[torch.Tensor]:
+        micro_batches = copied(micro_batches)
+        for index in range(len(micro_batches)):
+            first, *others = self.task.losses(model, self.augmented(step, micro_batches, index)).values()
+            yield sum(others, first) / len(micro_batches)
 
     def syncing_gradients(self, sync: bool) -> AbstractContextManager[Any]:
         if sync or not isinstance(self._replica, DistributedDataParallel):
@@ -98,6 +118,11 @@ class TrainState:
         if self.ema:
             self.ema.restore(checkpoint.ema or checkpoint.model, checkpoint.ema_updates or 0)
         self.progress.restore(checkpoint.progress)
+
+
+def copied(micro_batches: list[Any]) -> list[Any]:
+    """A task or a model may change its input in place, so a batch that is to be used again must be copied first."""
+    return tree_map_only(torch.Tensor, torch.Tensor.clone, micro_batches)
 
 
 def _portable(model: nn.Module) -> dict[str, Any]:

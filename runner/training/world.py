@@ -79,6 +79,12 @@ class World:
         dist.all_gather(parts, values.cpu().double())
         return (sum(parts[1:], parts[0]) / self.size).tolist()
 
+    def average(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns the mean of a large tensor over the ranks, and overwrites the tensor."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor.div_(self.size)
+
     def align(self, tensors: Iterable[torch.Tensor]) -> None:
         """Overwrites the tensors with rank 0's."""
         if self.size > 1:

@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, TypeVar
 
-from runner.config.catalog import loggers, optimizers, samplers
+from runner.config.catalog import loggers, optimizers, samplers, watchers
 from runner.config.catalog.schedulers import SCHEDULERS
 from runner.config.entries import Entry, ModelFamily, OptimizerEntry, Reader, SamplerEntry, TaskEntry
 from runner.config.keys import Role, Spelling, Trait
@@ -18,7 +18,8 @@ from runner.config.tree import Settings, get
 E = TypeVar("E", bound=Entry)
 
 _TASKS = sorted(file.parent.name for file in Path(__file__).parents[2].glob("tasks/*/catalog.py"))
-_CATALOGS = [*(import_module(f"runner.tasks.{name}.catalog") for name in _TASKS), optimizers, samplers, loggers]
+_CATALOGS = [import_module(f"runner.tasks.{name}.catalog") for name in _TASKS]
+_CATALOGS += [optimizers, samplers, loggers, watchers]
 _ALL: list[Entry] = [ModelFamily(), TaskEntry(), *(entry for catalog in _CATALOGS for entry in catalog.ENTRIES)]
 
 ENTRIES = {entry.target: entry for entry in _ALL if entry.is_builtin}

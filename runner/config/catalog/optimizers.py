@@ -1,11 +1,14 @@
 """The optimizers. A key that has a default here is left to torch, unless the user sets it."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import AfterValidator
 
 from runner.config.entries import OptimizerEntry
 from runner.config.keys import Fixed, IneffectiveKeys, Section
+from runner.config.model_keys import Options
 from runner.config.tree import Settings
-from runner.config.values import BelowOne, Number, OpenFraction, Pair, Positive
+from runner.config.values import BelowOne, Number, OpenFraction, Pair, Positive, Text
 from runner.errors import UserError
 
 if TYPE_CHECKING:
@@ -77,17 +80,33 @@ class ScheduleFreeKeys(OptimizerKeys):
     eps: Number
 
 
+class TimmKeys(OptimizerKeys):
+    name: Fixed[Annotated[Text, AfterValidator(str.lower)]]
+    momentum: BelowOne | None
+    betas: list[BelowOne] | None
+    eps: Number | None
+    options: Options
+
+
 _TIMM = ("timm", "timm")
 
 ENTRIES = [
-    OptimizerEntry(),
+    OptimizerEntry(takes_any_layout=False),
     OptimizerEntry("torch.optim.SGD", "sgd", SgdKeys),
     OptimizerEntry("torch.optim.Adam", "adam", AdamKeys),
     OptimizerEntry("torch.optim.AdamW", "adamw", AdamWKeys),
     OptimizerEntry("torch.optim.RMSprop", "rmsprop", RmspropKeys, alias="RMSprop"),
-    OptimizerEntry("timm.optim.Muon", "muon", MuonKeys, alias="Muon", extra=_TIMM, uses_bf16=True),
+    OptimizerEntry("timm.optim.Muon", "muon", MuonKeys, alias="Muon", extra=_TIMM, uses_bf16=lambda _: True),
     OptimizerEntry("timm.optim.Lion", "lion", LionKeys, alias="Lion", extra=_TIMM),
     OptimizerEntry("timm.optim.Lamb", "lamb", LambKeys, alias="Lamb", extra=_TIMM),
+    OptimizerEntry(
+        "runner.training.timm_optimizer.timm_optimizer",
+        "timm",
+        TimmKeys,
+        extra=_TIMM,
+        uses_bf16=lambda optimizer: "muon" in optimizer["name"],
+        takes_any_layout=False,
+    ),
     OptimizerEntry(
         "schedulefree.AdamWScheduleFree",
         "schedule_free",

@@ -1,0 +1,3 @@
+# The same as blocks, for each layer.
+layers:
+  _target_: runner.components.LayerNorms

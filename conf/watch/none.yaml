@@ -1,0 +1,2 @@
+# Only the losses, the grad norm and the loss scale.
+{}
