@@ -18,7 +18,20 @@ if TYPE_CHECKING:
     from runner.training.watching import Watcher
 
 __version__ = VERSION
-__all__ = ["Logger", "Run", "RunError", "Sampler", "Task", "UserError", "Verdict", "Watcher", "compare", "load", "sweep", "train"]
+__all__ = [
+    "Logger",
+    "Run",
+    "RunError",
+    "Sampler",
+    "Task",
+    "UserError",
+    "Verdict",
+    "Watcher",
+    "compare",
+    "load",
+    "sweep",
+    "train",
+]
 
 # Imported on first use, so that `--help`, config errors and `compare` never wait for torch.
 _HOMES = {

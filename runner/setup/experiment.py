@@ -105,6 +105,8 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
         eval_batches,
         Precision(trainer.eval_amp, place.device),
         Monitor(config.monitor.metric, config.monitor.mode, config.monitor.patience),
-        Cadence(trainer.log_every_steps, trainer.eval_every_epochs, trainer.eval_every_steps, trainer.checkpoint_every_steps),
+        Cadence(
+            trainer.log_every_steps, trainer.eval_every_epochs, trainer.eval_every_steps, trainer.checkpoint_every_steps
+        ),
         resolved.definition,
     )

@@ -99,7 +99,7 @@ def _require_drivable(inner: Any, config: Config) -> None:
         raise UserError(f"optimizer._target_ gave a {name}, and not a torch.optim.Optimizer.")
     if any(group.get("lr") is None for group in inner.param_groups):
         raise UserError(
-            f"{name} has no lr in its parameter groups, so lr_scale and the schedule would do nothing. Set optimizer.lr."
+            f"{name} has no lr in its parameter groups, so lr_scale and the schedule do nothing. Set optimizer.lr."
         )
     if getattr(inner, "is_second_order", False):
         raise UserError(f"{name} differentiates the gradient, whose graph the runner does not keep. Choose another.")
@@ -112,4 +112,6 @@ def _require_drivable(inner: Any, config: Config) -> None:
     if hasattr(inner, "second_step") and not _may_use_a_closure(inner) and not trainer.plain_steps:
         raise UserError(f"{name} needs a step(closure) that calls first_step, the closure and second_step.")
     if isinstance(inner, torch.optim.LBFGS) and trainer.clip.mode != "none":
-        raise UserError("L-BFGS learns the curvature from gradients, which clipping falsifies. Set trainer.clip.mode=none.")
+        raise UserError(
+            "L-BFGS learns the curvature from gradients, which clipping falsifies. Set trainer.clip.mode=none."
+        )

@@ -53,7 +53,9 @@ class Precision:
     def scale(self) -> torch.Tensor:
         return self.scaler.scale(self._one)
 
-    def step(self, optimizer: torch.optim.Optimizer, norm: torch.Tensor, closure: Callable[[], Any] | None = None) -> torch.Tensor | bool:
+    def step(
+        self, optimizer: torch.optim.Optimizer, norm: torch.Tensor, closure: Callable[[], Any] | None = None
+    ) -> torch.Tensor | bool:
         """Steps unless the gradient is not finite. Returns whether the scaler skipped the step.
 
         Without a scaler such a gradient ends the run, and the weights stay as they were for the report.

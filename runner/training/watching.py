@@ -61,7 +61,7 @@ class WatchedStep:
         return copy.deepcopy({name: optimizer.inner.state.get(p, {}) for name, p in optimizer.parameters.items()})
 
     def losses(self) -> Iterator[torch.Tensor]:
-        """Runs `model` on the step's micro-batches, in fp32 and with the step's draws. The losses add up to its loss."""
+        """Yields the part of the loss from each micro-batch, by running `model` in fp32 with the same random draws."""
         return self.live.losses_of(self.model)
 
 
