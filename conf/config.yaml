@@ -7,7 +7,6 @@ defaults:
   - optimizer: sgd
   - sampler: epoch
   - trainer: default
-  - watch: blocks
   - logger: wandb
   - experiment: null
   - sweeps: null

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from runner.errors import RunError, UserError
     from runner.loading.samplers import Sampler
     from runner.loggers.interface import Logger
+    from runner.reports.frames import history, runs
     from runner.tasks.task import Task
     from runner.training.watching import Watcher
 
@@ -28,7 +29,9 @@ __all__ = [
     "Verdict",
     "Watcher",
     "compare",
+    "history",
     "load",
+    "runs",
     "sweep",
     "train",
 ]
@@ -41,6 +44,8 @@ _HOMES = {
     "load": "api",
     "sweep": "api",
     "train": "api",
+    "history": "reports.frames",
+    "runs": "reports.frames",
     "Sampler": "loading.samplers",
     "RunError": "errors",
     "UserError": "errors",

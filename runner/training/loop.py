@@ -38,16 +38,16 @@ def forward_and_backward(t: TrainState, micro_batches: list[Any], factor: float 
 
 def take_step(t: TrainState, micro_batches: list[Any], watched: bool = False) -> WatchedStep | None:
     """Takes one optimizer step. On a GPU it reads nothing back, unless it is watched or the optimizer is not fused."""
-    is_used_again = watched or t.optimizer.takes_closure
-    losses = forward_and_backward(t, copied(micro_batches) if is_used_again else micro_batches)
+    kept = copied(micro_batches) if watched or t.optimizer.takes_closure else []
+    losses = forward_and_backward(t, micro_batches)
     t.precision.unscale(t.optimizer.inner)
     norm = t.optimizer.gradient_norm()  # This is the true norm: unscaled, and before clipping.
-    seen = t.watched_step(micro_batches) if watched else None
+    seen = t.watched_step(kept) if watched else None
     t.optimizer.clip(norm)
 
     closure = None
     if t.optimizer.takes_closure:
-        closure = Closure(t, losses, lambda factor: forward_and_backward(t, copied(micro_batches), factor))
+        closure = Closure(t, losses, lambda factor: forward_and_backward(t, copied(kept), factor))
     with t.optimizer.at_lr_factor(t.schedule(t.progress.step)):
         skipped = t.precision.step(t.optimizer.inner, norm, closure)
     t.optimizer.zero_grad()

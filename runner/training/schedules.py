@@ -9,11 +9,13 @@ from runner.errors import UserError
 
 Schedule = Callable[[int], float]
 
+_WSD_WARMUP_STEPS = 20
+
 
 def make_schedule(
     clock: Clock,
     name: str,
-    warmup_fraction: float,
+    warmup_fraction: float | None,
     warmup_epochs: float | None,
     warmup_steps: int | None,
     warmup_start: float,
@@ -26,7 +28,12 @@ def make_schedule(
         return math.ceil(epoch * clock.pass_length / clock.batch_size)
 
     if warmup_steps is None:
-        warmup_steps = int(warmup_fraction * clock.total_steps) if warmup_epochs is None else step_at(warmup_epochs)
+        if warmup_epochs is not None:
+            warmup_steps = step_at(warmup_epochs)
+        elif warmup_fraction is not None:
+            warmup_steps = int(warmup_fraction * clock.total_steps)
+        else:
+            warmup_steps = min(_WSD_WARMUP_STEPS, clock.total_steps // 5)
     decay_start = max(warmup_steps, clock.total_steps - round(decay_fraction * clock.total_steps))
     drops = [step_at(epoch) for epoch in milestones or []]
     if name == "multistep" and milestones is None:

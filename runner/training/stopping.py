@@ -23,7 +23,7 @@ class Stopper:
         """`deadline` is in seconds since the epoch."""
         self.signal = 0
         self._world = world
-        self._last_step = last_step
+        self.last_step = last_step
         self._deadline = deadline
         self._interval = checkpoint_minutes and 60 * checkpoint_minutes
         self._saved_at = time.monotonic()
@@ -37,7 +37,7 @@ class Stopper:
         if number:
             self.signal = number
             return Status.INTERRUPTED
-        if pause or (self._last_step is not None and step >= self._last_step):
+        if pause or (self.last_step is not None and step >= self.last_step):
             return Status.PAUSED
         return "checkpoint" if save else None
 

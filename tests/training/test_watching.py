@@ -58,14 +58,14 @@ def test_block_norms_equal_those_of_a_plain_loop():
     [
         ("model=resnet18", "conv1 bn1 layer1.0 layer1.1 layer2.0 layer2.1 layer3.0 layer3.1 layer4.0 layer4.1 fc"),
         (
-            "model=resnet18 watch=layers param_groups.freeze=[^conv1,^bn1,layer1,layer2,layer3,layer4.0]",
-            "layer4.1.conv1 layer4.1.bn1 layer4.1.conv2 layer4.1.bn2 fc",
+            "model=resnet18 watch=layers param_groups.freeze=[conv1,bn1,layer1,layer2,layer3,layer4.0]",
+            "layer4.1.conv2 layer4.1.bn2 fc",
         ),
     ],
 )
 def test_the_blocks_grad_norms_give_the_whole_norm(overrides, blocks):
     (row,) = train(
-        *overrides.split(), "data.batch_size=4", "data.val_subset=4", "trainer.max_steps=1", base=TINY[:2]
+        *overrides.split(), "data.batch_size=4", "data.eval_subset=4", "trainer.max_steps=1", base=TINY[:2]
     ).rows
     assert list(under(row, "grad_norm/")) == blocks.split()
     assert math.hypot(*under(row, "grad_norm/").values()) == pytest.approx(row["train/grad_norm"], rel=1e-5)
@@ -125,7 +125,7 @@ def test_the_top_eigenvalue_is_found_beside_a_larger_negative_one(seed):
 
 def test_no_watcher_changes_a_weight_or_a_score():
     write_files({"own/watch/vandal.yaml": "_target_: support.research.Vandal\n"})
-    base = ("--config-dir", "own", *TINY, "optimizer=adamw", "model.dropout=0.3", "task.mixup=0.5", "trainer.amp=fp16")
+    base = ("--config-dir", "own", *TINY, "optimizer=adamw", "model.dropout=0.3", "task.mixup_alpha=0.5", "trainer.amp=fp16")
     base += ("trainer.ema_decay=0.5", "trainer.initial_loss_scale=64")
     watched = train("watch=[layers,sharpness,vandal]", "watch.sharpness.max_products=2", base=base)
     plain = train("watch=none", base=base, name="plain")

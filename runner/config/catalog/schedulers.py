@@ -29,6 +29,7 @@ class DecayKeys(SchedulerKeys):
 
 
 class WsdKeys(DecayKeys):
+    warmup_fraction: ZeroToOne | None  # type: ignore[assignment]
     decay_fraction: ZeroToOne
 
 
