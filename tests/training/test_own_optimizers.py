@@ -102,7 +102,13 @@ def test_only_a_closure_at_other_weights_costs_a_pass_and_it_gets_the_same_batch
 
 
 def test_a_second_pass_has_the_same_dropout_and_mixup():
-    base = (*own(), "model._target_=support.research.tanh_net", "+model.dropout=0.5", "task.mixup_alpha=1", "optimizer=sam")
+    base = (
+        *own(),
+        "model._target_=support.research.tanh_net",
+        "+model.dropout=0.5",
+        "task.mixup_alpha=1",
+        "optimizer=sam",
+    )
     near, plain = (train("+optimizer.rho=1e-6", f"trainer.plain_steps={one}", base=base, name=one) for one in (0, 1))
     assert_same_weights(near.weights, plain.weights, atol=1e-5)
 

@@ -125,7 +125,15 @@ def test_the_top_eigenvalue_is_found_beside_a_larger_negative_one(seed):
 
 def test_no_watcher_changes_a_weight_or_a_score():
     write_files({"own/watch/vandal.yaml": "_target_: support.research.Vandal\n"})
-    base = ("--config-dir", "own", *TINY, "optimizer=adamw", "model.dropout=0.3", "task.mixup_alpha=0.5", "trainer.amp=fp16")
+    base = (
+        "--config-dir",
+        "own",
+        *TINY,
+        "optimizer=adamw",
+        "model.dropout=0.3",
+        "task.mixup_alpha=0.5",
+        "trainer.amp=fp16",
+    )
     base += ("trainer.ema_decay=0.5", "trainer.initial_loss_scale=64")
     watched = train("watch=[layers,sharpness,vandal]", "watch.sharpness.max_products=2", base=base)
     plain = train("watch=none", base=base, name="plain")
