@@ -128,7 +128,8 @@ class _Schemas(ConfigStore):
 def _may_be_known(key: str, settings: Settings) -> bool:
     group, _, rest = key.partition(".")
     is_own = group in builtin.COMPONENT_GROUPS and not (rest and catalog.entry_of(group, settings[group]))
-    return is_own or group == "logger" or key.endswith("_target_") or under(key, *builtin.known_keys())
+    is_own |= group == "scheduler" and "_target_" in settings[group]
+    return is_own or group in builtin.LIST_GROUPS or key.endswith("_target_") or under(key, *builtin.known_keys())
 
 
 def _references(composed: DictConfig) -> Iterator[str]:
@@ -182,7 +183,7 @@ def overrides_in(config: DictConfig, kind: str = "task") -> list[str]:
 def chosen_options(config: DictConfig) -> dict[str, str]:
     """Returns the option that each group ended up with."""
     choices = {k: str(v) for k, v in config.hydra.runtime.choices.items() if v and not k.startswith("hydra")}
-    choices["logger"] = ",".join(config.get("logger") or ["none"])
+    choices |= {group: ",".join(config.get(group) or ["none"]) for group in builtin.LIST_GROUPS}
     return choices
 
 

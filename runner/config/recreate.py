@@ -57,7 +57,10 @@ def _deliberate(options: dict[str, str], composer: Composer) -> dict[str, str]:
 def choosing(options: Mapping[str, str]) -> list[str]:
     """Returns the overrides that choose these options of the built-in groups."""
     known = {group: option for group, option in options.items() if group in (*builtin.GROUPS, "experiment")}
-    return [f"{group}=[{option}]" if group == "logger" else f"{group}={option}" for group, option in known.items()]
+    return [
+        f"{group}=[{option}]" if group in builtin.LIST_GROUPS else f"{group}={option}"
+        for group, option in known.items()
+    ]
 
 
 def _literal(value: Any) -> str:

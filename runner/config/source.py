@@ -11,7 +11,7 @@ from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSou
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from runner.config.builtin import CONF, SWEEPS
+from runner.config.builtin import CONF, LIST_GROUPS, SWEEPS
 from runner.config.hydra_internals import file_header
 from runner.errors import UserError
 from runner.text import read_text
@@ -72,8 +72,8 @@ class FolderSource(ConfigSource):
             raise ConfigLoadError(f"Config not found: {file}")
         text = read_text(file, MAX_CONFIG_BYTES)
         config = pickle.loads(_pickled(text, file))
-        if config_path.startswith("logger/") and "_target_" in config:
-            # Flat files in a group that takes a list would merge into one logger.
+        if config_path.partition("/")[0] in LIST_GROUPS and "_target_" in config:
+            # Flat files in a group that takes a list would merge into one component.
             config = OmegaConf.create({file.stem: config})
         header = file_header(text.lstrip().removeprefix("---").expandtabs())
         return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)

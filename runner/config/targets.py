@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from hydra.errors import InstantiationException
@@ -72,7 +73,11 @@ def required_arguments(node: Settings, key: str) -> list[str]:
 
 
 def build(node: Settings, key: str, *positional: Any, **optional: Any) -> Any:
-    """Calls the node's target with its keys, and with each optional argument that its signature names.
+    return bound(node, key, *positional, **optional)()
+
+
+def bound(node: Settings, key: str, *positional: Any, **optional: Any) -> Callable[..., Any]:
+    """Returns the node's target, bound to its keys and to each optional argument that its signature names.
 
     An argument that is wrapped in `Lazy` is computed only if it is taken.
     """
@@ -81,10 +86,10 @@ def build(node: Settings, key: str, *positional: Any, **optional: Any) -> Any:
     _check(node, key, {*taken, *list(parameters)[: len(positional)]})
     try:
         # A partial keeps the run's objects away from OmegaConf, which would wrap or reject them.
-        partial = instantiate(_literal(node), _partial_=True, _convert_="all")
+        target = instantiate(_literal(node), _partial_=True, _convert_="all")
     except InstantiationException as error:
         raise (error.__cause__ or UserError(f"{key}: {error}")) from None
-    return partial(*positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
+    return partial(target, *positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
 
 
 class Lazy:

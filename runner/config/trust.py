@@ -69,7 +69,7 @@ def foreign_code(value: Any, key: str = "") -> Iterator[str]:
 def _is_builtin_target(key: str, value: Any) -> bool:
     if key.startswith("data.transforms."):  # These classes change images, and can reach nothing else.
         return bool(re.fullmatch(r"torchvision\.transforms\.(v2\.)?[A-Z][A-Za-z0-9]*", str(value)))
-    place = re.fullmatch(r"(task|model|data|optimizer|sampler|logger\.[^.]+)\._target_", key)
+    place = re.fullmatch(r"(task|model|data|optimizer|sampler|(logger|watch)\.[^.]+)\._target_", key)
     return bool(place and catalog.entry_of(place.group(1).partition(".")[0], {"_target_": value}))
 
 

@@ -19,7 +19,9 @@ from runner.errors import UserError
 def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[str]]:
     """Returns the config, with each value in its plain form, and warnings. `typed` are the keys that the user set."""
     settings = _with_root_checked(copy.deepcopy(raw))
-    warnings = _check_scheduler(settings) + _check_loggers(settings)
+    warnings = _check_scheduler(settings)
+    for group in builtin.LIST_GROUPS:
+        warnings += _check_list(settings, group)
     given, settings["data"] = settings["data"], targets.runners_data_keys(settings["data"])
     readers = {f"data.{name}": value for name, value in given.items() if value is not settings["data"][name]}
     for entry in vars(catalog.Entries.of(settings)).values():
@@ -70,11 +72,13 @@ def _with_root_checked(settings: Settings) -> Settings:
 
 def _check_scheduler(settings: Settings) -> list[str]:
     section = settings.get("scheduler")
+    if isinstance(section, dict) and "_target_" in section:
+        return _check_own_schedule(section)
     name = str(section.get("name")) if isinstance(section, dict) else None
     if name not in SCHEDULERS:
         raise UserError(
             f"scheduler must build on one of: {', '.join(SCHEDULERS)}. Start your file with "
-            "`defaults: [cosine, _self_]`."
+            "`defaults: [cosine, _self_]`, or give it a `_target_`: a function of `step` and `total_steps`."
         )
     warnings = _drop_keys_of_other_options(settings, "scheduler", SCHEDULERS[name], SCHEDULERS)
     values = merged(builtin.option("scheduler", name), settings["scheduler"])
@@ -82,20 +86,35 @@ def _check_scheduler(settings: Settings) -> list[str]:
     return warnings
 
 
-def _check_loggers(settings: Settings) -> list[str]:
-    loggers = settings["logger"] = settings.get("logger") or {}
+def _check_own_schedule(section: Settings) -> list[str]:
+    """A recipe may set keys of the built-in schedulers. The user's function gets only those that it names."""
+    ours = [key for key in section if f"scheduler.{key}" in builtin.known_keys()]
+    dropped = [key for key in ours if not targets.accepts(section, "scheduler", key)]
+    values = {key: section.pop(key) for key in dropped}
+    unused = ", ".join(f"scheduler.{key}" for key, value in values.items() if value is not None)
+    return [f"{section['_target_']} is the whole schedule, so these have no effect: {unused}."] if unused else []
+
+
+def _check_list(settings: Settings, group: str) -> list[str]:
+    nodes = settings[group] = settings.get(group) or {}
+    if not isinstance(nodes, dict):
+        raise UserError(f"A file chooses the options of {group} with `defaults: [override /{group}: {nodes}]`.")
     warnings = []
-    for name, node in list(loggers.items()):
-        if not isinstance(node, dict) or ("_target_" not in node and name not in builtin.options("logger")):
-            if not isinstance(node, dict) and (own := [one for one in loggers if one not in (name, "wandb")]):
-                raise UserError(f"A logger's keys lie under its name. Write +logger.{own[0]}.{name}=...")
-            raise unknown_key(f"logger.{name}")
+    for name, node in list(nodes.items()):
+        if not isinstance(node, dict) or ("_target_" not in node and name not in builtin.options(group)):
+            if not isinstance(node, dict) and (
+                others := [one for one in nodes if one not in (name, "wandb", "blocks")]
+            ):
+                raise UserError(
+                    f"The keys of {group}={others[0]} lie under its name. Write +{group}.{others[0]}.{name}=..."
+                )
+            raise unknown_key(f"{group}.{name}")
         if "_target_" not in node:
-            warnings.append(f"logger.{name}.* has no effect without logger={name}.")
-            del loggers[name]
-        elif (entry := catalog.entry_of("logger", node)) and entry.file == name:
+            warnings.append(f"{group}.{name}.* has no effect without {group}={name}.")
+            del nodes[name]
+        elif (entry := catalog.entry_of(group, node)) and entry.file == name:
             node = merged(builtin.defaults_of(entry), node)
-            loggers[name] = _with_checked(entry, node, node.keys())
+            nodes[name] = _with_checked(entry, node, node.keys())
     return warnings
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from runner.config.builtin import LIST_GROUPS
 from runner.config.changes import Change
 from runner.config.tree import Settings
 from runner.errors import UserError
@@ -41,7 +42,7 @@ class Review:
 
 def ingredients_of(settings: Settings, cwd: str, folders: Sequence[str] = ()) -> Ingredients:
     """Returns today's ingredients, apart from the data. Modules are also looked for in `folders`."""
-    learning = {key: value for key, value in settings.items() if key != "logger"}
+    learning = {key: value for key, value in settings.items() if key not in LIST_GROUPS}
     code = own_code(_targets_in(learning), [cwd, *folders])
     homes = [os.path.relpath(home, cwd) if Path(home).anchor == Path(cwd).anchor else home for home in code.folders]
     return Ingredients(made_with=Sources(weight_digests(settings, cwd), code.digests), import_folders=homes)
