@@ -24,6 +24,7 @@ def record_invocation(
     resolved: dict[str, str],
     resumed_at: int | None = None,
     changes: Sequence[Change] = (),
+    /,
     **facts: Any,
 ) -> None:
     """`resumed_at` is the step from which a stored run goes on, and `facts` are further fields of Meta."""
@@ -39,11 +40,9 @@ def record_invocation(
     if resumed_at is None:
         run.update_meta(
             **asdict(invocation),
-            **facts,
+            **{"changes": [], "past": [], "shared_steps": 0} | facts,
             resolved=resolved,
             resumes=[],
-            changes=[],
-            past=[],
             config_dirs=job.config_dirs,
             slurm=command_token(job.arguments),
             defaults_revision=REVISION if job.defaults_revision is None else job.defaults_revision,
@@ -52,6 +51,7 @@ def record_invocation(
         meta = run.meta()
         resumes = [*meta.resumes, Resume(**asdict(invocation), step=resumed_at)]
         recorded = meta.changes_with(changes, resumed_at)
+        facts["shared_steps"] = min(meta.shared_steps, resumed_at)
         past = _past_at(resumed_at, run, redact(config.settings), facts.get("ranks"))
         run.update_meta(**facts, resolved=meta.resolved | resolved, resumes=resumes, changes=recorded, past=past)
     record_membership(job, run)

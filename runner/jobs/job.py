@@ -9,7 +9,9 @@ from pathlib import Path
 from runner.config.schema import Config
 from runner.config.tree import Settings
 from runner.status import Status
-from runner.storage.records import Rounds, Summary, Tuning
+from runner.storage.occupancy import REPLAYS
+from runner.storage.records import Origin, Rounds, Summary, Tuning
+from runner.text import file_stem
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Job:
     cwd: str = field(default_factory=os.getcwd)  # where the command was given
     started: float = field(default_factory=time.time)  # when the invocation began
     defaults_revision: int | None = None  # of the built-in files that the config was composed from, if not today's
+    trust: bool = False  # whether the settings that a fork's first steps had may name the user's code
+
+    def replay_folder(self, origin: Origin) -> Path:
+        """Returns where a fork's past lies until the fork has started. The branches of a sweep share it."""
+        return (self.sweep.directory if self.sweep else self.directory) / REPLAYS / file_stem(origin.digest)
 
     @property
     def invocation(self) -> str | None:

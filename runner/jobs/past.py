@@ -44,10 +44,18 @@ class Past:
     rows: list[Metrics]
     steps: int  # how many steps it is known to have taken
     diverged: bool  # whether it diverged in the last of them
+    trust: bool = False
 
     @classmethod
     def of(cls, path: Path, trust: bool) -> "Past":
-        """Reads the run without changing a file. Its settings may name the user's code only with `trust`."""
+        """Reads the run. Its settings, of any step, may name the user's code only with `trust`."""
+        past = cls.read(path)
+        past.require_trust(trust)
+        return replace(past, trust=trust)
+
+    @classmethod
+    def read(cls, path: Path) -> "Past":
+        """Reads the run without changing a file. Nothing may be built from it before `require_trust`."""
         run = RunDirectory(path, read_only=True)
         if not run.holds_run():
             raise UserError(f"{path} holds no run.")
@@ -58,10 +66,12 @@ class Past:
             for key, value in former.values.items():
                 put(settings, key, value)
             legs.insert(0, Leg(completed(settings), former.ranks or legs[0].ranks, former.until))
-        require_trust([place for leg in legs for place in foreign_code(leg.settings)], path, trust, meta.cwd)
         rows = run.rows()
         steps = max(summary.step, rows[-1]["step"] if rows else 0)
         return cls(path, meta, legs, rows, steps, summary.status == Status.DIVERGED).found_as_in(legs[-1].settings)
+
+    def require_trust(self, trust: bool) -> None:
+        require_trust(foreign_code([leg.settings for leg in self.legs]), self.path, trust, self.meta.cwd)
 
     def leg_after(self, step: int) -> Leg:
         """Returns the leg that took, or would take, the step after this one."""

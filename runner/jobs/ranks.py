@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from runner.errors import RunError, UserError
+from runner.jobs.catching_up import catch_up
 from runner.jobs.job import Job, Outcome
 from runner.jobs.joining import joined_world
 from runner.jobs.resume_rules import decide_start
@@ -49,6 +50,7 @@ def run_as_rank(job: Job) -> Outcome:
         if note and world.local_rank == 0:
             note.write_text(str(directory))
         start = world.lead(lambda: decide_start(job.config, RunDirectory(directory), world.size))
-        outcome = Session(job, start, world).run()
+        stopped = catch_up(job, world) if world.lead(RunDirectory(directory).awaits_its_past) else None
+        outcome = stopped or Session(job, start, world).run()
     leave_world()
     return outcome

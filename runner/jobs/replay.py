@@ -153,6 +153,7 @@ class Replay:
             data.raise_errors()
             return data
 
+        config = config.with_values({"watch": {}})  # What the watchers measured is in the history.
         cores = hardware.cores_per_process(world, 1)
         threads = config.trainer.threads or hardware.choose_threads(cores)
         with build_torch_flags(config, threads).applied():
@@ -193,7 +194,7 @@ class _Checker(Recorder):
             is_checked = name in (self._metric, *_CHECKED) or name.startswith("lr/")
             if (is_checked or (same_span and name.startswith("train/loss"))) and recorded.get(name, value) != value:
                 raise _differs(self._past, step, f"it gives {name} = {value}, and the run had {recorded[name]}")
-        super().log(row)
+        super().log(recorded | row)
 
     def advance(self, progress: Progress) -> None:
         self._display.advance(progress)

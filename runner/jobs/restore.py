@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from runner.config.catalog import keys_with
-from runner.config.changes import DATA_PATHS, differences
+from runner.config.changes import DATA_PATHS, differences, fixed_keys, identity
 from runner.config.keys import Role
 from runner.config.schema import Config
 from runner.config.tree import get, under
@@ -84,8 +84,16 @@ def load(experiment: Experiment, checkpoint: Checkpoint) -> None:
 
     if changed("trainer.initial_loss_scale"):
         checkpoint = replace(checkpoint, scaler=None)
+    if _has_another_optimizer(experiment, checkpoint):
+        checkpoint = replace(checkpoint, optimizer=experiment.state.optimizer.state_dict())
     regrouped = changed("optimizer", "param_groups", "trainer.freeze_bn")
     experiment.state.restore(checkpoint, {*then["optimizer"], *now["optimizer"]} if regrouped else None)
+
+
+def _has_another_optimizer(experiment: Experiment, checkpoint: Checkpoint) -> bool:
+    """Returns whether the optimizer is of a kind to which the saved state means nothing. Only a fork's can be."""
+    now = experiment.config.settings
+    return any(get(checkpoint.config, key) != get(now, key) for key in fixed_keys(now) if under(key, "optimizer"))
 
 
 class SetUp:
@@ -103,6 +111,11 @@ class SetUp:
         if self._start.resuming:
             self._checkpoint = world.lead(lambda: self._files.latest(run.summary()))
         checkpoint = self._checkpoint
+        if not checkpoint and world.lead(lambda: run.meta().origin):
+            raise UserError(
+                f"{run.path} is a fork, and has lost its checkpoints. To fork it again: "
+                f"{command('resume', run.path, 'restart=true')}"
+            )
         resolved = resolve(self._start.config, self._read, threads, checkpoint)
         config, data = resolved.config, resolved.data
         if world.leads and not checkpoint:
@@ -132,7 +145,8 @@ class SetUp:
                 staleness.ingredients_of(config.settings, job.cwd)
             return data
         found = self._world.lead(lambda: staleness.review(run, config.settings, job.cwd, fingerprints_of(data)))
-        if found.changes and not config.allow_changes:
+        # A fork's parent was checked, so what differs now is what the fork's own settings bring.
+        if found.changes and not config.allow_changes and not self._start.forking:
             raise _stale(run, found, can_be_allowed=True)
         if checkpoint.classes != data.classes:
             raise UserError(
@@ -156,6 +170,11 @@ class SetUp:
             raise refusal(run, self.changes, f"Its weights do not fit the model that these build: {error}") from error
         progress = state.progress
         is_over = progress.closed_step >= state.clock.total_steps or experiment.monitor.out_of_patience(progress)
+        if is_over and self._start.forking and identity(checkpoint.config) != identity(experiment.config.settings):
+            raise UserError(
+                f"The run ends at step {checkpoint.step}, so a fork there has no step left for its changes. Fork it "
+                "earlier, or lengthen it too."
+            )
         if is_over and self._start.guarded:
             raise refusal(
                 run,
@@ -182,7 +201,9 @@ class SetUp:
     def _announce_the_resume(self, experiment: Experiment, checkpoint: Checkpoint) -> None:
         """Says what has changed and what follows from it. A best that no longer compares is given up."""
         progress = experiment.state.progress
-        log.info(f"Resuming {self._run.path} from step {progress.step}.")
+        log.info(f"{'Starting' if self._start.inherits else 'Resuming'} {self._run.path} from step {progress.step}.")
+        if _has_another_optimizer(experiment, checkpoint):
+            log.info("The optimizer is another one, so it starts with no state.")
         for change in self.changes:
             log.info(f"Changed: {change}")
         if progress.best and (rescored := scoring_changes(experiment, checkpoint)):
@@ -202,7 +223,7 @@ class SetUp:
         if self._review is None:
             return replace(staleness.ingredients_of(config.settings, self._job.cwd), data=fingerprints)
         by_a_setting = any(under(change.key, "data") and change.key not in DATA_PATHS for change in self._start.changes)
-        return staleness.continued(self._review, fingerprints, by_a_setting)
+        return staleness.continued(self._review, fingerprints, by_a_setting or self._start.forking)
 
 
 def scoring_changes(experiment: Experiment, checkpoint: Checkpoint) -> list[str]:

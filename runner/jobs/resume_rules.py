@@ -1,17 +1,23 @@
 """Decides whether settings may start or continue the run in a directory."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from runner.config.changes import DATA_PATHS, Change, chosen_before, differences, fixed_keys
 from runner.config.schema import Config
-from runner.config.tree import under
+from runner.config.tree import Settings, under
 from runner.errors import UserError
 from runner.status import SCORED, Status
 from runner.storage.directory import RunDirectory
+from runner.storage.ingredients import Ingredients
 from runner.storage.weight_files import same_weights
 
 # A run may move to other hardware. The data's fingerprint, not its path, says whether it is the same.
 _FREE = ("trainer.device", "trainer.processes", *DATA_PATHS)
+NO_REDO = (
+    "A fork's first steps are its parent's, so redo_stale cannot train it again. Redo the parent, and repeat the "
+    "fork's command with restart=true."
+)
 
 
 @dataclass(frozen=True)
@@ -21,24 +27,18 @@ class Start:
     over: bool = False  # whether it has finished or diverged, and nothing has changed
     changes: list[Change] = field(default_factory=list)
     guarded: bool = False  # whether some of the changes needed allow_changes
+    inherits: bool = False  # whether it starts for the first time, from steps that were taken in another run
+    forking: bool = False  # whether it does so as a fork
 
 
 def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
     if not run.holds_run():
         return Start(requested)
-    ranks_before, status = run.meta().ranks, run.summary().status
-    if status == Status.FAILED and not run.has_progress():
+    meta, status = run.meta(), run.summary().status
+    if status == Status.FAILED and not run.has_progress() and not meta.origin:
         return Start(requested)  # It never got going, so the mended command takes its place.
 
-    saved = run.settings()
-    moved = ranks_before not in (None, ranks)
-    chosen = chosen_before(requested.settings, saved)
-    if moved:
-        chosen.pop("trainer.threads", None)
-    config = requested.with_values(chosen)
-    changes = differences(saved, config.settings)
-    free = (*_FREE, *same_weights(run.ingredients(), config.settings)) if changes else ()
-    guarded = [c for c in changes if c.key not in free and not (c.key == "trainer.threads" and moved)]
+    config, changes, guarded = compared(run.settings(), meta.ranks, requested, ranks, run.ingredients)
     if fixed := [change for change in guarded if under(change.key, *fixed_keys(config.settings))]:
         raise refusal(
             run,
@@ -48,9 +48,26 @@ def decide_start(requested: Config, run: RunDirectory, ranks: int) -> Start:
         )
     if guarded and not config.allow_changes:
         raise refusal(run, guarded)
+    if meta.ranks not in (None, ranks):
+        changes.append(Change("ranks", meta.ranks, ranks))
+    inherits = bool(meta.origin or meta.shared_steps) and not meta.resumes
+    over = status in SCORED and not guarded
+    return Start(config, True, over, changes, bool(guarded), inherits, inherits and meta.origin is not None)
+
+
+def compared(
+    saved: Settings, ranks_before: int | None, requested: Config, ranks: int, ingredients: Callable[[], Ingredients]
+) -> tuple[Config, list[Change], list[Change]]:
+    """Returns the config with what the run chose for its open keys, the changes, and those that alter the result."""
+    moved = ranks_before not in (None, ranks)
+    chosen = chosen_before(requested.settings, saved)
     if moved:
-        changes.append(Change("ranks", ranks_before, ranks))
-    return Start(config, True, status in SCORED and not guarded, changes, bool(guarded))
+        chosen.pop("trainer.threads", None)
+    config = requested.with_values(chosen)
+    changes = differences(saved, config.settings)
+    free = (*_FREE, *same_weights(ingredients(), config.settings)) if changes else ()
+    guarded = [c for c in changes if c.key not in free and not (c.key == "trainer.threads" and moved)]
+    return config, changes, guarded
 
 
 def refusal(run: RunDirectory, changes: list[Change], advice: str = "") -> UserError:

@@ -138,7 +138,7 @@ class Session:
         except Exception as error:
             # A lone mistake leaves no folder behind, but a sweep must account for every job.
             if self._job.sweep and self._world.leads and not self._run.has_progress():
-                record_invocation(self._job, config, resolved={})
+                record_invocation(self._job, config, {})
                 self._run.record_failure(describe(error))
                 with suppress(Exception):
                     self._build_loggers(config, 0).close(Status.FAILED)
@@ -174,6 +174,8 @@ class Session:
         if leads:
             self._run.write_summary(progress.summary(Status.RUNNING))
             self._loggers = self._build_loggers(e.config, progress.closed_step)
+            if self._start.inherits:
+                self._loggers.log_inherited(self._run.history.rows())
         with ExitStack() as stack:
             alone = not self._job.sweep or self._job.sweep.parallel == 1  # Several bars would overwrite each other.
             bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads and alone))

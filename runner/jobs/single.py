@@ -2,8 +2,10 @@
 
 import copy
 import os
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -22,13 +24,16 @@ from runner.config.trust import foreign_code, refuse_links, require_trust
 from runner.config.validate import validate
 from runner.errors import UserError
 from runner.jobs.callbacks import JobCallbacks
+from runner.jobs.fork import Fork
 from runner.jobs.job import Job, Membership, Outcome
+from runner.jobs.past import Past
 from runner.jobs.start import run_job
 from runner.launch import slurm
 from runner.launch.ranks import is_first_rank, is_rank
 from runner.status import Status
-from runner.storage.directory import SWEEP_FILE, RunDirectory
+from runner.storage.directory import SWEEP_FILE, RunDirectory, claimed
 from runner.storage.occupancy import require_room
+from runner.storage.own_code import forget_edited_modules
 from runner.terminal import command, say, shell_path
 from runner.training.display import show_result
 
@@ -51,10 +56,42 @@ def make_job(composer: Composer, config: DictConfig, arguments: Sequence[str]) -
 
 def resume_run(path: Path, overrides: Sequence[str], trust: bool, config_dirs: Sequence[str]) -> Outcome:
     with slurm.tasks_as_ranks(lambda: [path, overrides]):
-        return _show_outcome(run_job(_saved_job(RunDirectory(path), overrides, trust, config_dirs)))
+        job = saved_job(run := RunDirectory(path), overrides, trust, config_dirs)
+        if run.meta().origin and (job.config.restart or job.config.redo_stale):  # A fork starts over as a fork.
+            fork = Fork.again(Past.of(path, trust))
+            return _show_outcome(_plant_and_run(fork, replace(job, config=fork.continued(job.config))))
+        return _show_outcome(run_job(job))
 
 
-def _saved_job(run: RunDirectory, overrides: Sequence[str], trust: bool, config_dirs: Sequence[str]) -> Job:
+def fork_run(fork: Fork, job: Job) -> Outcome:
+    with slurm.tasks_as_ranks(lambda: job.arguments):
+        return _show_outcome(_plant_and_run(fork, job))
+
+
+def _plant_and_run(fork: Fork, job: Job) -> Outcome:
+    """A fork that is refused before its first step leaves no folder behind."""
+    run, before = RunDirectory(job.directory), None
+    if is_first_rank():
+        require_room(run.path, "run", job.config.restart)
+        forget_edited_modules()
+        fork.check(job)
+        with claimed(run.path, job.config.restart):
+            before = None if run.holds_run() else set(run.path.iterdir())
+            fork.plant(job)
+    try:
+        return run_job(replace(job, config=job.config.with_values({"restart": False})))
+    except UserError:
+        if before and not is_rank() and not run.meta().resumes:
+            with claimed(run.path, restart=False):
+                for entry in set(run.path.iterdir()) - before:
+                    if entry.is_dir():
+                        shutil.rmtree(entry)
+                    else:
+                        entry.unlink()
+        raise
+
+
+def saved_job(run: RunDirectory, overrides: Sequence[str], trust: bool, config_dirs: Sequence[str]) -> Job:
     if not run.holds_run():
         raise UserError(f"{run.path} holds no run or sweep to resume.")
     meta, saved = run.meta(), run.settings()
@@ -63,7 +100,7 @@ def _saved_job(run: RunDirectory, overrides: Sequence[str], trust: bool, config_
     require_trust(foreign_code(saved), run.path, trust, meta.cwd)
     # The saved thread count is taken again unless the ranks change.
     config, warnings = reopen(merged(saved, {"trainer": {"threads": None}}), overrides, config_dirs=config_dirs)
-    require_secrets(config.settings, "model", "data", "task", "optimizer", "sampler", "logger")
+    require_secrets(config.settings, *GROUPS)
     if any(key_of(line) in ("name", "output_root") for line in overrides):
         raise UserError(
             "resume continues the run where it is, so name and output_root cannot be set. Move the folder instead."
@@ -72,9 +109,16 @@ def _saved_job(run: RunDirectory, overrides: Sequence[str], trust: bool, config_
     if (place := meta.sweep) and (run.path.parent / SWEEP_FILE).is_file():
         how = {name: getattr(place, name) for name in place.__struct_fields__ if name != "name"}
         sweep = Membership(run.path.parent, invocation=os.urandom(8).hex(), **how)
-    choices = meta.choices | {key_of(line): line.partition("=")[2] for line in overrides if key_of(line) in GROUPS}
+    choices = choices_with(meta.choices, overrides)
     arguments = ["resume", str(run.path), *overrides]
-    return Job(config, run.path, choices, arguments, warnings, sweep, defaults_revision=meta.defaults_revision)
+    return Job(
+        config, run.path, choices, arguments, warnings, sweep, defaults_revision=meta.defaults_revision, trust=trust
+    )
+
+
+def choices_with(choices: dict[str, str], overrides: Sequence[str]) -> dict[str, str]:
+    """Returns a stored run's option of each config group, once the overrides have chosen theirs."""
+    return choices | {key_of(line): line.partition("=")[2] for line in overrides if key_of(line) in GROUPS}
 
 
 def train_composed(composer: Composer, config: DictConfig, arguments: Sequence[str]) -> Outcome:
@@ -111,8 +155,11 @@ def _work(config: DictConfig, arguments: Sequence[str]) -> object:
 
 def _resume_command(run: RunDirectory) -> str:
     settings, ranks = run.settings(), run.meta().ranks
+    replayed = [former.values for former in run.meta().past] if run.awaits_its_past() else []
     under_torchrun = [f"trainer.processes={ranks}"] if ranks != settings["trainer"]["processes"] else []
-    return command("resume", run.path, *under_torchrun, *(["--trust"] if any(foreign_code(settings)) else []))
+    return command(
+        "resume", run.path, *under_torchrun, *(["--trust"] if any(foreign_code([settings, *replayed])) else [])
+    )
 
 
 def _show_outcome(outcome: Outcome) -> Outcome:

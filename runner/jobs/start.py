@@ -6,8 +6,9 @@ from pathlib import Path
 
 from runner.config.targets import allow_imports_from
 from runner.config.trust import foreign_code
+from runner.errors import UserError
 from runner.jobs.job import Job, Outcome
-from runner.jobs.resume_rules import decide_start
+from runner.jobs.resume_rules import NO_REDO, decide_start
 from runner.jobs.staleness import has_result
 from runner.launch.ranks import is_first_rank, is_rank
 from runner.storage.directory import RunDirectory, claimed
@@ -31,6 +32,11 @@ def run_job(job: Job, composed: object = None) -> Outcome:
         with _outside(job.directory):
             stack.enter_context(claimed(job.directory, job.config.restart))
         start = decide_start(job.config, RunDirectory(job.directory), ranks)
+        if RunDirectory(job.directory).awaits_its_past():
+            from runner.jobs.catching_up import catch_up
+
+            if stopped := catch_up(job):
+                return stopped
         if ranks == 1 or start.over:
             from runner.jobs.session import Session
 
@@ -49,6 +55,8 @@ def _restarting_if_stale(job: Job) -> Job:
     found = review_of(job, decide_start(job.config, run, job.config.trainer.ranks).config, run)
     if not found.changes and not found.recorded.earlier_data:
         return job
+    if run.meta().origin:
+        raise UserError(NO_REDO)
     return replace(job, config=job.config.with_values({"restart": True}))
 
 

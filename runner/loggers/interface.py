@@ -35,6 +35,13 @@ class Loggers:
     def log(self, row: Mapping[str, Any]) -> None:
         self._call("log", row["step"], {name: value for name, value in row.items() if name != "step"})
 
+    def log_inherited(self, rows: Iterable[Mapping[str, Any]]) -> None:
+        """Passes on the rows of steps that were taken in another run, unless a logger has read the history itself."""
+        lacking = Loggers({name: one for name, one in self._loggers.items() if not getattr(one, "has_history", False)})
+        for row in rows:
+            lacking.log(row)
+        self._broken |= lacking._broken
+
     def log_images(self, step: int, files: Sequence[Path]) -> None:
         self._call("log_images", step, files, optional=True)
 

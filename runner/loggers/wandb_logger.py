@@ -47,6 +47,11 @@ class WandbLogger:
         reason = f" ({why})" if why else ""
         log.info(f"W&B is offline{reason}. To upload later: {command('sync', sweep_dir or run_dir)}")
 
+    @property
+    def has_history(self) -> bool:
+        """Whether it has sent the rows that the run began with, as it does online."""
+        return isinstance(self._run, Upload)
+
     def _go_online(self, config: Mapping[str, Any], may_be_there: bool) -> str:
         """Returns the reason if it could not."""
         if forbidding := wandb_client.forbidding_variable():

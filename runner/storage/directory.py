@@ -128,6 +128,11 @@ class RunDirectory:
         if signatures and signatures != self.trained_signatures():
             write_atomically(self.path / "trained-signatures.bin", signatures)
 
+    def awaits_its_past(self) -> bool:
+        """Returns whether the run is a fork that has yet to get the checkpoint that it starts from."""
+        meta = self.meta()
+        return bool(meta.origin and not meta.resumes and not (self.checkpoints / "last.pt").exists())
+
     def has_progress(self) -> bool:
         with suppress(FileNotFoundError):
             if self.history.path.stat().st_size:

@@ -11,12 +11,13 @@ from runner.storage.files import Damaged, read_json, write_json
 
 SWEEP_FILE = "sweep.json"
 LOCK_FILE = ".lock"
+REPLAYS = ".replays"
 
 _FAILED_START = ".failed-start.json"
 _RECORDS = ("meta.json", "ingredients.json", SWEEP_FILE)
 _LEFTOVERS = (
     # The runner writes these before the records that make a folder a run or a sweep.
-    *(LOCK_FILE, _FAILED_START, ".written", ".*.part", "trained-images.bin", "trained-signatures.bin"),
+    *(LOCK_FILE, REPLAYS, _FAILED_START, ".written", ".*.part", "trained-images.bin", "trained-signatures.bin"),
     # Hydra, its launchers, Slurm and a shell's redirection write these before the runner starts.
     *(".hydra", ".submitit", "multirun.yaml", "*.out", "*.err", "*.log"),
     # File managers and file systems leave these anywhere.

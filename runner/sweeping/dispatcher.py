@@ -10,11 +10,12 @@ from msgspec import structs
 
 from runner.config.tree import Settings, get
 from runner.errors import Interrupted
+from runner.jobs.fork import Fork
 from runner.jobs.invocation import record_membership
 from runner.jobs.job import Job, Membership, Outcome
 from runner.jobs.resume_rules import decide_start
 from runner.status import ENDED, Status
-from runner.storage.directory import RunDirectory
+from runner.storage.directory import RunDirectory, claimed
 from runner.storage.occupancy import require_room
 from runner.storage.records import Rounds, SweepJob, Tuning
 from runner.sweeping.launching import Launcher, Order, attempt
@@ -35,6 +36,7 @@ class Trial:
     tuning: Tuning | None = None
     method: str = ""
     cut: Fraction | None = None
+    fork: Fork | None = None  # Unlike the others, it says where the job starts.
 
     @classmethod
     def tuned_to(cls, plan: Plan, point: Point, values: Mapping[str, float]) -> "Trial":
@@ -65,8 +67,10 @@ class Dispatcher:
         jobs = [self._job(trial) for trial in trials]
         # Every refusal comes before any compute, and before the manifest changes.
         starts = []
-        for job in jobs:
+        for job, trial in zip(jobs, trials, strict=True):
             require_room(job.directory, "run")
+            if trial.fork:
+                trial.fork.check(job)
             ranks = max(self._launcher.tasks, job.config.trainer.processes)
             starts.append(decide_start(job.config, RunDirectory(job.directory), ranks))
         self.manifest.supersede(superseding)
@@ -75,6 +79,9 @@ class Dispatcher:
         outcomes, orders = {}, {}
         for job, trial, start in zip(jobs, trials, starts, strict=True):
             name, run = job.directory.name, RunDirectory(job.directory)
+            if trial.fork:
+                with claimed(job.directory, restart=False):
+                    trial.fork.plant(job)
             number = self._numbers.setdefault(name, len(self._numbers) + 1)
             if start.over:
                 outcomes[name] = attempt(job)
@@ -139,4 +146,5 @@ class Dispatcher:
             started=self._started,
             config_dirs=list(map(str, composer.config_dirs)),
             defaults_revision=composer.revision,
+            trust=trial.fork is not None and trial.fork.past.trust,
         )
