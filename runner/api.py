@@ -191,7 +191,9 @@ def load(
     if checkpoint not in ("best", "last"):
         raise UserError(f"checkpoint must be 'best' or 'last', not {checkpoint!r}.")
     run = Run(path, checkpoint, trust, str(device))
-    _ = run.model  # A bad path should fail here, and not at the first use.
+    # A pruned trial or a diverged run has its record, though it may have no weights.
+    if not RunDirectory(run.path).holds_run() or (run.path / "checkpoints" / f"{checkpoint}.pt").exists():
+        _ = run.model  # A bad path should fail here, and not at the first use.
     return run
 
 

@@ -117,3 +117,12 @@ def test_a_two_key_sweep_fits_a_terminal_of_80_columns():
     os.set_blocking(screen, False)
     lines = os.read(screen, 2**16).decode().splitlines()
     assert max(map(len, lines)) <= 80 and sum(line.startswith("schedule_free ") for line in lines) >= 5
+
+
+def test_a_run_without_weights_still_opens_with_its_history():
+    run = trained()
+    shutil.rmtree(run.path / "checkpoints")  # as a sweep does to a trial that it prunes
+    loaded = runner.load(run.path)
+    assert [row["step"] for row in loaded.history] == [4, 8] and loaded.summary["step"] == 8
+    with pytest.raises(runner.UserError, match="no checkpoint"):
+        loaded.predict("photo.jpg")
