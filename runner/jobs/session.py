@@ -27,7 +27,7 @@ from runner.status import Status
 from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.files import write_json
-from runner.storage.records import Best, Summary
+from runner.storage.records import Best, Summary, Trouble
 from runner.terminal import collected_log
 from runner.training import hardware, torch_flags
 from runner.training.display import Display, progress_bar
@@ -39,6 +39,7 @@ from runner.training.progress import Diverged
 from runner.training.recorder import Recorder
 from runner.training.state import TrainState
 from runner.training.stopping import Stopper
+from runner.training.trouble import Remedies, trouble_of
 from runner.training.world import World
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Session:
         self._status = Status.FAILED
         self._error: str | None = None
         self._weights: str | None = None
+        self._trouble: Trouble | None = None
 
     def run(self) -> Outcome:
         if self._start.over:
@@ -201,7 +203,14 @@ class Session:
                     self._scorer.score_cut()
         except Interrupted:
             return Status.INTERRUPTED
+        if best and (trouble := trouble_of(progress, self.experiment.data.splits["val"], self._remedies)):
+            self._trouble = trouble
+            log.warning(f"{trouble.what} {trouble.advice}", extra={"file_only": True})  # The result shows it too.
         return status
+
+    @property
+    def _remedies(self) -> Remedies:
+        return Remedies(self._run.path, self.experiment.config)
 
     @property
     def _cut_step(self) -> int | None:
@@ -214,11 +223,6 @@ class Session:
         progress = state.progress
         if progress.step < state.clock.total_steps:
             log.info(f"Stopped early: no new best in {progress.evaluations_since_best} evaluation(s).")
-        if progress.skipped_steps == progress.step:
-            log.warning(
-                "fp16 skipped every step, so the weights are untrained. Lower trainer.initial_loss_scale, or train for "
-                "longer."
-            )
         if progress.best is None:
             has_loss = any(name.endswith("/loss") and name.startswith("val") for name in progress.latest)
             if has_loss and progress.evaluations_since_best:
@@ -231,7 +235,7 @@ class Session:
 
     def _explain(self, error: Diverged) -> str:
         try:
-            report = diagnose(self.experiment.state, self.experiment.train_batches, error)
+            report = diagnose(self.experiment.state, self.experiment.train_batches, error, self._remedies)
         except Exception as second:  # The divergence is the news, whatever happens to its report.
             log.warning(f"The step could not be replayed for a report: {describe(second)}")
             return str(error)
@@ -242,7 +246,8 @@ class Session:
         return f"{error} {report['advice']}"
 
     def _summary(self) -> Summary:
-        return replace(self.experiment.state.progress.summary(self._status, self._error), weights=self._weights)
+        summary = self.experiment.state.progress.summary(self._status, self._error)
+        return replace(summary, weights=self._weights, trouble=self._trouble)
 
     def _build_loggers(self, config: Config, start_step: int) -> Loggers:
         job, sweep = self._job, self._job.sweep

@@ -211,6 +211,15 @@ class Perf(Struct, omit_defaults=True):
     peak_gpu_memory_mb: float = 0.0
 
 
+class Trouble(Struct):
+    """What kept a run that finished from training."""
+
+    kind: Literal["blew_up", "zero_gradients", "all_skipped"]
+    step: int  # at which it showed first
+    what: str
+    advice: str
+
+
 class Summary(Struct):
     """summary.json. The defaults describe a run that has yet to write one."""
 
@@ -221,6 +230,30 @@ class Summary(Struct):
     perf: Perf | None = None
     error: str | None = None
     weights: str | None = None  # a digest of a finished run's last weights, with their average if it keeps one
+    trouble: Trouble | None = None
+
+
+class Climb(Struct):
+    """A rise of the loss to several times its first value."""
+
+    calm_step: int  # the last step before it with an ordinary loss
+    calm_loss: float
+    step: int  # the first step with so high a loss
+    peak: float
+    lasted: bool = False  # whether the loss was raised for two steps in a row, which one odd batch does not cause
+    recovered: bool = False
+
+
+class Trend(Struct):
+    """What a diagnosis needs to know of all the steps so far."""
+
+    first: float | None = None  # the first loss
+    smoothed: float = 0.0
+    lowest: float = 0.0  # of the smoothed loss
+    calm_step: int = 0  # the last step whose loss was near that
+    calm_loss: float = 0.0
+    gradient_step: int = 0  # the last step whose gradient was not zero
+    climb: Climb | None = None
 
 
 class ProgressRecord(Struct):
@@ -235,6 +268,7 @@ class ProgressRecord(Struct):
     epoch_steps: int = 0
     epoch_sum: float = 0.0
     recent: list[Metrics] = []  # the step, loss, grad norm and loss scale of the last few steps
+    trend: Trend = msgspec.field(default_factory=Trend)
     best: Best | None = None
     evaluations_since_best: int = 0
     latest: Metrics = {}  # each metric's last value

@@ -88,9 +88,12 @@ def show_result(summary: Summary) -> None:
     if summary.best:
         _show_scores(summary.best, summary.metrics, summary.step)
     if skipped := summary.metrics.get("train/skipped_steps"):
-        say(f"fp16 skipped {skipped} of {summary.step} steps while it found its loss scale.")
+        scale = summary.metrics.get("train/loss_scale", 1)
+        say(f"fp16 skipped {skipped} of {summary.step} steps, which overflowed. Its loss scale is now {scale:g}.")
     if summary.perf and summary.perf.seconds:
         _show_times(summary.perf)
+    if summary.trouble:
+        say(f"{summary.trouble.what}\n{summary.trouble.advice}")
 
 
 def _show_scores(best: Best, last: Metrics, step: int) -> None:

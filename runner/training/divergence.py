@@ -1,9 +1,9 @@
 """Replays the step that diverged, to tell whether the precision, the data, the lr or the model is the cause."""
 
-import math
 from contextlib import ExitStack, closing
 from typing import Any
 
+import msgspec
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -12,47 +12,44 @@ from runner.loading.batches import TrainBatches
 from runner.training.precision import Precision
 from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged
 from runner.training.state import TrainState
+from runner.training.trend import is_runaway
+from runner.training.trouble import Remedies, describe_climb
 
-_ADVICE = {
-    "data": "The batch is the cause: look at the samples named here.",
-    "precision": "The same step is finite in fp32. Use trainer.amp=bf16 or fp32, or lower lr_scale.",
-    "lr": "The weights have blown up. Lower lr_scale, warm up for longer, or set trainer.clip.mode=norm.",
-    "model": "The untrained model fails on other batches too. Look at the module named here, and at the loss.",
-}
-_SCALE_TOO_HIGH = (
-    "The loss scale is still too high, and the same step is finite in fp32. Lower trainer.initial_loss_scale."
-)
 _BAD_GRADIENT = (
     "The loss is finite and its gradient is not, also in fp32, and no step with such a gradient was taken. Look in the "
     "model and the loss for a square root, a logarithm, a norm or a division at zero."
 )
+_BAD_MODEL = "The untrained model fails on other batches too. Look at the module named here, and at the loss."
 
 
-def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str, Any]:
+def diagnose(t: TrainState, batches: TrainBatches, error: Diverged, remedies: Remedies) -> dict[str, Any]:
     """Returns the content of divergence.json. Every rank must call this, and it spoils the BatchNorm statistics."""
-    step = error.step - 1
+    step, progress = error.step - 1, t.progress
     fp32 = Precision("fp32", t.precision.device)
     inputs_finite, module, _ = _replay(t, batches, step, t.precision)
     finite_in_fp32 = _replay(t, batches, step, fp32)[2]
     others_finite = _replay(t, batches, step - 1 if step else 1, fp32)[2]
 
     # A skipped step moves no weight, so the lr cannot be why one skip follows another.
-    stalled = t.progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW
-    moved = step > t.progress.skipped_steps and not stalled
+    stalled = progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW
+    moved = step > progress.skipped_steps
+    climb = progress.trend.climb if moved and is_runaway(progress.trend) else None
+    calm_step = min(progress.trend.calm_step, step - progress.skips_in_a_row)
 
-    if not inputs_finite or (others_finite and not finite_in_fp32 and not _growing(t)):
-        cause = "data"
-    elif finite_in_fp32 and t.precision.name != "fp32" and not _growing(t):
-        cause = "precision"
+    if not inputs_finite or (others_finite and not finite_in_fp32 and not climb):
+        cause, advice = "data", f"The batch is the cause: look at the samples named here. {remedies.repeat(error.step)}"
+    elif climb:  # Then fp16 only overflowed sooner than fp32 would have.
+        cause, advice = "lr", f"Before that, {describe_climb(climb)}. {remedies.lower_lr(climb.calm_step)}"
+    elif finite_in_fp32 and t.precision.name != "fp32":
+        remedy = remedies.wider_precision(calm_step)
+        if stalled and not moved:
+            remedy = remedies.after_overflows(progress.recent[-1]["loss_scale"])
+        cause, advice = "precision", f"The same step is finite in fp32, and the loss had not run away. {remedy}"
+    elif moved and not stalled:
+        cause, advice = "lr", f"The weights have blown up. {remedies.lower_lr(calm_step)}"
     else:
-        cause = "lr" if moved else "model"
-    advice = _ADVICE[cause]
-    if cause == "precision" and stalled and t.progress.recent[-1]["loss_scale"] > 1:
-        advice = _SCALE_TOO_HIGH
-    elif cause == "model" and not error.terms and module is None:
-        advice = _BAD_GRADIENT
-    elif cause == "precision" and not moved:
-        advice = advice.replace(", or lower lr_scale", "")
+        finding = _BAD_GRADIENT if not error.terms and module is None else _BAD_MODEL
+        cause, advice = "model", f"{finding} {remedies.repeat(error.step)}"
     return {
         "step": error.step,
         "what": error.what,
@@ -64,7 +61,8 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged) -> dict[str,
         "finite_in_fp32": finite_in_fp32,
         "another_batch_finite": others_finite,
         "lr": t.optimizer.lrs(t.schedule(step)),
-        "recent": t.progress.recent,
+        "recent": progress.recent,
+        "climb": msgspec.to_builtins(climb),
         "samples": batches.names(step),
     }
 
@@ -82,12 +80,6 @@ def account_of(report: dict[str, Any]) -> str:
     )
 
 
-def _growing(t: TrainState) -> bool:
-    """Returns whether the loss had already run away before the step that failed."""
-    losses = [abs(entry["loss"]) for entry in t.progress.recent if math.isfinite(entry["loss"])]
-    return len(losses) > 1 and losses[-1] > 100 * max(losses[0], 1.0)
-
-
 def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precision) -> tuple[bool, str | None, bool]:
     """Returns whether the inputs are finite, the first module whose output is not, and whether the gradient is."""
     culprits: list[str] = []
@@ -102,10 +94,9 @@ def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precisio
                     culprits.append(f"{name or 'model'} ({type(module).__name__})")
 
             hooks.enter_context(module.register_forward_hook(note))
-        for index, batch in enumerate(micro_batches):
-            t.seed_forward(step, index, len(micro_batches))
+        for index in range(len(micro_batches)):
             with precision.kernels():
-                augmented = t.task.augment(batch, t.clock.fractional_epoch(step))
+                augmented = t.augmented(step, micro_batches, index)
                 with precision.autocast():
                     loss = torch.stack([part.float() for part in t.task.losses(t.model, augmented).values()]).sum()
                 trained = [p for p in t.model.parameters() if p.requires_grad]

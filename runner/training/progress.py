@@ -11,6 +11,7 @@ from runner.clock import Clock
 from runner.machine import resident_mb
 from runner.metrics import Metrics
 from runner.storage.records import ProgressRecord
+from runner.training.trend import follow
 
 # This many halvings bring any initial scale down to one that cannot overflow.
 MAX_SKIPS_IN_A_ROW = 64
@@ -45,6 +46,7 @@ class Progress(ProgressRecord):
         if not math.isfinite(loss):
             terms = [name for name, value in result.losses.items() if not math.isfinite(value)]
             raise Diverged(result.step, f"the loss is {loss} (in {', '.join(terms)})", terms)
+        follow(self.trend, result.step, loss, result.grad_norm)
         if not result.skipped and not math.isfinite(result.grad_norm):
             raise Diverged(result.step, f"the loss is finite but the gradient norm is {result.grad_norm}")
         self.skipped_steps += result.skipped

@@ -1,9 +1,21 @@
+import shlex
+from pathlib import Path
+from types import SimpleNamespace
+
 import pytest
 
-from support import train
+from runner.training.progress import Progress, StepResult
+from runner.training.trouble import Remedies, trouble_of
+from support import cli, train
 from support.parts import odd, own
 
 pytestmark = pytest.mark.quick
+MLP = ("logger=none", "trainer.device=cpu", "model=mlp", "trainer.epochs=3")
+
+
+def advised(advice):
+    """Returns the arguments of the command that the advice ends in."""
+    return shlex.split(advice[advice.rindex(" fork ") :])
 
 
 @pytest.mark.parametrize("amp", ["fp32", "bf16", "fp16"])
@@ -46,4 +58,91 @@ def test_a_loss_scale_that_never_comes_down_is_named():
     high = ("trainer=fp16", "trainer.initial_loss_scale=1e30")
     report = train(*high, "trainer.epochs=20", base=own(), code=1).read("divergence.json")
     assert report["cause"] == "precision" and "trainer.initial_loss_scale" in report["advice"]
-    assert "weights are untrained" in train(*high, base=own(), name="short").text
+    short = train(*high, base=own(), name="short")
+    assert "weights are untrained" in short.text and short.summary["trouble"]["kind"] == "all_skipped"
+
+
+def test_an_overflow_after_the_loss_ran_away_is_the_fault_of_the_lr():
+    run = train("lr_scale=100", "trainer.amp=fp16", "trainer.epochs=10", base=MLP, code=1)
+    report = run.read("divergence.json")
+    assert (report["cause"], report["finite_in_fp32"]) == ("lr", True)
+    assert report["climb"]["calm_step"] < report["climb"]["step"] < report["step"]
+    assert report["advice"] in run.text and advised(report["advice"])[:2] == ["fork", "outputs/run"]
+
+
+def test_a_run_that_blew_up_and_finished_at_chance_says_when():
+    run = train("optimizer=adamw", "lr_scale=1000", "trainer.log_every_steps=1", base=MLP)
+    losses, trouble = run.column("train/loss"), run.summary["trouble"]
+    step = next(step for step, loss in enumerate(losses, 1) if loss > 4 * losses[0])
+    assert (run.summary["status"], trouble["kind"], trouble["step"]) == ("finished", "blew_up", step)
+    assert f"step {step}," in trouble["what"] and f"{max(losses):.3g}" in trouble["what"]
+    for text in (run.text, (run.path / "train.log").read_text(), cli("resume", run.path).text):
+        assert text.count(trouble["what"]) == 1 and trouble["advice"] in text
+
+
+def test_gradients_that_all_underflow_are_named():
+    run = train("trainer.amp=fp16", "trainer.initial_loss_scale=1e-9", base=own())
+    trouble = run.summary["trouble"]
+    assert set(run.column("train/grad_norm")) == {0} and (trouble["kind"], trouble["step"]) == ("zero_gradients", 1)
+    assert advised(trouble["advice"])[2:] == ["--at", "0", "trainer.initial_loss_scale=65536", "--trust"]
+
+
+def judged(losses, norms=None, scores=None, init_from=None):
+    """Returns the trouble of a finished run with these losses and gradient norms."""
+    progress = Progress(step=len(losses), latest=scores or {})
+    for step, (loss, norm) in enumerate(zip(losses, norms or [1.0] * len(losses), strict=True), 1):
+        progress.record(StepResult(step, {"loss": loss}, norm, 1.0, False))
+    trainer = SimpleNamespace(amp="fp32", initial_loss_scale=65536)
+    config = SimpleNamespace(settings={}, init_from=init_from, lr_scale=1.0, trainer=trainer)
+    return trouble_of(progress, SimpleNamespace(classes=range(10)), Remedies(Path("run").absolute(), config))
+
+
+FALLING = [2.3 * 0.97**step for step in range(200)]
+GOOD, CHANCE = {"val/balanced_accuracy": 0.9}, {"val/balanced_accuracy": 0.11}
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        {"losses": FALLING + [0.0] * 50, "norms": [1.0] * 200 + [0.0] * 50},
+        {"losses": [0.0] * 50, "norms": [0.0] * 50, "init_from": "perfect"},
+        {"losses": [1e-6] * 50 + [3.0, 2.0] + [1e-3] * 5},
+        {"losses": [-(1.1**step) for step in range(200)]},
+        {"losses": [0.0] + [-1.0] * 80, "norms": [1.0] + [0.0] * 80},
+        {"losses": [*FALLING[:50], 5e4, 900.0, *FALLING], "scores": GOOD},
+        {"losses": [*FALLING[:50], 5e4, 900.0, *FALLING]},
+        {"losses": [2.3] * 5 + [5e4] + [2.3] * 5, "scores": CHANCE},
+        {"losses": [0.02] * 50 + [500.0, 200.0] + [0.03] * 90, "init_from": "trained"},
+        {"losses": [0.7, 14.0, 12.0] + [1.5] * 30, "scores": {"val/bbox_AP": 0.0}},
+        {"losses": [2.3] * 40, "norms": [1.0] * 35 + [0.0] * 5, "scores": CHANCE},
+    ],
+    ids=[
+        "floor",
+        "perfect",
+        "noisy",
+        "negative",
+        "negative_floor",
+        "spike",
+        "own_spike",
+        "odd_batch",
+        "fine_tuned",
+        "detector",
+        "empty",
+    ],
+)
+def test_a_healthy_run_raises_no_alarm(history):
+    assert judged(**history) is None
+
+
+@pytest.mark.parametrize(
+    ("ending", "scores"), [(2.3, CHANCE), (2.3, {}), (1.0, {"val/bbox_AP": 0.0}), (1e5, {"val/balanced_accuracy": 0.4})]
+)
+def test_a_late_blow_up_is_told_from_an_earlier_spike_and_the_fork_starts_before_it(ending, scores):
+    trouble = judged([2.3, 90.0, 80.0, *FALLING, 1.0, 4.0, 15.0, 60.0, 1e5, *[ending] * 100], scores=scores)
+    assert (trouble.kind, trouble.step) == ("blew_up", 206)
+    assert advised(trouble.advice)[2:] == ["--at", "183", "lr_scale=0.3"]
+
+
+def test_gradients_that_die_later_are_named():
+    trouble = judged([2.3] * 100, [1.0] * 60 + [0.0] * 40)
+    assert (trouble.kind, trouble.step) == ("zero_gradients", 61)
