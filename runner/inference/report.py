@@ -4,6 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from PIL import Image
 
 from runner.data.eval_files import EvalFile
 from runner.data.features import Features
-from runner.errors import UserError
+from runner.errors import UserError, some
 from runner.inference.evaluate import Evaluation
-from runner.metrics import is_finite, natural_mode
+from runner.inference.watch_charts import watch_charts
+from runner.metrics import Metrics, is_finite, natural_mode
 from runner.reports.charts import COLOURS, Chart, inline_svg
 from runner.reports.report import PAGES
 from runner.stats.statistics import interval_over_images
@@ -23,6 +25,7 @@ from runner.storage.checkpoints import home_of
 from runner.storage.directory import RunDirectory
 from runner.storage.files import csv_bytes
 from runner.storage.outputs import Outputs
+from runner.storage.records import Summary
 from runner.tasks.builtin import BuiltinTask, Plot, Review
 from runner.tasks.drawing import as_jpeg
 from runner.tasks.task import Task
@@ -66,7 +69,9 @@ def _page(evaluation: Evaluation, review: Review | None, ranking: Review | None,
     """Returns the page's HTML. `ranking` is the review that chooses the gallery's images."""
     trained, home = evaluation.trained, home_of(evaluation.trained.file)
     monitored = str(trained.checkpoint.config["monitor"]["metric"]).partition("/")[2]
-    plots = [*(review.plots if review else ()), *_curves(home, monitored, trained.checkpoint.step)]
+    rows, summary = _record_of(home)
+    plots = [*(review.plots if review else ()), *_curves(rows, monitored, trained.checkpoint.step)]
+    watched, not_drawn = watch_charts(rows)
     classes = evaluation.per_class
     return PAGES.get_template("run.html").render(
         title=home.name,
@@ -77,6 +82,9 @@ def _page(evaluation: Evaluation, review: Review | None, ranking: Review | None,
         notes=_cut(str(trained.checkpoint.config.get("notes") or ""), 2000),
         scores=list(_scores(evaluation, monitored)),
         charts=[(plot.caption, inline_svg(Chart("", plot.caption, partial(_draw, plot)))) for plot in plots],
+        watched=[(chart.caption, inline_svg(chart)) for chart in watched],
+        not_drawn=not_drawn and some(not_drawn),
+        trouble=summary.trouble,
         classes=classes if len(classes) <= _CLASSES else sorted(classes, key=_first_score)[:_CLASSES],
         confusion=confusion and _embedded(_small_png(confusion), "png"),
         review=review,
@@ -131,13 +139,16 @@ def _small_png(content: bytes) -> bytes:
     return buffer.getvalue()
 
 
-def _curves(home: Path, monitored: str, step: int) -> Iterator[Plot]:
-    """Yields the training curves, if the checkpoint's run is at hand."""
+def _record_of(home: Path) -> tuple[list[Metrics], Summary]:
+    """Returns the history and the summary of the checkpoint's run, which are empty if that is not at hand."""
     run = RunDirectory(home)
-    try:
-        rows = run.rows() if run.holds_run() else []
-    except (UserError, OSError):
-        return
+    with suppress(UserError, OSError):
+        if run.holds_run():
+            return run.rows(), run.summary()
+    return [], Summary()
+
+
+def _curves(rows: list[Metrics], monitored: str, step: int) -> Iterator[Plot]:
     for name in dict.fromkeys([monitored, "loss"]):
         lines = {}
         for metric in (f"{prefix}/{name}" for prefix in ("train", "val", "val_ema")):
