@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from runner.config.compose import Composer
 from runner.errors import MAIN_GUARD, Interrupted, RunError, UserError, explained
 from runner.jobs.composing import compose_command, is_sweep
+from runner.jobs.job import Outcome
 from runner.jobs.single import train_composed
 from runner.status import Status
 from runner.storage.directory import RunDirectory
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
     from runner.inference.load import Trained
     from runner.reports.comparison import Comparison
+    from runner.sweeping.sweep import SweepResult
 
 PathLike = str | os.PathLike[str]
 
@@ -172,7 +174,28 @@ def train(*overrides: str, config_dir: PathLike | None = None) -> Run:
         composer, config = compose_command(_composer(config_dir), overrides, multirun=False)
         if is_sweep(config):
             raise UserError("train() trains one run. Use runner.sweep().")
-        outcome = train_composed(composer, config, overrides)
+        return _run_of(train_composed(composer, config, overrides))
+
+
+def fork(
+    run: PathLike | Run, *overrides: str, at: int, trust: bool = False, config_dir: PathLike | None = None
+) -> Run | Verdict:
+    """Trains a new run that shares the first `at` steps of `run`, and goes on with the overrides.
+
+    It ends as `train` does. A list of values, or a sweep's folder, makes branches, which end as `sweep` does.
+    """
+    from runner.sweeping.branches import start_fork
+
+    if isinstance(run, Run):
+        run, trust = run._directory.path, trust or run._trust
+    with _as_a_command():
+        result = start_fork(
+            Path(os.path.abspath(os.path.expanduser(run))), at, overrides, trust, _composer(config_dir).config_dirs
+        )
+    return _run_of(result) if isinstance(result, Outcome) else _verdict_of(result)
+
+
+def _run_of(outcome: Outcome) -> Run:
     if outcome.status == Status.INTERRUPTED:
         raise KeyboardInterrupt
     if outcome.status == Status.DIVERGED:
@@ -207,6 +230,10 @@ def sweep(*overrides: str, config_dir: PathLike | None = None) -> Verdict:
     with _as_a_command():
         composer, config = compose_command(_composer(config_dir), overrides, multirun=True)
         result = run_sweep(composer, config, ["-m", *overrides])
+    return _verdict_of(result)
+
+
+def _verdict_of(result: "SweepResult") -> Verdict:
     if result.exit_code:
         raise RunError(f"Jobs of {result.directory} failed. runner.compare() gives the verdict of the others.")
     return Verdict(result.comparison) if result.comparison else compare(result.directory)

@@ -57,6 +57,11 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     rerun.description = "Starts a new run or sweep from a saved one's settings, with these changes."
     rerun.add_argument("directory", metavar="DIR", type=_path)
 
+    fork = command("fork", "fork.fork", example="outputs/mine --at 300 lr_scale=0.3")
+    fork.description = "Starts a new run that shares RUN's first steps. A list of values, or a sweep, makes a sweep."
+    fork.add_argument("directory", metavar="RUN", type=_path, help="a run or a sweep")
+    fork.add_argument("--at", metavar="STEP", type=int, required=True, help="how many steps they share")
+
     ls = command("ls", "listing.ls", example="outputs")
     ls.description = "Lists runs and sweeps, the newest first."
     ls.add_argument("directory", metavar="DIR", type=_path, nargs="?", help="default: outputs")
@@ -130,10 +135,10 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
 
     for parser in (evaluate, predict, export):
         parser.add_argument("--checkpoint", choices=["best", "last"], default="best")
-    for parser in (resume, rerun, evaluate, export, check):
+    for parser in (resume, rerun, fork, evaluate, export, check):
         parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="key=value")
         parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own group files")
-    for parser in (resume, rerun, evaluate, predict, export):
+    for parser in (resume, rerun, fork, evaluate, predict, export):
         parser.add_argument(
             "--trust", action="store_true", help="let the run's config name code from outside the runner"
         )

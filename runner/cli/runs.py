@@ -14,9 +14,11 @@ log = logging.getLogger(__name__)
 def resume(args: argparse.Namespace) -> tuple[int, Any]:
     config_dirs = [args.config_dir] if args.config_dir else []
     if (args.directory / SWEEP_FILE).is_file():
+        from runner.sweeping.branches import is_forked, resume_branches
         from runner.sweeping.sweep import resume_sweep
 
-        return resume_sweep(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
+        go_on = resume_branches if is_forked(args.directory) else resume_sweep
+        return go_on(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
     from runner.jobs.single import resume_run
 
     return resume_run(args.directory, args.overrides, args.trust, config_dirs).exit_code, None
