@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 from runner.jobs.comparing import Exports, compare_and_export
-from runner.reports.comparison import Question
 from runner.reports.document import as_document
 from runner.reports.printout import print_comparison
+from runner.reports.question import Question
 from runner.terminal import say, shell_path
 
 

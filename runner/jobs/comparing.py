@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 
 from runner.errors import UserError
-from runner.reports.comparison import Comparison, Question, compare_runs
+from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.document import as_csv
 from runner.reports.latex import as_latex
+from runner.reports.question import Question
 from runner.reports.runs import load_runs
 from runner.storage.authorship import real_place
 from runner.storage.outputs import Outputs, require_writable
@@ -57,7 +58,7 @@ def compare_and_export(folders: Sequence[Path], question: Question, exports: Exp
 
     contents: dict[Path, bytes] = {}
     if exports.figures:
-        from runner.reports.charts import figure_files  # matplotlib takes a while to import.
+        from runner.reports.claim_charts import figure_files  # matplotlib takes a while to import.
 
         contents |= {exports.figures / name: content for name, content in figure_files(comparison).items()}
     figures = list(contents)

@@ -4,8 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from runner.reports.arms import Arm
-from runner.reports.comparison import Comparison
+from runner.reports.arms import Arm, by_value
+from runner.reports.block import Block
 from runner.stats.statistics import Estimate, Sample, average, difference
 
 
@@ -21,21 +21,19 @@ class Effect:
 
 @dataclass(frozen=True)
 class Ablation:
-    levels: dict[str, list[str]]  # each key's values, the reference arm's first
+    levels: dict[str, list[str]]  # each key's values, in order
     cells: dict[tuple[str, ...], Arm]
     effects: list[Effect]
     interactions: list[str]
 
 
-def ablation_of(comparison: Comparison) -> Ablation | None:
+def ablation_of(block: Block) -> Ablation | None:
     """Returns None unless the scored arms form a full grid over two or more keys, and have a seed in common."""
-    arms, words = comparison.scored, comparison.measure.words
-    if not arms or len(comparison.reference.parts) < 2:
+    arms, words = block.scored, block.measure.words
+    if not arms or len(block.reference.parts) < 2:
         return None
-    levels = {
-        key: list(dict.fromkeys([own, *sorted({arm.parts[key] for arm in arms}, key=_by_value)]))
-        for key, own in comparison.reference.parts.items()
-    }
+    reference = block.reference.parts
+    levels = {key: sorted({own, *(arm.parts[key] for arm in arms)}, key=by_value) for key, own in reference.items()}
     cells = {tuple(arm.parts.values()): arm for arm in arms}
     seeds = average([arm.sample for arm in arms]).scores.keys()  # A dropped arm lacks the later seeds.
     if len(cells) != math.prod(map(len, levels.values())) or not seeds:
@@ -46,7 +44,7 @@ def ablation_of(comparison: Comparison) -> Ablation | None:
         matching = [arm for arm in arms if any(place.items() <= arm.parts.items() for place in places)]
         return average([arm.sample.only(seeds) for arm in matching])
 
-    steps = [(key, value, values[0]) for key, values in levels.items() for value in values[1:]]
+    steps = [(key, value, own) for key, own in reference.items() for value in levels[key] if value != own]
     effects = [
         Effect(key, value, own, difference(mean_at({key: value}), mean_at({key: own}))) for key, value, own in steps
     ]
@@ -54,7 +52,7 @@ def ablation_of(comparison: Comparison) -> Ablation | None:
     interactions: dict[tuple[str, str], str] = {}
     for (a, a1, a0), (b, b1, b0) in pairs:
         contrast = difference(mean_at({a: a1, b: b1}, {a: a0, b: b0}), mean_at({a: a1, b: b0}, {a: a0, b: b1}))
-        if abs(contrast.value) > contrast.half_width(comparison.rule.alpha / len(pairs)):
+        if abs(contrast.value) > contrast.half_width(block.rule.alpha / len(pairs)):
             here, there = (mean_at({a: a1, b: level}).mean - mean_at({a: a0, b: level}).mean for level in (b0, b1))
             interactions.setdefault(
                 (a, b),
@@ -62,11 +60,3 @@ def ablation_of(comparison: Comparison) -> Ablation | None:
                 f"and by {words(there)} with {b}={b1}. Their main effects are only averages.",
             )
     return Ablation(levels, cells, effects, list(interactions.values()))
-
-
-def _by_value(text: str) -> tuple[float, str]:
-    """Returns a sort key that puts numbers in numeric order, before any other text."""
-    try:
-        return float(text), text
-    except ValueError:
-        return math.inf, text

@@ -36,7 +36,7 @@ def require_same_data(runs: Sequence[RunResult]) -> None:
     for fingerprint_of, unrelated in parts:
         first_with: dict[str, RunResult] = {}
         for run in filter(fingerprint_of, scored):
-            first = first_with.setdefault(_data_settings(run, unrelated), run)
+            first = first_with.setdefault(data_settings(run, unrelated), run)
             if fingerprint_of(first) != fingerprint_of(run):
                 why = "were trained or scored on different data, although their data settings are the same, so they "
                 why += "cannot be compared."
@@ -46,7 +46,7 @@ def require_same_data(runs: Sequence[RunResult]) -> None:
 
 
 def require_same_sources(runs: Sequence[RunResult]) -> None:
-    """Raises Unlike if the runs of one arm were made with different code or weight files.
+    """Raises Unlike if two runs have different versions of one module, or of the weight file that one setting names.
 
     A run that has no record of its code and weights is not checked.
     """
@@ -57,7 +57,7 @@ def require_same_sources(runs: Sequence[RunResult]) -> None:
     for first, second in combinations(distinct.values(), 2):
         pairs = product(first.ingredients.accepted, second.ingredients.accepted)
         if names := min((_conflicts(first, second, *pair) for pair in pairs), key=len):
-            why = f"would be pooled as one arm, but they were made with different {some(names)}."
+            why = f"were made with different {some(names)}, so their scores may differ for that reason alone."
             advice = "If the edit cannot change a result, add allow_changes=true instead, which records that."
             raise Unlike(f"{_refusal(first, second, why)} {advice}")
 
@@ -71,7 +71,7 @@ def _conflicts(first: RunResult, second: RunResult, its: Sources, theirs: Source
     ]
 
 
-def _data_settings(run: RunResult, unrelated: Collection[str]) -> str:
+def data_settings(run: RunResult, unrelated: Collection[str]) -> str:
     """Returns the settings that choose the images and labels. A data key that the runner does not know may do so."""
     selecting = _selecting_keys(run.settings.get("data._target_"))
     keys = [key for key in sorted(run.settings) if key in selecting or (under(key, "data") and key not in KEYS)]

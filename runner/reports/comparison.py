@@ -1,83 +1,95 @@
-"""Groups runs into arms, estimates their differences and reaches a decision."""
+"""Compares runs block by block, and says what holds in all the blocks together."""
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
-from runner.errors import UserError
-from runner.metrics import is_finite
+from runner.errors import UserError, nearest, some
 from runner.reports.alike import require_same_data, require_same_sources
-from runner.reports.arms import Arm, find_arm, group_into_arms
+from runner.reports.arms import Arm, find_arm, fitting, label_of
+from runner.reports.block import Block, Standing, judge_block, shared_rounds
+from runner.reports.conditions import Workload, sort_runs
+from runner.reports.question import Question
 from runner.reports.runs import RunResult
-from runner.reports.samples import sample_of
-from runner.reports.scores import Measure, choose_measure
-from runner.stats import statistics
-from runner.stats.rounds import ALPHA, EQUIVALENCE_SEEDS, Decision, DecisionRule, Finding, judge
-from runner.stats.statistics import Estimate
-from runner.status import ENDED, SCORED, Status
-from runner.storage.records import Rounds
-from runner.storage.upgrade.verdicts import seeds_for_equivalence
-
-DEFAULT_MARGIN = 0.01  # for a score from 0 to 1
-
-
-@dataclass(frozen=True)
-class Question:
-    """The options of `compare`. An option that is left unset is inferred from the runs."""
-
-    by: Sequence[str] = ()
-    metric: str | None = None
-    mode: str | None = None
-    at: str | None = None
-    baseline: str | None = None
-    margin: float | None = None
-
-    def __post_init__(self) -> None:
-        if self.margin is not None and not (is_finite(self.margin) and self.margin > 0):
-            raise UserError(f"The margin must be a number above 0, such as 0.01 for one point, not {self.margin!r}.")
-        if self.at not in (None, "last", "best") or self.mode not in (None, "max", "min"):
-            raise UserError("`at` is last or best, and `mode` is max or min.")
-
-    @property
-    def keys(self) -> list[str]:
-        return [key for given in ([self.by] if isinstance(self.by, str) else self.by) for key in given.split(",")]
+from runner.reports.scores import choose_measure
+from runner.stats.rounds import Finding
+from runner.status import ENDED, Status
 
 
 @dataclass
 class Comparison:
     """The answer to one question about one set of runs. Every table, chart and sentence is a function of it."""
 
-    measure: Measure
-    arms: list[Arm]  # the leader first, and those with no score last
+    blocks: list[Block]  # workload by workload, each with its shortest budget first
     runs: list[RunResult]
-    rule: DecisionRule
-    decision: Decision
-    by: Sequence[str] = ()
-    baseline: Arm | None = None
+    baseline: str | None = None  # the label of the arm that differences and speed-ups are taken from
     notes: list[str] = field(default_factory=list)  # extra warnings that the caller adds
 
     @cached_property
-    def scored(self) -> list[Arm]:
-        return [arm for arm in self.arms if arm.sample.scores]
+    def workloads(self) -> dict[str, list[Block]]:
+        """The blocks of each workload. If there is only one workload, its label is empty."""
+        found: dict[str, list[Block]] = {}
+        for block in self.blocks:
+            found.setdefault(block.workload, []).append(block)
+        return found
 
     @property
-    def reference(self) -> Arm:
-        """The arm that differences are taken from."""
-        return self.baseline or self.arms[0]
+    def longest(self) -> list[Block]:
+        """Each workload's block with the largest budget."""
+        return [blocks[-1] for blocks in self.workloads.values()]
+
+    @cached_property
+    def arms(self) -> dict[str, list[Arm]]:
+        """What each arm ran in the blocks that have it. Those with the most wins, and then ties, come first."""
+        found: dict[str, list[Arm]] = {}
+        for block in self.blocks:
+            for arm in block.arms:
+                found.setdefault(arm.label, []).append(arm)
+        ranks = {label: [-len(self.where(label, one)) for one in (Standing.WINS, Standing.TIES)] for label in found}
+        return dict(sorted(found.items(), key=lambda item: ranks[item[0]]))
+
+    @property
+    def has_rivals(self) -> bool:
+        """Whether two arms meet in any block."""
+        return any(len(block.arms) > 1 for block in self.blocks)
+
+    def where(self, label: str, standing: Standing) -> list[Block]:
+        return [block for block in self.blocks if block.standing(label) is standing]
+
+    def gathered(self, sentences_of: Callable[[Block], Iterable[str]]) -> list[str]:
+        """Returns each of the blocks' sentences once. One that does not hold for them all starts with where it does."""
+        places: dict[str, list[str]] = {}
+        for block in self.blocks:
+            for sentence in dict.fromkeys(sentences_of(block)):
+                places.setdefault(sentence, []).append(block.label)
+        return [
+            sentence if len(labels) == len(self.blocks) else f"On {some(labels, 3)}: {sentence}"
+            for sentence, labels in places.items()
+        ]
+
+    @cached_property
+    def finding(self) -> Finding:
+        """An arm wins, or arms are equivalent, only if that holds in each block and against every arm.
+
+        That needs no correction for the number of blocks, because every test must pass.
+        """
+        findings = {block.decision.finding for block in self.blocks}
+        if len(findings) > 1 or (findings != {Finding.NONE} and any(block.absent for block in self.blocks)):
+            return Finding.UNDECIDED
+        (finding,) = findings
+        needed = {Finding.WINNER: 1, Finding.EQUIVALENT: 2}.get(finding, 0)
+        return finding if len(self.unbeaten) >= needed else Finding.UNDECIDED
+
+    @property
+    def unbeaten(self) -> list[str]:
+        """The arms that win or tie in every block."""
+        kept = (Standing.WINS, Standing.TIES)
+        return [label for label in self.arms if all(block.standing(label) in kept for block in self.blocks)]
 
     @property
     def winner(self) -> str | None:
-        return self.arms[0].label if self.decision.finding is Finding.WINNER else None
-
-    @property
-    def counts_images(self) -> bool:
-        """Whether the intervals include the sampling error of the images."""
-        return any(arm.sample.groups for arm in self.arms)
-
-    @property
-    def finished(self) -> list[RunResult]:
-        return [run for arm in self.arms for run in arm.finished]
+        return self.unbeaten[0] if self.finding is Finding.WINNER else None
 
     @property
     def unscored(self) -> list[RunResult]:
@@ -89,117 +101,125 @@ class Comparison:
         """The runs that have not finished, apart from diverged and pruned trials, which are normal in tuning."""
         return [run for run in self.runs if run.status not in (ENDED if run.is_trial else (Status.FINISHED,))]
 
-    @property
-    def survivors(self) -> list[Arm]:
-        """The arms that are not beaten, with the leader first."""
-        return self.arms[: len(self.decision.survivors)]
 
-    def interval(self, arm: Arm) -> tuple[float, float] | None:
-        found = statistics.level(arm.sample).interval(ALPHA) if arm.sample.scores else None
-        return (max(0.0, found[0]), min(1.0, found[1])) if found and self.measure.is_fraction else found
-
-    def gap(self, arm: Arm, other: Arm, test: bool = False) -> Estimate | None:
-        """Returns the score of `arm` minus that of `other`, or None if they are one arm or either has no score."""
-        first, second = (arm.test, other.test) if test else (arm.sample, other.sample)
-        if arm is not other and first and second and first.scores and second.scores:
-            return statistics.difference(first, second)
-        return None
-
-    def gap_interval(self, gap: Estimate | None) -> tuple[float, float] | None:
-        """Returns the interval of a difference at the level that the decision uses, so that the two agree."""
-        found = gap and gap.interval(self.rule.alpha)
-        return (max(-1.0, found[0]), min(1.0, found[1])) if found and self.measure.is_fraction else found or None
-
-    @cached_property
-    def bound(self) -> float | None:
-        """The one-sided confidence bound on how much better than the leader any arm is, or None if it is unknown."""
-        if self.decision.finding in (Finding.NONE, Finding.WINNER):
-            return 0.0 if self.winner else None
-        leader, *others = (self.decision.samples[label] for label in self.decision.survivors)
-        gaps = [statistics.difference(other, leader) for other in others]
-        bound = max([0.0, *(gap.value + gap.half_width(2 * self.rule.alpha) for gap in gaps)])
-        return bound if math.isfinite(bound) else None
+def compare_runs(runs: Sequence[RunResult], question: Question | None = None) -> Comparison:
+    question = question or Question()
+    return _compare(runs, question, _workloads(runs, question))
 
 
-def compare_runs(runs: Sequence[RunResult], question: Question = Question()) -> Comparison:
+def compare_block(runs: Sequence[RunResult]) -> Block:
+    """Compares all the runs with each other, whatever their conditions. A sweep with no `across` in its rules does."""
     started = [run for run in runs if run.settings]
-    deciding = [run for run in started if not run.is_trial]
-    measure = choose_measure(started, question.metric, question.mode, question.at)
-    arms = group_into_arms(started, question.keys)
-    require_same_data([run for arm in arms for run in arm.runs + arm.trials])
-    for arm in arms:
-        require_same_sources(arm.runs + arm.trials)
-    _take_samples(arms, measure, pooling="data.fold" not in question.keys)
-
-    rounds = _shared_rounds(deciding)
-    is_monitored = measure.metric == next((run.settings.get("monitor.metric") for run in deciding), None)
-    margin = question.margin or (is_monitored and rounds.margin) or (DEFAULT_MARGIN if measure.is_fraction else None)
-    if measure.is_fraction and margin and margin >= 1:
-        raise UserError(f"The margin is in the score's own units, so {margin:g} points is {margin / 100:g}.")
-    revision = max((run.meta.defaults_revision for run in deciding), default=0)
-    enough = rounds.equivalence_seeds or seeds_for_equivalence(revision) or EQUIVALENCE_SEEDS
-    rule = DecisionRule(margin, tuple(rounds.seeds), rounds.first_seed, enough)
-    decision = _decide(arms, measure, rule, runs)
-    place = {label: index for index, label in enumerate(decision.survivors)}
-
-    def rank(arm: Arm) -> tuple[float, float, str]:
-        score = measure.sign * arm.sample.mean if arm.sample.scores else -math.inf
-        return place.get(arm.label, math.inf), -score, arm.label
-
-    arms.sort(key=rank)
-    if question.baseline:
-        baseline: Arm | None = arms[find_arm([arm.names for arm in arms], question.baseline, "--baseline")]
-    else:
-        baseline = next((arm for arm in arms if rounds.baseline in arm.names), None)
-    return Comparison(measure, arms, list(runs), rule, decision, question.keys, baseline)
+    return _compare(runs, Question(), sort_runs(started, split=None, crossing=False)).blocks[0]
 
 
-def _take_samples(arms: list[Arm], measure: Measure, pooling: bool) -> None:
-    """Sets each arm's `sample`, and its `test` if it has test scores.
+def _workloads(runs: Sequence[RunResult], question: Question) -> list[Workload]:
+    started = [run for run in runs if run.settings]
+    plans = [run.sweep.rounds for run in started if run.sweep.rounds]
+    planned = [key for rounds in plans for key in rounds.across or () if key not in question.arm_keys]
+    return sort_runs(
+        started,
+        question.arm_keys,
+        list(dict.fromkeys([*planned, *question.block_keys])),
+        split="test" if str(question.metric).startswith("test/") else "val",
+        crossing=not plans or any(rounds.across is not None for rounds in plans),
+    )
 
-    With `pooling`, a seed needs every fold that any arm has at the same `data.folds`, so that all arms are scored on
-    the same images.
+
+def _compare(runs: Sequence[RunResult], question: Question, workloads: list[Workload]) -> Comparison:
+    arms = [arm for workload in workloads for arm in workload.arms]
+    require_same_data(_runs_of(arms))
+    _rename(workloads, question.labels)
+    baseline = _baseline(workloads, question.baseline, runs)
+    labels = dict.fromkeys(arm.label for arm in arms)
+    placed = {run.path for run in _runs_of(arms)}
+    loose = [run for run in runs if run.path not in placed]
+
+    blocks = []
+    for workload in workloads:
+        members = _runs_of(workload.arms)
+        require_same_sources(members)
+        measure = choose_measure(members or [run for run in runs if run.settings], question)
+        for budget, own in workload.budgets:
+            block = judge_block(own, [*_runs_of(own), *_likely_in(own, arms, loose)], measure, question)
+            block.workload, block.budget = workload.label, budget
+            block.baseline = block.arm(baseline) if baseline else None
+            blocks.append(block)
+    comparison = Comparison(blocks, list(runs), baseline)
+    if comparison.has_rivals:
+        for block in blocks:
+            block.absent = [label for label in labels if not block.arm(label)]
+    for colour, same in enumerate(comparison.arms.values()):
+        for arm in same:
+            arm.colour = colour
+    if len(blocks) > 1:
+        _give_suffixes(blocks)
+    return comparison
+
+
+def _runs_of(arms: Sequence[Arm]) -> list[RunResult]:
+    return [run for arm in arms for run in arm.runs + arm.trials]
+
+
+def _likely_in(own: Sequence[Arm], every: Sequence[Arm], loose: Sequence[RunResult]) -> list[RunResult]:
+    """Returns those of the runs in no arm that may belong to the block with the arms `own`.
+
+    Of a job that has yet to start, only its sweep's name for its arm is known. If that name is new, it may be in any.
     """
-    tested = replace(measure, metric=f"test/{measure.name}")
-    folds_at: dict[int, set[int | None]] = {}
-    for run in (run for arm in arms for run in arm.runs):
-        if pooling and (count := run.settings.get("data.folds")):
-            folds_at.setdefault(count, set()).add(run.fold)
+    here, known = ({(run.path.parent, run.sweep.arm) for run in _runs_of(arms)} for arms in (own, every))
+    return [run for run in loose if (run.path.parent, run.sweep.arm) not in known - here]
+
+
+def _rename(workloads: Sequence[Workload], labels: Mapping[str, str] | Sequence[str]) -> None:
+    """Gives arms and workloads the user's names. In OLD=NEW both may hold `=`, and the longest OLD that fits counts."""
+    groups: dict[str, list[Arm]] = {}
+    for arm in (arm for workload in workloads for arm in workload.arms):
+        groups.setdefault(arm.label, []).append(arm)
+    named = [workload for workload in workloads if workload.label]
+    arm_names = [[label, label_of(same[0].parts)] for label, same in groups.items()]
+    workload_names = [[workload.label] for workload in named]
+    for given in labels:
+        if isinstance(labels, Mapping):
+            readings = [(given, labels[given])]
+        else:
+            readings = [(given[: sign.start()], given[sign.end() :]) for sign in re.finditer("=", given)][::-1]
+        if not (readings := [(old, new) for old, new in readings if old.strip() and new.strip()]):
+            raise UserError(f"--label {given!r} needs the old name and the new one, as in --label adamw=AdamW.")
+        old, new = next((pair for pair in readings if fitting(arm_names + workload_names, pair[0])), ("", ""))
+        if not old:
+            known = [names[0] for names in arm_names + workload_names]
+            hint = nearest(readings[0][0], known)
+            raise UserError(f"--label {given!r} fits no arm or workload.{hint} Choose from: {some(known, 20)}.")
+        if fitting(workload_names, old):
+            named[find_arm(workload_names, old, "--label")].name = new
+        if fitting(arm_names, old):
+            for arm in list(groups.values())[find_arm(arm_names, old, "--label")]:
+                arm.name = new
+    for names in ([same[0].label for same in groups.values()], [workload.label for workload in named]):
+        if twice := [name for name in set(names) if names.count(name) > 1]:
+            raise UserError(f"--label gives two things the name {twice[0]!r}. To pool arms, use --by.")
+
+
+def _baseline(workloads: Sequence[Workload], wanted: str | None, runs: Sequence[RunResult]) -> str | None:
+    """Returns the label of the arm that the user or the sweep chose. A speed-up needs one, and takes the first arm."""
+    arms = [arm for workload in workloads for arm in workload.arms]
+    names: dict[str, list[str]] = {}
     for arm in arms:
-        folds = {fold for run in arm.runs for fold in folds_at.get(run.settings.get("data.folds", 0), ())}
-        arm.sample = sample_of(arm.runs, measure, folds)
-        if measure.split == "val" and any(tested.of(run) is not None for run in arm.runs):
-            arm.test = sample_of(arm.runs, tested, folds)
-    # The images' sampling error counts for all arms or for none, so that the intervals of a table mean one thing.
-    if not all(arm.sample.groups for arm in arms if set(arm.sample.scores) - arm.sample.diverged):
-        for arm in arms:
-            arm.sample, arm.test = replace(arm.sample, groups={}), arm.test and replace(arm.test, groups={})
+        names.setdefault(arm.label, []).extend(arm.names)
+    labels = list(names)
+    if wanted:
+        return labels[find_arm(list(names.values()), wanted, "--baseline")]
+    planned = shared_rounds([run for arm in arms for run in arm.runs]).baseline
+    if planned and len(found := fitting(list(names.values()), planned)) == 1:
+        return labels[found[0]]
+    if any(len(workload.budgets) > 1 for workload in workloads):
+        label_at = {run.path: arm.label for arm in arms for run in arm.runs}
+        return next((label_at[run.path] for run in runs if run.path in label_at), None)
+    return None
 
 
-def _shared_rounds(deciding: list[RunResult]) -> Rounds:
-    """Returns the plan of rounds that the runs' sweep saved before its first run.
-
-    If the runs have different plans, the result keeps only the largest number of rounds, with no seed counts. The arms
-    are then compared on all their seeds, but the error rate is still divided among that many rounds.
-    """
-    saved = [run.sweep.rounds for run in deciding]
-    if saved and saved[0] and all(rounds == saved[0] for rounds in saved):
-        return saved[0]
-    most = max((len(rounds.seeds) for rounds in saved if rounds), default=0)
-    return Rounds(margin=None, seeds=[0] * most, baseline=None, first_seed=0)
-
-
-def _decide(arms: list[Arm], measure: Measure, rule: DecisionRule, runs: Sequence[RunResult]) -> Decision:
-    samples = {arm.label: arm.sample.signed(measure.sign) for arm in arms if arm.sample.scores}
-    if len(samples) < 2 or not any(arm.finished for arm in arms):
-        return Decision(Finding.NONE, [], {})
-    waiting = [run for run in runs if run.status not in SCORED and not run.is_trial]
-    decision = judge(samples, rule, bool(waiting))
-    if len(samples) < len(arms) or (not rule.seed_counts and any(not run.settings for run in waiting)):
-        return replace(decision, finding=Finding.UNDECIDED)  # An arm that has yet to run could beat them all.
-    return decision
-
-
-def compare_block(runs: Sequence[RunResult]) -> Comparison:
-    """Compares all the runs with each other, whatever their conditions."""
-    return compare_runs(runs)
+def _give_suffixes(blocks: Sequence[Block]) -> None:
+    """Gives each block what tells its tables and figures from the others', in letters that any file system takes."""
+    stems = ["-".join(re.findall("[a-z0-9]+", block.label.lower()))[:60] for block in blocks]
+    for number, (block, stem) in enumerate(zip(blocks, stems, strict=True), 1):
+        block.suffix = f"-{stem}" if all(stems) and len(set(stems)) == len(stems) else f"-{number}"

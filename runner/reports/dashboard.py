@@ -11,13 +11,14 @@ from runner import extras
 from runner.config.secrets import redact
 from runner.errors import RunError, UserError
 from runner.loggers import wandb_client
-from runner.reports.arms import varying_keys
 from runner.reports.cautions import cautions_of
+from runner.reports.claim import verdict_of
+from runner.reports.columns import varying_keys
 from runner.reports.comparison import compare_runs
+from runner.reports.overview import overview_of
 from runner.reports.printout import MOST_ARMS
 from runner.reports.runs import RunResult, load_runs
 from runner.reports.tables import tables_of
-from runner.reports.verdict import verdict_of
 from runner.terminal import command
 from runner.text import printable
 
@@ -44,13 +45,13 @@ def save_dashboard(folder: Path) -> str:
 
 
 def _verdict(runs: list[RunResult]) -> str:
-    """Returns the verdict, the first table and the warnings as Markdown, escaped so that arms' names stay text."""
+    """Returns the verdict, the main tables and the warnings as Markdown, escaped so that arms' names stay text."""
     try:
         comparison = compare_runs(runs)
     except UserError as error:
         return _escaped(str(error))
     lines = [f"**{_escaped(verdict_of(comparison))}**"]
-    for table in tables_of(comparison, MOST_ARMS)[:1]:
+    for table in overview_of(comparison, MOST_ARMS) or tables_of(comparison.blocks[0], MOST_ARMS)[:1]:
         head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in [table.header, *table.texts])
         lines += ["", _escaped(table.title), "", head, "|---" * len(table.header) + "|", *body]
     return "\n".join([*lines, "", *(f"- {_escaped(warning)}" for warning in cautions_of(comparison))])

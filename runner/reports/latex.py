@@ -1,10 +1,12 @@
 """Writes a comparison as LaTeX tables, for a document that loads booktabs."""
 
 from runner.reports.cautions import cautions_of
+from runner.reports.claim import claim_of, verdict_of
 from runner.reports.comparison import Comparison
 from runner.reports.method import method_of
-from runner.reports.tables import Table, tables_of
-from runner.reports.verdict import verdict_of
+from runner.reports.overview import block_tables, overview_of
+from runner.reports.tables import Table
+from runner.reports.verdict import block_verdict
 from runner.text import printable
 
 _ESCAPES = str.maketrans(
@@ -21,6 +23,7 @@ _ESCAPES = str.maketrans(
         "]": "{]}",
         "*": "{*}",
         "\n": " ",
+        "±": r"$\pm$",
     }
 )
 
@@ -30,13 +33,20 @@ def as_latex(comparison: Comparison) -> str:
         r"% Needs \usepackage{booktabs}.",
         *(f"% Warning: {_text(warning)}" for warning in cautions_of(comparison)),
     ]
-    for table in tables_of(comparison):
-        caption = [f"{table.title}.", verdict_of(comparison) if table.name == "arms" else "", *table.notes]
-        lines += ["", *_table(table, " ".join(filter(None, caption)))]
+    for table in overview_of(comparison):
+        lines += _table(table, "", claim_of(comparison) if table.name == "speedup" else "")
+    for block in comparison.blocks:
+        place = f"{block.label}: " if len(comparison.blocks) > 1 else ""
+        for table in block_tables(comparison, block):
+            lines += _table(table, place, block_verdict(block) if table.name == f"arms{block.suffix}" else "")
+    if len(comparison.blocks) > 1:
+        lines += ["", rf"\paragraph{{Result.}} {_text(verdict_of(comparison))}"]
     return "\n".join([*lines, "", rf"\paragraph{{Method.}} {_text(method_of(comparison))}", ""])
 
 
-def _table(table: Table, caption: str) -> list[str]:
+def _table(table: Table, place: str, verdict: str) -> list[str]:
+    caption = " ".join(filter(None, [f"{place}{table.title}.", verdict, *table.notes]))
+
     def row(cells: list[str]) -> str:
         return rf"    {' & '.join(cells)} \\"
 
@@ -44,6 +54,7 @@ def _table(table: Table, caption: str) -> list[str]:
         return _text(text).replace("-", "--" if text == "-" else "$-$") if is_figure else _text(text)
 
     return [
+        "",
         r"\begin{table}[t]",
         r"  \centering",
         rf"  \caption{{{_text(caption)}}}",

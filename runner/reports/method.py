@@ -1,49 +1,87 @@
 """Describes the method behind a comparison, as a paragraph for a paper."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
+from runner.reports.arms import listed
+from runner.reports.block import Block
 from runner.reports.comparison import Comparison
-from runner.status import Status
+from runner.reports.speedups import budgeted, speedups_of
 
 
 def method_of(comparison: Comparison) -> str:
-    return " ".join(filter(None, _sentences(comparison))) if comparison.finished else ""
+    blocks = [block for block in comparison.blocks if block.finished]
+    sentences = [*_training(blocks), *_inference(blocks), *_over_blocks(comparison)] if blocks else []
+    return " ".join(dict.fromkeys(filter(None, sentences)))
 
 
-def _sentences(comparison: Comparison) -> Iterator[str]:
-    arms, runs, measure = comparison.arms, comparison.finished, comparison.measure
+def _training(blocks: list[Block]) -> Iterator[str]:
+    runs = [run for block in blocks for run in block.finished]
+    arms = [arm for block in blocks if any(arm.trials for arm in block.arms) for arm in block.arms]
     if keys := dict.fromkeys(key for arm in arms for trial in arm.trials for key in trial.sweep.untuned):
-        trials = _span([len(arm.trials) for arm in arms])
-        yield f"Each arm had {trials} trials to tune {' and '.join(keys)}, on a seed that the comparison does not use."
+        trials = _span(len(arm.trials) for arm in arms)
+        each = " on each workload" if len({block.workload for block in blocks}) > 1 else ""
+        tuned = " and ".join(keys)
+        yield f"Each arm had {trials} trials{each} to tune {tuned}, on a seed that the comparison does not use."
     # The strategy's own account holds only if all the runs followed one plan.
     if all((run.sweep.method, run.sweep.rounds) == (runs[0].sweep.method, runs[0].sweep.rounds) for run in runs):
         yield runs[0].sweep.method
-    seeds, images = _span([len(arm.sample.scores) for arm in comparison.scored]), measure.image_count(runs)
-    yield (
-        f"Each arm was trained with {seeds} seed(s), and scored by {measure.metric} at the {measure.steps_of(runs)} "
-        f"step{f' on {images:,} images' if images else ''}."
-    )
-    if len(folds := {run.fold for run in runs}) > 1 and "data.fold" not in comparison.by:
-        yield f"A seed's score is the mean over {len(folds)} cross-validation folds, weighted by their images."
+    seeds = _span(len(arm.sample.scores) for block in blocks for arm in block.scored)
+    scorings: dict[str, dict[str, None]] = {}
+    for block in blocks:
+        measure, workload = block.measure, f" ({block.workload})" if block.workload else ""
+        places = scorings.setdefault(f"{measure.metric} at the {measure.steps_of(block.finished)} step", {})
+        if images := measure.image_count(block.finished):
+            places[f"{images:,} images{workload}"] = None
+    scored = [f"{how} on {listed(list(places), most=12)}" if places else how for how, places in scorings.items()]
+    yield f"Each arm was trained with {seeds} seed(s), and scored by {', and by '.join(scored)}."
+    for block in blocks:
+        if len(folds := {run.fold for run in block.finished}) > 1 and "data.fold" not in block.by:
+            yield f"A seed's score is the mean over {len(folds)} cross-validation folds, weighted by their images."
+
+
+def _inference(blocks: list[Block]) -> Iterator[str]:
     yield "Differences are paired by seed where the arms share seeds."
-    if comparison.counts_images:
+    without = [block.label for block in blocks if not block.counts_images]
+    if len(without) < len(blocks):
         yield (
             "Their intervals combine a t interval over the seeds with the sampling error of the images, estimated by a "
             "jackknife over fixed groups of images."
         )
+        yield f"On {listed(without)} they count the seeds alone." if without else ""
     else:
         yield "Their intervals are t intervals over the seeds, and leave out the sampling error of the images."
     yield "An arm wins if its interval against every other arm excludes zero."
-    if margin := comparison.rule.margin:
-        yield (
-            f"Arms are equivalent if two one-sided tests put every difference within {measure.words(margin)}, on at "
-            f"least {comparison.rule.equivalence_seeds} seeds."
-        )
-    if any(arm.count(Status.DIVERGED) for arm in arms):
-        yield f"A diverged run counts with a score of {measure.worst:.4g}."
-    if any(arm.test for arm in arms):
+    for block in blocks:
+        if margin := block.rule.margin:
+            yield (
+                f"Arms are equivalent if two one-sided tests put every difference within "
+                f"{block.measure.words(margin)}, on at least {block.rule.equivalence_seeds} seeds."
+            )
+        if any(arm.sample.diverged for arm in block.arms):
+            yield f"A diverged run counts with a score of {block.measure.worst:.4g}."
+    if any(arm.test for block in blocks for arm in block.arms):
         yield "The test split was scored once for each run, and chose nothing."
 
 
-def _span(counts: Sequence[int]) -> str:
-    return f"{min(counts)} to {max(counts)}" if len(set(counts)) > 1 else str(counts[0])
+def _over_blocks(comparison: Comparison) -> Iterator[str]:
+    if len(comparison.blocks) > 1 and comparison.has_rivals:
+        yield (
+            f"The arms were compared within each of {len(comparison.blocks)} blocks, and an arm wins overall only if "
+            "it wins in each. Scores of different blocks were never averaged."
+        )
+    if speedups := speedups_of(comparison):
+        yield (
+            "A speed-up is the ratio of the steps in which two arms reach the same score: that of the weaker arm at "
+            "its largest budget, or where its curve stops rising. Scores between budgets lie on a polynomial in the "
+            "logarithm of the steps, through up to four budgets. The interval holds the ratios at which the two scores "
+            "cannot be told apart, and is open where it reaches past the budgets."
+        )
+        if len(speedups) > 1:
+            yield f"Its error rate is divided among the {len(speedups)} arms that are held against the baseline."
+        if len(budgeted(comparison)) > 1:
+            yield "The ends of the geometric mean's interval are the geometric means of the workloads' ends."
+
+
+def _span(counts: Iterable[int]) -> str:
+    low, *others = sorted(set(counts)) or [0]
+    return f"{low} to {others[-1]}" if others else str(low)

@@ -7,13 +7,17 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from runner.reports.arms import varying_keys
+from runner.reports.block import Block
 from runner.reports.cautions import cautions_of
-from runner.reports.charts import COLOURS, charts_of, inline_svg
+from runner.reports.charts import COLOURS, Chart, inline_svg
+from runner.reports.claim import measures_of, verdict_of
+from runner.reports.claim_charts import block_charts, overview_charts
+from runner.reports.columns import varying_keys
 from runner.reports.comparison import Comparison
 from runner.reports.method import method_of
-from runner.reports.tables import Table, tables_of
-from runner.reports.verdict import verdict_of
+from runner.reports.overview import block_tables, overview_of
+from runner.reports.tables import Table
+from runner.reports.verdict import block_verdict
 from runner.storage.outputs import Outputs, Refused
 from runner.terminal import command
 from runner.text import printable
@@ -41,29 +45,44 @@ def write_report(comparison: Comparison, path: Path, title: str) -> bool:
 
 
 def report_page(comparison: Comparison, title: str) -> bytes:
-    arms = [arm for arm in comparison.arms if arm.runs]
-    keys = [key for key in varying_keys([arm.runs[0] for arm in arms]) if key not in ("seed", "data.fold")]
-    settings = [[(arm.label, arm.label), *(_cell(arm.runs[0].settings.get(key)) for key in keys)] for arm in arms]
+    def drawn(charts: list[Chart]) -> list[tuple[Chart, str]]:
+        return [(chart, inline_svg(chart)) for chart in charts]
+
     page = PAGES.get_template("report.html").render(
+        **_texts(comparison),
         title=title,
-        comparison=comparison,
+        measures=measures_of(comparison),
         notes=list(dict.fromkeys(run.notes for run in comparison.runs if run.notes)),
-        verdict=verdict_of(comparison),
-        warnings=cautions_of(comparison),
-        tables=tables_of(comparison),
         colours=COLOURS,
-        charts=[(chart, inline_svg(chart)) for chart in charts_of(comparison)],
+        overview_charts=drawn(overview_charts(comparison)),
+        charts={block: drawn(block_charts(comparison, block)) for block in comparison.blocks},
+        settings={block: _settings(block) for block in comparison.longest},
         method=method_of(comparison),
-        settings=Table("differences", "Settings that differ", ["arm", *keys], settings, 1) if keys else None,
     )
     return page.encode()
 
 
 def tables_as_html(comparison: Comparison) -> str:
     """Returns the tables, verdict and warnings as HTML for a notebook, which brings its own style."""
-    return PAGES.get_template("notebook.html").render(
-        tables=tables_of(comparison), verdict=verdict_of(comparison), warnings=cautions_of(comparison)
-    )
+    return PAGES.get_template("notebook.html").render(_texts(comparison))
+
+
+def _texts(comparison: Comparison) -> dict[str, Any]:
+    return {
+        "comparison": comparison,
+        "verdict": verdict_of(comparison),
+        "warnings": cautions_of(comparison),
+        "overview": overview_of(comparison),
+        "blocks": [(block, block_verdict(block), block_tables(comparison, block)) for block in comparison.blocks],
+    }
+
+
+def _settings(block: Block) -> Table | None:
+    arms = [arm for arm in block.arms if arm.runs]
+    keys = [key for key in varying_keys([arm.runs[0] for arm in arms]) if key not in ("seed", "data.fold")]
+    rows = [[(arm.label, arm.label), *(_cell(arm.runs[0].settings.get(key)) for key in keys)] for arm in arms]
+    name, colours = f"differences{block.suffix}", [arm.colour for arm in arms]
+    return Table(name, "Settings that differ", ["arm", *keys], rows, 1, colours=colours) if keys else None
 
 
 def _cell(value: Any) -> tuple[str, Any]:

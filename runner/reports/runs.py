@@ -94,7 +94,10 @@ class RunResult:
 
 
 def load_runs(folders: Sequence[Path]) -> list[RunResult]:
-    """Returns the runs in the folders, and the jobs that their sweeps have yet to start, apart from superseded ones."""
+    """Returns the runs in the folders, and the jobs that their sweeps have yet to start, apart from superseded ones.
+
+    A sweep's jobs come in the order in which it planned them.
+    """
 
     @cache
     def jobs_of(folder: Path) -> dict[str, SweepJob]:
@@ -109,8 +112,12 @@ def load_runs(folders: Sequence[Path]) -> list[RunResult]:
     for folder in dict.fromkeys(sweeps):
         for name, job in jobs_of(folder).items():
             summary = Summary(Status.FAILED if job.error else Status.PENDING, error=job.error)
-            runs.setdefault(folder / name, RunResult(folder / name, summary, role=job.role))
-    return [run for run in runs.values() if run.role != "superseded"]
+            meta = Meta(defaults_revision=0, sweep=SweepPlace(folder.name, job.arm, job.role))
+            runs.setdefault(folder / name, RunResult(folder / name, summary, meta=meta, role=job.role))
+    homes = {home: index for index, home in enumerate(dict.fromkeys(path.parent for path in runs))}
+    planned = {home / name: index for home in homes for index, name in enumerate(jobs_of(home))}
+    ordered = sorted(runs.values(), key=lambda run: (homes[run.path.parent], planned.get(run.path, len(planned))))
+    return [run for run in ordered if run.role != "superseded"]
 
 
 def read_run(path: Path, job: SweepJob | None = None) -> RunResult:

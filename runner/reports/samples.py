@@ -10,7 +10,6 @@ from runner.reports.runs import RunResult
 from runner.reports.scores import Measure
 from runner.stats.class_means import class_means
 from runner.stats.statistics import Sample, group_effects, pooled_effects
-from runner.status import Status
 from runner.tasks.traits import traits_of
 
 Folds = list[list[RunResult]]  # one seed's runs, with the repeats of each fold together
@@ -25,13 +24,13 @@ def sample_of(runs: Sequence[RunResult], measure: Measure, folds: Collection[int
     averaged = measure.prefers_average(runs)
 
     def score(run: RunResult) -> Any:
-        return measure.worst if run.status == Status.DIVERGED else measure.of(run, averaged)
+        return measure.worst if measure.has_diverged(run) else measure.of(run, averaged)
 
     def left_out(run: RunResult) -> Any:
         return _saved(run, measure, measure.name_in(run, averaged))
 
     by_seed = _by_seed([run for run in runs if score(run) is not None], folds)
-    finished = [run for own in by_seed.values() for fold in own for run in fold if run.status != Status.DIVERGED]
+    finished = [run for own in by_seed.values() for fold in own for run in fold if not measure.has_diverged(run)]
     images = {(run.fold or 0, run.scored_images(measure.split)) for run in finished}
     image_sets = sorted({fingerprint for _, fingerprint in images})
     has_groups = all(map(left_out, finished)) and len(images) == len(dict(images))
@@ -41,7 +40,7 @@ def sample_of(runs: Sequence[RunResult], measure: Measure, folds: Collection[int
         sizes = [measure.image_count(fold) or 1 for fold in own]
         values = [np.mean(list(map(score, fold))) for fold in own]
         means[seed] = float(np.average(values, weights=sizes) if len(own) > 1 else values[0])
-        saved = [[left_out(run) for run in fold if run.status != Status.DIVERGED] for fold in own]
+        saved = [[left_out(run) for run in fold if not measure.has_diverged(run)] for fold in own]
         if has_groups and all(saved):
             effects = [group_effects(np.mean(fold, axis=0)) for fold in saved]
             groups[seed] = pooled_effects(effects, sizes) if len(image_sets) > 1 else np.mean(effects, axis=0)
@@ -56,7 +55,7 @@ def sample_of(runs: Sequence[RunResult], measure: Measure, folds: Collection[int
         groups,
         images="".join(image_sets),
         resolution=1 / count if count and moves_by_one_image else 0.0,
-        diverged=frozenset(run.seed for run in runs if run.status == Status.DIVERGED and run.seed in by_seed),
+        diverged=frozenset(run.seed for run in runs if measure.has_diverged(run) and run.seed in by_seed),
     )
 
 

@@ -1,12 +1,16 @@
 """Chooses the number that scores a run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from runner.errors import UserError, nearest, some
 from runner.metrics import is_finite, natural_mode
+from runner.reports.question import Question
 from runner.reports.runs import RunResult
 from runner.status import Status
+
+MORE_CHANCES = 1.2  # The best of this many times as many evaluations is notably higher by chance.
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,28 @@ class Measure:
         value = source.metrics.get(self.name_in(run, averaged)) if source else None
         return value if run.status == Status.FINISHED and is_finite(value) else None
 
+    def has_diverged(self, run: RunResult) -> bool:
+        """Returns whether the run diverged, or finished with a loss that is not finite. Both get the worst score."""
+        is_logged = run.status == Status.FINISHED and self.name_in(run) in run.summary.metrics
+        return run.status == Status.DIVERGED or (is_logged and self.mode == "min" and self.of(run) is None)
+
+    @property
+    def is_chosen_best(self) -> bool:
+        """Whether the user asked for the best step's score."""
+        return self.at == "best" or self.metric == "val/best"
+
+    def chances(self, runs: Sequence[RunResult]) -> float:
+        """Estimates of how many evaluations each of these finished runs' scores is the best, on average."""
+
+        def evaluations(run: RunResult) -> float:
+            if steps := run.settings.get("trainer.eval_every_steps"):
+                return run.summary.step / steps
+            return run.summary.metrics.get("epoch", 1) / run.settings.get("trainer.eval_every_epochs", 1)
+
+        return sum(max(1, math.ceil(evaluations(run))) if self.step_of(run) == "best" else 1 for run in runs) / len(
+            runs
+        )
+
     def prefers_average(self, runs: Sequence[RunResult]) -> bool:
         """Returns whether the arm does better with its EMA weights. Choosing run by run would bias its score."""
         pairs = [(self.of(run), self.of(run, averaged=True)) for run in runs]
@@ -89,8 +115,9 @@ class Measure:
         return sum(map(min, by_fold.values())) or None
 
 
-def choose_measure(runs: Sequence[RunResult], metric: str | None, mode: str | None, at: str | None) -> Measure:
-    """Returns the measure with these options. Those that are None follow from what the runs monitor."""
+def choose_measure(runs: Sequence[RunResult], question: Question) -> Measure:
+    """Returns the measure that the question asks for. What it leaves unset follows from what the runs monitor."""
+    metric, mode = question.metric, question.mode
     monitored = {
         (run.settings["monitor.metric"], run.settings.get("monitor.mode"))
         for run in runs
@@ -102,7 +129,7 @@ def choose_measure(runs: Sequence[RunResult], metric: str | None, mode: str | No
     modes = {own for name, own in monitored if metric in (name, "val/best") and own}
     if mode is None and len(modes) > 1:
         raise UserError(f"The runs disagree on whether {metric} is better high or low. Choose with --mode.")
-    measure = Measure(metric, mode or (modes.pop() if modes else natural_mode(metric)), at)
+    measure = Measure(metric, mode or (modes.pop() if modes else natural_mode(metric)), question.at)
     finished = [run for run in runs if run.status == Status.FINISHED]
     if finished and all(measure.of(run) is None for run in finished):
         known = sorted({name for run in finished for name in run.summary.metrics})
@@ -117,5 +144,5 @@ def choose_measure(runs: Sequence[RunResult], metric: str | None, mode: str | No
 
 def score_of(run: RunResult, at: str | None = None) -> tuple[Measure, float | None]:
     """Returns the measure that a run on its own is scored by, and its score."""
-    measure = choose_measure([run], None, None, at)
+    measure = choose_measure([run], Question(at=at))
     return measure, measure.of(run, measure.prefers_average([run]))

@@ -7,7 +7,7 @@ import numpy as np
 
 from runner.metrics import is_finite
 from runner.reports.arms import Arm
-from runner.reports.comparison import Comparison
+from runner.reports.block import Block
 from runner.stats.rounds import ALPHA
 from runner.stats.statistics import Sample, difference
 
@@ -35,12 +35,32 @@ def typical_seconds(arm: Arm) -> float | None:
     return float(np.median(seconds)) if seconds else None
 
 
+def typical_steps(arm: Arm) -> int | None:
+    """Returns the median number of steps of the arm's finished runs."""
+    return round(np.median([run.summary.step for run in arm.finished])) if arm.finished else None
+
+
+def step_seconds(arm: Arm) -> float | None:
+    seconds, steps = typical_seconds(arm), typical_steps(arm)
+    return seconds / steps if seconds and steps else None
+
+
+def step_cost(arm: Arm, other: Arm) -> float | None:
+    """Returns how many times as long a step of `arm` takes as one of `other`, if they ran on the same hardware."""
+    own, others = step_seconds(arm), step_seconds(other)
+    return own / others if own and others and _share_hardware(arm, other) else None
+
+
+def _share_hardware(*arms: Arm) -> bool:
+    return len({(run.meta.device, run.meta.ranks, run.meta.threads) for arm in arms for run in arm.finished}) == 1
+
+
 def speed_ratio(arm: Arm, other: Arm) -> float | None:
     """Returns how many times as fast `arm` trains as `other`.
 
     The result is None unless they ran on the same hardware, and the difference is both significant and notable.
     """
-    if len({(run.meta.device, run.meta.ranks, run.meta.threads) for run in [*arm.finished, *other.finished]}) != 1:
+    if not _share_hardware(arm, other):
         return None
     logs = [Sample({seed: math.log(seconds) for seed, seconds in _seconds_by_run(one)}) for one in (other, arm)]
     if not all(sample.scores for sample in logs):
@@ -62,9 +82,9 @@ def in_tf32(arm: Arm) -> list[str]:
     return sorted({kind for run in plain for kind in run.meta.tf32})
 
 
-def time_to_reach(comparison: Comparison, arm: Arm) -> Reach | None:
+def time_to_reach(block: Block, arm: Arm) -> Reach | None:
     """Returns how long the arm trains until an evaluation is first as good as the reference arm's mean score."""
-    measure, reference = comparison.measure, comparison.reference.sample
+    measure, reference = block.measure, block.reference.sample
     if measure.split != "val" or not reference.scores or not arm.finished:
         return None
     if len({run.fold for run in arm.finished}) > 1:  # A fold's score is not comparable with a pooled one.

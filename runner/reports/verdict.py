@@ -6,9 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from runner.errors import some
-from runner.reports.arms import Arm, varying_keys
-from runner.reports.comparison import Comparison
-from runner.reports.timing import emulator, in_tf32, speed_ratio, typical_seconds
+from runner.reports.arms import Arm, listed
+from runner.reports.block import Block, favoured_over
+from runner.reports.columns import varying_keys
+from runner.reports.remarks import remarks_of
+from runner.reports.runs import RunResult
+from runner.reports.timing import emulator, in_tf32, speed_ratio, typical_seconds, typical_steps
 from runner.stats.rounds import Finding
 from runner.stats.statistics import Estimate, difference
 
@@ -16,23 +19,32 @@ _POWER = 1.43  # A true difference of this many half-widths is detected four tim
 _MOST_SEEDS = 1000
 
 
-def verdict_of(comparison: Comparison) -> str:
-    return " ".join(_sentences(comparison))
+def block_verdict(block: Block) -> str:
+    return " ".join(filter(None, _sentences(block)))
 
 
-def _sentences(comparison: Comparison) -> Iterator[str]:
-    finding = comparison.decision.finding
+def _sentences(block: Block) -> Iterator[str]:
+    finding = block.decision.finding
     if finding is not Finding.NONE:
         main = {Finding.WINNER: _winner, Finding.EQUIVALENT: _equivalent, Finding.UNDECIDED: _undecided}[finding]
-        yield from main(comparison)
-        yield from _caveats(comparison)
-    elif comparison.scored and not comparison.finished:
+        yield from main(block)
+        yield from _caveats(block)
+    elif block.decision.survivors:
+        yield from _withheld(block)
+    elif block.scored and not block.finished:
         yield "No verdict: every run diverged. Lower lr_scale."
     else:
-        count = "only one" if comparison.scored else "no"
+        count = "only one" if block.scored else "no"
         yield f"No verdict: {count} arm has a score, so there is nothing to compare."
-    if missing := Counter(run.status for run in comparison.unscored):
-        yield f"Runs without a score: {', '.join(f'{n} {status}' for status, n in missing.items())}."
+    yield from remarks_of(block)
+    if block.absent:
+        yield f"{listed(block.absent)} did not run here."
+    yield unscored_sentence(block.unscored)
+
+
+def unscored_sentence(runs: Sequence[RunResult]) -> str:
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(run.status for run in runs).items())
+    return f"Runs without a score: {counts}." if runs else ""
 
 
 def _name(arm: Arm) -> str:
@@ -41,13 +53,12 @@ def _name(arm: Arm) -> str:
 
 
 def _names(arms: Sequence[Arm]) -> str:
-    names = [_name(arm) for arm in arms]
-    return f"{', '.join(names[:-1])} and {names[-1]}" if 1 < len(names) < 6 else some(names, 4)
+    return listed([_name(arm) for arm in arms])
 
 
-def _lead(comparison: Comparison, gap: Estimate) -> str:
+def _lead(block: Block, gap: Estimate) -> str:
     """Returns the words for the amount by which one arm is better, with its interval."""
-    sign, words, interval = comparison.measure.sign, comparison.measure.words, comparison.gap_interval(gap)
+    sign, words, interval = block.measure.sign, block.measure.words, block.gap_interval(gap)
     low, high = sorted(sign * end for end in interval or (0, 0))
     within = f" (95% interval {words(low, False)} to {words(high, False)})" if interval else ""
     return f"{words(sign * gap.value)}{within}"
@@ -61,30 +72,46 @@ def _speed(arm: Arm, other: Arm) -> str:
     return f"{ratio:.1f} times as fast{caveat}" if ratio > 1 else f"{1 / ratio:.1f} times slower{caveat}"
 
 
-def _winner(comparison: Comparison) -> Iterator[str]:
-    leader, *others = comparison.scored
-    rival = max(others, key=lambda arm: comparison.measure.sign * arm.sample.mean)
-    gap, rest = difference(leader.sample, rival.sample), [arm for arm in others if arm is not rival]
+def _winner(block: Block) -> Iterator[str]:
+    leader, *beaten = block.scored
+    rival = max(beaten, key=lambda arm: block.measure.sign * arm.sample.mean)
+    gap, rest = difference(leader.sample, rival.sample), [arm for arm in beaten if arm is not rival]
     further = f", and {_names(rest)} by more" if rest else ""
-    yield f"{_name(leader)} wins: it beats {_name(rival)} by {_lead(comparison, gap)}{further}."
-    if comparison.rule.margin and abs(gap.value) < comparison.rule.margin:
-        yield f"That lead is less than the margin of {comparison.measure.words(comparison.rule.margin)}."
+    yield f"{_name(leader)} wins: it beats {_name(rival)} by {_lead(block, gap)}{further}."
+    if block.rule.margin and abs(gap.value) < block.rule.margin:
+        yield f"That lead is less than the margin of {block.measure.words(block.rule.margin)}."
+    if (steps := typical_steps(leader)) != (others := typical_steps(rival)) and steps and others:
+        yield f"It trained for {steps:,} steps, and {rival.label} for {others:,}."
     if speed := _speed(leader, rival):
         yield f"Beside {rival.label}, it trains {speed}."
 
 
-def _within(comparison: Comparison) -> str:
+def _withheld(block: Block) -> Iterator[str]:
+    """Yields why a ranking of the arms would mislead."""
+    if rival := favoured_over(block.arms, block.measure):
+        own, others = (block.measure.chances(arm.finished) for arm in (block.arms[0], rival))
+        yield (
+            f"No verdict: {_name(block.arms[0])} leads, but its score is the best of {own:.0f} evaluations, against "
+            f"{others:.0f} for {_name(rival)}, and so is higher by chance. Choose `compare --at last`, which is free "
+            "of that, or `--at best`."
+        )
+    else:
+        yield f"No verdict: {_names(block.survivors)} are one experiment, so there is nothing to choose between."
+        yield from _beaten(block)
+
+
+def _within(block: Block) -> str:
     """Returns the most by which two survivors may differ. It is rounded up, to claim no more than the interval does."""
-    step = 10 ** (-4 if comparison.decision.within < 0.001 else -3) if comparison.measure.is_fraction else 1e-12
-    return comparison.measure.words(math.ceil(comparison.decision.within / step) * step)
+    step = 10 ** (-4 if block.decision.within < 0.001 else -3) if block.measure.is_fraction else 1e-12
+    return block.measure.words(math.ceil(block.decision.within / step) * step)
 
 
-def _equivalent(comparison: Comparison) -> Iterator[str]:
-    tied, within = comparison.survivors, _within(comparison)
+def _equivalent(block: Block) -> Iterator[str]:
+    tied, within = block.survivors, _within(block)
     if len(tied) == 2:
         # The baseline is named second. If neither arm is the baseline, the faster one is named first.
         arm, other = tied
-        if comparison.baseline is arm or (comparison.baseline is not other and (speed_ratio(arm, other) or 1) < 1):
+        if block.baseline is arm or (block.baseline is not other and (speed_ratio(arm, other) or 1) < 1):
             arm, other = other, arm
         and_speed = f", and {speed}" if (speed := _speed(arm, other)) else ""
         yield f"Equivalent: {_name(arm)} is within {within} of {_name(other)}{and_speed}."
@@ -94,48 +121,54 @@ def _equivalent(comparison: Comparison) -> Iterator[str]:
         nearest = min((other for other in tied if other is not arm), key=lambda other: speed_ratio(arm, other) or 1)
         if (speed_ratio(arm, nearest) or 1) > 1:
             yield f"Beside the next fastest, {arm.label} trains {_speed(arm, nearest)}."
-    measure, errors = comparison.measure, 1 - tied[0].sample.mean
-    if measure.is_fraction and comparison.decision.within > errors / 4:
+    measure, errors = block.measure, 1 - tied[0].sample.mean
+    if measure.is_fraction and block.decision.within > errors / 4:
         yield f"For scale, the leader itself falls {measure.words(errors)} short of a perfect score."
-    yield from _beaten(comparison)
+    yield from _beaten(block)
 
 
-def _beaten(comparison: Comparison) -> Iterator[str]:
-    if dropped := [arm for arm in comparison.arms if arm.label in comparison.decision.dropped]:
+def _beaten(block: Block) -> Iterator[str]:
+    if dropped := [arm for arm in block.arms if arm.label in block.decision.dropped]:
         yield f"{_names(dropped)} {'is' if len(dropped) == 1 else 'are'} beaten."
 
 
-def _undecided(comparison: Comparison) -> Iterator[str]:
-    leader, *rivals = comparison.survivors
-    # A sweep in rounds waits for every run. Any other waits only for those that have yet to start.
-    waits = any(comparison.rule.seed_counts or not run.settings for run in comparison.unscored)
-    if waits or not rivals or len(comparison.scored) < len(comparison.arms):
-        yield f"No winner yet: not all runs have ended. So far {_name(leader)} is first."
+def _undecided(block: Block) -> Iterator[str]:
+    leader, *rivals = block.survivors
+    if block.is_waiting or not rivals:
+        lacking = [arm for arm in block.arms if not arm.sample.scores]
+        why = f"there is no score of {_names(lacking)}" if lacking else "not all runs have ended"
+        yield f"No winner yet: {why}. So far {_name(leader)} is first."
         return
-    seen = comparison.decision.samples
+    seen = block.decision.samples
     start = f"Undecided: {_name(leader)} leads, but is not distinguishable from {_names(rivals)}"
     if abs(seen[leader.label].mean - seen[rivals[0].label].mean) < 1e-12:
         start = f"Undecided: {_name(leader)} is level with {_name(rivals[0])}"
-    if comparison.bound is None:
-        yield f"{start}: one seed says nothing about the noise. sweeps=decide adds seeds until it knows."
+    if block.bound is None:
+        are_forks = all(run.meta.origin for run in leader.runs + rivals[0].runs)
+        advice = (
+            "Fork with seed=0,1,2 too, or fork a sweep of seeds"
+            if are_forks
+            else "sweeps=decide adds seeds until it knows"
+        )
+        yield f"{start}: one seed says nothing about the noise. {advice}."
     else:
-        yield f"{start}, and no arm is better than it by more than {comparison.measure.words(comparison.bound)}."
-        yield from _beaten(comparison)
-        if comparison.decision.within < (comparison.rule.margin or 0):
+        yield f"{start}, and no arm is better than it by more than {block.measure.words(block.bound)}."
+        yield from _beaten(block)
+        if block.decision.within < (block.rule.margin or 0):
             yield (
-                f"So far they are within {_within(comparison)} of each other, but it takes "
-                f"{comparison.rule.equivalence_seeds} seeds to call them equivalent: fewer can miss a rare bad run."
+                f"So far they are within {_within(block)} of each other, but it takes "
+                f"{block.rule.equivalence_seeds} seeds to call them equivalent: fewer can miss a rare bad run."
             )
-        yield _outlook(comparison)
+        yield _outlook(block)
 
 
-def _outlook(comparison: Comparison) -> str:
+def _outlook(block: Block) -> str:
     """Returns advice on how many seeds or images a decision would take, if the observed differences are true.
 
     There are two ways to a decision, a winner and an equivalence, and the advice is for the cheaper one. A test is a
     difference, the room that its half-width must fit in, and the test's level.
     """
-    decision, rule = comparison.decision, comparison.rule
+    decision, rule = block.decision, block.rule
     leader, *rivals = seen = [decision.samples[label] for label in decision.survivors[:20]]
     # Each way is the fewest seeds that it allows, with its tests.
     ways = [(0, [(gap, gap.value, rule.alpha) for gap in (difference(leader, rival) for rival in rivals)])]
@@ -150,21 +183,21 @@ def _outlook(comparison: Comparison) -> str:
     # The factor 2 leaves half of the allowed variance to the images, and half to the seeds.
     factors = [max(2 * (_POWER * gap.image_term(a) / room) ** 2 for gap, room, a in tests) for _, tests in ways]
     factor = min(factors, default=0)
-    if factor > 1 and (images := comparison.measure.image_count(comparison.runs)):
+    if factor > 1 and (images := block.measure.image_count(block.runs)):
         needed = float(f"{factor * images:.2g}")
         return (
             f"More seeds would not tell: it would take about {needed:,.0f} validation images in place of {images:,}, "
-            f"or a wider margin.{_folds(comparison, images)}"
+            f"or a wider margin.{_folds(block, images)}"
         )
     hint = "" if rule.margin else " With a margin, they could be found equivalent."
     return f"Even {_MOST_SEEDS:,} seeds would probably not tell them apart.{hint}"
 
 
-def _folds(comparison: Comparison, images: int) -> str:
+def _folds(block: Block, images: int) -> str:
     """Returns a sentence that suggests cross-validation, which scores the training images too, if it applies."""
-    plain = [run for run in comparison.runs if run.settings.get("data.folds", 0) is None]
+    plain = [run for run in block.runs if run.settings.get("data.folds", 0) is None]
     spare = min((run.images.get("train", 0) for run in plain), default=0)
-    if not spare or comparison.measure.split != "val":
+    if not spare or block.measure.split != "val":
         return ""
     return f" A new sweep with data.folds=5 would rest on all {images + spare:,} images, for five times the runs."
 
@@ -179,26 +212,26 @@ def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:
     return math.inf
 
 
-def _caveats(comparison: Comparison) -> Iterator[str]:
-    if labels := [arm.label for arm in comparison.scored if arm.range_to_widen]:
+def _caveats(block: Block) -> Iterator[str]:
+    if labels := [arm.label for arm in block.scored if arm.range_to_widen]:
         yield f"The lr of {some(labels)} is at the edge of its range, so a better one may lie beyond."
     # That an fp32 arm used TF32 matters only where precisions are compared.
-    if {"trainer.amp", "trainer.tf32"}.intersection(varying_keys(comparison.finished)):
-        for arm in filter(in_tf32, comparison.arms):
+    if {"trainer.amp", "trainer.tf32"}.intersection(varying_keys(block.finished)):
+        for arm in filter(in_tf32, block.arms):
             yield f"{arm.label} computed its {' and '.join(in_tf32(arm))} in TF32."
-    yield from itertools.islice(_disagreements(comparison), 1)
-    if not comparison.counts_images and comparison.measure.split in ("val", "test"):
+    yield from itertools.islice(_disagreements(block), 1)
+    if not block.counts_images and block.measure.split in ("val", "test"):
         yield "This counts the seeds alone: these runs did not save how the score depends on the images."
 
 
-def _disagreements(comparison: Comparison) -> Iterator[str]:
+def _disagreements(block: Block) -> Iterator[str]:
     """Yields a sentence for each arm on which the test split, which never takes part in the decision, disagrees."""
-    leader, finding = comparison.arms[0], comparison.decision.finding
-    for arm in comparison.scored[1:]:
-        if gap := comparison.gap(arm, leader, test=True):
-            lead = _lead(comparison, gap)
-            is_level = finding is Finding.EQUIVALENT and arm.label in comparison.decision.survivors
-            if is_level and abs(gap.value) > (comparison.rule.margin or 0):
+    leader, finding = block.arms[0], block.decision.finding
+    for arm in block.scored[1:]:
+        if gap := block.gap(arm, leader, test=True):
+            lead = _lead(block, gap)
+            is_level = finding is Finding.EQUIVALENT and arm.label in block.decision.survivors
+            if is_level and abs(gap.value) > (block.rule.margin or 0):
                 yield f"The test split disagrees: there {arm.label} differs from {leader.label} by {lead}."
-            if finding is Finding.WINNER and comparison.measure.sign * gap.value > 0:
+            if finding is Finding.WINNER and block.measure.sign * gap.value > 0:
                 yield f"The test split disagrees: there {arm.label} is ahead by {lead}."

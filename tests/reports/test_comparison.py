@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from runner.reports.comparison import Question, compare_runs
+from runner.errors import UserError
+from runner.reports.comparison import compare_runs
 from runner.reports.document import as_document
+from runner.reports.question import Question
+from runner.storage.ingredients import Ingredients, Sources
 from support import cli, refused
 from support.records import CLEAR, record, records, save, with_images
 
@@ -117,8 +120,25 @@ def test_the_last_step_decides_unless_asked_or_stopping_early():
         return often + records({"b": 0.8 + NOISE}, **{"trainer.eval_every_epochs": 9}, **settings)
 
     assert compared(arms())["outcome"] == "equivalent"
-    for document in (compared(arms(), at="best"), compared(arms(**{"monitor.patience": 3}))):
-        assert document["outcome"] == "winner" and "evaluated from 1 to 9 times" in document["warnings"][0]
+    asked = compared(arms(), at="best")
+    assert asked["outcome"] == "winner" and "evaluated from 1 to 9 times" in asked["warnings"][0]
+    stopping = compared(arms(**{"monitor.patience": 3}))
+    assert (stopping["outcome"], stopping["arms"][0]["mean"]) == ("none", pytest.approx(0.83))
+    assert "best of 9 evaluations" in stopping["verdict"] and "--at last" in stopping["verdict"]
+
+
+def test_arms_that_stop_early_by_one_rule_are_ranked_however_long_they_train():
+    runs = records(CLEAR, **{"monitor.patience": 3})
+    for run in runs[:5]:
+        run.summary.metrics["epoch"] = 30
+    assert [compared(runs)[key] for key in ("winner", "warnings")] == ["model.name=a", []]
+
+
+def test_a_loss_that_is_not_finite_counts_against_its_arm():
+    runs = records(CLEAR)
+    runs[0].summary.metrics["val/loss"] = None
+    scores = {arm["label"]: arm["scores"] for arm in compared(runs, metric="val/loss")["arms"]}
+    assert scores["model.name=a"][0] > max(scores["model.name=b"].values())
 
 
 def test_an_arm_is_scored_by_the_weights_that_suit_it_not_run_by_run():
@@ -214,15 +234,23 @@ def test_a_validation_f1_is_warned_of_unless_its_thresholds_were_cross_fitted(cr
     assert len(compared(runs)["warnings"]) == (0 if cross_fitted else 1)
 
 
-def test_unequal_conditions_are_warned_of():
+def test_by_says_what_else_differs_between_its_arms():
     runs = records({"a": CLEAR["a"]}, **{"trainer.epochs": 9}) + records({"b": CLEAR["b"]}, **{"trainer.epochs": 3})
+    document = cli("compare", save(runs), "--by", "trainer.epochs", "--json").json
+    assert [arm["label"] for arm in document["arms"]] == ["trainer.epochs=9", "trainer.epochs=3"]
+    assert ["model.name" in warning for warning in document["warnings"]] == [True]
+
+
+def test_arms_that_ran_two_versions_of_one_module_are_refused_unless_that_was_allowed():
+    runs = records({"a": CLEAR["a"], "b": CLEAR["b"]})
+    old, new = (Sources(code={"mine": digest}) for digest in "01")
     for run in runs:
-        run.settings["data.root"] = name = run.settings["model.name"]
-        run.meta.code["a module"] = run.fingerprints["val"] = name
-    text = cli("compare", save(runs)).text
-    assert all(f"The {what} differs" in text for what in ("data", "code", "training budget"))
-    arms = cli("compare", "runs", "--by", "trainer.epochs", "--json").json["arms"]
-    assert [arm["label"] for arm in arms] == ["trainer.epochs=9", "trainer.epochs=3"]
+        vars(run)["ingredients"] = Ingredients(made_with=old if run.settings["model.name"] == "a" else new)
+    with pytest.raises(UserError, match=r"code \(mine\).*allow_changes"):
+        compared(runs)
+    for run in runs[:5]:
+        vars(run)["ingredients"] = Ingredients(made_with=old, allowed=[new])
+    assert [compared(runs)[key] for key in ("winner", "warnings")] == ["model.name=a", []]
 
 
 @pytest.mark.parametrize(

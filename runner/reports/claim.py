@@ -1,0 +1,149 @@
+"""Words what holds over all the blocks: where each arm wins, ties and loses, and its speed-up."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from runner.reports.arms import listed
+from runner.reports.block import Block, Standing
+from runner.reports.comparison import Comparison
+from runner.reports.remarks import remarks_of
+from runner.reports.speedups import ArmSpeedup, budgeted, speedups_of
+from runner.reports.timing import emulator
+from runner.reports.verdict import block_verdict, unscored_sentence
+from runner.stats.rounds import Finding
+from runner.stats.speedup import Speedup
+
+_MOST_ARMS = 6  # The tables hold the others.
+_VERBS = {
+    Standing.WINS: "wins",
+    Standing.TIES: "ties",
+    Standing.LOSES: "loses",
+    Standing.MISSING: "has no score",
+    Standing.UNRANKED: "cannot be ranked",
+}
+
+
+def verdict_of(comparison: Comparison) -> str:
+    if len(comparison.blocks) == 1:
+        return block_verdict(comparison.blocks[0])
+    own = comparison.gathered(remarks_of)
+    sentences = [claim_of(comparison), *_standings(comparison), *own, unscored_sentence(comparison.unscored)]
+    return " ".join(filter(None, sentences))
+
+
+def measures_of(comparison: Comparison) -> str:
+    """Returns words such as "val/top1, higher is better". Workloads of different tasks have a metric each."""
+    return "; ".join(dict.fromkeys(f"{block.measure.metric}, {block.measure.direction}" for block in comparison.blocks))
+
+
+def _standings(comparison: Comparison) -> Iterator[str]:
+    blocks, finding = comparison.blocks, comparison.finding
+    if not comparison.has_rivals:
+        yield (
+            f"No verdict: no two arms ran under the same conditions ({listed([block.label for block in blocks])}), and "
+            "scores on different images cannot be ranked. Add an axis, as in optimizer=sgd,adamw, to compare in each."
+        )
+        return
+    every = f"in {'both' if len(blocks) == 2 else f'each of the {len(blocks)}'} blocks"
+    if finding is Finding.WINNER:
+        yield f"{comparison.winner} wins {every}: {_places(comparison, blocks)}."
+        return
+    if finding is Finding.EQUIVALENT:
+        yield f"Equivalent: {listed(comparison.unbeaten)} are within the margin of each other {every}."
+    elif finding is Finding.NONE:
+        yield "No verdict: no block has one."
+        return
+    elif any(len(comparison.where(label, Standing.WINS)) == len(blocks) for label in comparison.arms):
+        yield "No overall winner, since not every arm ran in every block."
+    else:
+        yield "No arm wins in every block."
+    labels = [label for label in comparison.arms if finding is Finding.UNDECIDED or label not in comparison.unbeaten]
+    if len(comparison.arms) == 2 and not any(comparison.where(label, Standing.MISSING) for label in labels):
+        labels = labels[:1]  # The other's record is the mirror image.
+    for label in labels[:_MOST_ARMS]:
+        places = {verb: comparison.where(label, standing) for standing, verb in _VERBS.items()}
+        yield f"{label} {'; it '.join(f'{verb} on {_places(comparison, own)}' for verb, own in places.items() if own)}."
+    if any(block.decision.finding is Finding.UNDECIDED and len(block.survivors) > 1 for block in blocks):
+        yield "A tie says that the runs do not tell the arms apart, not that they are equal."
+
+
+def _places(comparison: Comparison, blocks: Sequence[Block]) -> str:
+    """Names the blocks briefly. A workload stands for all its budgets, and a budget's key is given once."""
+    places = []
+    for workload, every in comparison.workloads.items():
+        if not (own := [block for block in blocks if block.workload == workload]):
+            continue
+        if len(every) == 1:
+            budgets = ""
+        elif len(own) == len(every):
+            budgets = "every budget"
+        elif len(own[0].budget) == 1:
+            (key,) = own[0].budget
+            budgets = f"{key}={','.join(block.budget[key] for block in own)}"
+        else:
+            budgets = " or ".join(block.budget_label for block in own)
+        places.append(" at ".join(filter(None, [workload, budgets])))
+    return listed(places, most=12)
+
+
+def claim_of(comparison: Comparison) -> str:
+    """Returns a sentence for each arm that gives its speed-up over the baseline, or nothing without several budgets."""
+    return " ".join(_claim(comparison, one) for one in speedups_of(comparison)[:_MOST_ARMS])
+
+
+def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
+    blocks = [block for own in budgeted(comparison).values() for block in own]
+    metrics = {block.measure.metric for block in blocks}
+    if all(one == Speedup() for one in found.workloads.values()):
+        return (
+            f"These runs give no speed-up of {found.label} over {comparison.baseline}: that takes two seeds or more, "
+            "and scores that improve from one fixed budget to the next."
+        )
+    amounts = [_amount(one, f" on {name}" if name else "") for name, one in found.workloads.items()]
+    start = f"To reach the same {metrics.pop() if len(metrics) == 1 else 'score'} as {comparison.baseline}"
+    clauses = [f"{start}, {found.label} needs {listed(amounts, most=12)}"]
+    if len(amounts) > 1 and (mean := found.overall) != Speedup():
+        clauses.append(f"by geometric mean the speed-up is {_estimate(mean)}")
+    if costs := sorted({f"{cost:.1f}" for cost in found.step_costs.values()}, key=float):
+        arms = [arm for block in blocks for arm in block.arms if arm.label in (found.label, comparison.baseline)]
+        caveat = f" on this {name}, which emulates 16-bit arithmetic" if (name := emulator(*arms)) else ""
+        clauses.append(f"its step takes {' to '.join(dict.fromkeys([costs[0], costs[-1]]))} times as long{caveat}")
+    return f"{'; '.join(clauses)}."
+
+
+def _amount(found: Speedup, where: str) -> str:
+    """Returns what an arm needs on one workload, such as "1.40 times fewer steps (95% interval 1.21 to 1.66)"."""
+    if found == Speedup():
+        return f"an unknown number of steps{where}"
+    if not (found.is_faster or found.is_slower):
+        return f"neither clearly fewer nor more steps{where} (speed-up {_estimate(found, ', {}')})"
+    steps = "times fewer steps"
+    if found.is_slower:
+        low, high = found.interval
+        found, steps = (
+            Speedup(found.ratio and 1 / found.ratio, (1 / high, 1 / low if low else math.inf)),
+            "times more steps",
+        )
+    if found.ratio is None:
+        return f"at least {_outwards(found.interval[0], math.floor)} {steps}{where} (at 95% confidence)"
+    return f"{found.ratio:.2f} {steps}{where} (95% interval {interval_words(found)})"
+
+
+def _estimate(found: Speedup, frame: str = " ({})") -> str:
+    if found.ratio is None:
+        return f"{interval_words(found)} at 95% confidence"
+    return f"{found.ratio:.2f}{frame.format(f'95% interval {interval_words(found)}')}"
+
+
+def interval_words(found: Speedup) -> str:
+    """Returns a speed-up's interval, which is open where it reaches past the budgets that were run."""
+    low, high = found.interval
+    if math.isinf(high):
+        return f"{_outwards(low, math.floor)} or more" if low else "unbounded"
+    upper = _outwards(high, math.ceil)
+    return f"{_outwards(low, math.floor)} to {upper}" if low else f"{upper} or less"
+
+
+def _outwards(end: float, rounding: Callable[[float], int]) -> str:
+    """Formats an interval's end. It is rounded outwards, to claim no more than the interval does."""
+    return f"{rounding(round(100 * end, 6)) / 100:.2f}"

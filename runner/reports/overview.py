@@ -1,0 +1,86 @@
+"""Lays out the tables that span the blocks, with a column for each workload."""
+
+import math
+
+from runner.reports.block import Block, Standing
+from runner.reports.claim import interval_words
+from runner.reports.comparison import Comparison
+from runner.reports.rows import spread
+from runner.reports.speedups import budgeted, curve_of, speedups_of
+from runner.reports.tables import EMPTY, Cell, Table, by_arm, emulation_note, score_cell, tables_of
+from runner.reports.timing import step_seconds
+from runner.stats.speedup import Speedup
+
+
+def overview_of(comparison: Comparison, most_arms: int | None = None) -> list[Table]:
+    """Returns the tables of all the blocks together. A comparison with one block has none."""
+    labels, tables = list(comparison.arms)[:most_arms], []
+    if len(comparison.workloads) > 1 and comparison.has_rivals:
+        tables.append(_scores(comparison, labels))
+    if budgeted(comparison) and comparison.baseline:
+        tables.append(_speedups(comparison, labels))
+    return tables
+
+
+def block_tables(comparison: Comparison, block: Block, most_arms: int | None = None) -> list[Table]:
+    """Returns a block's own tables. The shorter budgets of a workload show only their scores and what was tuned."""
+    tables = tables_of(block, most_arms)
+    is_whole = block in comparison.longest or any(arm.trials for arm in block.arms)
+    return tables if is_whole else tables[:1]
+
+
+def _scores(comparison: Comparison, labels: list[str]) -> Table:
+    def cell(block: Block, label: str) -> Cell:
+        if not (arm := block.arm(label)) or not arm.sample.scores:
+            return EMPTY
+        text, standing = score_cell(block.measure, arm.sample.mean)[0], block.standing(label)
+        if (sd := spread(arm)) is not None:
+            text += f" ± {score_cell(block.measure, sd)[0]}"
+        return text if standing is Standing.UNRANKED else f"{text} ({standing})", arm.sample.mean
+
+    blocks = comparison.longest
+    measures = {f"{block.measure.metric}{', in %' if block.measure.is_fraction else ''}": block for block in blocks}
+    columns = [(block.workload, [cell(block, label) for label in labels]) for block in blocks]
+    at = " at its largest budget" if budgeted(comparison) else ""
+    notes = []
+    if len(measures) > 1:
+        notes = [f"{block.workload}: {block.measure.metric}, {block.measure.direction}." for block in blocks]
+    title = f"{' or '.join(measures)}, on each workload{at}: the mean and sd over seeds"
+    return by_arm("workloads", title, [comparison.arms[label][0] for label in labels], columns, notes, keep_empty=True)
+
+
+def _speedups(comparison: Comparison, labels: list[str]) -> Table:
+    found, workloads = {one.label: one for one in speedups_of(comparison)}, budgeted(comparison)
+
+    def step_cell(blocks: list[Block], label: str) -> Cell:
+        if not (arm := blocks[-1].arm(label)) or not (seconds := step_seconds(arm)):
+            return EMPTY
+        star = "*" if any(run.meta.emulated for run in arm.finished) else ""
+        return f"{1000 * seconds:,.{1 if seconds < 0.1 else 0}f}{star}", seconds
+
+    columns, notes = [], []
+    for name, blocks in workloads.items():
+        ratios = [_ratio(found[label].workloads[name]) if label in found else ("1", 1) for label in labels]
+        columns += [(name or "speed-up", ratios), ("ms a step", [step_cell(blocks, label) for label in labels])]
+        steps = [f"{count:,}" for count in curve_of(blocks, str(comparison.baseline))]
+        notes.append(f"Steps{f' on {name}' if name else ''}: {', '.join(steps)}." if steps else "")
+    if len(workloads) > 1:
+        columns.append(("geometric mean", [_ratio(found[one].overall) if one in found else ("1", 1) for one in labels]))
+    arms = [(block, arm) for blocks in workloads.values() for block in blocks for arm in block.arms]
+    if left_out := [f"{arm.label} on {block.label}" for block, arm in arms if arm.sample.diverged]:
+        notes.append(f"Left out, because a run diverged: {', '.join(left_out)}.")
+    if any(
+        not one.interval[0] or math.isinf(one.interval[1]) for own in found.values() for one in own.workloads.values()
+    ):
+        notes.append("An interval is open where it reaches past the budgets that were run.")
+    notes.append(emulation_note([arm for _, arm in arms]))
+    title = f"Speed-up over {comparison.baseline} in steps, with its 95% interval"
+    return by_arm("speedup", title, [comparison.arms[label][0] for label in labels], columns, notes, keep_empty=True)
+
+
+def _ratio(found: Speedup) -> Cell:
+    if found == Speedup():
+        return EMPTY
+    if found.ratio is None:
+        return interval_words(found), found.interval[0] or found.interval[1]
+    return f"{found.ratio:.2f} ({interval_words(found)})", found.ratio
