@@ -7,6 +7,7 @@ defaults:
   - optimizer: sgd
   - sampler: epoch
   - trainer: default
+  - watch: blocks
   - logger: wandb
   - experiment: null
   - sweeps: null
