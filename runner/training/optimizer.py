@@ -37,7 +37,7 @@ class Optimizer:
         self.has_eval_weights = all(callable(getattr(inner, mode, None)) for mode in ("train", "eval"))
         if self.has_eval_weights:
             inner.train()  # type: ignore[attr-defined]
-        self._state = OptimizerState(inner, {parameter: name for name, parameter in self.parameters.items()})
+        self.state = OptimizerState(inner, {parameter: name for name, parameter in self.parameters.items()})
 
     @contextmanager
     def at_eval_weights(self) -> Iterator[None]:
@@ -98,11 +98,11 @@ class Optimizer:
             parameter.grad = None
 
     def state_dict(self) -> dict[str, Any]:
-        return self._state.save() | ({"own_lrs": dict(self._own_lrs)} if self._own_lrs else {})
+        return self.state.save() | ({"own_lrs": dict(self._own_lrs)} if self._own_lrs else {})
 
     def load_state_dict(self, saved: dict[str, Any], changed: Collection[str] | None) -> None:
         """`changed` names the hyperparameters that keep their present values. None means the same groups as saved."""
-        self._state.restore(saved, changed)
+        self.state.restore(saved, changed)
         self._own_lrs = dict(saved.get("own_lrs", {}))
 
 

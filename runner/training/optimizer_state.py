@@ -43,6 +43,11 @@ class OptimizerState:
             optimizer.param_groups, optimizer.state = groups, state
         self._prepare()
 
+    def unsaved(self) -> list[dict[str, Any]]:
+        """Returns the attributes that no checkpoint holds, for each of the optimizers."""
+        held = (vars(one).items() for one in self._optimizers)
+        return [{k: v for k, v in own if k not in _TORCHS_ATTRIBUTES and not _is_plain(v)} for own in held]
+
     def _names_in(self, optimizer: Optimizer) -> list[str]:
         parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         return [self._names.get(parameter, str(index)) for index, parameter in enumerate(parameters)]

@@ -22,6 +22,10 @@ class StepMetrics:
     def add(
         self, losses: dict[str, torch.Tensor], norm: torch.Tensor, scale: torch.Tensor, skipped: torch.Tensor | bool
     ) -> None:
+        if self.each_step and self._world.size == 1:  # A small model's step would notice the tensors below.
+            numbers = {name: loss.item() for name, loss in losses.items()}
+            self._progress.record(StepResult(self._progress.step, numbers, norm.item(), scale.item(), bool(skipped)))
+            return
         flag = skipped.float() if isinstance(skipped, torch.Tensor) else norm.new_zeros(())
         values = torch.stack([norm, scale, flag, *losses.values()])
         self._waiting.append((self._progress.step, list(losses), values))
