@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from runner.reports.arms import listed
 from runner.reports.block import Block, Standing
 from runner.reports.comparison import Comparison
-from runner.reports.remarks import remarks_of
 from runner.reports.speedups import ArmSpeedup, budgeted, speedups_of
 from runner.reports.timing import emulator
-from runner.reports.verdict import block_verdict, unscored_sentence
+from runner.reports.verdict import block_verdict, caveats_of, unscored_sentence
 from runner.stats.rounds import Finding
 from runner.stats.speedup import Speedup
 
@@ -26,7 +25,7 @@ _VERBS = {
 def verdict_of(comparison: Comparison) -> str:
     if len(comparison.blocks) == 1:
         return block_verdict(comparison.blocks[0])
-    own = comparison.gathered(remarks_of)
+    own = comparison.gathered(caveats_of)
     sentences = [claim_of(comparison), *_standings(comparison), *own, unscored_sentence(comparison.unscored)]
     return " ".join(filter(None, sentences))
 
@@ -53,6 +52,8 @@ def _standings(comparison: Comparison) -> Iterator[str]:
     elif finding is Finding.NONE:
         yield "No verdict: no block has one."
         return
+    elif any(block.is_waiting for block in blocks):
+        yield "No overall winner yet."
     elif any(len(comparison.where(label, Standing.WINS)) == len(blocks) for label in comparison.arms):
         yield "No overall winner, since not every arm ran in every block."
     else:
@@ -62,28 +63,29 @@ def _standings(comparison: Comparison) -> Iterator[str]:
         labels = labels[:1]  # The other's record is the mirror image.
     for label in labels[:_MOST_ARMS]:
         places = {verb: comparison.where(label, standing) for standing, verb in _VERBS.items()}
-        yield f"{label} {'; it '.join(f'{verb} on {_places(comparison, own)}' for verb, own in places.items() if own)}."
+        yield f"{label} {'; it '.join(f'{verb} {_places(comparison, own)}' for verb, own in places.items() if own)}."
     if any(block.decision.finding is Finding.UNDECIDED and len(block.survivors) > 1 for block in blocks):
         yield "A tie says that the runs do not tell the arms apart, not that they are equal."
 
 
 def _places(comparison: Comparison, blocks: Sequence[Block]) -> str:
-    """Names the blocks briefly. A workload stands for all its budgets, and a budget's key is given once."""
-    places = []
+    """Returns words such as "on data=digits at every budget". A budget's key is given once for all its values."""
+    workloads_at: dict[str, list[str]] = {}
     for workload, every in comparison.workloads.items():
         if not (own := [block for block in blocks if block.workload == workload]):
             continue
         if len(every) == 1:
             budgets = ""
         elif len(own) == len(every):
-            budgets = "every budget"
+            budgets = " at every budget"
         elif len(own[0].budget) == 1:
             (key,) = own[0].budget
-            budgets = f"{key}={','.join(block.budget[key] for block in own)}"
+            budgets = f" at {key}={','.join(block.budget[key] for block in own)}"
         else:
-            budgets = " or ".join(block.budget_label for block in own)
-        places.append(" at ".join(filter(None, [workload, budgets])))
-    return listed(places, most=12)
+            budgets = f" at {' or '.join(block.budget_label for block in own)}"
+        workloads_at.setdefault(budgets, []).append(workload)
+    places = [f"on {listed(names, most=12)}{at}" if any(names) else at.strip() for at, names in workloads_at.items()]
+    return ", and ".join(places)
 
 
 def claim_of(comparison: Comparison) -> str:
@@ -100,7 +102,8 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
             "and scores that improve from one fixed budget to the next."
         )
     amounts = [_amount(one, f" on {name}" if name else "") for name, one in found.workloads.items()]
-    start = f"To reach the same {metrics.pop() if len(metrics) == 1 else 'score'} as {comparison.baseline}"
+    opening = "So far, to" if any(block.is_waiting for block in blocks) else "To"
+    start = f"{opening} reach the same {metrics.pop() if len(metrics) == 1 else 'score'} as {comparison.baseline}"
     clauses = [f"{start}, {found.label} needs {listed(amounts, most=12)}"]
     if len(amounts) > 1 and (mean := found.overall) != Speedup():
         clauses.append(f"by geometric mean the speed-up is {_estimate(mean)}")
@@ -126,16 +129,21 @@ def _amount(found: Speedup, where: str) -> str:
         )
     if found.ratio is None:
         return f"at least {_outwards(found.interval[0], math.floor)} {steps}{where} (at 95% confidence)"
-    return f"{found.ratio:.2f} {steps}{where} (95% interval {interval_words(found)})"
+    return f"{found.ratio:.2f} {steps}{where} (95% interval {_interval(found)})"
 
 
 def _estimate(found: Speedup, frame: str = " ({})") -> str:
     if found.ratio is None:
-        return f"{interval_words(found)} at 95% confidence"
-    return f"{found.ratio:.2f}{frame.format(f'95% interval {interval_words(found)}')}"
+        return f"{_interval(found)} at 95% confidence"
+    return f"{found.ratio:.2f}{frame.format(f'95% interval {_interval(found)}')}"
 
 
-def interval_words(found: Speedup) -> str:
+def ratio_words(found: Speedup) -> str:
+    """Returns a speed-up for a table or a figure: "1.40 (1.21 to 1.66)", or only its bound if the curves never meet."""
+    return _interval(found) if found.ratio is None else f"{found.ratio:.2f} ({_interval(found)})"
+
+
+def _interval(found: Speedup) -> str:
     """Returns a speed-up's interval, which is open where it reaches past the budgets that were run."""
     low, high = found.interval
     if math.isinf(high):

@@ -1,10 +1,13 @@
 """Draws the figures that span the blocks, with a panel for each workload, and gathers those of each block."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from runner.reports.block import Block
 from runner.reports.charts import (
@@ -17,7 +20,7 @@ from runner.reports.charts import (
     rendered,
     tuning_panel,
 )
-from runner.reports.claim import interval_words
+from runner.reports.claim import ratio_words
 from runner.reports.comparison import Comparison
 from runner.reports.rows import spread
 from runner.reports.speedups import budgeted, curve_of, speedups_of
@@ -40,9 +43,7 @@ def overview_charts(comparison: Comparison) -> list[Chart]:
         for name, blocks in budgeted(comparison).items()
     }
     if curves:
-        caption = (
-            "The score against the budget: the mean and sd over seeds. An arrow marks the speed-up, with its interval"
-        )
+        caption = "The score against the budget: the mean and sd over seeds. An arrow marks each speed-up"
         charts.append(_side_by_side("speedup", caption, curves))
     tuned = [block for block in comparison.blocks if any(arm.trials for arm in block.arms)] or comparison.longest
     is_once = len({block.workload for block in tuned}) == len(tuned)
@@ -95,45 +96,34 @@ def _side_by_side(name: str, caption: str, panels: Panels) -> Chart:
 def _budget_curves(comparison: Comparison, blocks: list[Block], speedups: dict[str, Speedup], axes: Any) -> None:
     measure, budgets = blocks[0].measure, set()
     scale = 100 if measure.is_fraction else 1
-    matches = {label: one.match for label, one in speedups.items() if one.match}
-    for label, colour in zip(comparison.arms, COLOURS, strict=False):
+    colours = dict(zip(comparison.arms, COLOURS, strict=False))
+    # Each arm's line passes through the interpolated points too, so that the arrows end on it.
+    points: dict[str | None, dict[float, float]] = defaultdict(dict)
+    for label, colour in colours.items():
+        if label in speedups and (match := speedups[label].match):
+            level = scale * measure.sign * match.score
+            points[label][match.steps] = points[comparison.baseline][match.baseline_steps] = level
+            arrow = {"arrowstyle": "-|>", "color": colour, "shrinkA": 0, "shrinkB": 0}
+            axes.annotate("", (match.steps, level), (match.baseline_steps, level), arrowprops=arrow)
+    for label, colour in colours.items():
         curve = {steps: arm for steps, arm in curve_of(blocks, label).items() if not arm.sample.diverged}
-        means = {float(steps): scale * arm.sample.mean for steps, arm in curve.items()}
+        means = {steps: scale * arm.sample.mean for steps, arm in curve.items()}
         spreads = [scale * (spread(arm) or 0) for arm in curve.values()]
         axes.errorbar(list(means), list(means.values()), spreads, fmt="o", color=colour, markersize=4, linewidth=1)
-        # The line passes through the interpolated points too, so that the arrows end on it.
-        if label == comparison.baseline:
-            means = {match.baseline_steps: scale * measure.sign * match.score for match in matches.values()} | means
-        elif match := matches.get(label):
-            level = scale * measure.sign * match.score
-            means = {match.steps: level} | means
-            _mark(axes, speedups[label], level, colour, below=measure.sign < 0)
-        steps = sorted(means)
-        axes.plot(steps, [means[count] for count in steps], color=colour, linewidth=1.5, label=printable(label))
+        line = np.array(sorted({**points[label], **means}.items())).reshape(-1, 2)
+        axes.plot(*line.T, color=colour, linewidth=1.5, label=printable(label))
         budgets |= set(curve)
-    unmatched = [(label, one) for label, one in speedups.items() if not one.match and (one.is_faster or one.is_slower)]
-    lines = [f"{printable(label)}: speed-up {interval_words(one)}" for label, one in unmatched[: len(COLOURS)]]
-    height, edge = (0.03, "bottom") if measure.sign > 0 else (0.97, "top")
-    axes.text(0.98, height, "\n".join(lines), transform=axes.transAxes, ha="right", va=edge, size=8)
+    known = {colours[label]: one for label, one in speedups.items() if label in colours and one != Speedup()}
+    _write_speedups(axes, known, at_top=measure.sign < 0)
     if budgets:
         log_scale(axes.xaxis, axes.set_xscale, ticks=sorted(budgets) if len(budgets) <= 8 else None)
     axes.margins(x=0.08, y=0.1)
     axes.set(xlabel="steps", ylabel=printable(measure.metric) + (", in %" if measure.is_fraction else ""))
 
 
-def _mark(axes: Any, found: Speedup, level: float, colour: str, below: bool) -> None:
-    """Draws an arrow from the baseline's steps to the arm's, at the score that both reach."""
-    assert found.match and found.ratio
-    start, end = found.match.baseline_steps, found.match.steps
-    arrow = {"arrowstyle": "->", "color": "#1f2328", "shrinkA": 3, "shrinkB": 1}
-    axes.annotate("", (end, level), (start, level), arrowprops=arrow)
-    axes.annotate(
-        f"{found.ratio:.2f}\N{MULTIPLICATION SIGN} ({interval_words(found)})",
-        (min(start, end), level),
-        (-4, -4 if below else 4),
-        textcoords="offset points",
-        ha="right",
-        va="top" if below else "bottom",
-        color=colour,
-        size=8,
-    )
+def _write_speedups(axes: Any, by_colour: dict[str, Speedup], at_top: bool) -> None:
+    """Lists the speed-ups in the corner that the curves leave free as they improve."""
+    for line, (colour, found) in enumerate(by_colour.items()):
+        corner, offset = ((1, 1), -12 - 11 * line) if at_top else ((1, 0), 11 * (len(by_colour) - line) - 5)
+        text = f"speed-up {ratio_words(found)}"
+        axes.annotate(text, corner, (-4, offset), "axes fraction", "offset points", ha="right", color=colour)

@@ -1,6 +1,7 @@
 """Compares runs block by block, and says what holds in all the blocks together."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -167,7 +168,8 @@ def _likely_in(own: Sequence[Arm], every: Sequence[Arm], loose: Sequence[RunResu
     Of a job that has yet to start, only its sweep's name for its arm is known. If that name is new, it may be in any.
     """
     here, known = ({(run.path.parent, run.sweep.arm) for run in _runs_of(arms)} for arms in (own, every))
-    return [run for run in loose if (run.path.parent, run.sweep.arm) not in known - here]
+    elsewhere = known - here
+    return [run for run in loose if (run.path.parent, run.sweep.arm) not in elsewhere]
 
 
 def _rename(workloads: Sequence[Workload], labels: Mapping[str, str] | Sequence[str]) -> None:
@@ -196,7 +198,7 @@ def _rename(workloads: Sequence[Workload], labels: Mapping[str, str] | Sequence[
             for arm in list(groups.values())[find_arm(arm_names, old, "--label")]:
                 arm.name = new
     for names in ([same[0].label for same in groups.values()], [workload.label for workload in named]):
-        if twice := [name for name in set(names) if names.count(name) > 1]:
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise UserError(f"--label gives two things the name {twice[0]!r}. To pool arms, use --by.")
 
 

@@ -2,8 +2,9 @@
 
 import math
 
+from runner.reports.arms import listed
 from runner.reports.block import Block, Standing
-from runner.reports.claim import interval_words
+from runner.reports.claim import ratio_words
 from runner.reports.comparison import Comparison
 from runner.reports.rows import spread
 from runner.reports.speedups import budgeted, curve_of, speedups_of
@@ -58,12 +59,18 @@ def _speedups(comparison: Comparison, labels: list[str]) -> Table:
         star = "*" if any(run.meta.emulated for run in arm.finished) else ""
         return f"{1000 * seconds:,.{1 if seconds < 0.1 else 0}f}{star}", seconds
 
-    columns, notes = [], []
+    columns, budgets = [], {}
     for name, blocks in workloads.items():
         ratios = [_ratio(found[label].workloads[name]) if label in found else ("1", 1) for label in labels]
         columns += [(name or "speed-up", ratios), ("ms a step", [step_cell(blocks, label) for label in labels])]
-        steps = [f"{count:,}" for count in curve_of(blocks, str(comparison.baseline))]
-        notes.append(f"Steps{f' on {name}' if name else ''}: {', '.join(steps)}." if steps else "")
+        if steps := [f"{count:,}" for count in curve_of(blocks, str(comparison.baseline))]:
+            budgets[name] = f"{listed(steps, most=12)} steps"
+    ran = (
+        set(budgets.values())
+        if len(set(budgets.values())) == 1
+        else [f"{at} on {name}" for name, at in budgets.items()]
+    )
+    notes = [f"The baseline ran for {', and for '.join(ran)}." if ran else ""]
     if len(workloads) > 1:
         columns.append(("geometric mean", [_ratio(found[one].overall) if one in found else ("1", 1) for one in labels]))
     arms = [(block, arm) for blocks in workloads.values() for block in blocks for arm in block.arms]
@@ -79,8 +86,4 @@ def _speedups(comparison: Comparison, labels: list[str]) -> Table:
 
 
 def _ratio(found: Speedup) -> Cell:
-    if found == Speedup():
-        return EMPTY
-    if found.ratio is None:
-        return interval_words(found), found.interval[0] or found.interval[1]
-    return f"{found.ratio:.2f} ({interval_words(found)})", found.ratio
+    return EMPTY if found == Speedup() else (ratio_words(found), found.ratio or found.interval[0] or found.interval[1])

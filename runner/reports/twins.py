@@ -10,16 +10,18 @@ from runner.reports.columns import varying_keys
 
 def twins_among(arms: Sequence[Arm]) -> list[list[Arm]]:
     """Returns each group of two or more arms whose weights are identical on every seed and fold that they share."""
-    groups: list[tuple[dict[object, frozenset[str | None]], list[Arm]]] = []
+    groups: list[list[Arm]] = []
+    group_with: dict[object, list[Arm]] = {}  # by a run's seed, fold and digest
     for arm in arms:
         own = _weights(arm)
-        for weights, members in groups:
-            if (shared := own.keys() & weights) and all(own[key] == weights[key] and all(own[key]) for key in shared):
-                members.append(arm)
-                break
+        known = [pair for pair in own.items() if all(pair[1])]
+        group = next((group_with[pair] for pair in known if pair in group_with), None)
+        if group and all(pair in known for pair in _weights(group[0]).items() if pair[0] in own):
+            group.append(arm)
         else:
-            groups.append((own, [arm]))
-    return [members for _, members in groups if len(members) > 1]
+            groups.append([arm])
+            group_with |= dict.fromkeys(known, groups[-1])
+    return [group for group in groups if len(group) > 1]
 
 
 def _weights(arm: Arm) -> dict[object, frozenset[str | None]]:

@@ -28,7 +28,6 @@ def _sentences(block: Block) -> Iterator[str]:
     if finding is not Finding.NONE:
         main = {Finding.WINNER: _winner, Finding.EQUIVALENT: _equivalent, Finding.UNDECIDED: _undecided}[finding]
         yield from main(block)
-        yield from _caveats(block)
     elif block.decision.survivors:
         yield from _withheld(block)
     elif block.scored and not block.finished:
@@ -36,7 +35,7 @@ def _sentences(block: Block) -> Iterator[str]:
     else:
         count = "only one" if block.scored else "no"
         yield f"No verdict: {count} arm has a score, so there is nothing to compare."
-    yield from remarks_of(block)
+    yield from caveats_of(block)
     if block.absent:
         yield f"{listed(block.absent)} did not run here."
     yield unscored_sentence(block.unscored)
@@ -212,7 +211,11 @@ def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:
     return math.inf
 
 
-def _caveats(block: Block) -> Iterator[str]:
+def caveats_of(block: Block) -> Iterator[str]:
+    """Yields what limits the block's verdict, and so any verdict that rests on it."""
+    yield from remarks_of(block)
+    if block.decision.finding is Finding.NONE:
+        return
     if labels := [arm.label for arm in block.scored if arm.range_to_widen]:
         yield f"The lr of {some(labels)} is at the edge of its range, so a better one may lie beyond."
     # That an fp32 arm used TF32 matters only where precisions are compared.

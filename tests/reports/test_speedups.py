@@ -15,8 +15,9 @@ from runner.reports.claim_charts import overview_charts
 from runner.reports.comparison import compare_runs
 from runner.reports.document import as_document
 from runner.reports.question import Question
+from runner.reports.runs import RunResult
 from runner.status import Status
-from runner.storage.records import SweepPlace
+from runner.storage.records import Summary, SweepPlace
 from support import cli
 from support.records import record, save
 
@@ -81,6 +82,13 @@ def test_a_workload_that_an_arm_lacks_leaves_no_mean():
     document = compared(curves("x", new=2) + curves("y"))
     assert (speedup_in(document, "new")["ratio"], speedup_in(document, "new")["interval"]) == (None, [None, None])
     assert "unknown number of steps on data.root=y" in document["claim"] and "geometric" not in document["claim"]
+
+
+def test_the_whole_verdict_says_what_is_still_missing_and_what_limits_it():
+    runs = curves("x", new=2)
+    assert "seeds alone" in compared(runs)["verdict"]
+    verdict = compared([*runs, RunResult(Path("later"), Summary(Status.PENDING))])["verdict"]
+    assert verdict.startswith("So far") and "No overall winner yet" in verdict and "1 pending" in verdict
 
 
 def test_runs_that_stop_early_have_no_budget_to_compare():
