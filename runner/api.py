@@ -3,7 +3,7 @@
 import copy
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -152,6 +152,11 @@ class Verdict:
         """A row for each arm, the leader first, as pandas.DataFrame takes them."""
         return self.document["arms"]
 
+    @property
+    def blocks(self) -> list[dict[str, Any]]:
+        """The verdict and the arms under each condition, such as a data set or a budget."""
+        return self.document["blocks"]
+
     def __str__(self) -> str:
         return self.document["verdict"]
 
@@ -247,22 +252,28 @@ def compare(
     at: str | None = None,
     baseline: str | None = None,
     margin: float | None = None,
+    across: str | Sequence[str] = (),
+    label: Mapping[str, str] | str | Sequence[str] = (),
     html: PathLike | None = None,
     csv: PathLike | None = None,
     latex: PathLike | None = None,
     figures: PathLike | None = None,
     overwrite: bool = False,
 ) -> Verdict:
-    """Compares the runs in these folders. The keywords are the options of `runner compare`."""
+    """Compares the runs in these folders. The keywords are the options of `runner compare`.
+
+    `label` also takes a dict, of new names by their old ones.
+    """
     from runner.jobs.comparing import Exports, compare_and_export
-    from runner.reports.comparison import Question
+    from runner.reports.question import Question
 
     if not directories or not all(isinstance(one, str | os.PathLike | Run) for one in directories):
         raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")
     folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
     exports = Exports(_absolute(html), _absolute(csv), _absolute(latex), _absolute(figures), overwrite)
     with _as_a_command():
-        comparison, _ = compare_and_export(folders, Question(by, metric, mode, at, baseline, margin), exports)
+        question = Question(by, metric, mode, at, baseline, margin, across, label)
+        comparison, _ = compare_and_export(folders, question, exports)
     return Verdict(comparison)
 
 

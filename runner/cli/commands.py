@@ -113,6 +113,8 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     compare.description = "Compares runs and gives a verdict."
     compare.add_argument("directories", metavar="DIR", nargs="+", type=_path, help="runs, or folders that hold them")
     compare.add_argument("--by", metavar="KEY", action="append", help="form arms by this key or group alone")
+    compare.add_argument("--across", metavar="KEY", action="append", help="give a verdict for each value of this key")
+    compare.add_argument("--label", metavar="OLD=NEW", action="append", help="rename an arm or a workload")
     compare.add_argument("--metric", metavar="NAME", help="default: the monitored one")
     compare.add_argument("--mode", choices=["max", "min"], help="whether the metric is better high or low")
     compare.add_argument("--at", choices=["last", "best"], help="the step whose score counts (default: last)")

@@ -12,7 +12,9 @@ from runner.terminal import say, shell_path
 
 def compare(args: argparse.Namespace) -> tuple[int, Any]:
     exports = Exports(args.html, args.csv, args.latex, args.figures, args.overwrite)
-    question = Question(args.by or (), args.metric, args.mode, args.at, args.baseline, args.margin)
+    question = Question(
+        args.by or (), args.metric, args.mode, args.at, args.baseline, args.margin, args.across or (), args.label or ()
+    )
     comparison, figures = compare_and_export(args.directories, question, exports)
     print_comparison(comparison)
     for file in exports.files.values():

@@ -9,7 +9,7 @@ from typing import Any
 
 from runner.config.overrides import key_of
 from runner.errors import UserError
-from runner.reports.comparison import compare_block
+from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.runs import RunResult, load_runs
 from runner.reports.scores import score_of
 from runner.status import Status
@@ -68,16 +68,25 @@ def _listed(home: Path) -> Listed:
         max((file.stat().st_mtime for file in summaries if file.exists()), default=0),
     )
     with suppress(UserError):  # The runs have no metric in common.
-        if is_sweep and (comparison := compare_block(runs)).scored:
-            entry.metric, entry.score = comparison.measure.metric, comparison.arms[0].sample.mean
-            if len(comparison.scored) > 1:
-                entry.leader = f"{comparison.arms[0].label} ({comparison.decision.finding})"
-        elif not is_sweep and runs and runs[0].settings:
+        if is_sweep:
+            _add_verdict(entry, compare_runs(runs))
+        elif runs and runs[0].settings:
             measure, entry.score = score_of(runs[0])
             entry.metric = measure.metric
             if entry.score is None and entry.status != Status.DIVERGED:
                 entry.score = runs[0].summary.metrics.get(measure.metric)
     return entry
+
+
+def _add_verdict(entry: Listed, comparison: Comparison) -> None:
+    """No one score stands for several blocks, so such a sweep shows only its outcome."""
+    block, *others = comparison.blocks
+    if others:
+        entry.leader = f"{comparison.winner or 'no winner'} in {len(comparison.blocks)} blocks ({comparison.finding})"
+    elif block.scored:
+        entry.metric, entry.score = block.measure.metric, block.arms[0].sample.mean
+        if len(block.scored) > 1:
+            entry.leader = f"{block.arms[0].label} ({block.decision.finding})"
 
 
 def _command(home: Path, runs: list[RunResult], is_sweep: bool) -> list[str]:

@@ -30,7 +30,7 @@ def test_the_report_in_a_browser():
 
 
 def test_latex_and_figures_keep_names_as_text():
-    cli("compare", save(records({NASTY: CLEAR["a"], "b": CLEAR["b"]})), "--latex", "out/t.tex", "--figures", "out")
+    runner.compare(save(records({NASTY: CLEAR["a"], "b": CLEAR["b"]})), latex="out/t.tex", figures="out")
     source = Path("out/t.tex").read_text()
     escaped = r"{[}a{]}\_\$x\textasciicircum{}\&\%\#\{\textbackslash{}input\}"
     escaped += r"\textasciitilde{}\textless{}b\textgreater{}\textbar{}"
@@ -46,6 +46,13 @@ def test_the_latex_compiles():
     Path("paper.tex").write_text(r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{t}\end{document}")
     result = subprocess.run(["pdflatex", "-halt-on-error", "-no-shell-escape", "paper"], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_python_takes_conditions_and_labels_as_the_command_does():
+    runs = records(CLEAR, **{"task.x": 0}) + records(CLEAR, **{"task.x": 1})
+    verdict = runner.compare(save(runs), across="task.x", label={"a": "Ours"}, csv="a.csv")
+    assert verdict.document == cli("compare", "runs", "--across", "task.x", "--label", "a=Ours", "--json").json
+    assert [block["winner"] for block in verdict.blocks] == ["Ours", "Ours"]
 
 
 def test_from_python():
