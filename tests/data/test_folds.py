@@ -12,8 +12,9 @@ import runner
 from runner import components
 from runner.data.assembly import Splitting, assemble
 from runner.reports.cautions import cautions_of
-from runner.reports.comparison import Question, compare_runs
-from runner.reports.verdict import verdict_of
+from runner.reports.claim import verdict_of
+from runner.reports.comparison import compare_runs
+from runner.reports.question import Question
 from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
 from support.figures import blank_figures  # noqa: F401
@@ -123,12 +124,12 @@ def test_pooled_folds_give_the_interval_of_all_their_images():
             for run in with_images(arm, part, **{"data.folds": 3, "data.fold": fold}):
                 run.fingerprints["val"], run.meta.data.folds = str(fold), 3
                 runs.append(run)
-    comparison = compare_runs(runs)
-    gap, by_image = comparison.gap(*comparison.arms), right["a"][0].astype(int) - right["b"][0]
+    (block,) = compare_runs(runs).blocks
+    gap, by_image = block.gap(*block.arms), right["a"][0].astype(int) - right["b"][0]
     assert gap.value == pytest.approx(by_image.mean()) and gap.image_variance == pytest.approx(
         by_image.var() / 5000, rel=0.25
     )
-    assert len(compare_runs(runs, Question(by="data.fold")).scored) == 3
+    assert len(compare_runs(runs, Question(by="data.fold")).blocks[0].scored) == 3
 
 
 def test_a_verdict_that_needs_more_images_offers_folds():
@@ -145,7 +146,7 @@ def test_folds_are_pooled_beside_a_plain_run_but_a_readers_own_folds_are_arms():
     verdict = runner.sweep(*TINY, "trainer.epochs=1", "data.folds=null,2", "name=study").document
     assert sorted((len(arm["runs"]), len(arm["scores"])) for arm in verdict["arms"]) == [(1, 1), (2, 1)]
     own = [record("a", 0, 0.9, **{"data.folds": 2, "data.fold": fold}) for fold in (0, 1)]
-    assert len(compare_runs(own).scored) == 2
+    assert len(compare_runs(own).arms) == 2
 
 
 def test_a_mean_over_classes_is_pooled_from_the_answers_when_folds_lack_a_class():
