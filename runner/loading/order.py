@@ -14,7 +14,7 @@ class Order:
 
     def __init__(self, sampler: Sampler, clock: Clock, size: int, aspect_ratios: np.ndarray | None = None) -> None:
         self.clock = clock
-        self._sampler = sampler
+        self.sampler = sampler
         self._size = size
         self._shapes = None if aspect_ratios is None else np.digitize(aspect_ratios, _ASPECT_EDGES)
         self._cached: tuple[int, np.ndarray] = (-1, np.empty(0))
@@ -31,10 +31,10 @@ class Order:
     def _pass(self, epoch: int) -> np.ndarray:
         """Returns the indices of one pass over the data, grouped by aspect ratio if that was asked for."""
         if self._cached[0] != epoch:
-            order = np.asarray(self._sampler.order(epoch), dtype=np.int64)
-            if order.shape != (len(self._sampler),) or order.min() < 0 or order.max() >= self._size:
+            order = np.asarray(self.sampler.order(epoch), dtype=np.int64)
+            if order.shape != (len(self.sampler),) or order.min() < 0 or order.max() >= self._size:
                 raise UserError(
-                    f"The sampler's order({epoch}) must give len(sampler) = {len(self._sampler)} indices from 0 to "
+                    f"The sampler's order({epoch}) must give len(sampler) = {len(self.sampler)} indices from 0 to "
                     f"{self._size - 1}, but gave {len(order)}: {order[:8].tolist()}..."
                 )
             order = order[: self.clock.pass_length]
