@@ -81,8 +81,13 @@ class Normaliser:
         if images.device.type == "cpu" and images.dtype == torch.uint8 and images.numel() < _FEW_VALUES:
             # NumPy gives the same bits in a fraction of the time, since torch would wake its threads three times.
             result = torch.empty(images.shape, dtype=torch.float32, memory_format=self._format)
-            values = np.multiply(images.numpy(), self._terms[0].numpy(), out=result.numpy())
-            values += self._terms[1].numpy()
+            values = result.numpy()
+            values[...] = images.numpy()
+            scale, shift = (term.numpy() for term in self._terms)
+            if images.shape[1] == 1:  # Scalars are faster still.
+                scale, shift = scale.flat[0], shift.flat[0]
+            values *= scale
+            values += shift
             return result
         return images.to(torch.float32, memory_format=self._format, copy=True).mul_(self._terms[0]).add_(self._terms[1])
 
