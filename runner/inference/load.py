@@ -48,6 +48,7 @@ log = logging.getLogger(__name__)
 
 _SIZE_KEYS = ("data.image_size", "data.eval_size", "data.eval_crop", "data.max_size", "data.resize")
 _USED_KEYS = (
+    "allow_doubts",
     "data",
     "task",
     "model.options",
@@ -196,7 +197,8 @@ def _overridden(saved: Settings, overrides: Sequence[str], typed: list[str], con
 def _for_inference(saved: Settings) -> Settings:
     """Drops the components that only training uses, so that they need neither trust nor their libraries."""
     unused = {"optimizer": builtin.option("optimizer", "sgd"), "sampler": builtin.option("sampler", "epoch")}
-    settings: Settings = copy.deepcopy(saved | unused | {"logger": {}})
+    unused |= {"scheduler": builtin.option("scheduler", "constant"), "watch": {}, "logger": {}}
+    settings: Settings = copy.deepcopy(saved | unused)
     if get(settings, "data.transforms") and entry_of("data", settings["data"]):
         settings["data"]["transforms"] = []
     return settings
