@@ -2,6 +2,7 @@
 
 import difflib
 import errno
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,6 +40,21 @@ class Problem:
 
     level: str  # error, warning or info
     message: str
+
+    def log(self, logger: logging.Logger) -> None:
+        logger.log(logging.INFO if self.level == "info" else logging.WARNING, self.message)
+
+
+def refusal_of_doubt(message: str) -> str:
+    """Returns the error for what probably gives a wrong result, although only the user can know."""
+    return f"{message} To go on as it is, add allow_doubts=true."
+
+
+def doubt(message: str, allowed: bool, logger: logging.Logger) -> None:
+    """Refuses what probably gives a wrong result, or warns of it if allow_doubts has `allowed` it."""
+    if not allowed:
+        raise UserError(refusal_of_doubt(message))
+    logger.warning(message)
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

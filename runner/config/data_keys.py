@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, FiniteFloat
 
 from runner.config.keys import (
     AnyReader,
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 POLICIES = ("randaugment", "trivialaugment", "augmix")
 _USUAL_SIDE = 224  # This is assumed until the size is known, and for a user's dataset that states none.
 
+_Level = Numeric[int | FiniteFloat]
 CountOrAuto = Annotated[Count | Auto | None, described("a whole number of at least 1, auto or null"), Open("auto")]
 
 
@@ -112,8 +113,8 @@ class DecodedKeys(PreparedKeys):
     """The keys of sets whose images are decoded as they are needed."""
 
     cache_mb: Harmless[Whole | None]
-    pixel_min: AnyReader[Scoring[Annotated[Whole | None, Open(None)]]]
-    pixel_max: AnyReader[Scoring[CountOrAuto]]
+    pixel_min: AnyReader[Scoring[Annotated[_Level | None, described("a number or null"), Open(None)]]]
+    pixel_max: AnyReader[Scoring[Annotated[_Level | Auto | None, described("a number, auto or null"), Open("auto")]]]
 
 
 class FileKeys(DecodedKeys):

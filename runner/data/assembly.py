@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.checks import damaged_images
-from runner.data.depth import set_levels
+from runner.data.depth import clipping, set_levels
 from runner.data.groups import copy_keys, sizes_of, with_groups
-from runner.data.leaks import leaked_keys, shared_groups, shared_images, without_leaks
+from runner.data.leaks import have_the_same_images, leaked_keys, shared_groups, shared_images, without_leaks
 from runner.data.likeness import CopySearch
 from runner.data.splits import Implied, Source, Split, digest, numbered
 from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out, with_groups_held_out
-from runner.errors import Problem, UserError
+from runner.errors import Problem, UserError, refusal_of_doubt
 from runner.storage.records import DataDescription, LeftOut
 
 log = logging.getLogger(__name__)
@@ -32,11 +32,12 @@ class Splitting:
     split_by: str | None = None
     folds: int | None = None
     fold: int | None = None
-    pixel_min: int | None = None
-    pixel_max: int | str | None = None
+    pixel_min: float | None = None
+    pixel_max: float | str | None = None
     group_copies: bool = False
     near_copies: bool = False
     drop_leaks: bool = False
+    allow_doubts: bool = True
 
 
 @dataclass
@@ -101,7 +102,7 @@ class Data:
 
     def log_problems(self) -> None:
         for problem in self.problems:
-            log.log(logging.INFO if problem.level == "info" else logging.WARNING, problem.message)
+            problem.log(log)
 
     def raise_errors(self) -> None:
         errors = [problem.message for problem in self.problems if problem.level == "error"]
@@ -125,7 +126,8 @@ def assemble(
     To score a trained model, give its `classes` and the `only` split that is wanted. What the search for near copies
     finds is kept in the `cache` folder.
     """
-    splits, problems = dict(source.splits), list(source.problems)
+    source = with_distinct_splits(source, options)
+    splits, problems = dict(source.splits), _settled(source.problems, options)
     if classes is None and "train" not in splits:
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
@@ -153,6 +155,9 @@ def assemble(
         problems += [Problem("error", f"The {name} split has no samples.") for name in empty]
     else:
         problems += splits[names[0]].label_problems(splits, has_own_validation)
+    for name, split in splits.items():
+        if split.store and name != "train":
+            problems += _settled(clipping(split.store, f"the {name} images"), options)
     if len(splits) > 1:
         problems += shared_images(splits)
     if search:
@@ -169,6 +174,27 @@ def assemble(
     return Data(classes, splits, problems, skipped, unsplit, options.folds, pooled, implied, search, options.drop_leaks)
 
 
+def with_distinct_splits(source: Source, options: Splitting) -> Source:
+    """Returns the source without a scored split that only repeats training. Folds keep each image with its copy."""
+    if not options.drop_leaks or "train" not in source.splits:
+        return source
+    splits, problems = dict(source.splits), list(source.problems)
+    scored = ["test"] if options.folds else ["val", "test"]
+    for name in scored:
+        if name in splits and have_the_same_images(splits["train"], splits[name]):
+            del splits[name]
+            problems.append(Problem("info", f"The {name} split is the same as train, so it is not used."))
+    return replace(source, splits=splits, problems=problems)
+
+
+def _settled(problems: list[Problem], options: Splitting) -> list[Problem]:
+    """Turns warnings of a reading that is probably wrong into errors, unless the user has allowed them."""
+    return [
+        Problem("error", refusal_of_doubt(one.message)) if one.level == "warning" and not options.allow_doubts else one
+        for one in problems
+    ]
+
+
 def _readable(split: Split, name: str, options: Splitting, thorough: bool, problems: list[Problem]) -> Split:
     """Reports the split's damaged images. With `skip_unreadable`, it returns the split without them."""
     if not split.store:
@@ -176,8 +202,8 @@ def _readable(split: Split, name: str, options: Splitting, thorough: bool, probl
     # Skipping decodes everything first, so that the data's length never changes in mid-run.
     damaged = damaged_images(split.store, thorough or options.skip_unreadable, split.stated_size)
     if damaged and options.skip_unreadable:
-        problems.append(Problem("warning", f"{len(damaged)} unreadable image(s) of {name} are skipped."))
-        problems += [Problem("warning", reason) for reason in damaged.values()]
+        problems.append(Problem("info", f"{len(damaged)} unreadable image(s) of {name} are skipped."))
+        problems += [Problem("info", reason) for reason in damaged.values()]
         return split.take(np.setdiff1d(np.arange(len(split)), list(damaged)))
     problems += [Problem("error", f"{why} Mend it, or set data.skip_unreadable=true.") for why in damaged.values()]
     return split

@@ -18,7 +18,7 @@ def damaged_images(
     def examine(index: int) -> str | None:
         file, stated = store.file(index), stated_size(index)
         try:
-            size = verify(file, thorough)
+            size = verify(file, thorough, store.levels)
         except UnreadableImage as error:
             return str(error)
         return size_mismatch(file, size, stated) if stated else None

@@ -1,27 +1,37 @@
-"""Finds the values of 16-bit images that are black and white. Few cameras use all 65,536, and the model gets 256."""
+"""Finds the values of deep images that are black and white. Few cameras fill 16 or 32 bits, and the model gets 8."""
 
+import math
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
-from runner.data.images import Levels, UnreadableImage, sixteen_bit_range
+import numpy as np
+
+from runner.data.images import Levels, UnreadableImage, deep_values, range_of
 from runner.data.splits import Implied, Source
 from runner.data.stores import Store
 from runner.errors import Problem, UserError
 from runner.machine import in_threads
 
+T = TypeVar("T")
+
 _PROBED, _MEASURED = 64, 2000  # If any of the few images is deep, the many are read.
+_ANOTHER_SCALE = 0.9  # Even a narrow window on a scan clips a smaller fraction of its pixels.
 
 
-def levels_of(pixel_min: int | None, pixel_max: int | None) -> Levels | None:
+def levels_of(pixel_min: float | None, pixel_max: float | None) -> Levels | None:
     if not pixel_min and pixel_max is None:
         return None
-    black, white = pixel_min or 0, pixel_max or 65535
+    black, white = pixel_min or 0, 65535 if pixel_max is None else pixel_max
     if black >= white:
         raise UserError(f"data.pixel_min={black} must be below data.pixel_max={white}.")
     return black, white
 
 
-def set_levels(source: Source, pixel_min: int | None, pixel_max: int | str | None, problems: list[Problem]) -> Implied:
-    """Tells every split how to scale 16-bit images, and returns the values that it found for open keys.
+def set_levels(
+    source: Source, pixel_min: float | None, pixel_max: float | str | None, problems: list[Problem]
+) -> Implied:
+    """Tells every split how to scale deep images, and returns the values that it found for open keys.
 
     It measures the training images before any is held out, so that all folds get the same range.
     """
@@ -29,11 +39,12 @@ def set_levels(source: Source, pixel_min: int | None, pixel_max: int | str | Non
     if isinstance(pixel_max, str):
         train, pixel_max = source.splits.get("train"), None
         reason = "The training images have 8 bits."
-        if train and train.store and (found := _measured(train.store)):
-            black, pixel_max = _widened(*found)
+        if train and train.store and (ranges := _sampled(train.store, range_of)):
+            low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+            black, pixel_max = _widened(low, high)
             pixel_min = black if pixel_min is None else pixel_min
-            reason = f"The 16-bit training images have values from {found[0]:,} to {found[1]:,}"
-            message = f"{reason}, so {pixel_min:,} is black and {pixel_max:,} white (data.pixel_min, data.pixel_max)."
+            reason = f"The training images have over 8 bits, and values from {low:,g} to {high:,g}"
+            message = f"{reason}, so {pixel_min:,g} is black and {pixel_max:,g} white (data.pixel_min, data.pixel_max)."
             problems.append(Problem("info", message))
             reason += "."
         implied = {"data.pixel_min": (pixel_min, reason), "data.pixel_max": (pixel_max, reason)}
@@ -43,24 +54,46 @@ def set_levels(source: Source, pixel_min: int | None, pixel_max: int | str | Non
     return implied
 
 
-def _measured(store: Store) -> Levels | None:
-    """Returns the lowest and the highest value of evenly spaced 16-bit images, or None if there are none."""
+def clipping(store: Store, what: str) -> list[Problem]:
+    """Says how much of the deep images lies outside the range. It is a warning if hardly anything is left."""
+    if not store.levels:
+        return []
+    black, white = store.levels
+    fractions = _sampled(store, lambda values: float(np.mean((values < black) | (values > white))))
+    if not any(fractions):
+        return []
+    fraction = sum(fractions) / len(fractions)
+    message = (
+        f"In {what}, {100 * fraction:.3g}% of the values lie outside the run's range of {black:,g} to {white:,g} "
+        "(data.pixel_min, data.pixel_max), and are clipped to it."
+    )
+    if fraction < _ANOTHER_SCALE:
+        return [Problem("info", message)]
+    return [Problem("warning", f"{message} They seem to have another scale than the training images.")]
 
-    def range_of(index: int) -> Levels | None:
+
+def _sampled(store: Store, measure: Callable[[np.ndarray], T]) -> list[T]:
+    """Measures the values of evenly spaced images, and passes over those that are not deep."""
+
+    def of_image(index: int) -> T | None:
         with suppress(UnreadableImage):  # The checks report it.
-            return sixteen_bit_range(store.file(index))
+            if (values := deep_values(store.file(index))) is not None:
+                return measure(values)
         return None
 
-    def ranges(count: int) -> list[Levels]:
-        return list(filter(None, in_threads(range_of, range(0, len(store), 1 + (len(store) - 1) // count))))
+    def of_images(count: int) -> list[T]:
+        indices = range(0, len(store), 1 + max(0, len(store) - 1) // count)
+        return [found for found in in_threads(of_image, indices) if found is not None]
 
-    if not (found := ranges(_PROBED)):
-        return None
-    found += ranges(_MEASURED)
-    return min(low for low, _ in found), max(high for _, high in found)
+    found = of_images(_PROBED)
+    return found + of_images(_MEASURED) if found and len(store) > _PROBED else found
 
 
-def _widened(low: int, high: int) -> Levels:
+def _widened(low: float, high: float) -> Levels:
     """Rounds a range outwards in steps of about an eighth. It then has room for new images, and seldom moves."""
-    step = max(32, 2 ** (high - low).bit_length() // 8)
-    return low // step * step, (high // step + 1) * step - 1
+    if isinstance(low, int) and isinstance(high, int):
+        step = max(32, 2 ** (high - low).bit_length() // 8)
+        return low // step * step, (high // step + 1) * step - 1
+    fine = 2.0 ** math.ceil(math.log2(high - low or 1)) / 8
+    black = math.floor(low / fine) * fine
+    return black, max(black + fine, math.ceil(high / fine) * fine)

@@ -6,15 +6,17 @@ bits if it has more, and converted to RGB or grey. The format comes from the con
 
 import math
 import os
+import re
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
-from PIL.PngImagePlugin import PngImageFile
+from PIL.ImageFile import ImageFile as ImageOnDisk
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
 from runner.data.stores import ImageFile
@@ -22,7 +24,7 @@ from runner.errors import UserError
 
 MAX_PIXELS = 250_000_000
 
-Levels = tuple[int, int]  # the values of a 16-bit image that are black and white
+Levels = tuple[float, float]  # the values of a deep image, of 16 or 32 bits, that are black and white
 
 # The formats are named, because some of Pillow's other formats start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000")
@@ -48,7 +50,7 @@ def read_image(
     """Returns the pixels as uint8 of shape (channels, height, width).
 
     With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
-    that many pixels. A 16-bit image is clipped to the `levels`, which become 0 and 255.
+    that many pixels. A deep image is clipped to the `levels`, which become 0 and 255.
     """
     mode = "L" if channels == 1 else "RGB"
     with _opened(file) as image:
@@ -57,8 +59,9 @@ def read_image(
             scale = at_least / min(image.size)
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
         turn = _TURNS.get(_orientation(image))
-        if levels and (values := _sixteen_bits(image, file)) is not None:
-            picture = _scaled(values.clip(*levels) - levels[0], levels[1] - levels[0])
+        if levels and (values := _deep_values(image, file)) is not None:
+            black, white = map(float, levels)
+            picture = _scaled(np.fmax(values, black).clip(max=white) - black, white - black)  # NaN becomes black.
         else:
             image.load()
             picture = _eight_bit_opaque(image)
@@ -67,23 +70,36 @@ def read_image(
     return torch.from_numpy(pixels.reshape(*pixels.shape[:2], channels)).permute(2, 0, 1)
 
 
-def sixteen_bit_range(file: ImageFile) -> Levels | None:
-    """Returns the lowest and the highest value of a 16-bit image, or None for an image of another depth."""
+def deep_values(file: ImageFile) -> np.ndarray | None:
+    """Returns the finite values of a deep image, or None if it has 8 bits or no such value."""
     with _opened(file) as image:
         _make_room(image)
-        values = _sixteen_bits(image, file)
-    return None if values is None else (int(values.min()), int(values.max()))
+        values = _deep_values(image, file)
+    if values is not None and values.dtype.kind == "f":
+        values = values[np.isfinite(values)]
+    return values if values is not None and values.size else None
 
 
-def _sixteen_bits(image: Image.Image, file: ImageFile) -> np.ndarray | None:
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format != "TIFF"):
+def range_of(values: np.ndarray) -> Levels:
+    return values.min().item(), values.max().item()
+
+
+def _deep_values(image: ImageOnDisk, file: ImageFile) -> np.ndarray | None:
+    if image.mode.startswith("I") or image.mode == "F":
         return np.asarray(image)
-    if isinstance(image, PngImageFile) and image.tile and image.tile[0].args == "RGB;16B":  # Pillow keeps 8 bits.
-        from torchvision.io import decode_image
-
-        with file.open("rb") as stream:
-            return decode_image(torch.frombuffer(bytearray(stream.read()), dtype=torch.uint8)).permute(1, 2, 0).numpy()
-    return None
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return None
+    arguments: Any = image.tile[0].args
+    rawmode, *rest = [arguments] if isinstance(arguments, str) else arguments
+    if not (colour := re.fullmatch("(RGBX?;16)([BLN])", rawmode)):
+        return None
+    # Pillow keeps only the high byte of a 16-bit colour. Told of the other byte order, it keeps the low one.
+    order = sys.byteorder[0].upper() if colour[2] == "N" else colour[2]
+    swapped = colour[1] + ("L" if order == "B" else "B")
+    with _opened(file) as low:
+        _make_room(low)
+        low.tile = [tile._replace(args=(swapped, *rest)) for tile in low.tile]
+        return np.asarray(image).astype(np.uint16) << 8 | np.asarray(low)
 
 
 def upright_size(file: ImageFile) -> tuple[int, int]:
@@ -92,14 +108,14 @@ def upright_size(file: ImageFile) -> tuple[int, int]:
         return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
-def verify(file: ImageFile, thorough: bool) -> tuple[int, int]:
+def verify(file: ImageFile, thorough: bool, levels: Levels | None = None) -> tuple[int, int]:
     """Returns the upright size of a readable image. Unless `thorough`, a file that ends properly is not decoded."""
     with _opened(file) as image:
         ending = _ENDINGS.get(image.format or "")
         size = (image.height, image.width) if _orientation(image) >= 5 else image.size
         complete = ending is not None and _last_bytes(file).endswith(ending)
     if thorough or not complete:
-        read_image(file, at_least=8)
+        read_image(file, at_least=8, levels=levels)
     return size
 
 
@@ -111,7 +127,7 @@ def size_mismatch(file: ImageFile, size: tuple[int, int], stated: tuple[int, int
 
 
 @contextmanager
-def _opened(file: ImageFile) -> Iterator[Image.Image]:
+def _opened(file: ImageFile) -> Iterator[ImageOnDisk]:
     try:
         with file.open("rb") as stream, _identified(stream) as image:
             if image.width * image.height > MAX_PIXELS:
@@ -129,7 +145,7 @@ def _opened(file: ImageFile) -> Iterator[Image.Image]:
         raise UnreadableImage(f"{file} cannot be read: {error}.") from error
 
 
-def _identified(stream: IO[bytes]) -> Image.Image:
+def _identified(stream: IO[bytes]) -> ImageOnDisk:
     """Does what `Image.open` does, but for its pixel limit.
 
     That limit refuses a 200-megapixel photograph, and it belongs to the whole process, so it is not ours to change.
@@ -168,7 +184,7 @@ def _orientation(image: Image.Image) -> int:
     return value if value in _TURNS else 1
 
 
-def _scaled(values: np.ndarray, white: int) -> Image.Image:
+def _scaled(values: np.ndarray, white: float) -> Image.Image:
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
 
 
@@ -179,7 +195,7 @@ def _eight_bit_opaque(image: Image.Image) -> Image.Image:
         if image.mode == "I" and image.format == "TIFF" and values.max() <= 255:  # NumPy saves 8-bit values so.
             top = 255
         if not (values.min() >= 0 and values.max() <= top):
-            raise ValueError(f"its values lie outside 0 to {top}, so their scale is unknown; save it with 8 or 16 bits")
+            raise ValueError(f"its values lie outside 0 to {top}, and data.pixel_min and data.pixel_max give no range")
         return _scaled(values, top)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

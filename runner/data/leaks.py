@@ -16,6 +16,12 @@ def linked(chain: np.ndarray, marked: np.ndarray) -> np.ndarray:
     return np.isin(chain, chain[marked]) & (sizes_of(chain) <= LONGEST_CHAIN)
 
 
+def have_the_same_images(first: Split, second: Split) -> bool:
+    if not (first.store and second.store and len(first) == len(second) > 0):
+        return False
+    return np.array_equal(np.sort(first.store.content_keys()), np.sort(second.store.content_keys()))
+
+
 def leaked_keys(
     train: Split, scored: Sequence[Split], search: CopySearch | None, problems: list[Problem]
 ) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from runner.data.features import FeatureCache
-from runner.data.images import Levels, UnreadableImage, read_image, sixteen_bit_range
+from runner.data.images import Levels, UnreadableImage, deep_values, range_of, read_image
 from runner.data.splits import digest
 from runner.data.stores import ImageFile, Store
 from runner.machine import in_threads
@@ -89,16 +89,25 @@ def signature(file: ImageFile) -> np.ndarray:
     """Returns the lowest DCT terms of a grey thumbnail, and the mean colour. An unreadable image gives zeros."""
     found = np.zeros(SIGNATURE.itemsize, np.int8)
     with suppress(UnreadableImage):  # The checks report it.
-        small = _thumbnail(file)
-        # A faint 16-bit image is scaled by its own range, because the signature must not depend on the set around it.
-        if np.ptp(small) < 64 and (levels := sixteen_bit_range(file)) and levels[0] < levels[1]:
-            small = _thumbnail(file, levels)
+        small = _clear_thumbnail(file)
         grey = small @ [77.0, 150.0, 29.0]
         if np.ptp(grey) > 2 * 256:  # Anything fainter is rounding.
             terms = _WEIGHTS * (_COSINES @ (grey - grey.sum() // grey.size) @ _COSINES.T)
             found[:_TERMS] = np.rint(terms.ravel() * (127 / max(1, np.abs(terms).max())))
         found[_TERMS:] = small.sum(axis=(0, 1)) // (2 * _SIDE**2)
     return found
+
+
+def _clear_thumbnail(file: ImageFile) -> np.ndarray:
+    """Scales a deep image that is faint or has no usual scale by its own range. The set around it must not matter."""
+    small = None
+    with suppress(UnreadableImage):
+        small = _thumbnail(file)
+    if (small is None or np.ptp(small) < 64) and (values := deep_values(file)) is not None:
+        black, white = range_of(values)
+        if black < white:
+            return _thumbnail(file, (black, white))
+    return _thumbnail(file) if small is None else small
 
 
 def _thumbnail(file: ImageFile, levels: Levels | None = None) -> np.ndarray:

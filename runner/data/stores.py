@@ -68,7 +68,7 @@ class Store(ABC):
     """Every attribute that is an array, `Names` or `Packed` has one item for each image, and `take` selects from it."""
 
     names: Names
-    levels: tuple[int, int] | None = None  # the values of its 16-bit images that are black and white
+    levels: tuple[float, float] | None = None  # the values of its deep images that are black and white
     keys: np.ndarray | None = None  # the content keys, once they are known
     signatures: np.ndarray | None = None  # what each image looks like, once that is known
 

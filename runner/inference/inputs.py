@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from runner.data.images import Levels
 from runner.data.listing import is_image_name, walk_files
 from runner.data.stores import Blob, ListStore
 from runner.errors import UserError, some
@@ -20,14 +21,14 @@ log = logging.getLogger(__name__)
 _CHANNELS = (1, 3, 4)
 
 
-def store_of(inputs: Iterable[Any]) -> ListStore:
-    """Returns the images in their order, repeats included."""
+def store_of(inputs: Iterable[Any], levels: Levels | None = None) -> ListStore:
+    """Returns the images in their order, repeats included. `levels` are those of a run on deep images."""
     blobs: dict[int, Blob] = {}
 
     def names() -> Iterator[str]:
         for index, one in enumerate(_flat(inputs)):
             if not isinstance(one, str):
-                blobs[index] = Blob(f"image {index}", _encoded(one, f"Image {index}"))
+                blobs[index] = Blob(f"image {index}", _encoded(one, f"Image {index}", levels))
             yield one if isinstance(one, str) else blobs[index].name
 
     return ListStore(Names(names()), blobs)
@@ -75,17 +76,17 @@ def _files_at(path: str) -> Iterator[str]:
         )
 
 
-def _encoded(image: Any, name: str) -> bytes:
+def _encoded(image: Any, name: str, levels: Levels | None) -> bytes:
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
-    picture = ImageOps.exif_transpose(image) if isinstance(image, Image.Image) else _from_array(image, name)
+    picture = ImageOps.exif_transpose(image) if isinstance(image, Image.Image) else _from_array(image, name, levels)
     if picture.has_transparency_data or picture.mode in ("HSV", "YCbCr"):  # A plain TIFF would lose these.
         picture = picture.convert("RGBA")
     picture.save(buffer := io.BytesIO(), "TIFF", compression="raw")
     return buffer.getvalue()
 
 
-def _from_array(image: np.ndarray | torch.Tensor, name: str) -> Image.Image:
+def _from_array(image: np.ndarray | torch.Tensor, name: str, levels: Levels | None) -> Image.Image:
     """A tensor's channels come first and an array's last, unless only the other order fits."""
     is_tensor, shape = isinstance(image, torch.Tensor), tuple(image.shape)
     if isinstance(image, torch.Tensor):
@@ -98,7 +99,11 @@ def _from_array(image: np.ndarray | torch.Tensor, name: str) -> Image.Image:
     if image.dtype == np.uint16 and image.ndim == 2:
         return Image.fromarray(image)
     top = 1 if image.dtype.kind in "fb" else 255
-    if not (image.min() >= 0 and image.max() <= top):
+    is_plain = image.min() >= 0 and image.max() <= top
+    # A run on floats has its own scale for them, whereas one on whole numbers still takes floats from 0 to 1.
+    if levels and image.ndim == 2 and image.itemsize > 1 and (isinstance(levels[1], float) or not is_plain):
+        return Image.fromarray(image.astype(np.float32))
+    if not is_plain:
         raise UserError(
             f"{name} has values from {image.min():g} to {image.max():g}. Give its pixels as uint8, or as floats from 0 "
             "to 1, and not normalised: the runner does that."

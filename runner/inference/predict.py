@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.data.checks import damaged_images
+from runner.data.depth import clipping
 from runner.data.images import UnreadableImage, read_image
 from runner.data.listing import DRAWN
 from runner.data.stores import ListStore
@@ -72,6 +73,8 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
         trained = calibrated(trained)
     context = trained.context(min_score=options.min_score)
     store.levels = trained.levels
+    for problem in clipping(store, "the images"):
+        problem.log(log)
     damaged = _damaged(store, options.skip_unreadable)
     readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store
     log.info(f"Predicting on {len(readable):,} image(s).")
@@ -121,7 +124,7 @@ def _damaged(store: ListStore, skip_unreadable: bool) -> dict[int, str]:
         advice = f"--skip-unreadable leaves out the {len(damaged)} unreadable file(s)."
         raise UserError("\n".join([*list(damaged.values())[:10], advice]))
     if damaged:
-        log.warning("\n".join([f"{len(damaged)} unreadable file(s) are skipped:", *damaged.values()]))
+        log.info("\n".join([f"{len(damaged)} unreadable file(s) are skipped:", *damaged.values()]))
     return damaged
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 import runner
 from runner import components
 from runner.data.assembly import Splitting, assemble
+from runner.data.images import read_image
 from support import TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused, train
 from support.data import PHOTOS, coco_document, photo_folder, write_coco
 from support.figures import blank_figures  # noqa: F401
@@ -88,3 +89,75 @@ def test_a_detector_takes_deep_images_and_photographs_need_no_range():
     assert [one["level"] for one in problems if "4,095" in one["message"]] == ["info"]
     run = train(f"data.root={photo_folder('photos')}", "trainer.max_steps=1", base=PHOTOS)
     assert run.checkpoint()["config"]["data"]["pixel_max"] is None and "pixel_max" not in run.text
+
+
+def colour_tiff(path, values, order, deflate):
+    """Writes three 16-bit samples a pixel in one strip, as section 6 of the TIFF 6.0 specification has it."""
+    strip = values.astype(f"{order}u2").tobytes()
+    strip = zlib.compress(strip) if deflate else strip
+    tags = {256: values.shape[1], 257: len(values), 258: 16, 259: 8 if deflate else 1, 262: 2, 273: 8, 277: 3}
+    entries = [struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in (tags | {279: len(strip)}).items()]
+    strip += bytes(len(strip) % 2)
+    head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(strip))
+    Path(path).write_bytes(head + strip + struct.pack(f"{order}H", len(entries)) + b"".join(entries) + bytes(4))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("deflate", [False, True])
+@pytest.mark.parametrize("order", "<>")
+def test_a_colour_tiff_keeps_its_low_bits(order, deflate):
+    values = np.random.RandomState(0).randint(900, 1156, (5, 4, 3))
+    colour_tiff("a.tif", values, order, deflate)
+    assert np.array_equal(read_image(Path("a.tif"), levels=(900, 1155)).permute(1, 2, 0), values - 900)
+
+
+def tiffs(folder, *values, dtype=np.float32):
+    for index, value in enumerate(values):
+        Path(folder, "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.full((4, 4), value, dtype)).save(f"{folder}/{'ab'[index % 2]}/{index}.tif")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "black", "white"),
+    [
+        (np.float32, 0.01, 0.99, 0, 1),
+        (np.float32, 0.002, 0.03, 0, 1 / 32),
+        (np.float32, -19.5, 41.5, -24, 48),
+        (np.int32, -1000, 3000, -1024, 3071),
+        (np.int32, 200, 1_000_000, 0, 2**20 - 1),
+    ],
+)
+def test_floats_and_32_bits_get_a_range_too(dtype, low, high, black, white):
+    tiffs("set/train", low, high, dtype=dtype)
+    tiffs("set/val", middle := dtype(0.4 * high), high, dtype=dtype)
+    data = assembled(pixel_max="auto")
+    assert [data.implied[f"data.pixel_{end}"][0] for end in ("min", "max")] == [black, white]
+    assert data.splits["val"].picture(0).unique().tolist() == [round((middle - black) * 255 / (white - black))]
+    assert not [problem for problem in data.problems if problem.level == "error" or "clipped" in problem.message]
+
+
+@pytest.mark.quick
+def test_nan_is_black_and_clipping_is_said_or_refused():
+    tiffs("set/train", 10, 18, np.nan, np.inf)
+    tiffs("set/val", 12, 14, 16, 500)
+    data = assembled(pixel_max="auto", allow_doubts=False)
+    assert [int(data.splits["train"].picture(index).max()) for index in range(4)] == [0, 0, 255, 255]
+    assert [problem.level for problem in data.problems if "25%" in problem.message] == ["info"]
+    tiffs("set/val", 200, 300, 400, 500)
+    with pytest.raises(runner.UserError, match="another scale"):
+        assembled(pixel_max="auto", allow_doubts=False).raise_errors()
+
+
+def test_a_run_on_floats_finds_copies_and_predicts_on_files_and_arrays():
+    random = np.random.RandomState(0)
+    arrays = [(random.rand(16, 16) * 8 - 30 + 8 * (index % 2)).astype(np.float32) for index in range(12)]
+    for index, values in enumerate([*arrays, arrays[0] + 0.01]):
+        Path("set", "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values).save(f"set/{'ab'[index % 2]}/{index}.tif")
+    run = train("data.root=set", base=PHOTOS)
+    assert "2 training images form 1 group" in run.text and "Warning" not in run.text
+    from_file, from_array = runner.load(run.path).predict(["set/a/0.tif", arrays[0]])
+    assert from_file["score"] == pytest.approx(from_array["score"])
+    tiffs("other", -20, 70)
+    assert "50% of the values" in cli("predict", run.path, "other").err
