@@ -17,7 +17,7 @@ _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def read_text(path: str | Path, max_bytes: int, quiet: bool = False) -> str:
-    """Returns the file's text. Unless `quiet`, a warning names the encoding if the file does not tell it itself."""
+    """Returns the file's text. Unless `quiet`, the log names the encoding if the file does not tell it itself."""
     try:
         with open(path, "rb") as file:
             size = os.fstat(file.fileno()).st_size
@@ -30,7 +30,7 @@ def read_text(path: str | Path, max_bytes: int, quiet: bool = False) -> str:
         return ""
     decoded = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"])
     if not (quiet or str(decoded.original_encoding).startswith("utf")):
-        log.warning(f"{path} was read as {decoded.original_encoding}. If names look wrong, save it as UTF-8.")
+        log.info(f"{path} was read as {decoded.original_encoding}. If names look wrong, save it as UTF-8.")
     # Ctrl-Z is the end-of-file mark that `copy` and old editors append on Windows.
     return (decoded.unicode_markup or "").lstrip("\ufeff").rstrip("\x1a")
 

@@ -16,15 +16,14 @@ def score(args: argparse.Namespace) -> tuple[int, Any]:
     evaluator = scoring.choose_evaluator(args.evaluator)
     read = read_coco(args.annotations, args.iou_type)
     truth = read.annotations
-    warnings: list[str | None] = [problem.message for problem in read.problems]
-    if args.iou_type == "keypoints":
-        warnings.append(scoring.check_sigmas(args.sigmas, len(truth.keypoint_names), "--sigmas"))
-    for warning in filter(None, warnings):
-        log.warning(warning)
+    if args.iou_type == "keypoints" and (
+        note := scoring.check_sigmas(args.sigmas, len(truth.keypoint_names), "--sigmas")
+    ):
+        log.info(note)
     objects = scoring.most_objects(truth)
     limit = args.max_detections or scoring.limit_for(objects)
-    for note in scoring.crowding(objects, limit, "--max-detections"):
-        log.log(logging.INFO if note.level == "info" else logging.WARNING, note.message)
+    for problem in read.problems + scoring.crowding(objects, limit, "--max-detections"):
+        problem.log(log)
     results = read_results(args.results, truth, args.iou_type)
     scores = scoring.score(truth, results, args.iou_type, evaluator, args.sigmas, limit)
     show_table(["metric", args.iou_type], scores.figures.items())

@@ -30,6 +30,11 @@ class CocoFile:
     images: list[dict[str, Any]]  # the records as they are written, in the order of the annotations' images
 
 
+def are_many(count: int, total: int) -> bool:
+    """Returns whether that many faults are more than slips: five or more, and over a fifth of the total."""
+    return count >= 5 and 5 * count > total
+
+
 def read_coco(path: Path, iou_type: str = "bbox", measure: _Measure | None = None) -> CocoFile:
     with collector_paused():
         return parse_coco(load_json(path, masks=iou_type == "segm"), path, iou_type, measure)
@@ -39,10 +44,10 @@ def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _
     images, categories, objects = _record_lists(document, origin)
     problems: list[Problem] = []
 
-    def note(chosen: Any, what: str) -> None:
+    def note(chosen: Any, what: str, level: str = "info", advice: str = "") -> None:
         if chosen.any():
             names = [objects.label(index) for index in np.flatnonzero(chosen)[:20]] + [""] * max(0, chosen.sum() - 20)
-            problems.append(Problem("warning", f"{origin}: {chosen.sum()} {what}: {some(names, 20)}."))
+            problems.append(Problem(level, f"{origin}: {chosen.sum()} {what}: {some(names, 20)}.{advice}"))
 
     image_rows, image_places = _unique(images, ("file_name", "width", "height"))
     category_rows, category_places = _unique(categories, ("name",))
@@ -71,8 +76,11 @@ def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _
     too_far = (boxes[:, :2] + boxes[:, 2:] > sizes[image] + 0.5) & (sizes[image] > 0)
     outside = ((boxes[:, :2] < -0.5) | too_far).any(axis=1)
     note(derived, "annotation(s) have no box, so it is taken from the mask or keypoints")
-    note(_rotated(objects), "box(es) have a rotation, which COCO lacks, and are read without it")
-    note(empty, "annotation(s) have a zero or negative size, and are dropped")
+    advice = " Export the labels as Pascal VOC, from which their upright hulls are read."
+    note(_rotated(objects), "box(es) have a rotation, which COCO lacks, and are read without it", "warning", advice)
+    # A stray click makes a few such boxes. Many are real objects, which the model would be taught to overlook.
+    level = "warning" if are_many(int(empty.sum()), len(boxes)) else "info"
+    note(empty, "annotation(s) have a zero or negative size, and are dropped", level)
     note(outside & ~empty, "box(es) pass the image's edge, and are clipped for training")
 
     rows = np.flatnonzero(~empty)
@@ -216,7 +224,9 @@ def _doubt_box_format(boxes: np.ndarray, areas: np.ndarray, sizes: np.ndarray, o
         return []
     message = f"{origin}: {far_outside.sum()} boxes lie far outside their images, and all fit as [x1, y1, x2, y2]."
     if np.allclose(areas, boxes[:, 2] * boxes[:, 3], rtol=0.01):
-        return [Problem("warning", f"{message} Their areas say width and height, so they are read so. {_WANTED}")]
+        return [
+            Problem("info", f"{message} Their areas say width and height, so they are read so. See `check --draw`.")
+        ]
     raise UserError(f"{message} {_WANTED}")
 
 

@@ -43,7 +43,7 @@ def parse_results(document: Any, origin: object, truth: Annotations, iou_type: s
 
     unanswered = np.setdiff1d(truth.image_of_objects(), images)
     if len(unanswered):
-        log.warning(
+        log.info(
             f"{origin} has no result for {len(unanswered)} of the {len(truth)} images. Their objects count as missed."
         )
     return Detections(images, labels, scores, boxes, shapes, keypoints)

@@ -41,7 +41,7 @@ def choose_evaluator(name: str) -> str:
 
 
 def check_sigmas(sigmas: Sequence[float] | None, count: int, key: str) -> str | None:
-    """Refuses a wrong number of sigmas, and returns a warning if a stand-in will be used."""
+    """Refuses a wrong number of sigmas, and returns a note if a stand-in will be used."""
     if sigmas is not None and len(sigmas) != count:
         raise UserError(f"{key} has {len(sigmas)} values, but the data has {count} keypoints.")
     if sigmas is None and count != COCO_KEYPOINTS:

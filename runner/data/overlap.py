@@ -14,6 +14,7 @@ from runner.storage.records import DataDescription, LeftOut
 
 log = logging.getLogger(__name__)
 
+_OR_ALIKE = "or strict copies or in their groups"
 _UNKNOWN = 0  # In a list of content keys, this means that the weights have also seen images that it lacks.
 
 
@@ -49,10 +50,10 @@ class PastTraining:
                 continue
             if seen.all():
                 raise UserError(
-                    f"{what}, or strict copies of them, so none is left to score. Give images that it has not seen, "
+                    f"{what}, {_OR_ALIKE}, so none is left to score. Give images that it has not seen, "
                     "or set data.drop_leaks=false to score these all the same."
                 )
-            log.info(f"{what}, or strict copies of them, so the score leaves them out: {named(split, seen)}.")
+            log.info(f"{what}, {_OR_ALIKE}, so the score leaves them out: {named(split, seen)}.")
             splits[name] = split.take(np.flatnonzero(~seen))
             left_out[name] = LeftOut(data.fingerprints[name], np.packbits(seen).tobytes().hex())
         return replace(data, splits=splits, left_out=left_out) if left_out else data
@@ -68,20 +69,24 @@ class PastTraining:
         if data.search and store and len(self.looks):
             chain = data.search.chains(np.concatenate([data.search.signatures(store), self.looks]))[STRICT]
             seen |= linked(chain, np.arange(len(chain)) >= len(keys))[: len(keys)]
-        is_other = data.fingerprints[name] != self.description.as_read.get(name)
-        may_lack_some = _UNKNOWN in self.keys and (self.images is not None or self._may_be_the_same(data))
-        if is_other and may_lack_some and not seen.any():
-            log.warning(
-                f"{self.origin} had other {name} images, and has no full list of its training images. "
-                f"If it was trained on some of these, the {name} score is too high."
-            )
+        if data.drops_leaks and (groups := data.splits[name].groups) is not None:
+            seen = np.isin(groups, groups[seen])  # One image of a patient gives away the others.
+        if _UNKNOWN in self.keys and data.fingerprints[name] != self.description.as_read.get(name):
+            self._doubt_the_unlisted(name, data.drops_leaks)
         return seen
 
-    def _may_be_the_same(self, data: Data) -> bool:
-        counts, images = self.description.images, sum(map(len, data.splits.values()))
-        return (
-            self.same_place or images == sum(counts.values()) or (len(data.splits) == 1 and images >= counts["train"])
+    def _doubt_the_unlisted(self, name: str, drops_leaks: bool) -> None:
+        """Refuses another split of the weights' own data. Of other data, as little is known as of published weights."""
+        unlisted = f"{self.origin} has no full list of its training images"
+        if self.images is not None or not self.same_place:
+            log.info(f"{unlisted}, so the {name} images could not be compared with all of them.")
+            return
+        message = (
+            f"{unlisted}, and had other {name} images from this data, so it was probably trained on some of these."
         )
+        if drops_leaks:
+            raise UserError(f"{message} Give its whole run folder, or set data.drop_leaks=false to score them anyway.")
+        log.warning(message)
 
 
 def trained_images(data: Data, past: PastTraining | None) -> tuple[bytes, bytes]:

@@ -67,7 +67,7 @@ def unpacked(archive: Path) -> Path:
                     with source, file.open("wb") as target:
                         shutil.copyfileobj(source, target)
         if links:
-            log.warning(f"{links} symbolic link(s) in {archive} are left out.")
+            log.info(f"{links} symbolic link(s) in {archive} are left out.")
 
     return _cached_copy(archive, "files", unpack)
 

@@ -1,4 +1,4 @@
-"""Collects the splits and the warnings of any reader of files."""
+"""Collects the splits of any reader of files, and what it has noticed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -27,20 +27,22 @@ class SourceBuilder(Listing):
         if counts:
             self.source.counts[name] = counts
 
-    def warn(self, message: str) -> None:
+    def doubt(self, message: str) -> None:
+        """Reports a reading that is probably wrong. It is refused unless allow_doubts is set."""
         self.source.problems.append(Problem("warning", message))
 
     def inform(self, message: str) -> None:
+        """Reports a choice or a repair after which the result is right."""
         self.source.problems.append(Problem("info", message))
 
     def note(self, what: str, *places: object) -> None:
-        """Notes a fault that may occur at many places. It becomes one warning: their number, `what`, and a few."""
+        """Notes a repair that may occur at many places. It becomes one line: their number, `what`, and a few."""
         if places:
             self.notes.setdefault(what, []).extend(map(str, places))
 
     def finish(self) -> Source:
         for what, places in self.notes.items():
-            self.warn(f"{len(places):,} {what}: {some(places)}.")
+            self.inform(f"{len(places):,} {what}: {some(places)}.")
         return self.source
 
 

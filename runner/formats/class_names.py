@@ -76,10 +76,10 @@ def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:
         )
 
 
-def warn_of_near_twins(builder: SourceBuilder, classes: Iterable[str]) -> None:
-    """Names such pairs among classes that were each made on purpose, as a folder or in a list of names."""
+def doubt_near_twins(builder: SourceBuilder, classes: Iterable[str]) -> None:
+    """Doubts such pairs among classes in use that may each have been made on purpose, as a folder or in a list."""
     if pairs := [f"{twin!r} and {label!r}" for label, _, twin, _ in _near_twins((name, "") for name in classes)]:
-        builder.warn(f"These classes have nearly the same name, and count as two: {some(pairs)}.")
+        builder.doubt(f"These classes have nearly the same name: {some(pairs)}. If they are one class, merge them.")
 
 
 def _near_twins(labels: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str, str]]:

@@ -10,7 +10,7 @@ from runner.data.splits import Source, Split
 from runner.data.stores import DiskStore
 from runner.errors import UserError, some
 from runner.formats.builder import SourceBuilder, labelled_split
-from runner.formats.class_names import warn_of_near_twins
+from runner.formats.class_names import doubt_near_twins
 from runner.formats.masks import masks_among, segmentation_refusal
 from runner.formats.split_finding import SPLIT_NAMES, split_folders
 from runner.formats.tables.label_table import listed_split
@@ -82,7 +82,7 @@ def _split_folders(builder: SourceBuilder) -> dict[str, Path]:
         return {"train": root}
     for name in _subfolders(root):
         if name.lower() in SPLIT_NAMES and name not in inside:
-            builder.warn(f"{root / name} holds no images, and is left out.")
+            builder.inform(f"{root / name} holds no images, and is left out.")
     return {split: _unwrapped(root / name) for split, name in found.items()}
 
 
@@ -108,14 +108,14 @@ def _read_split(builder: SourceBuilder, folder: Path) -> Split:
         raise NoClassFolders(_why_no_classes(folder, others))
     for name, images in list(by_class.items()):
         if not images:
-            builder.warn(f"{folder / name} holds no images.")
+            builder.inform(f"{folder / name} holds no images.")
             del by_class[name]
     by_class = _without_masks(builder, folder, by_class)
     files = [file for images in by_class.values() for file in images]
     _doubt_the_classes(builder, folder, files)
     builder.note(f"image(s) in {folder} are in no class folder, and are left out", *_loose_images(folder))
     builder.note(f"file(s) in {folder} have no image extension, and are left out", *others)
-    warn_of_near_twins(builder, by_class)
+    doubt_near_twins(builder, by_class)
     labels = [(name,) for name, images in by_class.items() for _ in images]
     return labelled_split(DiskStore(folder, Names(files)), labels, list(by_class), is_multi=False)
 
@@ -163,7 +163,7 @@ def _doubt_the_classes(builder: SourceBuilder, folder: Path, files: list[str]) -
             f"Each class folder of {folder} holds {some(common)}. Put the splits outside and the classes inside, "
             "as in train/CLASS/, or list the files and use data=csv."
         )
-    builder.warn(
+    builder.doubt(
         f"The classes of {folder} are taken to be {some(list(inside))}, but each holds {some(common)}. If those are "
         "the classes, name the outer folders train and val."
     )

@@ -82,7 +82,7 @@ def read_as_found(typed: str, reader: Reader, read: _Read, may_hand_on: bool) ->
     if isinstance(own, UserError):
         raise own
     if own.format == _FOLDERS.file and (foreign := foreign_labels(listing, listing.standalone(".xml", ".json"))):
-        own.problems.append(Problem("warning", f"The classes are the folders. {foreign}"))
+        own.problems.append(Problem("info", f"The classes are the folders. {foreign}"))
     if list(own.splits) == ["train"] and isinstance(store := own.splits["train"].store, DiskStore):
         files = (store.file(index) for index in range(len(store)))
         refuse_unread_training_images(listing, (name_in(listing.folder, file) for file in files))

@@ -84,7 +84,7 @@ def one_file_a_split(
 ) -> dict[str, str]:
     """Returns each split's one label file. A file with no split stays under "" unless training has a file.
 
-    `what` names the kind of file, and `remedy` says how to choose among several for the `{split}`. A warning names the
+    `what` names the kind of file, and `remedy` says how to choose among several for the `{split}`. One line names the
     files that are left out, and with them any `others`.
     """
     root, chosen = builder.root, {}
@@ -103,7 +103,7 @@ def one_file_a_split(
         chosen[split] = near[0]
     every = dict.fromkeys(chain(others, *by_split.values()))
     if unused := [name for name in every if name not in chosen.values()]:
-        builder.warn(f"These {what} of {root} are left out: {some(unused)}.")
+        builder.inform(f"These {what} of {root} are left out: {some(unused)}.")
     return {split: chosen[split] for split in ("", *SPLITS) if split in chosen}
 
 
@@ -112,7 +112,7 @@ def settled_splits(
 ) -> dict[str, list[T]]:
     """Returns the splits in order. What named no split stands under "", and is for training unless something else is.
 
-    A lone split is the whole set, whatever it is called. `name` gives a member's name for the warning.
+    A lone split is the whole set, whatever it is called. `name` gives a member's name for the message.
     """
     kept, unnamed = {split: by_split[split] for split in SPLITS if by_split.get(split)}, by_split.get("", [])
     if "train" in kept:
@@ -139,7 +139,7 @@ def split_folders(builder: SourceBuilder, root: Path, inside: Mapping[str, Colle
             "folder that holds the class folders, or move the other folders away."
         )
     if others:
-        builder.warn(f"These folders of {root} are not train, val or test, and are left out: {some(others)}.")
+        builder.inform(f"These folders of {root} are not train, val or test, and are left out: {some(others)}.")
     found: dict[str, str] = {}
     for name, split in named.items():
         if found.setdefault(split, name) != name:

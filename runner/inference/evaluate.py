@@ -9,7 +9,7 @@ from runner.config.changes import DATA_PATHS
 from runner.config.saved import require_secrets
 from runner.config.schema import Config
 from runner.config.tree import get
-from runner.data.assembly import Splitting, assemble
+from runner.data.assembly import Splitting, assemble, with_distinct_splits
 from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Source, Split
 from runner.errors import UserError
@@ -94,6 +94,7 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
         hint = "" if elsewhere or not config.data.root else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
     options = data_options(Splitting, config)
+    source = with_distinct_splits(source, options)
 
     if elsewhere and list(source.splits) == ["train"]:
         # Other data with no splits is scored whole, unless it is the training data in a new place.

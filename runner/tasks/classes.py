@@ -36,6 +36,8 @@ class SplitWithClasses(Split):
                 message = f"The {name} split has no sample of {named(absent)}, so its score leaves them out."
                 problems.append(Problem("info", message))
             if (unseen := scored & ~trained).any():
-                message = f"The {name} split has {named(unseen)}, of which training has no sample."
-                problems.append(Problem("warning", message))
+                message = (
+                    f"The {name} split has {named(unseen)}, of which training has no sample, so they count as missed."
+                )
+                problems.append(Problem("info", message))
         return problems

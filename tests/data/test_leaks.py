@@ -137,7 +137,20 @@ def test_nothing_left_to_train_on_or_to_score_is_refused():
     assert "Warning" in cli("eval", run.path, "data.root=set/train", "data.drop_leaks=false").text
     cli("eval", run.path, "--split", "train")
     shutil.copytree(root / "train", root / "test")
+    picture(root / "test/red/new.jpg", seed=99)
     assert "data.drop_leaks=false" in refused(*PHOTOS, "data.root=set")
+
+
+def test_a_validation_split_that_repeats_training_gives_way_to_a_held_out_one():
+    root = photo_folder("set", [("train", 8)])
+    alone, _ = used()
+    shutil.copytree(root / "train", root / "val")
+    splits, problems = used()
+    assert splits == alone and {problem.level for problem in problems} == {"info"}
+    assert len(used(drop_leaks=False)[0]["val"]) == 24
+    run = train("data.root=set", base=PHOTOS)
+    root.rename("moved")
+    assert cli("eval", run.path, "data.root=moved", "--json").json["images"] == run.meta["data"]["images"]["val"] == 3
 
 
 def test_init_from_after_a_rename_keeps_the_split():
@@ -201,7 +214,15 @@ def test_init_from_a_released_run_splits_as_it_did_and_doubts_a_rename():
     assert "Warning" not in run.text and run.checkpoint()["config"]["data"]["split_by"] == "path"
     assert "nothing was trained" in train(base=base).text
     (saved / "photos/cat").rename(saved / "photos/cats")
-    assert "no full list of its training images" in train(base=base, name="renamed").text
+    assert "could not be compared" in train(base=base, name="renamed").text
+
+
+def test_a_lone_checkpoint_is_not_scored_on_another_split_of_its_own_data():
+    photo_folder("set", [("", 10)])
+    shutil.copy(train("data.root=set", base=PHOTOS, name="first").path / "checkpoints/best.pt", "alone.pt")
+    command = (*PHOTOS, "data.root=set", "init_from=alone.pt", "data.val_fraction=0.5")
+    assert "data.drop_leaks=false" in refused(*command)
+    assert "Warning" in cli("check", *command, "data.drop_leaks=false").text
 
 
 def test_init_from_splits_as_the_earlier_run_did_also_beside_a_test_folder():

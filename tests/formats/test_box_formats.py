@@ -129,6 +129,12 @@ def test_yolo_repairs_are_said_and_a_download_is_never_run():
     assert not list(Path().rglob("ran"))
 
 
+@pytest.mark.parametrize("val", ["./images/", "../set/images", "/home/someone/set/images"])
+def test_one_folder_for_training_and_validation_may_be_spelled_in_two_ways(val):
+    source = read(made({"data.yaml": f"{YAML}val: {val}", "labels/a.txt": LINE}, "images/a.jpg"))
+    assert list(source.splits) == ["train"] and "same as train" in said(source)
+
+
 def test_roboflows_paths_stay_inside_the_set():
     picture("train/images/other.jpg")
     files = {"data.yaml": "train: ../train/images\nnames: [a]", "train/labels/a.txt": "0 .5 .5 .2 .2"}
@@ -297,7 +303,7 @@ def test_a_table_turns_a_box_about_its_centre(angle, unit):
     source = read(made({"a.csv": f"image,class,cx,cy,w,h,angle\na.jpg,cat,50,25,40,10,{angle}"}))
     assert only(source) == [("cat", 45, 5, 10, 40)] and f"angles in {unit}" in said(source)
     source = read(made({"a.csv": f"image,class,xmin,ymin,w,h,angle\na.jpg,cat,50,25,40,10,{angle}"}))
-    assert only(source) == [("cat", 50, 25, 40, 10)] and "are not used" in said(source)
+    assert only(source) == [("cat", 50, 25, 40, 10)] and "cannot be used" in said(source)
 
 
 @pytest.mark.parametrize(

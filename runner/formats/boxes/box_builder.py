@@ -16,7 +16,7 @@ from runner.data.stores import DiskStore, ImageFile, Store
 from runner.errors import UserError
 from runner.formats.boxes.unlabelled import Usual, count_as_empty
 from runner.formats.builder import SourceBuilder
-from runner.formats.class_names import refuse_near_twins, warn_of_near_twins
+from runner.formats.class_names import doubt_near_twins, refuse_near_twins
 from runner.formats.index_cache import cached
 from runner.formats.split_finding import settled_splits
 from runner.formats.tables.group_column import GroupCells, assign_groups
@@ -148,21 +148,21 @@ class BoxBuilder(SourceBuilder):
         by_split = grouped(self.labelled, lambda image: image.split or "")
         splits = settled_splits(self, by_split, lambda image: image.file)
         if not splits:
-            warnings = [problem.message for problem in self.finish().problems]
-            raise UserError("\n".join([f"{self.root} has no image with labels.", *warnings]))
+            notes = [problem.message for problem in self.finish().problems]
+            raise UserError("\n".join([f"{self.root} has no image with labels.", *notes]))
         files = {name: {image.file for image in own} for name, own in splits.items()}
         for name, other in [("val", "train"), ("test", "train"), ("test", "val")]:
             if name in splits and other in splits and files[name] == files[other]:
                 del splits[name]
-                self.warn(f"The {name} split is the same as {other}, so it is not used.")
+                self.inform(f"The {name} split is the same as {other}, so it is not used.")
         return splits
 
     def _class_ids(self, splits: dict[str, list[LabelledImage]]) -> dict[str, int]:
         """Counts from 0 in a set that lists its classes, as its own files do, and otherwise from 1."""
-        if self.classes:
-            warn_of_near_twins(self, self.classes)
-            return {name: number for number, name in enumerate(self.classes)}
         used = {one["label"]: one["_place"] for own in splits.values() for image in own for one in image.objects}
+        if self.classes:
+            doubt_near_twins(self, (name for name in self.classes if name in used))
+            return {name: number for number, name in enumerate(self.classes)}
         refuse_near_twins((label, f"{self.folder}/{place}") for label, place in used.items())
         return {name: number for number, name in enumerate(sorted_classes(used), 1)}
 
@@ -181,7 +181,7 @@ def _coco_document(images: list[LabelledImage], class_ids: dict[str, int], keypo
 def check_keypoints(builder: SourceBuilder, split: Split, flip: bool) -> None:
     assert isinstance(split, ObjectSplit)
     if names := split.annotations.keypoint_names:
-        if warning := check_sigmas(split.sigmas, len(names), "data.keypoint_sigmas"):
-            builder.warn(warning)
+        if note := check_sigmas(split.sigmas, len(names), "data.keypoint_sigmas"):
+            builder.inform(note)
         if flip and split.keypoint_twins() is None:
-            builder.warn("The keypoints' names do not pair up as left and right, so images are never flipped.")
+            builder.inform("The keypoints' names do not pair up as left and right, so images are never flipped.")

@@ -103,7 +103,10 @@ def _boxes(builder: BoxBuilder, table: Table, box: BoxColumns, list_form: str) -
         if form == "centre" and not in_fractions(list(boxes.values())):
             _turn(builder, path, boxes, angles)
         elif any(angle.strip("0.,") for angle in angles.values()):
-            builder.note("angle column(s) are not used, as only a box with a centre in pixels can be turned", path.name)
+            builder.doubt(
+                f"{path} has angles that cannot be used, as only a box with a centre in pixels can be turned. Give the "
+                "columns x_center, y_center, width and height, or remove the angles."
+            )
     return boxes
 
 

@@ -16,7 +16,7 @@ from runner.errors import UserError, some
 from runner.formats.boxes.box_builder import check_keypoints, measured
 from runner.formats.boxes.unlabelled import count_as_empty, usual_for_unlisted
 from runner.formats.builder import SourceBuilder
-from runner.formats.class_names import warn_of_near_twins
+from runner.formats.class_names import doubt_near_twins
 from runner.formats.finder import Finder
 from runner.formats.foreign_formats import files_with
 from runner.formats.split_finding import find_splits, is_split_file, one_file_a_split, split_named_in, with_siblings
@@ -74,7 +74,7 @@ def coco(
         cells[split] = [group_cells(read.images[image], group_column) for image in kept.tolist()]
         skeletons.add(tuple(truth.keypoint_names))
         if split == "train" or len(files) == 1:
-            warn_of_near_twins(builder, truth.classes)
+            doubt_near_twins(builder, (truth.classes[label] for label in np.unique(truth.labels)))
             check_keypoints(builder, whole, flip)
     if len(skeletons) > 1:
         raise UserError(
@@ -105,7 +105,7 @@ def _check_repeated_images(builder: SourceBuilder, file: Path, written: Names, f
                 f"{file}: {written[twin]!r} and {written[index]!r} both lead to {found[index]}. Is one of them missing?"
             )
     if names := [found[index] for index, _ in repeats]:
-        builder.warn(
+        builder.doubt(
             f"{file}: {len(names)} image record(s) repeat a file under another id: {some(names)}. Each counts as an "
             "image of its own, on which the other's objects are background. Give a file one id."
         )
@@ -123,7 +123,7 @@ def label_files(builder: SourceBuilder, given: dict[str, Path], iou_type: str) -
     by_split = find_splits(found)
     if not given and len(found) == 1 and not by_split.keys() & {"", "train"}:
         by_split = {"train": found}
-        builder.warn(f"{root / found[0]} is the only COCO file, so it is taken as the whole set, whatever its name.")
+        builder.inform(f"{root / found[0]} is the only COCO file, so it is the whole set, whatever its name.")
     by_split |= {split: [str(file)] for split, file in given.items()}
     chosen = one_file_a_split(builder, by_split, "COCO files", "Choose with data.{split}_annotations=FILE.")
     if not chosen:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from runner.coco.reading import are_many
 from runner.errors import UserError, some
 from runner.formats.builder import SourceBuilder
 
 # It says what a format's own tools do with such an image. `marked` means that the export vouches for its being empty.
 Usual = Literal["empty", "marked", "skip"]
-
-_MANY_IMAGES, _MANY_FRACTION = 5, 0.2
 
 
 def count_as_empty(
@@ -22,9 +21,8 @@ def count_as_empty(
     """
     is_empty = usual != "skip" if setting in (None, "usual") else setting == "empty"
     found = f"{len(images):,} of the {total:,} {split} images have no labels ({some(images, 3)})"
-    are_many = len(images) >= _MANY_IMAGES and len(images) > _MANY_FRACTION * total
     is_to_predict = split == "test" and len(images) == total
-    if setting is None and usual == "empty" and are_many and not is_to_predict:
+    if setting is None and usual == "empty" and are_many(len(images), total) and not is_to_predict:
         raise UserError(
             f"In {builder.root}, {found}. If they show no object, set data.unlabelled=empty. If they have not been "
             "labelled, or their labels are lost, set data.unlabelled=skip."

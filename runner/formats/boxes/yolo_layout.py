@@ -133,13 +133,19 @@ def _follow_paths(layout: Layout, file: Path, settings: dict[str, Any]) -> None:
         if place is None:
             layout.note("split(s) are named but not there", f"{file.name}: {key}: {written}")
             continue
-        if parts_of_path(leads_to.setdefault(place, written)) != parts_of_path(written):
+        if not _end_alike(leads_to.setdefault(place, written), written):
             raise UserError(f"{file}: {leads_to[place]!r} and {written!r} both lead to {place}. Mend the paths.")
         if as_written and as_written != place:
             layout.note("path(s) lead out of the set, and its own folder of that name is read", as_written)
         elif is_at_home and not place.is_relative_to(root):
             layout.note("path(s) lead out of the set, and are followed", place)
         _add_images(layout, split, place, elsewhere)
+
+
+def _end_alike(first: str, second: str) -> bool:
+    """Returns true for images and /home/me/set/images, but false for day/images and night/images."""
+    pairs = zip(reversed(parts_of_path(first)), reversed(parts_of_path(second)), strict=False)
+    return all(one == other for one, other in pairs)
 
 
 def _lost_its_split(split: str, written: str, found: str) -> bool:

@@ -70,7 +70,7 @@ def read_splits(
     if len({tuple(index.classes or ()) for index in indexes}) > 1:
         raise UserError(f"The Parquet files of {builder.root} have different lists of classes.")
     if sum(index.compressed_bytes() for index in indexes) > _KEPT_MB * 2**20:
-        builder.warn(
+        builder.inform(
             f"The images in {builder.root} are compressed in row groups, so reading one unpacks all of its group, "
             "which is slow. Rewrite the files with compression='none' to load as fast as from a folder."
         )
@@ -87,7 +87,7 @@ def _check_series(builder: SourceBuilder, split: str, files: list[Path]) -> None
     if len(set(series)) > len({stem for stem, _ in series}):
         raise UserError(f"{root} has two versions of its {split} files: {some(files, 6)}. Remove the older one.")
     if series and len(series) < int(series[0][1]):
-        builder.warn(f"{root} has only {len(series)} of the {int(series[0][1])} {split} files.")
+        builder.inform(f"{root} has only {len(series)} of the {int(series[0][1])} {split} files.")
 
 
 def _translate_splits(indexes: list[ShardIndex], root: Path) -> None:

@@ -10,7 +10,7 @@ from runner.data.splits import Source, numbered, sorted_classes
 from runner.data.stores import Store
 from runner.errors import UserError
 from runner.formats.builder import SourceBuilder, labelled_split
-from runner.formats.class_names import class_at, refuse_what_is_no_class, warn_of_near_twins, whole_number
+from runner.formats.class_names import class_at, doubt_near_twins, refuse_what_is_no_class, whole_number
 from runner.formats.shards.shard_store import ShardIndex, ShardStore, Unpack
 from runner.formats.split_finding import find_splits, settled_splits, split_on_the_hub
 from runner.formats.tables.group_column import GroupCells, assign_groups
@@ -88,7 +88,7 @@ def labelled_source(
         if split == "train":
             if doubt_classes and not (is_multi or listed):
                 refuse_what_is_no_class(used, len(store), builder.root)
-            warn_of_near_twins(builder, classes)
+            doubt_near_twins(builder, used)
         builder.add(split, labelled_split(store, names, classes, is_multi))
     assign_groups(builder.source, group_column, {split: part.group_cells for split, part in parts.items()})
     return builder.finish()

@@ -120,7 +120,7 @@ class LabelRows(SourceBuilder):
                 by_image[folder, name or row.file] = _merged(first, row, is_multi)
                 repeats += set(row.labels) <= set(first.labels)
         if repeats:
-            self.warn(f"{repeats} row(s) repeat an earlier one, and are left out.")
+            self.inform(f"{repeats} row(s) repeat an earlier one, and are left out.")
         # The images are sorted by name, so that sorting a table changes nothing.
         by_split = grouped(sorted(by_image.items(), key=lambda item: item[0][1]), lambda item: item[1].split)
         self._group_cells = {split: [row.group_cells for _, row in own] for split, own in by_split.items()}

@@ -46,7 +46,7 @@ def recognises(listing: Listing) -> bool:
 
 
 def _doubt_tables_of_boxes(tables: LabelRows) -> None:
-    """Refuses boxes as classes, but only warns if each image has one box, as in many sets for classification."""
+    """Refuses boxes as classes, unless each image has one box, as in many sets for classification."""
     if boxes := next(filter(holds_boxes, map(Path, tables.source.label_files)), None):
         message = (
             f"{boxes} has a box in each row. To find the objects, use data=box_table or experiment=detect. To classify "
@@ -54,7 +54,7 @@ def _doubt_tables_of_boxes(tables: LabelRows) -> None:
         )
         if len({(row.table, row.stated_split, row.file) for row in tables.rows}) < len(tables.rows):
             raise UserError(message)
-        tables.warn(message)
+        tables.inform(message)
 
 
 def _source(tables: LabelRows, images: str | None, labels: str | None, skip_unreadable: bool) -> Source:
@@ -99,7 +99,7 @@ def _are_several(tables: LabelRows, cells: set[str], row_for_each: bool) -> bool
         return True
     if not tables.is_called_tags and tables.may_have_decimal_commas and are_fractions(cells):
         return False
-    return are_lists(cells, tables.is_called_tags, tables.warn)
+    return are_lists(cells, tables.is_called_tags, tables.inform)
 
 
 def _drop_unlabelled_test_rows(tables: LabelRows, is_multi: bool) -> None:

@@ -12,7 +12,7 @@ _BRACKETS = re.compile(r"\[.*\]")
 _ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+))\s*,?""")
 
 
-def are_lists(cells: Collection[str], called_tags: bool, warn: Callable[[str], None]) -> bool:
+def are_lists(cells: Collection[str], called_tags: bool, inform: Callable[[str], None]) -> bool:
     """Returns whether the distinct `cells` hold several labels each, where the user has not said.
 
     Names have commas and spaces in them too, as `tench, Tinca tinca` and `golden retriever` do.
@@ -32,7 +32,7 @@ def are_lists(cells: Collection[str], called_tags: bool, warn: Callable[[str], N
             )
             if surely:
                 raise UserError(choice)
-            warn(f"{choice} It is read as one class.")
+            inform(f"{choice} It is read as one class.")
             break
     return False
 

@@ -121,8 +121,9 @@ def draw_objects(
     for found in shown:
         colour = colour_of(found["label"])
         points = (np.reshape(found.get("keypoints", []), (-1, 3))[:, :2] * scale).tolist()
-        for start, end in skeleton if points else ():
-            pen.line([*points[start], *points[end]], fill=colour, width=line)
+        if points:
+            for start, end in skeleton:
+                pen.line([*points[start], *points[end]], fill=colour, width=line)
         for point in points:
             pen.circle(point, 1.5 * line, fill="white", outline="black")
         caption = found.get("caption") or f"{found['label']} {found['score']:.2f}"
