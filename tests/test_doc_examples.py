@@ -115,6 +115,8 @@ def run_runner(arguments, page):
         Process(*arguments).finish()
     elif arguments[0] in ("check", "rerun"):
         cli(*shrunk(arguments))
+    elif arguments[0] == "fork":  # Its parent took only two steps.
+        cli(*re.sub(r"--at \d+", "--at 1", " ".join(arguments)).split())
     elif arguments[0].isalpha():
         cli(*arguments)
     elif any(word.startswith("sweeps=") for word in arguments) and not is_used:
