@@ -3,6 +3,7 @@
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,8 +13,12 @@ from hydra.utils import get_object, instantiate
 
 from runner.config import catalog
 from runner.config.entries import Entry
+from runner.config.secrets import redact
 from runner.config.tree import Settings
 from runner.errors import UserError, nearest
+
+# These are the types of the values that fit an argument, by the name of its own type.
+_FITTING = {"int": [int], "float": [int, float], "bool": [bool], "str": [str], "list": [list], "tuple": [list]}
 
 
 def allow_imports_from(folder: str) -> None:
@@ -73,7 +78,33 @@ def required_arguments(node: Settings, key: str) -> list[str]:
 
 
 def build(node: Settings, key: str, *positional: Any, **optional: Any) -> Any:
-    return bound(node, key, *positional, **optional)()
+    call = bound(node, key, *positional, **optional)
+    try:
+        return call()
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        if node["_target_"] in catalog.ENTRIES or not (suspects := _suspects(node, key, error)):
+            raise
+        frames = traceback.extract_tb(error.__traceback__)[1:]
+        frame = next((one for one in reversed(frames) if "-packages" not in one.filename), None)
+        place = f" {frame.filename}, line {frame.lineno}:" if frame else ""
+        raise UserError(
+            f"{node['_target_']} cannot be built with {', '.join(suspects)}.{place} {type(error).__name__}: "
+            f"{str(error).partition(chr(10))[0]}\nHYDRA_FULL_ERROR=1 shows the traceback."
+        ) from error
+
+
+def _suspects(node: Settings, key: str, error: Exception) -> list[str]:
+    """Returns the arguments whose type is not that of their annotation or default, or else any that could be wrong."""
+    parameters, wrong, untyped = _parameters(locate(node, key)), [], []
+    for name, value in redact(node).items():
+        if parameter := parameters.get(name):
+            hint = getattr(parameter.annotation, "__name__", parameter.annotation)
+            kind = next((one for one in (hint, type(parameter.default).__name__) if one in _FITTING), None)
+            if kind is None:
+                untyped.append(f"{key}.{name}={value!r}")
+            elif type(value) not in _FITTING[kind]:
+                wrong.append(f"{key}.{name}={value!r}, where it takes the type {kind}")
+    return wrong or (untyped if isinstance(error, TypeError) else [])
 
 
 def bound(node: Settings, key: str, *positional: Any, **optional: Any) -> Callable[..., Any]:
