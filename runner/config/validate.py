@@ -32,7 +32,8 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     config = Config.of(settings)
     if config.entries.task.is_builtin:  # A subclass may take more, and is asked once it is built.
         _require_fit(config)
-    config = with_implied(config)
+    # Some values follow from the others, and the first section to give one wins. The checks then see them.
+    config = config.with_values(ChainMap(*(section.implied(config) for section in _sections(config))))
     sections = _sections(config)
     for section in sections:
         section.check(config)
@@ -42,15 +43,11 @@ def validate(raw: Settings, typed: Collection[str] = ()) -> tuple[Config, list[s
     return config.with_values(readers) if readers else config, warnings
 
 
-def with_implied(config: Config) -> Config:
-    """Returns the config with the values that follow from its other settings. The first section to give one wins."""
-    return config.with_values(ChainMap(*(section.implied(config) for section in _sections(config))))
-
-
 def _sections(config: Config) -> list[Section]:
     """Returns the sections that have rules of their own. A subclass of a built-in task behaves as its parent."""
-    parent = targets.builtin_parent(config.node("task"), "task")
-    task = parent.keys.view(config.node("task")) if parent else config.task
+    task = config.task
+    if not config.entries.task.is_builtin and (parent := targets.builtin_parent(config.node("task"), "task")):
+        task = parent.keys.view(config.node("task"))
     return [config.data, task, config.model, config.optimizer, config.sampler, config.scheduler, config.trainer]
 
 
@@ -113,8 +110,7 @@ def _check_list(settings: Settings, group: str) -> list[str]:
             warnings.append(f"{group}.{name}.* has no effect without {group}={name}.")
             del nodes[name]
         elif (entry := catalog.entry_of(group, node)) and entry.file == name:
-            node = merged(builtin.defaults_of(entry), node)
-            nodes[name] = _with_checked(entry, node, node.keys())
+            nodes[name] = _completed(entry, node)
     return warnings
 
 
@@ -122,9 +118,7 @@ def _check_builtin(settings: Settings, entry: Entry) -> list[str]:
     group = entry.group
     options = {name: catalog.ENTRIES[node["_target_"]].keys for name, node in builtin.options(group).items()}
     warnings = _drop_keys_of_other_options(settings, group, entry.keys, options)
-    # A user's file for a torch optimizer gets torch's defaults, not ours.
-    section = merged({} if group == "optimizer" else builtin.defaults_of(entry), settings[group])
-    settings[group] = _with_checked(entry, section, section.keys())
+    settings[group] = _completed(entry, settings[group])
     return warnings
 
 
@@ -134,15 +128,17 @@ def _check_own(settings: Settings, entry: Entry) -> None:
     ours: Collection[str] = entry.keys.model_fields
     if group == "task" and (parent := targets.builtin_parent(section, group)):
         entry, ours = parent, parent.keys.model_fields.keys() & targets.required_arguments(section, group)
-    defaults = {name: value for name, value in builtin.defaults_of(entry).items() if name in ours}
-    settings[group] = _with_checked(entry, merged(defaults, section), ours)
+    settings[group] = _completed(entry, section, ours)
 
 
-def _with_checked(entry: Entry, section: Settings, names: Collection[str]) -> Settings:
-    """Returns the section with the named keys in their plain form."""
-    given = {name: value for name, value in section.items() if name in names}
+def _completed(entry: Entry, section: Settings, ours: Collection[str] | None = None) -> Settings:
+    """Returns the section with its keys, or only the `ours` among them, filled in and in their plain form."""
+    defaults = builtin.defaults_of(entry)
+    if entry.group != "optimizer":  # A user's file for a torch optimizer gets torch's defaults, not ours.
+        section = merged({name: value for name, value in defaults.items() if ours is None or name in ours}, section)
+    given = {name: value for name, value in section.items() if ours is None or name in ours}
     # A key that the section leaves out stands in with any built-in value, so that the struct is whole.
-    stand_ins = ChainMap(builtin.defaults_of(entry), *builtin.options(entry.group).values())
+    stand_ins = ChainMap(defaults, *builtin.options(entry.group).values())
     values = {name: stand_ins[name] for name in entry.keys.model_fields if name in stand_ins} | given
     values.pop("_target_", None)
     section = section | plain_values(checked(entry.keys, values, f"{entry.place}."), given)

@@ -31,8 +31,9 @@ T = TypeVar("T")
 
 def reader_node(config: Config) -> Settings:
     """Returns the reader's arguments: the keys that the runner does not know, and those that its signature names."""
-    data = config.node("data") | config.data.from_the_task(config)
-    ours = {*builtin.known_keys(), *(f"data.{name}" for name in config.data.from_the_task(config))}
+    from_the_task = config.data.from_the_task(config)
+    data = config.node("data") | from_the_task
+    ours = {*builtin.known_keys(), *(f"data.{name}" for name in from_the_task)}
     node = {name: data[name] for name in data if f"data.{name}" not in ours or targets.accepts(data, "data", name)}
     for name, unset in data.get("own_keys", {}).items():
         if data.get(name, unset) != unset and targets.may_take(data, "data", name):

@@ -1,6 +1,7 @@
 """`runner.runs` and `runner.history`, against the stored files as plain JSON and YAML."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -86,7 +87,7 @@ def test_running_failed_and_unreadable_runs_have_rows():
     Path("outputs/failed/metrics.jsonl").unlink()
     Path("outputs/failed/summary.json").write_text('{"format_version": 2, "status": "failed", "error": "no disk"}')
     config = Path("outputs/failed/config.yaml")
-    config.write_text(config.read_text().replace("image_size: 8", "image_size: auto"))
+    config.write_text(re.sub("image_size: .*", "image_size: auto", config.read_text()))
     Path("outputs/unreadable/config.yaml").write_text("[")
     frame = runs().set_index("arm")
     assert dict(frame.status) == {"run": "finished", "running": "running", "failed": "failed", "unreadable": "failed"}
