@@ -45,6 +45,7 @@ class Job:
     started: float = field(default_factory=time.time)  # when the invocation began
     defaults_revision: int | None = None  # of the built-in files that the config was composed from, if not today's
     trust: bool = False  # whether the settings that a fork's first steps had may name the user's code
+    followers: list["Job"] = field(default_factory=list)  # shorter jobs, which it takes their first steps for
 
     def replay_folder(self, origin: Origin) -> Path:
         """Returns where a fork's past lies until the fork has started. The branches of a sweep share it."""

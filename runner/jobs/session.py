@@ -7,6 +7,7 @@ import math
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from runner.jobs.job import Job, Outcome
 from runner.jobs.restore import SetUp, revisit
 from runner.jobs.resume_rules import Start
 from runner.jobs.scoring import Scorer
+from runner.jobs.sharing import Sharing
 from runner.loggers.interface import Loggers
 from runner.setup.experiment import Experiment
 from runner.setup.loggers import build_loggers
@@ -68,17 +70,28 @@ class Session:
         try:
             with self._prepared(), self._recording_the_end():
                 with self._training() as batches:
-                    e = self.experiment
-                    status = train(
-                        e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, self._stopper
-                    )
-                    del e, batches  # This frame would keep the tensors that are freed below.
+                    status = self._train(batches)
+                    del batches  # This frame would keep the tensors that are freed below.
                 self._status = self._conclude(Status(status))
             if self._status == Status.FINISHED and self._world.leads:  # W&B has taken the model by now.
                 Checkpoints(self._run.path).keep_only(self.experiment.config.trainer.keep)
             return Outcome(self._run.path, self._summary(), self._stopper.signal)
         finally:
             self._free_tensors()
+
+    def _train(self, batches: Iterator[list[Any]]) -> str:
+        """Runs the loop, and pauses it wherever a shorter job of the sweep takes over the steps so far."""
+        e, stopper = self.experiment, self._stopper
+        go_on = partial(train, e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, stopper)
+        sharing, last_step = Sharing(self._job, e), stopper.last_step
+        for step in sharing.steps:
+            if last_step is None or step <= last_step:
+                stopper.last_step = step
+                if (status := go_on()) != Status.PAUSED or e.state.progress.step < step:
+                    return status
+                self._world.lead(partial(sharing.hand_over, step))
+        stopper.last_step = last_step
+        return go_on()
 
     def _free_tensors(self) -> None:
         """A model with a reference cycle, as Hugging Face's detectors have, would stay through a sweep's next jobs."""

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from runner.config.tree import Settings, get
 from runner.errors import Interrupted
+from runner.jobs.followers import with_followers
 from runner.jobs.fork import Fork
 from runner.jobs.invocation import record_membership
 from runner.jobs.job import Job, Membership, Outcome
@@ -92,8 +93,7 @@ class Dispatcher:
                 orders[name] = Order(job, trial.point.overrides, number)
         if outcomes:
             log.info(f"{len(outcomes)} job(s) are over already, and are skipped.")
-        if orders:
-            outcomes |= self._launcher.launch(orders)
+        outcomes |= self._launch(orders)
         for name, outcome in outcomes.items():
             if outcome.status == Status.FAILED:
                 self.failures += 1
@@ -102,6 +102,16 @@ class Dispatcher:
         if received := next((outcome.signal for outcome in outcomes.values() if outcome.signal), 0):
             raise Interrupted(received)
         return [outcomes[job.directory.name] for job in jobs]
+
+    def _launch(self, orders: dict[str, Order]) -> dict[str, Outcome]:
+        """Jobs that get their first steps from a longer one wait until all the others have run."""
+        leading = {job.directory.name: job for job in with_followers([order.job for order in orders.values()])}
+        first = {name: replace(order, job=leading[name]) for name, order in orders.items() if name in leading}
+        outcomes: dict[str, Outcome] = {}
+        for batch in (first, {name: order for name, order in orders.items() if name not in leading}):
+            if batch and not any(outcome.signal for outcome in outcomes.values()):
+                outcomes |= self._launcher.launch(batch)
+        return outcomes
 
     def prune(self, outcomes: Sequence[Outcome]) -> None:
         """Ends the trials that are still paused at their cut. If one is wanted after all, it starts anew."""
