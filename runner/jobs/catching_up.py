@@ -64,7 +64,7 @@ def _replay(job: Job, origin: Origin, folder: Path, start: Checkpoint | None, wo
     past = (world or World()).lead(lambda: _parents_past(job, step, folder))
     past.require_trust(job.trust)
     if step:
-        log.info(f"There is no checkpoint of step {step}, so steps {first + 1} to {step} are replayed.")
+        log.info(f"There is no checkpoint of step {step}, so {step - first} step(s) are replayed.")
     minutes = job.config.trainer.stop_after_minutes
     replay = Replay(past, None, folder, minutes and job.started + 60 * minutes, job.slot, job.invocation)
     try:

@@ -17,7 +17,7 @@ from runner.config.changes import differences, fixed_keys
 from runner.config.saved import reopen, require_secrets
 from runner.config.schema import Config
 from runner.config.secrets import redact
-from runner.config.tree import get, merged, under
+from runner.config.tree import Settings, get, merged, under
 from runner.errors import UserError, some
 from runner.jobs import staleness
 from runner.jobs.invocation import former_settings, record_invocation
@@ -75,7 +75,7 @@ class Fork:
     def config(self, overrides: Sequence[str], config_dirs: Sequence[str]) -> tuple[Config, list[str]]:
         """Returns the settings that the parent went on with, changed by the overrides, and warnings about them."""
         saved = self.leg.settings
-        own = {"notes": None, "trainer": {"threads": None, "processes": 1 if is_rank() else self.leg.ranks}}
+        own: Settings = {"notes": None, "trainer": {"threads": None, "processes": 1 if is_rank() else self.leg.ranks}}
         if get(saved, "logger.wandb.name"):
             own["logger"] = {"wandb": {"name": None}}
         requested, warnings = reopen(merged(saved, own), overrides, config_dirs)

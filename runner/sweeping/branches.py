@@ -143,7 +143,7 @@ def _jobs_of(sweep: Path, trust: bool) -> list[Past]:
 def _point_out_later_changes(forks: Sequence[Fork]) -> None:
     for fork in forks:
         step, name = fork.origin.step, fork.past.path.name
-        if later := [f"{one.key} at step {one.step}" for one in fork.past.meta.changes if one.step > step]:
+        if later := [f"{one.key}={one.new} at step {one.step}" for one in fork.past.meta.changes if one.step > step]:
             log.info(f"The fork goes on with what {name} had at step {step}, without its later changes: {some(later)}.")
 
 

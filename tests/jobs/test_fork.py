@@ -10,10 +10,12 @@ import pytest
 
 import runner
 from runner.training import loop
-from support import TINY, TINY_DETECTOR, SavedRun, assert_same_run, cli, refused, train, trained
+from support import TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, refused, train, trained
 from support.formats import failing_each_write, fixture
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
-from support.sweeps import jobs, skip_report
+from support.sweeps import jobs
+
+pytestmark = pytest.mark.usefixtures("no_report")
 
 HARD = (
     "trainer.amp=fp16",
@@ -26,24 +28,6 @@ HARD = (
     "trainer.log_every_steps=3",
     "data.eval_subset=50",
 )
-
-
-@pytest.fixture(autouse=True)
-def _no_report(monkeypatch):
-    skip_report(monkeypatch.setattr)
-
-
-@pytest.fixture
-def steps(monkeypatch):
-    """Notes the number of each step that is taken in this process."""
-    taken, take_step = [], loop.take_step
-
-    def noting(state, *arguments):
-        taken.append(state.progress.step + 1)
-        take_step(state, *arguments)
-
-    monkeypatch.setattr(loop, "take_step", noting)
-    return taken
 
 
 def fork(parent, step, *changes, name="fork", code=0):
@@ -135,7 +119,7 @@ def test_a_fork_of_a_fork_whose_parent_is_gone():
 def test_before_its_parents_change_it_goes_on_without_that():
     child = fork(paused_and_changed((), 6, "lr_scale=0.5"), 3)
     assert_same_run(child, trained())
-    assert "lr_scale at step 6" in child.text and not child.meta["changes"]
+    assert "lr_scale=0.5 at step 6" in child.text and not child.meta["changes"]
 
 
 def test_another_optimizer_starts_with_no_state():
@@ -167,7 +151,7 @@ def test_a_parent_that_is_still_training(monkeypatch):
         if state.progress.step == 6:
             monkeypatch.setattr(loop, "take_step", take_step)
             fork(SavedRun(Path("outputs/run")), 3)
-        take_step(state, *arguments)
+        return take_step(state, *arguments)
 
     monkeypatch.setattr(loop, "take_step", forking)
     assert_same_run(train(), SavedRun(Path("outputs/fork")))
@@ -240,7 +224,7 @@ def test_an_interrupted_replay_goes_on_where_it_was(monkeypatch, steps):
     def interrupting(state, *arguments):
         if state.progress.step == 1:
             signal.raise_signal(signal.SIGTERM)
-        take_step(state, *arguments)
+        return take_step(state, *arguments)
 
     monkeypatch.setattr(loop, "take_step", interrupting)
     child = fork(parent, 4, code=128 + signal.SIGTERM)
@@ -282,6 +266,15 @@ def test_a_logger_gets_the_whole_curve():
     child = runner.fork(runner.train(*TINY), f"+logger.rows._target_={__name__}.Rows", at=6)
     assert Rows.steps == [row["step"] for row in child.history] == [4, 8]
     assert child.summary["status"] == "finished"
+
+
+def test_on_wandb_it_is_a_run_of_its_own_with_each_row_once(server):
+    Process(*TINY, "logger=wandb", "logger.wandb.name=first", "name=run").finish()
+    Process("fork", "outputs/run", "--at", 6, "name=fork").finish()
+    parent, child = (SavedRun(Path("outputs", name)).meta for name in ("run", "fork"))
+    assert len(server.runs) == 2 and server.steps(child["wandb"]["id"]) == [4, 8]
+    assert child["origin"]["wandb"] == parent["wandb"]["id"] != child["wandb"]["id"]
+    assert child["wandb"]["name"] == "fork"
 
 
 def test_branches_replay_their_past_once_and_end_in_a_verdict(steps):
