@@ -120,7 +120,7 @@ class SetUp:
         config, data = resolved.config, resolved.data
         if world.leads and not checkpoint:
             for problem in advice_on(config, data):
-                log.warning(problem.message)
+                problem.log(log)
         experiment, past = assemble(resolved, run.path, self._place)
         if checkpoint:
             self._load(experiment, checkpoint)
@@ -207,14 +207,14 @@ class SetUp:
         for change in self.changes:
             log.info(f"Changed: {change}")
         if progress.best and (rescored := scoring_changes(experiment, checkpoint)):
-            log.warning(
+            log.info(
                 f"The scores so far no longer compare with those to come ({some(rescored)} changed), so the best is "
                 "chosen anew."
             )
             progress.best, progress.evaluations_since_best = None, 0
         _warn_of_a_jump(experiment, Config.of(checkpoint.config), self._run)
         if any(under(change.key, "trainer.device", "trainer.threads", "ranks") for change in self.changes):
-            log.warning(
+            log.info(
                 "The hardware settings changed, so the result may differ from an unbroken run's in rounding and random "
                 "draws."
             )
