@@ -91,7 +91,7 @@ class Run:
 
         options = Options(min_score, top_k, skip_unreadable, _absolute(out), _absolute(draw), overwrite)
         with _as_a_command():
-            return list(predict(self._trained, store_of(paths), options))
+            return list(predict(self._trained, store_of(paths, self._trained.levels), options))
 
     def export(self, path: PathLike, *, raw: bool = False, overwrite: bool = False) -> dict[str, Any]:
         """Writes an ONNX model, and returns what `runner export --json` prints."""
@@ -191,12 +191,9 @@ def fork(
     """
     from runner.sweeping.branches import start_fork
 
-    if isinstance(run, Run):
-        run, trust = run._directory.path, trust or run._trust
+    trust = trust or (isinstance(run, Run) and run._trust)
     with _as_a_command():
-        result = start_fork(
-            Path(os.path.abspath(os.path.expanduser(run))), at, overrides, trust, _composer(config_dir).config_dirs
-        )
+        result = start_fork(_folder_of(run), at, overrides, trust, _composer(config_dir).config_dirs)
     return _run_of(result) if isinstance(result, Outcome) else _verdict_of(result)
 
 
@@ -269,12 +266,29 @@ def compare(
 
     if not directories or not all(isinstance(one, str | os.PathLike | Run) for one in directories):
         raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")
-    folders = [one.path if isinstance(one, Run) else Path(one).expanduser().absolute() for one in directories]
+    folders = list(map(_folder_of, directories))
     exports = Exports(_absolute(html), _absolute(csv), _absolute(latex), _absolute(figures), overwrite)
     with _as_a_command():
         question = Question(by, metric, mode, at, baseline, margin, across, label)
         comparison, _ = compare_and_export(folders, question, exports)
     return Verdict(comparison)
+
+
+def diff(a: PathLike | Run, b: PathLike | Run, *, trust: bool = False) -> dict[str, Any]:
+    """Returns what `runner diff --json` prints: the settings that differ, and where the two runs' weights part.
+
+    Raises UserError if a run cannot be replayed exactly. A run that names code from outside the runner needs `trust`,
+    unless it is a `Run` that was trained here or opened with trust.
+    """
+    from runner.jobs.diffing import diff_runs
+
+    trust = trust or all(isinstance(one, Run) and one._trust for one in (a, b))
+    with _as_a_command():
+        return strict_json(diff_runs(_folder_of(a), _folder_of(b), trust).as_document())
+
+
+def _folder_of(run: PathLike | Run) -> Path:
+    return run._directory.path if isinstance(run, Run) else Path(os.path.abspath(os.path.expanduser(run)))
 
 
 def _absolute(path: PathLike | None) -> Path | None:

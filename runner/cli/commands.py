@@ -62,6 +62,13 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     fork.add_argument("directory", metavar="RUN", type=_path, help="a run or a sweep")
     fork.add_argument("--at", metavar="STEP", type=int, required=True, help="how many steps they share")
 
+    diff = command("diff", "diff.diff", example="outputs/mine outputs/longer")
+    diff.description = (
+        "Shows the settings in which two runs differ, and the step and place at which their weights part."
+    )
+    diff.add_argument("a", metavar="A", type=_path, help="a run's directory")
+    diff.add_argument("b", metavar="B", type=_path, help="another run's")
+
     ls = command("ls", "listing.ls", example="outputs")
     ls.description = "Lists runs and sweeps, the newest first."
     ls.add_argument("directory", metavar="DIR", type=_path, nargs="?", help="default: outputs")
@@ -140,7 +147,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     for parser in (resume, rerun, fork, evaluate, export, check):
         parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="key=value")
         parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own group files")
-    for parser in (resume, rerun, fork, evaluate, predict, export):
+    for parser in (resume, rerun, fork, diff, evaluate, predict, export):
         parser.add_argument(
             "--trust", action="store_true", help="let the run's config name code from outside the runner"
         )
@@ -148,7 +155,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
         parser.add_argument(
             "--overwrite", action="store_true", help="replace files that this command did not write, but never data"
         )
-    for parser in (evaluate, predict, export, score, check, compare, ls):
+    for parser in (evaluate, predict, export, score, check, compare, ls, diff):
         parser.add_argument(
             "--json", action="store_true", help="print one JSON document, and all else to standard error"
         )
