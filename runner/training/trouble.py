@@ -8,6 +8,7 @@ from runner.config.schema import Config
 from runner.config.trust import foreign_code
 from runner.data.splits import Split
 from runner.metrics import Metrics, is_finite
+from runner.storage.directory import RunDirectory
 from runner.storage.records import Climb, ProgressRecord, Trouble
 from runner.terminal import command
 from runner.training.trend import is_learning, is_runaway, times
@@ -31,17 +32,19 @@ class Remedies:
 
     def lower_lr(self, calm_step: int) -> str:
         """`calm_step` is the last step before the trouble."""
-        step, scale = max(0, calm_step - _LEAD_STEPS), self.config.lr_scale
-        lower = 0.3 * scale if step else min(0.1 * scale, 1.0)  # An lr that failed at once may be far too high.
+        step, scale = self._before(calm_step), self.config.lr_scale
+        failed_at_once = calm_step - step < _LEAD_STEPS  # Such an lr may be far too high.
+        lower = min(0.1 * scale, 1.0) if failed_at_once else 0.3 * scale
         advice = "A longer warm-up or trainer.clip.mode=norm may help too. To go back and lower the lr:"
         return self.fork(f"The lr is too high. {advice}", step, f"lr_scale={lower:.3g}")
 
     def wider_precision(self, calm_step: int) -> str:
         wider = "bf16" if self.config.trainer.amp == "fp16" else "fp32"
-        return self.fork(f"To go back and use {wider}:", max(0, calm_step - _LEAD_STEPS), f"trainer.amp={wider}")
+        return self.fork(f"To go back and use {wider}:", self._before(calm_step), f"trainer.amp={wider}")
 
-    def other_loss_scale(self, scale: float) -> str:
-        return self.fork("To start with another loss scale:", 0, f"trainer.initial_loss_scale={scale:g}")
+    def other_loss_scale(self, scale: float, calm_step: int = 0) -> str:
+        override = f"trainer.initial_loss_scale={scale:g}"
+        return self.fork("To start with another loss scale:", self._before(calm_step), override)
 
     def after_overflows(self, last_scale: float) -> str:
         """Advises a run in which no step's gradient has fitted into fp16."""
@@ -52,6 +55,11 @@ class Remedies:
     def repeat(self, step: int) -> str:
         """No setting mends the data or the code, but a fork reaches the step again."""
         return self.fork("To take this step again, as under a debugger:", max(0, step - 1))
+
+    def _before(self, calm_step: int) -> int:
+        """Returns the step to fork at. A fork from before a change of settings would lose that change."""
+        changes = [former.until for former in RunDirectory(self.path, read_only=True).meta().past]
+        return max(0, calm_step - _LEAD_STEPS, *(step for step in changes if step <= calm_step))
 
 
 def describe_climb(climb: Climb) -> str:
@@ -82,7 +90,7 @@ def trouble_of(progress: ProgressRecord, val: Split, remedies: Remedies) -> Trou
         return None
     what = f"Every gradient was zero from step {last_alive + 1} on, so the model learned nothing after that."
     if config.trainer.amp == "fp16" and config.trainer.initial_loss_scale < 1:
-        advice = f"The loss scale is so low that the gradients underflow. {remedies.other_loss_scale(65536)}"
+        advice = f"The loss scale is so low that they underflow. {remedies.other_loss_scale(65536, last_alive)}"
     elif last_alive:
         advice = remedies.lower_lr(last_alive)
     elif config.trainer.amp == "fp16":

@@ -6,7 +6,7 @@ import pytest
 
 from runner.training.progress import Progress, StepResult
 from runner.training.trouble import Remedies, trouble_of
-from support import cli, train
+from support import SavedRun, cli, train
 from support.parts import odd, own
 
 pytestmark = pytest.mark.quick
@@ -78,6 +78,17 @@ def test_a_run_that_blew_up_and_finished_at_chance_says_when():
     assert f"step {step}," in trouble["what"] and f"{max(losses):.3g}" in trouble["what"]
     for text in (run.text, (run.path / "train.log").read_text(), cli("resume", run.path).text):
         assert text.count(trouble["what"]) == 1 and trouble["advice"] in text
+
+
+def test_the_advice_can_be_pasted_and_keeps_the_changes_of_a_fork():
+    parent = train("trainer.epochs=2", "optimizer=adamw", base=MLP)
+    cli("fork", parent.path, "--at", 25, "lr_scale=3000", "task.label_smoothing=0.1", "name=wild")
+    arguments = advised(SavedRun(Path("outputs/wild")).summary["trouble"]["advice"])
+    assert arguments[1:] == ["outputs/wild", "--at", "25", "lr_scale=1"]
+    cli(*arguments, "name=tame")
+    tame = SavedRun(Path("outputs/tame"))
+    assert tame.summary["trouble"] is None and tame.summary["metrics"]["val/top1"] > 0.8
+    assert tame.checkpoint()["config"]["task"]["label_smoothing"] == 0.1
 
 
 def test_gradients_that_all_underflow_are_named():
