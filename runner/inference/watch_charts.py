@@ -22,8 +22,8 @@ _BUILT_IN = {
     "update_ratio": "Size of an update over the weight norm, by block",
     "train/underflow": "Fraction of the gradients that underflow in fp16",
 }
-# These keep the charts of any run under about 1.5 MB.
-_CHARTS, _COLUMNS, _MAP_ROWS = 12, 200, 320
+# These keep the charts of any run to about 1 MB.
+_CHARTS, _MAPS, _COLUMNS, _MAP_ROWS, _SHADES = 12, 5, 200, 320, 32
 _LABELS, _LABEL_LENGTH = 32, 28
 _NOT_FINITE = "#d1242f"
 
@@ -47,8 +47,14 @@ def watch_charts(rows: Sequence[Metrics]) -> tuple[list[Chart], list[str]]:
         if family := _family_of(metric):
             families.setdefault(family, []).append(metric)
     present = [family for family, metrics in families.items() if metrics]
-    charts = [_chart(family, _series(rows, family, families[family])) for family in present[:_CHARTS]]
-    return charts, present[_CHARTS:]
+    further_maps = [family for family in present if _is_map(families[family])][_MAPS:]
+    drawn = [family for family in present if family not in further_maps][:_CHARTS]
+    charts = [_chart(family, _series(rows, family, families[family])) for family in drawn]
+    return charts, [family for family in present if family not in drawn]
+
+
+def _is_map(names: list[str]) -> bool:
+    return len(names) > len(COLOURS)
 
 
 def _family_of(metric: str) -> str | None:
@@ -72,7 +78,7 @@ def _series(rows: Sequence[Metrics], family: str, metrics: list[str]) -> Series:
 
 def _chart(family: str, series: Series) -> Chart:
     caption = _BUILT_IN.get(family, family)
-    if len(series.names) <= len(COLOURS):
+    if not _is_map(series.names):
         return Chart(family, caption, partial(_draw_lines, series))
     height = 1.2 + 0.125 * min(len(series.names), _LABELS)
     return Chart(family, caption, partial(_draw_map, series), (5.2, max(3.1, height)))
@@ -120,7 +126,7 @@ def _draw_map(series: Series, axes: Any) -> None:
     is_log = _wants_log(values)
     scaled = values[np.isfinite(values) & ((values > 0) | (not is_log))]
     limits = (scaled.min(), scaled.max()) if len(scaled) else (0, 1)
-    scale, palette = LogNorm(*limits) if is_log else Normalize(*limits), colormaps["viridis"]
+    scale, palette = LogNorm(*limits) if is_log else Normalize(*limits), colormaps["viridis"].resampled(_SHADES)
     picture = palette(scale(np.where(np.isfinite(values), values, limits[0]).clip(*limits)), bytes=True)
     picture[np.isnan(values)] = (255, 255, 255, 255)
     picture[np.isinf(values)] = (*bytes.fromhex(_NOT_FINITE[1:]), 255)

@@ -32,7 +32,7 @@ def test_a_deep_model_becomes_a_small_map_that_names_its_highest_layer():
     rows[300] |= {"grad_norm/layer5": None}
     (chart,), _ = watch_charts(rows)
     svg = inline_svg(chart)
-    assert len(svg) < 350_000 and "1e+06 in layer217, at step 100" in svg and svg.count(">layer") <= 32
+    assert len(svg) < 180_000 and "1e+06 in layer217, at step 100" in svg and svg.count(">layer") <= 32
     picture = np.array(Image.open(io.BytesIO(base64.b64decode(re.search('base64,([^"]*)', svg)[1]))))
     assert np.argwhere((picture[..., :3] == (209, 36, 47)).all(axis=2)).tolist() == [[5, 150]]
 
@@ -47,6 +47,8 @@ def test_series_without_a_positive_value_are_drawn(value, count):
 def test_the_number_of_charts_is_bounded():
     charts, left = watch_charts([{"step": 1} | {f"watch/{index}": 1.0 for index in range(300)}])
     assert (len(charts), len(left)) == (12, 288)
+    charts, left = watch_charts([{"step": 1} | {f"watch/{index % 7}/{index}": 1.0 for index in range(300)}])
+    assert (len(charts), left) == (5, ["watch/5", "watch/6"])
 
 
 def test_the_page_has_a_chart_for_each_kind_of_series_and_keeps_names_as_text():
