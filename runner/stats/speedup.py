@@ -2,8 +2,9 @@
 
 import math
 import statistics
+from bisect import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,9 +12,7 @@ from runner.stats.statistics import Sample, difference, weighted_sum
 
 Curve = Mapping[int, Sample]  # an arm's runs by their number of steps, signed so that higher is better
 
-_NEAREST = 4  # A score between budgets lies on the polynomial through this many of them.
-_RISE_LEVEL = 0.1  # of the two-sided interval that must show a longer run to be better
-_POINTS_A_DOUBLING = 16  # how finely the ratios are tried
+_POINTS_A_DOUBLING = 8  # how finely the ratios are tried
 
 
 @dataclass(frozen=True)
@@ -51,32 +50,27 @@ def speedup(arm: Curve, baseline: Curve, alpha: float) -> Speedup | None:
     """
     if not (ours := _Interpolation.of(arm)) or not (theirs := _Interpolation.of(baseline)):
         return None
-
-    def places(ratio: float) -> tuple[float, float]:
-        return min(ours.top, theirs.top - ratio), min(theirs.top, ours.top + ratio)
-
-    def lead(ratio: float) -> tuple[float, float]:
-        (first, first_error), (second, second_error) = map(_Interpolation.at, (ours, theirs), places(ratio))
-        gap = difference(first, second)
-        return gap.value, gap.half_width(alpha) + first_error + second_error
+    if not (ours.rises or theirs.rises):
+        return Speedup()
 
     # From here on, a ratio is its logarithm to base 2.
     ends = theirs.places[0] - ours.top, theirs.top - ours.places[0]
-    if ends[0] == ends[1]:
-        return Speedup()
-    whole = np.arange(math.ceil(ends[0] * _POINTS_A_DOUBLING), ends[1] * _POINTS_A_DOUBLING)
-    ratios = np.union1d(ends, whole / _POINTS_A_DOUBLING)
-    leads, widths = np.array([lead(ratio) for ratio in ratios]).T
+    grid = np.arange(math.ceil(ends[0] * _POINTS_A_DOUBLING), ends[1] * _POINTS_A_DOUBLING) / _POINTS_A_DOUBLING
+    ratios = np.union1d(ends, grid)
+    places, baseline_places = np.minimum(ours.top, theirs.top - ratios), np.minimum(theirs.top, ours.top + ratios)
+    pairs = list(zip(ours.at(places), theirs.at(baseline_places), strict=True))
+    leads = np.array([one.score - other.score for one, other in pairs])
+    widths = np.array([difference(a.line, b.line).half_width(alpha) + a.doubt + b.doubt for a, b in pairs])
 
     # A curve that never rises may have reached its score long before its smallest budget.
     low = _end_of_lead(ratios, leads - widths) if theirs.rises else -math.inf
     high = -_end_of_lead(-ratios[::-1], (-leads - widths)[::-1]) if ours.rises else math.inf
-    found = Speedup(interval=(2**low, 2**high))
     if not (ours.rises and theirs.rises and (roots := _roots(ratios, leads))):
-        return found
+        return Speedup(interval=(2**low, 2**high))
     ratio = min(roots, key=abs)  # Where the curves meet more than once, the most modest claim counts.
-    place, baseline_place = places(ratio)
-    return replace(found, ratio=2**ratio, match=Match(ours.at(place)[0].mean, 2**place, 2**baseline_place))
+    baseline_steps = 2 ** min(theirs.top, ours.top + ratio)
+    score = float(np.interp(ratio, ratios, [other.score for _, other in pairs]))
+    return Speedup(2**ratio, (2**low, 2**high), Match(score, baseline_steps / 2**ratio, baseline_steps))
 
 
 def geometric_mean(speedups: Sequence[Speedup]) -> Speedup:
@@ -94,6 +88,13 @@ def geometric_mean(speedups: Sequence[Speedup]) -> Speedup:
 
 
 @dataclass(frozen=True)
+class _Reading:
+    score: float
+    doubt: float  # the most by which interpolation is taken to err
+    line: Sample
+
+
+@dataclass(frozen=True)
 class _Interpolation:
     """A curve between its budgets. A place is the logarithm to base 2 of a number of steps."""
 
@@ -108,32 +109,52 @@ class _Interpolation:
         if len(budgets) < 2 or not (seeds := set.intersection(*(set(curve[steps].scores) for steps in budgets))):
             return None
         places, samples = list(map(math.log2, budgets)), [curve[steps].only(seeds) for steps in budgets]
-
-        def is_beaten(index: int) -> bool:
-            gaps = (difference(later, samples[index]) for later in samples[index + 1 :])
-            return any(gap.value > (gap.half_width(_RISE_LEVEL) if len(seeds) > 1 else 0) for gap in gaps)
-
-        return cls(places, samples, next(place for index, place in enumerate(places) if not is_beaten(index)))
+        beaten = [any(_gains(later, sample) for later in samples[index + 1 :]) for index, sample in enumerate(samples)]
+        return cls(places, samples, places[beaten.index(False)])
 
     @property
     def rises(self) -> bool:
         return self.top > self.places[0]
 
-    def at(self, place: float) -> tuple[Sample, float]:
-        """Returns the runs' scores at this place, and the error of interpolating them.
+    def at(self, places: np.ndarray) -> list["_Reading"]:
+        """Returns the curve at each of the places.
 
-        That error is taken to be what the furthest of the polynomial's budgets adds to it.
+        Its noise is that of the straight line between two budgets, and its score lies on a monotone cubic. The bend
+        from the one to the other is a guess, so all of it counts as doubt.
         """
-        nearest = sorted(range(len(self.places)), key=lambda index: abs(self.places[index] - place))[:_NEAREST]
-        nodes, samples = [self.places[index] for index in nearest], [self.samples[index] for index in nearest]
-        whole = weighted_sum(samples, _lagrange_weights(nodes, place))
-        rough = np.dot([sample.mean for sample in samples[:-1]], _lagrange_weights(nodes[:-1], place))
-        return whole, abs(whole.mean - float(rough))
+        from scipy.interpolate import PchipInterpolator  # Few comparisons need it, and it is slow to import.
+
+        means = [sample.mean for sample in self.samples]
+        bends, readings = self._bends(), {}
+        distinct = np.unique(places)
+        for place, score in zip(distinct, PchipInterpolator(self.places, means)(distinct), strict=True):
+            left = bisect(self.places, place, lo=1, hi=len(means) - 1) - 1
+            share = (place - self.places[left]) / (self.places[left + 1] - self.places[left])
+            line = weighted_sum(self.samples[left : left + 2], [1 - share, share])
+            doubt = max(abs(score - line.mean), share * (1 - share) * bends[left])
+            readings[place] = _Reading(float(score), doubt, line)
+        return [readings[place] for place in places]
+
+    def _bends(self) -> np.ndarray:
+        """Returns, for each gap, four times the most by which a parabola through the next budget leaves the line.
+
+        Unlike the cubic, a parabola can peak between two budgets.
+        """
+        gaps, rises = np.diff(self.places), np.diff([sample.mean for sample in self.samples])
+        if len(gaps) == 1:  # Two budgets show no bend, so halfway between them the score may be that of either.
+            return 2 * np.abs(rises)
+        curvatures = np.abs(np.diff(rises / gaps)) / (gaps[:-1] + gaps[1:])
+        return np.append(curvatures, curvatures[-1]) * gaps**2
 
 
-def _lagrange_weights(nodes: Sequence[float], place: float) -> list[float]:
-    """Returns the weight of each node's value in the value at `place` of the polynomial through them."""
-    return [math.prod((place - other) / (node - other) for other in nodes if other != node) for node in nodes]
+def _gains(later: Sample, earlier: Sample) -> bool:
+    """Returns whether the longer runs are better by over two standard errors, or at all if their noise is unknown.
+
+    A t-test would be too strict: with two or three seeds it finds most curves flat.
+    """
+    gap = difference(later, earlier)
+    error = math.sqrt(gap.seed_variance + gap.image_variance)
+    return gap.value > (2 * error if math.isfinite(error) else 0)
 
 
 def _roots(ratios: np.ndarray, values: np.ndarray) -> list[float]:
