@@ -11,11 +11,11 @@ from functools import cache, partial
 import numpy as np
 
 from runner.coco.subsets import ClassMatches, average_precisions
-from runner.stats.rounds import Decision, DecisionRule, Finding, judge
+from runner.stats.rounds import Decision, DecisionRule, Finding, judge, level_of_each
 from runner.stats.statistics import Sample, group_effects
 from runner.training.jackknife import group_numbers
 
-SEED_COUNTS = (5, 10, 20)
+SEED_COUNTS = (5, 7, 10, 14, 20)
 MARGIN = 1.5  # in standard deviations of a run
 
 Random = np.random.Generator
@@ -33,23 +33,16 @@ class Rates:
 
 
 def sweep(run: Run, arms: int, margin: float, images: bool = True) -> tuple[Decision, int]:
-    done: dict[str, list[Scores]] = {str(arm): [] for arm in range(arms)}
-    alive = list(done)
-    for count in SEED_COUNTS:
-        for arm in alive:
-            done[arm] += [run(int(arm)) for _ in range(count - len(done[arm]))]
-        samples = {
-            arm: Sample(
-                {seed: score for seed, (score, _) in enumerate(runs)},
-                {seed: group_effects(list(rest)) for seed, (_, rest) in enumerate(runs) if images and rest is not None},
-            )
-            for arm, runs in done.items()
-        }
-        decision = judge(samples, DecisionRule(margin, SEED_COUNTS), waiting=True)
-        alive = decision.survivors
-        if not decision.is_open:
-            break
-    return decision, sum(map(len, done.values()))
+    """Returns the decision and the runs that it took. The rule reads a run only in the round that would train it."""
+    samples = {}
+    for arm in range(arms):
+        runs = dict(enumerate(run(arm) for _ in range(SEED_COUNTS[-1])))
+        samples[str(arm)] = Sample(
+            {seed: score for seed, (score, _) in runs.items()},
+            {seed: group_effects(rest) for seed, (_, rest) in runs.items() if images and rest is not None},
+        )
+    decision = judge(samples, DecisionRule(margin, SEED_COUNTS, level=level_of_each(SEED_COUNTS)))
+    return decision, sum(decision.dropped.values()) + sum(len(one.scores) for one in decision.samples.values())
 
 
 def rates(world: World, sweeps: int, images: bool = True) -> Rates:

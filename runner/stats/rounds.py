@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 
@@ -11,6 +11,8 @@ from runner.stats.statistics import Estimate, Sample, difference
 ALPHA = 0.05
 # Fewer seeds too often miss an arm's rare bad runs, and so show it closer to the others than it is.
 EQUIVALENCE_SEEDS = 20
+# For the same reason, a sweep in rounds spends at most a third of ALPHA on one test of equivalence.
+_EQUIVALENCE_SHARES = 3
 
 
 class Finding(StrEnum):
@@ -26,12 +28,28 @@ class DecisionRule:
     seed_counts: tuple[int, ...] = ()  # The arms are compared after each of these numbers of seeds, or else once.
     first_seed: int = 0
     equivalence_seeds: int = EQUIVALENCE_SEEDS  # Arms are called equivalent only if each has this many.
-    level: float | None = None  # of each comparison
+    level: float | None = None  # of each comparison. With it, an arm that the leader beats rests: see `judge`.
 
     @property
     def alpha(self) -> float:
         """The significance level of one comparison. Without a `level`, ALPHA is divided equally among them."""
         return self.level or ALPHA / max(1, len(self.seed_counts))
+
+    @property
+    def equivalence_alpha(self) -> float:
+        """The level of each one-sided test of equivalence. Rounds with too few seeds for that need no share of it."""
+        tests = sum(count >= self.equivalence_seeds for count in self.seed_counts)
+        return max(self.level, ALPHA / max(_EQUIVALENCE_SHARES, tests)) if self.level else self.alpha
+
+
+def level_of_each(seed_counts: Sequence[int]) -> float:
+    """Returns the level at which to compare after each of these numbers of seeds, so that all stay within ALPHA.
+
+    A comparison reuses the seeds of the one before, and so adds little risk if it adds few. To first order that risk is
+    proportional to the arc cosine of their correlation. One that doubles the seeds takes a whole share of ALPHA.
+    """
+    angles = (math.acos(math.sqrt(fewer / more)) for fewer, more in itertools.pairwise(seed_counts))
+    return ALPHA / round(1 + sum(min(1, angle / (math.pi / 4)) for angle in angles), 1)
 
 
 @dataclass
@@ -42,6 +60,7 @@ class Decision:
     dropped: dict[str, int] = field(default_factory=dict)  # how many seeds each beaten arm had when it was dropped
     needs_images: bool = False  # True means that no number of seeds can decide.
     within: float = math.inf  # the most by which two survivors may differ
+    resting: frozenset[str] = frozenset()  # the survivors that get no seeds in the next round
 
     @property
     def is_open(self) -> bool:
@@ -52,20 +71,28 @@ class Decision:
 def judge(samples: Mapping[str, Sample], rule: DecisionRule, waiting: bool = False) -> Decision:
     """Returns the decision, by repeating the sweep's comparisons in order until one of them settles it.
 
-    While the sweep is `waiting` for runs, a comparison counts only if every surviving arm has all of its seeds.
+    While the sweep is `waiting` for runs, a comparison counts only if every arm in it has all of its seeds.
+
+    An arm rests while the leader beats it, although too narrowly for it to be dropped. It is still compared, on the
+    seeds that it has, and catches up if that lead is lost or the arms could be found equivalent.
     """
     decision = Decision(Finding.UNDECIDED, _ranked(samples), dict(samples))
     counts = rule.seed_counts or (0,)
-    for count in counts:
-        seeds = range(rule.first_seed, rule.first_seed + count)
+    seeds: dict[str, range] = {}
+    for count, following in itertools.zip_longest(counts, counts[1:]):
         seen = {label: samples[label] for label in decision.survivors}
-        complete = all(seed in sample.scores for sample in seen.values() for seed in seeds)
+        seeds |= dict.fromkeys(seen.keys() - decision.resting, range(rule.first_seed, rule.first_seed + count))
+        complete = all(seed in sample.scores for label, sample in seen.items() for seed in seeds[label])
         if waiting and not complete:
             break
         if count and complete:
-            seen = {label: sample.only(seeds) for label, sample in seen.items()}
+            seen = {label: sample.only(seeds[label]) for label, sample in seen.items()}
         later = _compare_once(seen, len(samples), rule)
-        decision = replace(later, dropped=decision.dropped | later.dropped)
+        may_rest = rule.level and following and following < min(counts[-1], rule.equivalence_seeds)
+        resting = later.resting if may_rest else frozenset()
+        decision = replace(
+            later, dropped=decision.dropped | later.dropped, resting=resting if complete else decision.resting
+        )
         if not decision.is_open or not complete:
             break
     return decision
@@ -99,8 +126,9 @@ def _compare_once(samples: dict[str, Sample], arms: int, rule: DecisionRule) -> 
         if beats(samples[better], samples[arm], alpha / (arms - 1), gap)
     }
     survivors = [arm for arm in ranked if arm not in dropped]
-    decision = Decision(Finding.UNDECIDED, survivors, {arm: samples[arm] for arm in survivors}, dropped)
-    if all(beats(samples[leader], samples[arm], alpha, gaps[leader, arm]) for arm in survivors[1:]):
+    behind = frozenset(arm for arm in survivors[1:] if beats(samples[leader], samples[arm], alpha, gaps[leader, arm]))
+    decision = Decision(Finding.UNDECIDED, survivors, {arm: samples[arm] for arm in survivors}, dropped, resting=behind)
+    if len(behind) == len(survivors) - 1:
         return replace(decision, finding=Finding.WINNER)
 
     among = (
@@ -110,13 +138,14 @@ def _compare_once(samples: dict[str, Sample], arms: int, rule: DecisionRule) -> 
     )
     if not among:
         return decision
-    # Equivalence takes two one-sided tests at alpha, which match a two-sided interval at twice alpha.
-    decision.within = max(gap.value + gap.half_width(2 * alpha) for gap in among)
+    # Equivalence takes two one-sided tests at its level, which match a two-sided interval at twice that.
+    two_sided = 2 * rule.equivalence_alpha
+    decision.within = max(gap.value + gap.half_width(two_sided) for gap in among)
     if rule.margin is None:
         return decision
     if decision.within < rule.margin and min(gap.seeds for gap in among) >= rule.equivalence_seeds:
         return replace(decision, finding=Finding.EQUIVALENT)
-    never_equal = any(gap.image_term(2 * alpha) >= rule.margin for gap in among)
+    never_equal = any(gap.image_term(two_sided) >= rule.margin for gap in among)
     never_wins = any(gaps[leader, arm].value <= gaps[leader, arm].image_term(alpha) for arm in survivors[1:])
     return replace(decision, needs_images=never_equal and never_wins)
 

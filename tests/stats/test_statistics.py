@@ -72,7 +72,7 @@ def test_all_runs_count_however_many_seeds_are_shared(shared, correlation):
         ("a gap of one margin", 600, "equivalent", 0, 0.05),
         ("a gap of one margin, rare_bad_runs", 1000, "equivalent", 0, 0.05),
         ("a lead of 2 among five", 300, "first_wins", 0.98, 1),
-        ("a lead of 2 among five", 100, "runs", 25, 60),
+        ("a lead of 2 among five", 200, "runs", 25, 46),
         ("five equal arms", 300, "equivalent", 0.78, 1),
     ],
 )
