@@ -3,10 +3,11 @@
 strategy: decide
 
 decide:
-  margin: null             # a smaller difference counts as equal; null is 0.01 for a score from 0 to 1, and none for a loss
-  seeds: [5, 10, 20]       # the arms are compared at these counts only, and the beaten ones dropped
-  equivalence_seeds: null  # the fewest with which arms are called equivalent; null is 20
-  baseline: null           # the arm that differences are taken from, such as fp32; null is the leader
+  margin: null               # a smaller difference counts as equal; null is 0.01 for a score from 0 to 1, none for a loss
+  seeds: [5, 7, 10, 14, 20]  # the arms are compared at these counts only, and the beaten ones get no more
+  equivalence_seeds: null    # the fewest with which arms are called equivalent; null is 20
+  baseline: null             # the arm that differences are taken from, such as fp32; null is the leader
+  across: []                 # axes that are conditions, such as [model]; data sets and budgets need no mention
 
 hydra:
   mode: MULTIRUN

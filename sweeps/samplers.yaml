@@ -1,5 +1,7 @@
 # @package _global_
-# The subset samplers take fewer steps an epoch. Set trainer.max_steps for equal budgets.
+# Five ways to order the training images.
+equal_steps: true  # the subset samplers have shorter epochs, so every arm takes the steps of the longest
+
 hydra:
   mode: MULTIRUN
   sweeper:

@@ -10,6 +10,7 @@ hydra:
   sweeper:
     n_trials: 20
     n_jobs: 1  # trials asked for at once; raise it with a parallel launcher
+    widen: [optimizer.weight_decay]  # the weight decays of the optimizers lie far apart
     sampler:
       seed: 0
     params:

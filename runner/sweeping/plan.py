@@ -57,6 +57,7 @@ class Plan:
         self.sections = SweepSections.of(resolved_part(config, SWEEP_KEYS))
         self.samples: list[Point] = []  # The strategy fills these in, through `expand`.
         self._jobs = JobConfigs(composer, config)
+        self._alone: dict[str | None, DictConfig] = {}
 
     @property
     def arms(self) -> dict[str, Point]:
@@ -106,8 +107,17 @@ class Plan:
 
     def variant(self, point: Point, values: Mapping[str, Any]) -> Point:
         """Returns the job with these values, which go into its folder's name. It stays in the same arm."""
-        overrides = [*point.overrides, *(f"++{key}={value}" for key, value in values.items())]
-        return replace(self.point(overrides, list(values)), arm=point.arm)
+        return replace(self.changed(point, values, also_varied=list(values)), arm=point.arm)
+
+    def changed(self, point: Point, values: Mapping[str, Any], also_varied: Sequence[str] = ()) -> Point:
+        """Returns the job with these values. Only those of the axes and of `also_varied` name it."""
+        return self.point([*point.overrides, *(f"++{key}={value}" for key, value in values.items())], also_varied)
+
+    def composed_alone(self, optimizer: str | None) -> DictConfig:
+        """Returns the config that this option of `optimizer` gives, without the sweep and its other overrides."""
+        if optimizer not in self._alone:
+            self._alone[optimizer] = self.composer.compose([f"optimizer={optimizer}"] if optimizer else [])
+        return self._alone[optimizer]
 
     def _points(self, combinations: Iterable[Sequence[str]]) -> list[Point]:
         grid = list(islice(combinations, MAX_JOBS + 1))
@@ -150,12 +160,7 @@ def resolved_part(config: DictConfig, keys: Iterable[Any]) -> Settings:
 def _warnings_about_arms(plan: Plan) -> Iterator[str]:
     """Yields a warning for whatever makes the sweep's comparison pointless or unfair."""
     yield from _equivalent_arms(plan.samples)
-    if "init_from" in plan.varied and any(p.config.node("data").get("split_by", "") is None for p in plan.samples):
-        yield (
-            "Where validation images are held out, each job holds them out as its init_from did. If those runs differ "
-            "in data.split_by, set it, so that all arms are scored on the same images."
-        )
-    if not plan.sections.tune and "lr_scale" not in plan.varied and _optimizers_share_an_lr(plan.samples):
+    if not plan.sections.tune and "lr_scale" not in plan.varied and _optimizers_share_an_lr(plan):
         yield (
             "These optimizers share one lr, which cannot suit them all, so this sweep ranks the lr, not the optimizer. "
             "Leave optimizer.lr unset, or use sweeps=study."
@@ -183,11 +188,18 @@ def _effective_settings(point: Point) -> Settings:
     return {key: value for key, value in settings.items() if key not in ineffective}
 
 
-def _optimizers_share_an_lr(points: list[Point]) -> bool:
-    """Returns whether different optimizers all have one lr. Adam and AdamW count as one, since one lr suits both."""
-    optimizers = [point.config.node("optimizer") for point in points]
+def _optimizers_share_an_lr(plan: Plan) -> bool:
+    """Returns whether different optimizers were all given one lr, which is not simply the default of each.
+
+    Adam and AdamW count as one, since one lr suits both.
+    """
+    optimizers = [point.config.node("optimizer") for point in plan.samples]
     kinds = {optimizer["_target_"].replace("AdamW", "Adam") for optimizer in optimizers}
-    return len(kinds) > 1 and len({optimizer.get("lr") for optimizer in optimizers}) == 1
+    lrs = {optimizer.get("lr") for optimizer in optimizers}
+    if len(kinds) == 1 or len(lrs) > 1:
+        return False
+    alone = (plan.composed_alone(point.choices.get("optimizer")) for point in plan.samples)
+    return any(OmegaConf.select(config, "optimizer.lr") not in lrs for config in alone)
 
 
 def _label(values: Mapping[str, str]) -> str:

@@ -27,6 +27,7 @@ from runner.storage.occupancy import require_room
 from runner.storage.records import SweepCommand
 from runner.sweeping import side_by_side
 from runner.sweeping.dispatcher import Dispatcher
+from runner.sweeping.equal_steps import give_equal_steps
 from runner.sweeping.launching import Launcher
 from runner.sweeping.manifest import Manifest
 from runner.sweeping.plan import Plan
@@ -80,6 +81,8 @@ def run_strategy(
             (directory / mark).unlink(missing_ok=True)
         invocation = uuid.uuid4().hex
         redone = settle_stale_jobs(plan, invocation, trust)
+        if plan.sections.equal_steps:
+            give_equal_steps(plan, invocation)
         finishing = isinstance(strategy, Grid) and (resuming or bool(redone))
         manifest = Manifest(directory, saved, composer.revision, strategy.name, keep_planned=finishing)
         launcher = Launcher(plan, strategy.most_runs, manifest.sweep.side_by_side and side_by_side.suits(plan))
@@ -91,7 +94,7 @@ def run_strategy(
                 if finishing and isinstance(strategy, Grid):
                     strategy.finish_other_jobs(dispatcher, only=None if resuming else redone)
         except Waiting as waiting:
-            log.warning(waiting)
+            log.info(waiting)
         except (Interrupted, KeyboardInterrupt):
             say(f"The sweep was interrupted. To continue: {again}")
             raise
@@ -124,7 +127,7 @@ def _conclude(strategy: Strategy, runs: list[RunResult], others: Collection[str]
     if pooled := [
         run.path.name for run in runs if run.path.name in others and not run.is_trial and run.status in SCORED
     ]:
-        comparison.notes.append(
+        log.info(
             f"The verdict also counts {len(pooled)} job(s) of an earlier command in this folder: {some(pooled, 3)}. "
             "Another name would keep them apart."
         )

@@ -15,10 +15,12 @@ BUILTIN = {
     "precision": ("grid", 9),
     "samplers": ("grid", 15),
     "seeds": ("grid", 5),
-    "fair_optimizers": ("study", 50),
+    "fair_optimizers": ("study", 60),
     "search": ("search", 20),
     "decide model=mlp,small_cnn": ("decide", 40),
     "study model=mlp,small_cnn": ("study", 104),
+    "speedup optimizer=adamw,muon": ("speedup", 72),
+    "search optimizer=choice(sgd,adamw,lion)": ("search", 20),
 }
 
 
@@ -86,6 +88,16 @@ def test_sections_that_do_not_fit_the_strategy_are_refused(text, named):
         ("sweeps=decide optimizer=sgd,adam decide.margin=0.1,0.2", "decide.margin"),
         ("sweeps=decide monitor.metric=loss,top1", "monitor.metric"),
         ("sweeps=decide hydra/sweeper=optuna optimizer=sgd,adam", "hydra/sweeper"),
+        ("sweeps=decide data=digits,fashion_mnist", "conditions"),
+        ("sweeps=decide model=mlp,small_cnn decide.across=[model]", "conditions"),
+        ("sweeps=decide optimizer=sgd,adam model=mlp,small_cnn decide.across=[modl]", "model?"),
+        ("sweeps=speedup", "optimizer=sgd,adamw"),
+        ("sweeps=speedup optimizer=sgd,adam trainer.epochs=1,2", "speedup.budgets"),
+        ("sweeps=speedup optimizer=sgd,adam speedup.budgets=[1,2]", "speedup.budgets"),
+        ("sweeps=speedup optimizer=sgd,adam monitor.patience=2", "monitor.patience"),
+        ("sweeps=speedup optimizer=sgd,adam tune.space.trainer.epochs=[1,2]", "tune.space"),
+        ("sweeps=samplers equal_steps=3", "equal_steps"),
+        ("sweeps=search data=digits,fashion_mnist", "data set"),
         ("sweeps=study lr_scale=1,2", "tune.space"),
         ("sweeps=study +tune.seeds=3", "tune.seeds"),
         ("sweeps=study tune.space.lr_scale=[10,1]", "tune.space"),
@@ -127,11 +139,28 @@ def test_refused_before_anything_runs(arguments, named):
         ("optimizer=sgd,adamw optimizer.lr=0.01", ["optimizer.lr", "sweeps=study"]),
         ("trainer.amp=fp32,off", ["trainer.amp=fp32", "trainer.amp=off"]),
         ("trainer.clip.threshold=1,2", ["threshold=1", "threshold=2"]),
-        ("sweeps=search optimizer=adamw", ["optimizer.weight_decay", "0.05", "optimizer=adamw"]),
+        ("sweeps=search optimizer=adamw optimizer.weight_decay=interval(1,2)", ["0.05", "optimizer=adamw"]),
     ],
 )
 def test_unfair_or_pointless_arms_get_a_warning(arguments, named):
     assert any(all(part in warning for part in named) for warning in planned(arguments).plan.warnings)
+
+
+def test_optimizers_whose_own_lrs_are_equal_get_no_warning():
+    files = {f"own/optimizer/{name}.yaml": f"_target_: torch.optim.{name}\nlr: 0.01\n" for name in ("Adagrad", "Rprop")}
+    write_files(files | {"own/experiment/mine.yaml": "# @package _global_\noptimizer: {lr: 0.1}\n"})
+    assert planned("optimizer=Adagrad,Rprop", "own").plan.warnings == []
+    assert "optimizer.lr" in planned("optimizer=Adagrad,Rprop experiment=mine", "own").plan.warnings[0]
+
+
+def test_the_builtin_search_takes_in_the_optimizers_own_weight_decay():
+    span = planned("sweeps=search optimizer=adamw").plan.axes.varied["optimizer.weight_decay"].value()
+    assert (span.start, span.end) == (1e-5, 0.5)
+
+
+def test_a_speedup_keeps_the_scheduler_that_an_optimizer_chooses():
+    points = planned("sweeps=speedup optimizer=adamw,schedule_free experiment=fashion_mnist_fast").plan.samples
+    assert [point.config.scheduler.name for point in points] == ["wsd", "constant"]
 
 
 def test_a_study_says_what_it_cannot_tune_without_a_warning():

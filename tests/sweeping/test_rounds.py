@@ -10,16 +10,8 @@ import runner
 from runner.sweeping.strategies.tuners import ArmTuning, Result, Span
 from support import Process, assert_same_run, cli, refused, train
 from support.data import write_files
-from support.parts import own
+from support.dial import ONLY_THE_LR, dial
 from support.sweeps import SHORT, SWEEP, jobs, manifest, skip_report, statuses, trained_by, verdict
-
-ONLY_THE_LR = "tune.space.optimizer.weight_decay=null"
-
-
-def dial(*overrides):
-    write_files({"own/task/dial.yaml": "_target_: support.parts.Dial\nskill: 0.0\nbest_lr: null\n"})
-    short = ("task=dial", "trainer.epochs=1", "data.batch_size=16", "scheduler=constant", "name=sweep")
-    return (*own(val=3), "model._target_=support.parts.Knob", "optimizer.momentum=0", *short, *overrides)
 
 
 def method():
@@ -47,8 +39,8 @@ def test_decide_drops_the_beaten_and_stops_when_it_knows():
     assert manifest()["rounds"]["changed"] and len(verdict()["warnings"]) == 1
 
 
-def test_arms_that_differ_only_in_how_often_they_evaluate_are_equivalent_given_enough_seeds():
-    arms = ("trainer.epochs=2", "trainer.eval_every_epochs=1,2", "decide.margin=0.05", "hydra/launcher=basic")
+def test_arms_that_barely_differ_are_equivalent_given_enough_seeds():
+    arms = ("lr_scale=1,1.0001", "decide.margin=0.05", "hydra/launcher=basic")
     command = (*SHORT, "sweeps=decide", *arms, "decide.seeds=[2,3]", "name=sweep")
     found = runner.sweep(*command)
     assert (found.outcome, found.document["counts_images"]) == ("undecided", True)
@@ -149,3 +141,13 @@ def test_a_fixed_list_tunes_equally_and_decides_on_fresh_seeds():
     ]
     cli("compare", SWEEP, "--html", "report.html")
     assert "val/score against lr" in Path("report.html").read_text()
+
+
+def test_the_builtin_list_grows_past_a_best_lr_at_its_end():
+    # The list ends at an lr of 0.5.
+    cli(*dial("sweeps=fair_optimizers", "optimizer=sgd", "task.best_lr=0.05,1.5", "tune.seeds=2"))
+    assert sum(name.startswith("trial") for name in jobs()) == 14 and verdict()["warnings"] == []
+    assert {arm["label"]: arm["lr"] for arm in verdict()["arms"]} == {
+        "task.best_lr=0.05": 0.05,
+        "task.best_lr=1.5": 1.5,
+    }

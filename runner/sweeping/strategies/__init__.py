@@ -8,9 +8,10 @@ from runner.sweeping.strategies.base import Strategy
 from runner.sweeping.strategies.decide import Decide
 from runner.sweeping.strategies.grid import Grid
 from runner.sweeping.strategies.search import Search
+from runner.sweeping.strategies.speedup import Speedup
 from runner.sweeping.strategies.study import Study
 
-STRATEGIES: dict[str, type[Strategy]] = {kind.name: kind for kind in (Grid, Decide, Study, Search)}
+STRATEGIES: dict[str, type[Strategy]] = {kind.name: kind for kind in (Grid, Decide, Study, Speedup, Search)}
 
 
 def choose_strategy(plan: Plan) -> Strategy:

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from runner import extras
+from runner.config.compose import overrides_in
 from runner.config.overrides import key_of
 from runner.config.sections import checked
 from runner.config.sweep_sections import SearchSection
@@ -15,6 +16,7 @@ from runner.config.tree import get
 from runner.errors import UserError
 from runner.metrics import is_finite, natural_mode
 from runner.status import Status
+from runner.storage.directory import SWEEP_FILE
 from runner.storage.files import write_atomically
 from runner.sweeping.dispatcher import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point, resolved_part
@@ -43,8 +45,8 @@ class Search(Strategy):
 
         monitor = plan.samples[0].config.monitor
         mode = monitor.mode or natural_mode(monitor.metric or "")
+        self._cover_own_values()
         self._study = OptunaStudy(plan.axes.varied, self._options.sampler, minimize=mode == "min")
-        self._warn_of_ranges()
 
     def expand(self) -> None:
         """A search cannot list its jobs ahead, so its samples only try each choice and each end of a range."""
@@ -53,6 +55,9 @@ class Search(Strategy):
                 "A search would choose the easiest fold. Search on one, and then compare with sweeps=decide."
             )
         self.plan.expand(self.plan.axes.probes(), every_fold=False)
+        readers = {point.config.node("data")["_target_"] for point in self.plan.samples}
+        if len(readers) > 1 and not (self.plan.directory / SWEEP_FILE).exists():
+            raise UserError("A search would choose the easiest data set. Search on each, or use sweeps=study.")
 
     def run(self, dispatcher: Dispatcher) -> None:
         study, recorded = self._study, dispatcher.manifest.sweep.search_trials
@@ -85,20 +90,25 @@ class Search(Strategy):
             dispatcher.failures += 1
             return None
 
-    def _warn_of_ranges(self) -> None:
-        """Warns if a range, which may have been written for one optimizer, leaves out another's own value."""
+    def _cover_own_values(self) -> None:
+        """Widens a range that leaves out an optimizer's own value, if the sweep's file allows it, and else warns."""
         plan = self.plan
+        may_grow = set(self._options.widen) - set(map(key_of, overrides_in(plan.config)))
         spans: dict[str, Any] = {
             key: axis.value() for key, axis in plan.axes.varied.items() if axis.is_interval_sweep()
         }
         choices = (tuple(line for line in sample.overrides if key_of(line) not in spans) for sample in plan.samples)
         for unsearched in map(plan.point, dict.fromkeys(choices)):
             for key, span in spans.items():
-                if is_finite(own := get(unsearched.config.settings, key)) and own and not span.start <= own <= span.end:
-                    plan.warnings.append(
-                        f"The range of {key}, {span.start:g} to {span.end:g}, leaves out the {own:g} that "
-                        f"optimizer={unsearched.choices.get('optimizer')} would run with."
-                    )
+                own = get(unsearched.config.settings, key)
+                if not (is_finite(own) and own) or span.start <= own <= span.end:
+                    continue
+                value = f"the {own:g} that optimizer={unsearched.choices.get('optimizer')} would run with"
+                if key in may_grow:
+                    span.start, span.end = (own / 10, span.end) if own < span.start else (span.start, own * 10)
+                    log.info(f"{key} is searched from {span.start:g} to {span.end:g}, to take in {value}.")
+                else:
+                    plan.warnings.append(f"The range of {key}, {span.start:g} to {span.end:g}, leaves out {value}.")
 
 
 def _require_optuna() -> None:

@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from runner.config import builtin
+from runner.config.sweep_sections import TuneSection
 from runner.config.tree import get
 from runner.errors import UserError, nearest, some
 from runner.jobs.job import Outcome
@@ -15,6 +16,7 @@ from runner.metrics import is_finite
 from runner.reports.runs import LR_KEYS
 from runner.storage.directory import RunDirectory
 from runner.storage.records import Sweep, Tuning
+from runner.sweeping.blocks import blocks_of
 from runner.sweeping.dispatcher import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point
 from runner.sweeping.strategies.base import require_ended, signed_score
@@ -27,6 +29,7 @@ _CUT = Fraction(1, 3)
 _FINISHED = Fraction(3, 8)  # the fraction of the trials that go on past the cut
 _EDGE = 0.15  # the fraction of a range, on a log scale, that counts as its end
 _WIDENINGS = 2
+_LIST_STEP = 3  # A list of lrs grows by this factor beyond its end.
 _WAITING = "Not every trial has ended, so the deciding runs wait: the arms would not be tuned equally."
 
 Values = dict[str, float]
@@ -75,6 +78,7 @@ class ArmTuning:
     next_spans: dict[str, Span] = field(default_factory=dict)  # where the next trials go
     results: list[Result] = field(default_factory=list)
     paused: list[Values] = field(default_factory=list)  # this batch's trials at the cut, the best first
+    block: int = 0
 
     @property
     def best(self) -> Values:
@@ -83,7 +87,8 @@ class ArmTuning:
         Among equals it is the middle one, which is the furthest from trouble.
         """
         if not (scores := [result.score for result in self.results if result.score is not None]):
-            return {key: span.value_at(0) for key, span in self.spans.items()} or self.results[0].values
+            lowest = {key: span.value_at(0) for key, span in self.spans.items()}
+            return lowest or {"lr_scale": min(result.values["lr_scale"] for result in self.results)}
         top = [result.values for result in self.results if result.score == max(scores)]
         return sorted(top, key=lambda values: list(values.values()))[(len(top) - 1) // 2]
 
@@ -113,27 +118,64 @@ def _finish(plan: Plan, dispatcher: Dispatcher, chosen: list[tuple[ArmTuning, Va
         arm.results.append(Result(values, outcome, signed_score(outcome, at)))
 
 
+def _arms_to_tune(plan: Plan, across: Sequence[str] | None) -> list[ArmTuning]:
+    blocks = enumerate(blocks_of(plan, across))
+    return [ArmTuning(point, block=number) for number, points in blocks for point in points]
+
+
+def _in_blocks_where(is_at_an_edge: Callable[[ArmTuning], bool], arms: list[ArmTuning]) -> list[ArmTuning]:
+    """Returns the arms that get more trials. Tuning must stay equal, so these are all arms of a block, or none."""
+    blocks = {arm.block for arm in arms if is_at_an_edge(arm)}
+    return [arm for arm in arms if arm.block in blocks]
+
+
 class ListTuner:
-    """Runs every arm to the end at each factor of its own lr_scale."""
+    """Runs every arm to the end at each factor of its own lr_scale, and extends the list past a best lr at its end."""
 
     tuning = Tuning("tune.lr_factors", edge=0.0)
-    method = ""
 
-    def __init__(self, plan: Plan, factors: Iterable[float]) -> None:
-        self._plan, self._factors = plan, sorted(set(factors))
-        self.most_trials = len(self._factors)
+    def __init__(self, plan: Plan, tune: TuneSection, across: Sequence[str] | None) -> None:
+        self._plan, self._factors, self._across = plan, sorted(set(tune.lr_factors)), across
+        self._widenings = 0 if "tune.lr_factors" in plan.axes.overrides else tune.widenings  # A typed list is meant.
+        self.most_trials, self.may_widen = len(self._factors) + self._widenings, self._widenings > 0
+        self.method = ""
+        if self.may_widen:
+            self.method = (
+                f"If an arm's best learning rate was its highest or lowest, it tried one {_LIST_STEP} times further, "
+                f"and each other arm tried one more beside its best, up to {self._widenings} times."
+            )
 
     def run(self, dispatcher: Dispatcher) -> list[ArmTuning]:
-        arms = [ArmTuning(point) for point in self._plan.arms.values()]
-        scales = [(arm, arm.point.config.lr_scale * factor) for arm in arms for factor in self._factors]
-        _finish(self._plan, dispatcher, [(arm, {"lr_scale": float(f"{scale:.10g}")}) for arm, scale in scales], "best")
+        arms = searching = _arms_to_tune(self._plan, self._across)
+        self._try(dispatcher, [(arm, arm.point.config.lr_scale * factor) for arm in arms for factor in self._factors])
+        for _ in range(self._widenings):
+            if searching := _in_blocks_where(lambda arm: None in _neighbours(arm), searching):
+                self._try(dispatcher, [(arm, _next_scale(arm)) for arm in searching])
         return arms
+
+    def _try(self, dispatcher: Dispatcher, scales: list[tuple[ArmTuning, float]]) -> None:
+        _finish(self._plan, dispatcher, [(arm, {"lr_scale": float(f"{scale:.10g}")}) for arm, scale in scales], "best")
+
+
+def _neighbours(arm: ArmTuning) -> tuple[float | None, float | None]:
+    """Returns the nearest lr_scale that was tried below the best one, and the nearest above it."""
+    best, tried = arm.best["lr_scale"], [result.values["lr_scale"] for result in arm.results]
+    return max((s for s in tried if s < best), default=None), min((s for s in tried if s > best), default=None)
+
+
+def _next_scale(arm: ArmTuning) -> float:
+    """Returns an lr_scale beyond the best one if that lies at an end, and else in the wider gap beside it."""
+    best, (below, above) = arm.best["lr_scale"], _neighbours(arm)
+    if below is None or above is None:
+        return best / _LIST_STEP if below is None else best * _LIST_STEP
+    return float(f"{math.sqrt(best * (below if best / below > above / best else above)):.3g}")
 
 
 class SpaceTuner:
     """Tries the same Sobol points in every arm's ranges, prunes most of them, and widens a range that is too narrow."""
 
-    tuning = Tuning("tune.space", _EDGE)
+    tuning = Tuning("tune.space", edge=0.0)
+    may_widen = True
     method = (
         "The trials were scrambled Sobol points on a log scale around each arm's default. All ran a third of the "
         "schedule, and three eighths finished: the best at that point, and some with learning rates beyond the best "
@@ -141,23 +183,24 @@ class SpaceTuner:
         "tenfold, at most twice."
     )
 
-    def __init__(self, plan: Plan, space: Mapping[str, Sequence[float]], trials: int) -> None:
-        self._plan, self._space = plan, space
-        self._batches = [trials, *[max(3, trials // 2)] * _WIDENINGS]
+    def __init__(self, plan: Plan, tune: TuneSection, across: Sequence[str] | None) -> None:
+        self._plan, self._space, self._across = plan, tune.space, across
+        self._batches = [tune.trials, *[max(3, tune.trials // 2)] * _WIDENINGS]
         self.most_trials = sum(self._batches)
-        for key in space:
+        for key in tune.space:
             if key not in builtin.known_keys() and all(get(p.config.settings, key) is None for p in plan.samples):
                 raise UserError(f"tune.space names {key}, which no arm has.{nearest(key, builtin.known_keys())}")
         self._spans = {name: self._spans_of(point) for name, point in plan.arms.items()}
 
     def run(self, dispatcher: Dispatcher) -> list[ArmTuning]:
-        arms = [ArmTuning(point, self._spans[name], self._spans[name]) for name, point in self._plan.arms.items()]
+        arms = searching = _arms_to_tune(self._plan, self._across)
+        for arm in arms:
+            arm.spans = arm.next_spans = self._spans[arm.point.arm]
         points = self._sobol_points(dispatcher.manifest.sweep)
         for number, count in enumerate(self._batches):
-            # Every arm gets the extra trials, whichever of them lay at an edge.
-            if number and not sum(map(self._widen, arms)):
+            if number and not (searching := _in_blocks_where(self._widen, searching)):
                 break
-            self._run_batch(dispatcher, arms, points[:count])
+            self._run_batch(dispatcher, searching, points[:count])
             points = points[count:]
         for arm in arms:
             dispatcher.discard([result.outcome for result in arm.results if result.values != arm.best])
