@@ -22,6 +22,7 @@ seed: 0               # decides initial weights, order, augmentation and dropout
 lr_scale: 1.0         # multiplies the optimizer's own lr
 init_from: null       # a run or checkpoint to take the weights from
 allow_changes: false  # go on although a setting, your code or a weight file changed, and record the change
+allow_doubts: false   # go on, with a warning, where the labels or the settings probably give a wrong result
 restart: false        # set the old run aside and start over
 redo_stale: false     # do that only for the runs whose data, code or weight files have changed
 

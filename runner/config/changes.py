@@ -17,6 +17,7 @@ ONE_TIME = keys_with(Role.ONE_TIME)
 DATA_PATHS = keys_with(Role.PLACE)
 HARMLESS = (*keys_with(Role.ONE_TIME, Role.HARMLESS), *LIST_GROUPS)
 HARDWARE = keys_with(Role.HARDWARE)
+GROUPING = ("data.group_copies", "data.near_copies")  # Each stays off after init_from, so that the split stays too.
 # A run saves what it resolved these to. Asking for the open value again is no change.
 RESOLVED = {name: mark.value for name, marks in KEYS.items() for mark in marks if isinstance(mark, Open)}
 
@@ -76,6 +77,8 @@ def chosen_before(requested: Settings, saved: Settings) -> Settings:
         and "pretrained" in requested["model"]
     ):
         chosen["model.pretrained"] = saved["model"]["pretrained"]  # It may have come from that run.
+    if get(requested, "init_from"):  # So may these.
+        chosen |= {key: False for key in GROUPING if get(saved, key) is False and get(requested, key) is True}
     if get(requested, "monitor.metric") not in (None, get(saved, "monitor.metric")):
         chosen.pop("monitor.mode", None)  # It belonged to the other metric.
     return chosen

@@ -43,6 +43,7 @@ class RootKeys(Section):
     lr_scale: Positive
     init_from: Annotated[AbsolutePath | None, Spelling.INPUT_PATH]
     allow_changes: OneTime[bool]
+    allow_doubts: Harmless[bool]
     restart: OneTime[bool]
     redo_stale: OneTime[bool]
     trainer: TrainerKeys

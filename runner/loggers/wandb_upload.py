@@ -59,7 +59,7 @@ class ClientRun:
     def show_mistakes(self) -> None:
         import wandb
 
-        rows = [
+        rows: list[Any] = [
             [wandb.Image(Image.open(io.BytesIO(picture)), file_type="jpg"), printable(name), printable(text)]
             for name, text, picture in read_mistakes(self._directory.path)
         ]

@@ -1,6 +1,8 @@
 """Reads the run that `init_from` names, and loads its weights into a new model."""
 
+import json
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,15 @@ from torch import nn
 
 from runner.config.changes import differences
 from runner.data.preprocessing import Preprocessing
-from runner.errors import UserError, some
+from runner.errors import UserError, doubt, some
 from runner.models.probe import Probe, without_probe
 from runner.models.weights import State, load_weights
 from runner.storage.checkpoints import find_checkpoint, home_of, read_checkpoint
 from runner.storage.records import Checkpoint
 
 log = logging.getLogger(__name__)
+
+_LEAVES_THE_FUNCTION = re.compile(r"^model\.(pretrained|revision)$|drop|stochastic_depth")
 
 
 def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
@@ -37,13 +41,20 @@ class InitialRun:
         keypoints = self.checkpoint.class_details.get("keypoints")
         return self.checkpoint.classes == classes and keypoints == details.get("keypoints")
 
-    def warn_of_other_settings(self, model: dict[str, Any]) -> None:
-        """Warns if the model settings differ, since a setting can change what weights compute although they fit."""
+    def compare_settings(self, model: dict[str, Any], allow_doubts: bool) -> None:
+        """Names the model settings that differ, since one can change what weights compute although they fit.
+
+        A setting that has another value was chosen, but one that is missing has probably been forgotten.
+        """
         changes = differences({"model": self.checkpoint.config["model"]}, {"model": model})
-        if changes := [
-            change for change in changes if change.key not in ("model.pretrained", "model.dropout", "model.revision")
-        ]:
-            log.warning(f"{self.path} was trained with other model settings: {some(changes)}.")
+        changes = [change for change in changes if not _LEAVES_THE_FUNCTION.search(change.key)]
+        if lost := [f"{change.key}={json.dumps(change.old)}" for change in changes if change.new is None]:
+            message = (
+                f"{self.path} was trained with {some(lost)}, without which its weights may compute something else."
+            )
+            doubt(f"{message} Give the same model settings.", allow_doubts, log)
+        elif changes:
+            log.info(f"{self.path} was trained with other model settings: {some(changes)}.")
 
     def load_into(
         self, model: nn.Module, head: Callable[[], set[str]], keeps_head: bool, convert: Callable[[State], State] | None

@@ -173,4 +173,4 @@ def prepare_batchnorm(config: Config, model: nn.Module, place: Placement) -> Non
             raise UserError("trainer.sync_bn works on CUDA only. Set trainer.sync_bn=false.")
         synchronise_batchnorm(model)
     if config.trainer.freeze_bn in ("stats", "all") and not freeze_batchnorm(model, config.trainer.freeze_bn):
-        log.warning("trainer.freeze_bn has no effect: the model has no BatchNorm layer that trains.")
+        log.info("trainer.freeze_bn has no effect: the model has no BatchNorm layer that trains.")

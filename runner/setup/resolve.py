@@ -7,7 +7,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from runner.config.changes import RESOLVED, data_place, is_open
+from runner.config.changes import GROUPING, RESOLVED, data_place, is_open
 from runner.config.keys import Role
 from runner.config.schema import Config
 from runner.config.tree import Settings, get
@@ -82,14 +82,15 @@ def _follow_initial_run(choices: _Choices, initial: InitialRun) -> None:
         reason = "Another split of the same images would validate on those that init_from's run trained on."
         choices.settle({"data.split_by": get(before, "data.split_by")}, reason)
         if data_place(before) == data_place(config.settings):
-            grouping = [key for key in ("data.group_copies", "data.near_copies") if key in config.keys_with(*Role)]
-            choices.overrule({key: bool(get(before, key)) for key in grouping}, reason)
+            were_off = [key for key in GROUPING if key in config.keys_with(*Role) and not get(before, key)]
+            choices.overrule(dict.fromkeys(were_off, False), reason)
+            choices.settle({"data.group_column": get(before, "data.group_column")}, reason)
     if is_of(initial.checkpoint, config.node("model")):
         choices.settle({"model.pooling": get(before, "model.pooling")}, "The model of init_from's run pools so.")
         if config.entries.model.shaped_by_weights(config.node("model")):
             reason = "It shaped the model of init_from's run. Nothing is fetched."
             choices.overrule({"model.pretrained": before["model"]["pretrained"]}, reason)
-        initial.warn_of_other_settings(choices.config.node("model"))
+        initial.compare_settings(choices.config.node("model"), config.allow_doubts)
 
 
 def _follow_data(choices: _Choices, data: Data) -> None:

@@ -12,7 +12,7 @@ from runner.config import builtin, targets
 from runner.config.schema import Config
 from runner.config.tree import without
 from runner.data.splits import Split
-from runner.errors import UserError
+from runner.errors import UserError, doubt
 from runner.loading.batches import TrainBatches
 from runner.models.batchnorm import freeze_statistics_with_weights
 from runner.seeds import derive, seed_globals
@@ -89,9 +89,8 @@ def build_state(
     clock = batches.order.clock
     trainer, node = config.trainer, config.node("optimizer")
     if config.node("task").get("class_weights") == "balanced" and config.entries.sampler.file == "balanced":
-        log.warning(
-            "task.class_weights and sampler=balanced each make up for the rare classes, so together they overdo it."
-        )
+        both = "task.class_weights=balanced and sampler=balanced each make up for the rare classes"
+        doubt(f"{both}, so together they favour them. Set only one.", config.allow_doubts, log)
     groups = group_parameters(model, node.get("weight_decay"), **dict(config.param_groups), head=head)
     if trainer.freeze_bn == "auto":
         freeze_statistics_with_weights(model)
@@ -103,11 +102,9 @@ def build_state(
             f"fp32 and are rounded to {precision.name}."
         )
     if precision.emulated_by_cuda:
-        log.warning(
-            "This GPU only emulates bf16, so it is no faster than fp32. trainer.amp=fp16 uses its tensor cores."
-        )
+        log.info("This GPU only emulates bf16, so it is no faster than fp32. trainer.amp=fp16 uses its tensor cores.")
     if precision.emulated and trainer.compile:
-        log.warning(f"trainer.compile has no effect with {precision.name} on this CPU.")
+        log.info(f"trainer.compile has no effect with {precision.name} on this CPU.")
     batches_from = partial(batches.from_step, in_process=True)
     return TrainState(
         model=model,

@@ -70,7 +70,7 @@ def group_parameters(
     depths = depths_of(model) if layer_decay else {}
     top = max(depths.values(), default=0)
     if layer_decay and len(set(depths.values())) < 2:
-        log.warning("param_groups.layer_decay has no effect: this model has no list of blocks. Use lr_factors.")
+        log.info("param_groups.layer_decay has no effect: this model has no list of blocks. Use lr_factors.")
     for key, patterns in [("no_decay", no_decay), ("lr_factors", lr_factors), ("freeze", freeze)]:
         for pattern in patterns:
             if not matched[pattern] and pattern != "model_no_decay":

@@ -19,7 +19,9 @@ def timm_optimizer(
     for key in given:  # timm would drop these unsaid.
         if not getattr(timm.optim.get_optimizer_info(base), f"has_{key}"):
             raise UserError(f"timm's {name} has no optimizer.{key}. Its other arguments go under optimizer.options.")
-    arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in (given | options).items()}
+    arguments: Any = {
+        key: tuple(value) if isinstance(value, list) else value for key, value in (given | options).items()
+    }
     try:
         return timm.optim.create_optimizer_v2(groups, name, lr, weight_decay, **arguments)
     except (AssertionError, ImportError, TypeError) as error:  # Some need CUDA, or a library of their own.

@@ -106,4 +106,11 @@ def test_init_from_keeps_the_input_handling_that_pretrained_weights_brought():
     assert runner.load(second.path).model.transform_input and "Warning" not in second.text
     assert "nothing was trained" in train("init_from=outputs/first", base=base).text
     changed = cli("check", *base, "init_from=outputs/first", "model.options.transform_input=false").text
-    assert "other model settings: model.options.transform_input" in changed
+    assert "other model settings: model.options.transform_input" in changed and "Warning" not in changed
+
+
+def test_init_from_refuses_to_lose_an_option_but_for_a_rate_of_dropping():
+    base = (*PHOTOS[:-2], f"data.root={photo_folder('set')}", "model=timm", "model.name=test_resnet", *STILL)
+    train("model.options={act_layer:gelu,drop_rate:0.1}", base=base, name="first")
+    assert 'model.options.act_layer="gelu"' in refused(*base, "init_from=outputs/first")
+    assert "Warning" not in cli("check", *base, "init_from=outputs/first", "model.options.act_layer=gelu").text

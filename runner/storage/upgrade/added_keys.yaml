@@ -1,4 +1,5 @@
 # Each config key that some stored run lacks, with the value that behaves as the runner did without it.
+allow_doubts: true
 notes: null
 redo_stale: false
 param_groups.layer_decay: null
