@@ -77,7 +77,14 @@ class Block:
             return Standing.UNRANKED
         if label in self.decision.dropped:
             return Standing.LOSES
-        return Standing.TIES if len(survivors) > 1 and not self.is_waiting else Standing.UNRANKED
+        if len(survivors) < 2 or self.is_waiting or self.lacks_seeds:
+            return Standing.UNRANKED
+        return Standing.TIES
+
+    @property
+    def lacks_seeds(self) -> bool:
+        """Whether too few seeds have run to say anything about the noise."""
+        return self.decision.finding is Finding.UNDECIDED and not self.is_waiting and self.bound is None
 
     @cached_property
     def is_waiting(self) -> bool:

@@ -64,7 +64,10 @@ def _standings(comparison: Comparison) -> Iterator[str]:
     for label in labels[:_MOST_ARMS]:
         places = {verb: comparison.where(label, standing) for standing, verb in _VERBS.items()}
         yield f"{label} {'; it '.join(f'{verb} {_places(comparison, own)}' for verb, own in places.items() if own)}."
-    if any(block.decision.finding is Finding.UNDECIDED and len(block.survivors) > 1 for block in blocks):
+    if any(block.lacks_seeds for block in blocks):
+        yield "One seed says nothing about the noise. sweeps=decide adds seeds until it knows."
+    ties = [block for label in labels for block in comparison.where(label, Standing.TIES)]
+    if any(block.decision.finding is Finding.UNDECIDED for block in ties):
         yield "A tie says that the runs do not tell the arms apart, not that they are equal."
 
 

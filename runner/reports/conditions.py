@@ -159,17 +159,18 @@ def _arm_parts(runs: Sequence[RunResult], places: Places, by: Sequence[str]) -> 
 
 
 def _workload_parts(runs: Sequence[RunResult], homes: Places, across: Sequence[str]) -> dict[Hashable, Parts]:
-    """Returns the values that name each workload: those of `across`, and as few data keys as tell the rest apart."""
+    """Returns the values that name each workload: those of `across`, and as few data keys as tell them apart."""
     parts: dict[Hashable, Parts] = {home: {} for home in homes}
     if len(parts) == 1:
         return parts
     paths = [key for key in DATA_PATHS if all(run.settings.get(key) for run in runs)]
     data_keys = [key for key in defining_keys(runs) if under(key, "data", "task", "init_from")]
-    for name in dict.fromkeys([*across, *paths, "data", *data_keys]):
+    for name in dict.fromkeys([*paths, "data", *across, *data_keys]):
         values = _shortened(column(runs, name)) if name in DATA_PATHS else column(runs, name)
         pairs = set(zip(homes, values, strict=True))
         labels = {(label_of(parts[home]), value) for home, value in pairs}
-        if len(pairs) == len(parts) and len(labels) > len({label for label, _ in labels}):
+        tells_more = len(labels) > len({label for label, _ in labels}) or (name in across and len(set(values)) > 1)
+        if tells_more and len(pairs) == len(parts):
             for home, value in pairs:
                 parts[home][name] = value
     if len(set(map(label_of, parts.values()))) < len(parts):
@@ -204,14 +205,18 @@ def _order(parts: Parts) -> list[object]:
 
 
 def _name_single_runs(arms: Sequence[Arm]) -> None:
-    """Names the arms after their folders, if each is one run from outside a sweep.
+    """Names the arms after their folders, if each is one run and they are not the jobs of one sweep.
 
-    Names that the runner generated say less than a short list of settings, which is then kept.
+    A name that the runner generated says less than a short list of settings, which is then kept.
     """
-    if len(arms) < 2 or any(len(arm.runs) != 1 or arm.runs[0].meta.sweep for arm in arms):
+    if len(arms) < 2 or any(len(arm.runs) != 1 for arm in arms):
         return
-    paths = [arm.runs[0].path for arm in arms]
-    if any(_GENERATED_NAME.fullmatch(path.name) for path in paths) and all(len(a.label) <= _SHORT_LABEL for a in arms):
+    runs = [arm.runs[0] for arm in arms]
+    paths = [run.path for run in runs]
+    if all(run.meta.sweep and run.path.parent == paths[0].parent for run in runs):
+        return
+    is_generated = any(run.meta.sweep or _GENERATED_NAME.fullmatch(run.path.name) for run in runs)
+    if is_generated and all(len(arm.label) <= _SHORT_LABEL for arm in arms):
         return
     names = [path.name for path in paths]
     if len(set(names)) < len(names):

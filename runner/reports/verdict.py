@@ -95,7 +95,7 @@ def _withheld(block: Block) -> Iterator[str]:
             "of that, or `--at best`."
         )
     else:
-        yield f"No verdict: {_names(block.survivors)} are one experiment, so there is nothing to choose between."
+        yield "No verdict: the leading arms are one and the same experiment."
         yield from _beaten(block)
 
 

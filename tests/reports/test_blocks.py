@@ -73,6 +73,17 @@ def test_the_whole_verdict_says_where_an_arm_wins_ties_and_loses():
     assert re.search("a wins on data.root=x.*ties on data.root=y.*loses on data.root=z", document["verdict"])
 
 
+def test_one_seed_is_no_tie():
+    document = compared(on("x", {"a": A, "b": B}) + on("y", {"a": A[:1], "b": B[:1]}))
+    assert record_of(document["arms"][0]) == {"wins": ["data.root=x"], "unranked": ["data.root=y"]}
+
+
+def test_a_workload_is_named_by_its_data_and_its_conditions():
+    runs = on("x", {"a": A, "b": B}, **{"task.x": 1}) + on("y", {"a": A, "b": B}, **{"task.x": 2})
+    assert list(winners(compared(runs))) == ["data.root=x", "data.root=y"]
+    assert list(winners(compared(runs, across="task.x"))) == ["data.root=x task.x=1", "data.root=y task.x=2"]
+
+
 def test_arms_are_equivalent_only_if_the_same_ones_are_in_every_block():
     level = 0.8 + np.tile([0.001, -0.002, 0.0005, 0.0015, -0.001], 4)
     first = on("x", {"a": level, "b": level[::-1], "c": level - 0.2})
