@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import formats, gpu, groups, overheads, readers, scaling, throughput
+from benchmarks import budgets, formats, gpu, groups, overheads, readers, scaling, throughput
 from benchmarks.measuring import Setup, hardware
 
 CASES = {
@@ -23,6 +23,7 @@ CASES = {
     "startup": overheads.startup,
     "sweep": overheads.sweep,
     "side_by_side": overheads.side_by_side,
+    "shared_steps": budgets.shared_steps,
     "memory": overheads.memory,
     "annotations": scaling.annotations,
     "indexing": scaling.indexing,

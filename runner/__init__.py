@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from runner.version import VERSION
 
 if TYPE_CHECKING:
-    from runner.api import Run, Verdict, compare, fork, load, sweep, train
+    from runner.api import Run, Verdict, compare, diff, fork, load, sweep, train
     from runner.errors import RunError, UserError
     from runner.loading.samplers import Sampler
     from runner.loggers.interface import Logger
@@ -29,6 +29,7 @@ __all__ = [
     "Verdict",
     "Watcher",
     "compare",
+    "diff",
     "fork",
     "history",
     "load",
@@ -42,6 +43,7 @@ _HOMES = {
     "Run": "api",
     "Verdict": "api",
     "compare": "api",
+    "diff": "api",
     "fork": "api",
     "load": "api",
     "sweep": "api",
