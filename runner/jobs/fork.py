@@ -50,11 +50,12 @@ class Fork:
         if step not in range(last + 1):
             how_far = f"diverged in step {past.steps}" if past.diverged else f"has taken {past.steps} steps"
             raise UserError(f"{past.path} {how_far}, so it cannot be forked at {step}. Choose --at from 0 to {last}.")
-        meta, first, path = past.meta, past.legs[0].settings, str(past.path)
+        meta, seed, path = past.meta, past.legs[0].settings["seed"], str(past.path)
         curve = [_without(row, "perf/", "test/") for row in past.rows if row["step"] <= step]
-        digest = hashlib.sha256(json.dumps([meta.time, first["name"], first["seed"], step, curve]).encode())
+        # The time and the name tell parents apart even before their first row, and stay when the folder moves.
+        digest = hashlib.sha256(json.dumps([meta.time, past.legs[-1].settings["name"], seed, step, curve]).encode())
         root, wandb = meta.origin.root if meta.origin else path, meta.wandb.id if meta.wandb else None
-        return cls._of(past, Origin(path, step, digest.hexdigest()[:16], root, first["seed"], wandb))
+        return cls._of(past, Origin(path, step, digest.hexdigest()[:16], root, seed, wandb))
 
     @classmethod
     def again(cls, past: Past) -> "Fork":

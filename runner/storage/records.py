@@ -87,7 +87,7 @@ class Origin(Struct):
 
     run: str  # the parent's folder
     step: int  # the last step that they share
-    digest: str  # of the settings and the history up to that step, which all branches from there have in common
+    digest: str  # of the parent and its history up to that step, which all branches from there have in common
     root: str  # the folder of the first ancestor, which is no fork
     seed: int  # that ancestor's seed: forks with the same root are not independent, whatever their own seeds are
     wandb: str | None = None  # the parent's id on W&B

@@ -24,6 +24,7 @@ from runner.jobs.fork import Fork
 from runner.jobs.job import Job, Outcome
 from runner.jobs.past import Past
 from runner.jobs.single import choices_with, fork_run, saved_job
+from runner.status import Status
 from runner.storage.directory import SWEEP_FILE, find_runs, jobs_in, load_sweep
 from runner.storage.occupancy import REPLAYS, occupant
 from runner.storage.records import SweepCommand
@@ -53,8 +54,11 @@ class Branches(Strategy):
         self.plan.warnings += [text for point in self.plan.samples for text in point.warnings]
 
     def run(self, dispatcher: Dispatcher) -> None:
-        dispatcher.run(self._trials)
-        if not any(job.awaits_its_past() for job in jobs_in(self.plan.directory)):
+        outcomes, jobs = dispatcher.run(self._trials), jobs_in(self.plan.directory)
+        waiting = [job for job in jobs if job.awaits_its_past()]
+        if waiting == jobs and all(outcome.status == Status.FAILED for outcome in outcomes):
+            raise UserError(f"No branch could start. {outcomes[0].summary.error}")
+        if not waiting:
             shutil.rmtree(self.plan.directory / REPLAYS, ignore_errors=True)
 
 

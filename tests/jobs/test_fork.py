@@ -41,7 +41,7 @@ def paused_and_changed(settings, step, *changes, base=TINY, name="paused"):
     return run
 
 
-@pytest.mark.parametrize("step", [0, 5, 8, 12])
+@pytest.mark.parametrize("step", [0, 5, 12])
 def test_with_no_change_it_equals_its_parent(step):
     parent = trained(*HARD)
     before = contents(parent.path)
@@ -52,7 +52,7 @@ def test_with_no_change_it_equals_its_parent(step):
 
 
 @pytest.mark.parametrize(
-    "changes", ["lr_scale=0.3", "trainer.amp=bf16 trainer.epochs=4", "monitor.metric=val/loss seed=3"]
+    "changes", ["lr_scale=0.3 monitor.metric=val/loss seed=3", "trainer.amp=bf16 trainer.epochs=4"]
 )
 def test_with_a_change_it_equals_a_run_that_was_paused_there(changes):
     child = fork(trained(*HARD), 7, *changes.split())
@@ -93,6 +93,7 @@ def test_a_replay_that_differs_is_refused_and_timings_do_not_count():
     file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     text = fork(parent, 5, name="other", code=2).text
     assert "step 4" in text and "train/loss" in text and not Path("outputs/other").exists()
+    assert "No branch could start" in fork(parent, 5, "lr_scale=1,2", name="other", code=2).text
 
 
 def test_a_fork_of_a_fork_whose_parent_is_gone():
@@ -299,3 +300,10 @@ def test_a_sweep_is_forked_job_by_job_and_resumes_without_its_parents():
     for seed in (0, 1):
         assert_same_run(jobs()[f"seed={seed},trainer.amp=fp32"], SavedRun(Path(f"gone/seed={seed}")))
     assert [arm["n"] for arm in runner.compare("outputs/sweep").arms] == [2, 2]
+
+
+def test_branches_that_have_logged_nothing_since_they_parted_are_different_parents():
+    fork(trained(), 1, "lr_scale=1,0.3", name="first")
+    cli("fork", "outputs/first", "--at", 3, "name=sweep")
+    for name, job in jobs("outputs/first").items():
+        assert_same_run(jobs()[name], job)

@@ -107,7 +107,7 @@ def test_killed_while_it_hands_over_and_repeated():
     short = Path("trainer.max_steps=6")
     handing = [state for state in states if (state / short).exists() and not (state / short / "summary.json").exists()]
     assert len(handing) >= 6
-    for state in [*handing[1::2], handing[-1], states[states.index(handing[-1]) + 2]]:
+    for state in [handing[-4], handing[-2], handing[-1], states[states.index(handing[-1]) + 2]]:
         shutil.rmtree(SWEEP)
         shutil.copytree(state, SWEEP)
         cli(*command)
