@@ -110,7 +110,7 @@ def rates(case: Case, sweeps: int, equal: bool = False) -> Rates:
     return Rates(covered / sweeps, faster / sweeps, len(widths) / sweeps, float(np.median(widths or [math.nan])))
 
 
-def main(sweeps: int = 1000) -> None:
+def main(sweeps: int = 600) -> None:
     print("| Case | Covers the truth | Closed | Its width | Equal arms: called faster |\n|---|---|---|---|---|")
     for name, case in CASES.items():
         found, equal = rates(case, sweeps), rates(case, sweeps, equal=True)

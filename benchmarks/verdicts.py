@@ -11,6 +11,10 @@ from functools import cache, partial
 import numpy as np
 
 from runner.coco.subsets import ClassMatches, average_precisions
+from runner.reports.arms import Arm
+from runner.reports.block import Block
+from runner.reports.comparison import Comparison
+from runner.reports.scores import Measure
 from runner.stats.rounds import Decision, DecisionRule, Finding, judge, level_of_each
 from runner.stats.statistics import Sample, group_effects
 from runner.training.jackknife import group_numbers
@@ -34,14 +38,20 @@ class Rates:
 
 def sweep(run: Run, arms: int, margin: float, images: bool = True) -> tuple[Decision, int]:
     """Returns the decision and the runs that it took. The rule reads a run only in the round that would train it."""
-    samples = {}
-    for arm in range(arms):
-        runs = dict(enumerate(run(arm) for _ in range(SEED_COUNTS[-1])))
-        samples[str(arm)] = Sample(
-            {seed: score for seed, (score, _) in runs.items()},
-            {seed: group_effects(rest) for seed, (_, rest) in runs.items() if images and rest is not None},
-        )
-    decision = judge(samples, DecisionRule(margin, SEED_COUNTS, level=level_of_each(SEED_COUNTS)))
+    done: dict[str, list[Scores]] = {str(arm): [] for arm in range(arms)}
+    for count in (SEED_COUNTS[0], SEED_COUNTS[-1]):  # Runs take long to simulate, and many sweeps need only the first.
+        for arm, runs in done.items():
+            runs += [run(int(arm)) for _ in range(count - len(runs))]
+        samples = {
+            arm: Sample(
+                {seed: score for seed, (score, _) in enumerate(runs)},
+                {seed: group_effects(rest) for seed, (_, rest) in enumerate(runs) if images and rest is not None},
+            )
+            for arm, runs in done.items()
+        }
+        decision = judge(samples, DecisionRule(margin, SEED_COUNTS, level=level_of_each(SEED_COUNTS)), waiting=True)
+        if not decision.is_open:
+            break
     return decision, sum(decision.dropped.values()) + sum(len(one.scores) for one in decision.samples.values())
 
 
@@ -54,6 +64,20 @@ def rates(world: World, sweeps: int, images: bool = True) -> Rates:
         decision.finding is Finding.EQUIVALENT and {"0", "1"} <= set(decision.survivors) for decision, _ in results
     )
     return Rates(len(won) / sweeps, won.count("0") / sweeps, equal / sweeps, sum(runs for _, runs in results) / sweeps)
+
+
+def winners_over_blocks(leads: list[float], sweeps: int) -> float:
+    """Returns how often the whole verdict names a winner, if the first of two arms has these leads in the blocks."""
+    random, winners = np.random.default_rng(0), 0
+    for _ in range(sweeps):
+        blocks = []
+        for lead in leads:
+            decision, _ = sweep(*seeds_only([lead, 0.0], normal, random))
+            labels = [*decision.survivors, *decision.dropped]
+            arms = [Arm({}, sample=Sample({0: 0.0}), name=label) for label in labels]  # Only the decision is read.
+            blocks.append(Block(Measure("val/top1", "max"), arms, [], DecisionRule(MARGIN), decision))
+        winners += Comparison(blocks, []).winner is not None
+    return winners / sweeps
 
 
 def seeds_only(means: list[float], noise: Callable[[Random, int], float], random: Random) -> tuple[Run, int, float]:
@@ -134,10 +158,12 @@ WORLDS: dict[str, World] = {
 def main(sweeps: int = 4000) -> None:
     print("| Case | Sweeps | A winner | The first arm wins | Equivalent | Mean runs |\n|---|---|---|---|---|---|")
     for name, world in WORLDS.items():
-        count = sweeps // (20 if "AP, 10000" in name else 5 if "AP" in name else 1)
+        count = sweeps // (10 if "AP" in name else 1) // (4 if "10000" in name else 1)
         found = rates(world, count)
         cells = " | ".join(f"{rate:.1%}" for rate in (found.winner, found.first_wins, found.equivalent))
-        print(f"| {name} | {count} | {cells} | {found.runs:.0f} |", flush=True)
+        print(f"| {name} | {count} | {cells} | {found.runs:.1f} |", flush=True)
+    for leads in ([0.0, 5.0, 5.0], [0.0, 0.0]):
+        print(f"| blocks with leads of {leads} | {sweeps} | {winners_over_blocks(leads, sweeps):.1%} | | | |")
 
 
 if __name__ == "__main__":

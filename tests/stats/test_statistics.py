@@ -83,3 +83,7 @@ def test_error_rates_in_simulation(case, sweeps, rate, low, high):
 
 def test_the_simulation_finds_false_winners_where_images_are_not_counted():
     assert verdicts.rates(verdicts.WORLDS["equal accuracy, 250 images"], 100, images=False).winner > 0.2
+
+
+def test_an_arm_wins_over_all_blocks_only_if_it_leads_in_each():
+    assert verdicts.winners_over_blocks([0.0, 5.0], 200) <= 0.055 and verdicts.winners_over_blocks([3.0, 5.0], 20) == 1

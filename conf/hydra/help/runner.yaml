@@ -12,6 +12,8 @@ template: |
     runner check [OVERRIDES]           check config and data, and try one step
     runner resume DIR                  continue a run or a sweep
     runner rerun DIR [OVERRIDES]       start anew from a run's or sweep's settings
+    runner fork RUN --at STEP          branch from any step of a run, with changes
+    runner diff A B                    find the step and module at which two runs part
     runner ls [DIR]                    list runs and sweeps
     runner eval RUN                    score a run, and write a page of its mistakes
     runner predict RUN PATH...         predict on image files and folders

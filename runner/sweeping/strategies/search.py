@@ -13,10 +13,9 @@ from runner.config.overrides import key_of
 from runner.config.sections import checked
 from runner.config.sweep_sections import SearchSection
 from runner.config.tree import get
-from runner.errors import UserError
+from runner.errors import UserError, doubt
 from runner.metrics import is_finite, natural_mode
 from runner.status import Status
-from runner.storage.directory import SWEEP_FILE
 from runner.storage.files import write_atomically
 from runner.sweeping.dispatcher import Dispatcher, Trial
 from runner.sweeping.plan import Plan, Point, resolved_part
@@ -56,8 +55,9 @@ class Search(Strategy):
             )
         self.plan.expand(self.plan.axes.probes(), every_fold=False)
         readers = {point.config.node("data")["_target_"] for point in self.plan.samples}
-        if len(readers) > 1 and not (self.plan.directory / SWEEP_FILE).exists():
-            raise UserError("A search would choose the easiest data set. Search on each, or use sweeps=study.")
+        if len(readers) > 1:
+            message = "A search would choose the easiest data set. Search on each, or use sweeps=study."
+            doubt(message, self.plan.samples[0].config.allow_doubts, log)
 
     def run(self, dispatcher: Dispatcher) -> None:
         study, recorded = self._study, dispatcher.manifest.sweep.search_trials
