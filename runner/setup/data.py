@@ -108,7 +108,7 @@ def file_identity(path: str | Path) -> tuple[int, int] | None:
 
 def data_options(kind: type[T], config: Config, **given: Any) -> T:
     """Returns an instance of the dataclass, with each field that is not `given` taken from the data key of its name."""
-    keys = targets.runners_data_keys(config.node("data"))
+    keys = targets.runners_data_keys(config.node("data")) | {"allow_doubts": config.allow_doubts}
     return kind(**{f.name: keys[f.name] for f in fields(kind) if f.name in keys} | given)  # type: ignore[arg-type]
 
 
