@@ -18,7 +18,14 @@ from runner.config.tree import Settings
 from runner.errors import UserError, nearest
 
 # These are the types of the values that fit an argument, by the name of its own type.
-_FITTING = {"int": [int], "float": [int, float], "bool": [bool], "str": [str], "list": [list], "tuple": [list]}
+_FITTING: dict[str, list[type]] = {
+    "int": [int],
+    "float": [int, float],
+    "bool": [bool],
+    "str": [str],
+    "list": [list],
+    "tuple": [list],
+}
 
 
 def allow_imports_from(folder: str) -> None:

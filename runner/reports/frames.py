@@ -101,7 +101,7 @@ def _scores(found: Sequence[RunResult]) -> dict[Path, float | None]:
     for run in found:
         arm = (run.path.parent, run.sweep.arm) if run.meta.sweep and not run.is_trial else run.path
         arms[arm, Measure(run.settings.get("monitor.metric") or "", run.settings.get("monitor.mode") or "")].append(run)
-    scores = {}
+    scores: dict[Path, float | None] = {}
     for (_, measure), members in arms.items():
         averaged = measure.prefers_average(members)
         scores |= {run.path: measure.of(run, averaged) for run in members}
