@@ -12,8 +12,7 @@ import yaml
 from pandas.api.types import is_numeric_dtype
 
 import runner
-from runner.errors import UserError
-from runner.reports.frames import history, runs
+from runner import UserError, history, runs
 from support import ROOT, SavedRun, trained
 from support.records import record, save
 
@@ -108,5 +107,5 @@ def test_mistakes_are_named(monkeypatch):
 
 
 def test_they_import_no_torch(outputs):
-    program = "import sys; from runner.reports.frames import *; runs(); history(); exit('torch' in sys.modules)"
+    program = "import sys, runner; runner.runs(); runner.history(); exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
