@@ -141,6 +141,7 @@ class Receipt(Struct, omit_defaults=True):
     arm: str | None = None
     model: int | None = None  # the step of the uploaded checkpoint
     images: bool = False
+    labels: str | None = None  # a digest of what a sweep's workspace reads from the config and the summary
 
 
 class WandbRun(Struct, kw_only=True, omit_defaults=True):
@@ -158,6 +159,10 @@ class WandbRun(Struct, kw_only=True, omit_defaults=True):
     sweep: str | None = None  # the id of the W&B sweep whose agent started the run
     swept: Settings = {}  # the values that the agent chose
     replaces: list[str] = []  # the ids of the run's earlier copies
+    home: str | None = None  # the folder that owns the id, which tells a copy from the original
+    uploads: list[str] = []  # a random mark for each start of an upload; the server holds the last writer's
+    member_of: str | None = None  # the id of the runner's sweep that the server's copy names
+    axes: list[str] = []  # the conditions under whose names its rows repeat the step
 
 
 class Meta(Invocation, kw_only=True):
