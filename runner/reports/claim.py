@@ -104,7 +104,7 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
             f"These runs give no speed-up of {found.label} over {comparison.baseline}: that takes two seeds or more, "
             "and scores that improve from one fixed budget to the next."
         )
-    amounts = [_amount(one, f" on {name}" if name else "") for name, one in found.workloads.items()]
+    amounts = [_amount(one, comparison.workloads[name][0]) for name, one in found.workloads.items()]
     opening = "So far, to" if any(block.is_waiting for block in blocks) else "To"
     start = f"{opening} reach the same {metrics.pop() if len(metrics) == 1 else 'score'} as {comparison.baseline}"
     clauses = [f"{start}, {found.label} needs {listed(amounts, most=12)}"]
@@ -117,28 +117,30 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
     return f"{'; '.join(clauses)}."
 
 
-def _amount(found: Speedup, where: str) -> str:
-    """Returns what an arm needs on one workload, such as "1.40 times fewer steps (95% interval 1.21 to 1.66)"."""
+def _amount(found: Speedup, block: Block) -> str:
+    """Returns what an arm needs on the block's workload, with the score that is matched and the interval."""
+    where, measure, at = f" on {block.workload}" if block.workload else "", block.measure, ""
     if found == Speedup():
         return f"an unknown number of steps{where}"
+    if found.match:
+        score = measure.sign * found.match.score
+        at = f"at {score:.1%}; " if measure.is_fraction else f"at {score:.3g}; "
     if not (found.is_faster or found.is_slower):
-        return f"neither clearly fewer nor more steps{where} (speed-up {_estimate(found, ', {}')})"
-    steps = "times fewer steps"
+        ratio = f"speed-up {found.ratio:.2f}, " if found.ratio else ""
+        return f"neither clearly fewer nor more steps{where} ({at}{ratio}95% interval {_interval(found)})"
+    steps = f"times {'fewer' if found.is_faster else 'more'} steps{where}"
     if found.is_slower:
         low, high = found.interval
-        found, steps = (
-            Speedup(found.ratio and 1 / found.ratio, (1 / high, 1 / low if low else math.inf)),
-            "times more steps",
-        )
+        found = Speedup(found.ratio and 1 / found.ratio, (1 / high, 1 / low if low else math.inf))
     if found.ratio is None:
-        return f"at least {_outwards(found.interval[0], math.floor)} {steps}{where} (at 95% confidence)"
-    return f"{found.ratio:.2f} {steps}{where} (95% interval {_interval(found)})"
+        return f"at least {_outwards(found.interval[0], math.floor)} {steps} (with 95% confidence)"
+    return f"{found.ratio:.2f} {steps} ({at}95% interval {_interval(found)})"
 
 
-def _estimate(found: Speedup, frame: str = " ({})") -> str:
+def _estimate(found: Speedup) -> str:
     if found.ratio is None:
-        return f"{_interval(found)} at 95% confidence"
-    return f"{found.ratio:.2f}{frame.format(f'95% interval {_interval(found)}')}"
+        return f"{_interval(found)} (with 95% confidence)"
+    return f"{found.ratio:.2f} (95% interval {_interval(found)})"
 
 
 def ratio_words(found: Speedup) -> str:

@@ -173,7 +173,9 @@ def _outlook(block: Block) -> str:
     ways = [(0, [(gap, gap.value, rule.alpha) for gap in (difference(leader, rival) for rival in rivals)])]
     if rule.margin:
         gaps = itertools.starmap(difference, itertools.combinations(seen, 2))
-        ways.append((rule.equivalence_seeds, [(gap, rule.margin - gap.value, 2 * rule.alpha) for gap in gaps]))
+        ways.append(
+            (rule.equivalence_seeds, [(gap, rule.margin - gap.value, 2 * rule.equivalence_alpha) for gap in gaps])
+        )
     ways = [(fewest, tests) for fewest, tests in ways if all(room > 0 for _, room, _ in tests)]
     seeds = min((max(fewest, *(_seeds_for(*test) for test in tests)) for fewest, tests in ways), default=math.inf)
     if seeds <= _MOST_SEEDS:

@@ -62,6 +62,8 @@ def test_the_speedup_on_each_workload_and_by_geometric_mean(metric):
     assert speedup_in(document, "base")["ratio"] == 1 and len(document["blocks"]) == 8 and not document["warnings"]
     claim = document["claim"]
     assert document["verdict"].startswith(claim) and ". " not in claim and "step takes 1.5 times as long" in claim
+    # The baseline's score after 800 steps is the one that both reach.
+    assert re.search(r"\(at 58\.\d%; " if metric == "val/top1" else r"\(at 0\.41\d; ", claim)
     assert re.search(r"needs 1\.\d\d times fewer steps on data.root=x .* and [23]\.\d\d times fewer steps on", claim)
 
 
