@@ -21,7 +21,7 @@ from runner.tasks.traits import traits_of
 
 
 def cautions_of(comparison: Comparison) -> list[str]:
-    return [*comparison.gathered(_of_block), *comparison.notes]
+    return comparison.gathered(_of_block)
 
 
 def _of_block(block: Block) -> list[str]:

@@ -60,7 +60,8 @@ def charts_of(block: Block) -> list[Chart]:
         caption = f"{metric} of each seed, with the mean and its 95% interval"
         found.append(Chart("scores", caption, partial(_scores, block), (5.2, max(3.1, height))))
     if tuning := tuning_panel(block):
-        found.append(Chart("tuning", f"{metric} against lr", tuning))
+        ring = ". A ring marks the one that tuning chose" if any(arm.trials for arm in arms) else ""
+        found.append(Chart("tuning", f"{metric} against lr{ring}", tuning))
     histories = [[run.history for run in arm.runs if run.status in SCORED] for arm in arms]
     names = {name: None for runs in histories for rows in runs for row in rows for name in row}
     settings = [run.settings for arm in arms for run in arm.runs]

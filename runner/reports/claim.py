@@ -40,7 +40,7 @@ def _standings(comparison: Comparison) -> Iterator[str]:
     if not comparison.has_rivals:
         yield (
             f"No verdict: no two arms ran under the same conditions ({listed([block.label for block in blocks])}), and "
-            "scores on different images cannot be ranked. Add an axis, as in optimizer=sgd,adamw, to compare in each."
+            "scores are ranked only within one. Add an axis, as in optimizer=sgd,adamw, to compare arms in each."
         )
         return
     every = f"in {'both' if len(blocks) == 2 else f'each of the {len(blocks)}'} blocks"

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from runner.errors import UserError, nearest, some
@@ -18,14 +18,13 @@ from runner.stats.rounds import Finding
 from runner.status import ENDED, Status
 
 
-@dataclass
+@dataclass(eq=False)
 class Comparison:
     """The answer to one question about one set of runs. Every table, chart and sentence is a function of it."""
 
     blocks: list[Block]  # workload by workload, each with its shortest budget first
     runs: list[RunResult]
     baseline: str | None = None  # the label of the arm that differences and speed-ups are taken from
-    notes: list[str] = field(default_factory=list)  # extra warnings that the caller adds
 
     @cached_property
     def workloads(self) -> dict[str, list[Block]]:

@@ -67,8 +67,9 @@ def sort_runs(
     require_known(alike, by, "--by")
     require_known(alike, across, "--across")
     images = _scored_sets(alike, split) if split else [""] * len(alike)
+    lengths, across = set(across).intersection(LENGTH_KEYS), [name for name in across if name not in LENGTH_KEYS]
     fixed: Places = list(zip(images, *(column(alike, name) for name in across), strict=True))
-    budgets = _if_crossed(alike, fixed, LENGTH_KEYS if crossing else (), by)
+    budgets = _values(alike, LENGTH_KEYS) if lengths else _if_crossed(alike, fixed, LENGTH_KEYS if crossing else (), by)
     data_sets = _if_crossed(alike, list(zip(fixed, budgets, strict=True)), _DATA_SET_KEYS if crossing else (), by)
     homes = list(zip(fixed, data_sets, strict=True))
     places = list(zip(homes, budgets, strict=True))
@@ -79,8 +80,8 @@ def sort_runs(
         parts = _arm_parts(alike, [0] * len(alike), by)
     workloads = {home: Workload(own) for home, own in _workload_parts(alike, homes, across).items()}
     for home, members in _grouped(homes).items():
-        lengths = _budget_parts([alike[index] for index in members], [budgets[index] for index in members])
-        for budget, own in lengths.items():
+        named = _budget_parts([alike[index] for index in members], [budgets[index] for index in members])
+        for budget, own in named.items():
             arms: dict[str, Arm] = {}
             for index in members:
                 if budgets[index] == budget:
@@ -137,13 +138,18 @@ def _if_crossed(runs: Sequence[RunResult], places: Places, keys: Sequence[str], 
     They are a condition if two arms meet at one value, and some arm ran at two. Otherwise they are part of the arms, as
     in a sweep over the length alone, or among recipes that each have their own length.
     """
-    values = [repr([run.settings.get(key) for key in keys]) for run in runs]
+    values = _values(runs, keys)
     finer = list(zip(places, values, strict=True))
     if len(set(finer)) > len(set(places)) and not any(under(key, *by) for key in keys):
         cells = set(zip(places, values, map(label_of, _arm_parts(runs, finer, by)), strict=True))
-        if len(set(finer)) < len(cells) > len({(place, arm) for place, _, arm in cells}):
+        do_arms_meet = len(cells) > len(set(finer))
+        if do_arms_meet and len(cells) > len({(place, arm) for place, _, arm in cells}):
             return values
     return [""] * len(runs)
+
+
+def _values(runs: Sequence[RunResult], keys: Sequence[str]) -> Places:
+    return [repr([run.settings.get(key) for key in keys]) for run in runs]
 
 
 def _arm_parts(runs: Sequence[RunResult], places: Places, by: Sequence[str]) -> list[Parts]:
@@ -193,10 +199,12 @@ def _budget_parts(runs: Sequence[RunResult], budgets: Places) -> dict[Hashable, 
     """
     groups = _grouped(budgets)
     within = {key for members in groups.values() for key in defining_keys([runs[index] for index in members])}
-    keys = sorted((key for key in defining_keys(runs) if key not in within), key=lambda key: key not in LENGTH_KEYS)
+    keys = [key for key in defining_keys(runs) if key not in within]
     names = sorted(telling_names(runs, keys), key=lambda name: name not in LENGTH_KEYS)
     columns = {name: column(runs, name) for name in names}
     parts = {budget: {name: columns[name][members[0]] for name in names} for budget, members in groups.items()}
+    if len(set(names).intersection(LENGTH_KEYS)) > 1:  # Only the runs themselves tell which mix of these is longer.
+        return dict(sorted(parts.items(), key=lambda item: max(runs[index].summary.step for index in groups[item[0]])))
     return dict(sorted(parts.items(), key=lambda item: _order(item[1])))
 
 

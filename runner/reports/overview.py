@@ -1,6 +1,8 @@
 """Lays out the tables that span the blocks, with a column for each workload."""
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator
 
 from runner.reports.arms import listed
 from runner.reports.block import Block, Standing
@@ -11,6 +13,8 @@ from runner.reports.speedups import budgeted, curve_of, speedups_of
 from runner.reports.tables import EMPTY, Cell, Table, by_arm, emulation_note, score_cell, tables_of
 from runner.reports.timing import step_seconds
 from runner.stats.speedup import Speedup
+
+_ONE: Cell = ("1", 1)  # the baseline's own speed-up
 
 
 def overview_of(comparison: Comparison, most_arms: int | None = None) -> list[Table]:
@@ -59,30 +63,33 @@ def _speedups(comparison: Comparison, labels: list[str]) -> Table:
         star = "*" if any(run.meta.emulated for run in arm.finished) else ""
         return f"{1000 * seconds:,.{1 if seconds < 0.1 else 0}f}{star}", seconds
 
-    columns, budgets = [], {}
+    columns = []
     for name, blocks in workloads.items():
-        ratios = [_ratio(found[label].workloads[name]) if label in found else ("1", 1) for label in labels]
+        ratios = [_ratio(found[label].workloads[name]) if label in found else _ONE for label in labels]
         columns += [(name or "speed-up", ratios), ("ms a step", [step_cell(blocks, label) for label in labels])]
-        if steps := [f"{count:,}" for count in curve_of(blocks, str(comparison.baseline))]:
-            budgets[name] = f"{listed(steps, most=12)} steps"
-    ran = (
-        set(budgets.values())
-        if len(set(budgets.values())) == 1
-        else [f"{at} on {name}" for name, at in budgets.items()]
-    )
-    notes = [f"The baseline ran for {', and for '.join(ran)}." if ran else ""]
     if len(workloads) > 1:
-        columns.append(("geometric mean", [_ratio(found[one].overall) if one in found else ("1", 1) for one in labels]))
+        columns.append(("geometric mean", [_ratio(found[one].overall) if one in found else _ONE for one in labels]))
+    title = f"Speed-up over {comparison.baseline} in steps, with its 95% interval"
+    arms = [comparison.arms[label][0] for label in labels]
+    return by_arm("speedup", title, arms, columns, list(_speedup_notes(comparison)), keep_empty=True)
+
+
+def _speedup_notes(comparison: Comparison) -> Iterator[str]:
+    workloads, names_at = budgeted(comparison), defaultdict(list)
+    for name, blocks in workloads.items():
+        if steps := [f"{count:,}" for count in curve_of(blocks, str(comparison.baseline))]:
+            names_at[f"{listed(steps, most=12)} steps"].append(name)
+    if len(names_at) > 1:
+        yield f"The baseline ran for {', and for '.join(f'{at} on {listed(names)}' for at, names in names_at.items())}."
+    else:
+        yield from (f"The baseline ran for {at}." for at in names_at)
     arms = [(block, arm) for blocks in workloads.values() for block in blocks for arm in block.arms]
     if left_out := [f"{arm.label} on {block.label}" for block, arm in arms if arm.sample.diverged]:
-        notes.append(f"Left out, because a run diverged: {', '.join(left_out)}.")
-    if any(
-        not one.interval[0] or math.isinf(one.interval[1]) for own in found.values() for one in own.workloads.values()
-    ):
-        notes.append("An interval is open where it reaches past the budgets that were run.")
-    notes.append(emulation_note([arm for _, arm in arms]))
-    title = f"Speed-up over {comparison.baseline} in steps, with its 95% interval"
-    return by_arm("speedup", title, [comparison.arms[label][0] for label in labels], columns, notes, keep_empty=True)
+        yield f"Left out, because a run diverged: {', '.join(left_out)}."
+    ends = {end for arm in speedups_of(comparison) for one in arm.workloads.values() for end in one.interval}
+    if ends & {0, math.inf}:
+        yield "An interval is open where it reaches past the budgets that were run, or past where a curve flattens."
+    yield emulation_note([arm for _, arm in arms])
 
 
 def _ratio(found: Speedup) -> Cell:

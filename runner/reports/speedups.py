@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean
 
 from runner.reports.arms import Arm
@@ -25,10 +26,11 @@ class ArmSpeedup:
 
 
 def budgeted(comparison: Comparison) -> dict[str, list[Block]]:
-    """Returns the blocks of each workload that ran at several budgets."""
-    return {label: blocks for label, blocks in comparison.workloads.items() if len(blocks) > 1}
+    """Returns the blocks of each workload on which arms competed at several budgets."""
+    return {name: blocks for name, blocks in comparison.workloads.items() if len(blocks) > 1 and comparison.has_rivals}
 
 
+@lru_cache(maxsize=1)  # The sentence, the table and the figure all ask for it.
 def speedups_of(comparison: Comparison) -> list[ArmSpeedup]:
     """Returns the speed-up of each arm but the baseline. It is empty unless some workload ran at several budgets."""
     workloads, baseline = budgeted(comparison), comparison.baseline

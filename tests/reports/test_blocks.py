@@ -140,6 +140,10 @@ def test_budgets_are_blocks_unless_they_are_what_is_compared():
     alone = compared(at(20, {"a": A}) + at(5, {"a": B}))
     assert (alone["winner"], alone["warnings"]) == ("trainer.epochs=20", [])
     assert "200 steps, and trainer.epochs=5 for 50" in alone["verdict"]
+    mixed = at(20, {"a": A, "b": B}) + at(5, {"a": A, "b": B})
+    for run in mixed[10:]:
+        run.settings["trainer.max_steps"] = run.summary.step = 900
+    assert [block["arms"][0]["steps"] for block in compared(mixed)["blocks"]] == [200, 900]
     recipes = compared(at(20, {"a": A, "b": B}) + at(5, {"c": C}))
     assert recipes["winner"] == "model.name=a trainer.epochs=20"
     for run in crossed:  # The rules of a stored sweep have no `across`, and all its arms competed.

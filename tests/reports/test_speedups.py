@@ -80,6 +80,13 @@ def test_another_baseline_turns_the_ratio_over():
     assert speedup_in(compared(curves("x", new=2), baseline="new"), "base")["ratio"] == pytest.approx(0.5, rel=0.03)
 
 
+def test_the_budget_may_be_named_as_a_condition():
+    runs = curves("x", new=2)
+    assert compared(runs, across="trainer.max_steps") == compared(runs)
+    alone = compared(curves("x"), across="trainer.max_steps")
+    assert (alone["outcome"], alone["claim"], len(alone["blocks"])) == ("none", None, 4)
+
+
 def test_a_workload_that_an_arm_lacks_leaves_no_mean():
     document = compared(curves("x", new=2) + curves("y"))
     assert (speedup_in(document, "new")["ratio"], speedup_in(document, "new")["interval"]) == (None, [None, None])
