@@ -8,7 +8,9 @@ import pytest
 import yaml
 from pyarrow import parquet
 
-from support import SavedRun, cli, train
+from runner.data.assembly import Splitting, assemble
+from runner.errors import UserError
+from support import SavedRun, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_files
 from support.formats import as_format_1
 from support.labels import read, refusal, write_tar
@@ -78,6 +80,33 @@ def test_images_with_no_value_stand_alone_unless_the_column_is_named():
     assert "04.jpg" in refusal(SET, "data.group_column=patient")
 
 
+def doubts(detecting=False):
+    return [problem.message for problem in read(SET, detecting=detecting).problems if problem.level == "warning"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "is_doubted"),
+    [
+        ("P-7", "p-7", True),
+        ("007", "7", True),
+        ("a b", "a\u00a0b", True),
+        ("107", "17", False),
+        ("1 23", "12 3", False),
+    ],
+)
+def test_two_spellings_of_one_patient_are_doubted(first, second, is_doubted):
+    table(patient_id=[first, second, *PATIENTS[2:]])
+    assert [repr(second) in message for message in doubts()] == [True] * is_doubted
+
+
+def test_a_slip_in_one_row_of_an_image_is_doubted_but_a_column_about_objects_is_not():
+    as_box_table(list(zip(images(), PATIENTS, strict=True)))
+    assert not doubts(detecting=True)
+    write_files({SET / "boxes.csv": (SET / "boxes.csv").read_text().replace(",p0,", ",p9,", 1)})
+    (message,) = doubts(detecting=True)
+    assert "00.jpg" in message and "video" in message
+
+
 def test_a_validation_table_may_lack_the_column():
     table(patient=PATIENTS)
     Path("set/labels.csv").rename("set/train.csv")
@@ -142,6 +171,26 @@ def test_a_run_validates_on_unseen_patients_and_saves_the_column():
     assert "already" in train("data.root=set", "trainer.max_steps=1", base=PHOTOS).text
     other = photo_folder("other", [("train", 1), ("val", 1)], {"cat": (9, 9, 9), "dog": (99, 9, 9)})
     assert "val/top1" in cli("eval", run.path, f"data.root={other}", "--json").json["metrics"]
+
+
+def test_init_from_takes_the_column_of_its_run_and_scores_no_patient_that_the_weights_know():
+    table(site=[f"s{number // 4}" for number in range(40)])
+    base = (*PHOTOS, "data.root=set", "trainer.max_steps=1")
+    first = train("data.group_column=site", "data.near_copies=false", base=base, name="first")
+    assert train(f"init_from={first.path}", base=base).meta["data"] == first.meta["data"]
+    assert "nothing was trained" in train(f"init_from={first.path}", base=base).text
+    mixed = train("data.group_column=none", base=base, name="mixed")
+    assert "none is left to score" in refused(*base, f"init_from={mixed.path}", "data.group_column=site")
+
+
+@pytest.mark.parametrize(
+    ("patients", "folds", "words"),
+    [(PATIENTS, 7, "6 group"), (["a", "b"] * 6, None, "No class has images in two groups")],
+)
+def test_too_few_groups_are_refused(patients, folds, words):
+    table(patient_id=patients)
+    with pytest.raises(UserError, match=f"{words}.*data.group_column=none"):
+        assemble(read(SET, detecting=False), Splitting(0.2, None, folds=folds, near_copies=True))
 
 
 def test_a_named_column_is_refused_where_there_is_no_table():

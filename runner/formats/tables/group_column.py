@@ -4,13 +4,15 @@ A reader keeps each image's `group_cells`, and gives them all to `assign_groups`
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
 
+from runner.data.listing import grouped
 from runner.data.splits import Source
-from runner.errors import Problem, UserError
+from runner.errors import Problem, UserError, some
 from runner.formats.class_names import whole_number
 from runner.formats.tables.columns import NOT_A_LABEL, plain
 from runner.formats.tables.csv_table import Table
@@ -81,7 +83,11 @@ def assign_groups(source: Source, setting: str | None, cells: Mapping[str, Seque
             values = ["" if value and value.lower() in _UNKNOWN else value for value in values]
             if not _holds_groups(name, values):
                 continue
+            if None in values:
+                _doubt_disagreement(source, name, values)
+                continue
             _announce(source, name, values)
+        _doubt_spellings(source, name, values)
         # An image with no value is a group of its own.
         groups, start = np.array([value or f"(image {index})" for index, value in enumerate(values)]), 0
         for split in source.splits.values():
@@ -108,7 +114,7 @@ def _holds_groups(name: str, values: list[str | None]) -> bool:
     """Returns false for a column that is about objects, has no repeats, or is a category such as indoor or outdoor."""
     header, filled = _parsed(name), list(filter(None, values))
     distinct = set(filled)
-    if None in values or not 1 < len(distinct) < len(filled):
+    if 5 * values.count(None) > len(values) or not 1 < len(distinct) < len(filled):
         return False
     are_numbered = distinct != {"0", "1"} and all(re.search(r"\d", value) for value in distinct)
     return _has_id(header) or header[2] in _SURE or are_numbered or len(distinct) > _FEW_VALUES
@@ -123,9 +129,34 @@ def _announce(source: Source, name: str, values: list[str | None]) -> None:
     source.problems.append(Problem("info", f"{message} data.group_column=none turns that off."))
 
 
+def _doubt_disagreement(source: Source, name: str, values: list[str | None]) -> None:
+    """A slip in one of an image's rows must not cost the whole set its groups, unsaid."""
+    images = [image for image, value in zip(_images(source), values, strict=True) if value is None]
+    message = (
+        f"The rows of {some(images, 3)} disagree on the image's {name}, so that column cannot keep images together. "
+        "Mend them, or set data.group_column=none if it holds no groups."
+    )
+    source.problems.append(Problem("warning", message))
+
+
+def _doubt_spellings(source: Source, name: str, values: list[str | None]) -> None:
+    """P-07 and p-7 would be two patients, who could lie on both sides of a split."""
+    spellings = grouped(filter(None, dict.fromkeys(values)), _however_typed).values()
+    if twins := [f"{own[0]!r} and {own[1]!r}" for own in spellings if len(own) > 1]:
+        message = f"These values of {name} differ only in case, spacing or leading zeros: {some(twins, 3)}."
+        source.problems.append(Problem("warning", f"{message} If they are one group, spell it one way."))
+
+
+def _however_typed(value: str) -> str:
+    return re.sub(r"(?<![\d.])0+(?=\d)", "", " ".join(unicodedata.normalize("NFKC", value).casefold().split()))
+
+
+def _images(source: Source) -> Iterator[str]:
+    return (split.name(index) for split in source.splits.values() for index in range(len(split)))
+
+
 def _refuse_gaps(source: Source, name: str, values: list[str | None]) -> None:
-    images = (split.name(index) for split in source.splits.values() for index in range(len(split)))
-    for image, value in zip(images, values, strict=True):
+    for image, value in zip(_images(source), values, strict=True):
         if not value:
             fault = "rows that disagree on its" if value is None else "no"
             raise UserError(f"{image} has {fault} {name}, which data.group_column names.")
