@@ -51,7 +51,7 @@ def test_balanced_weights_are_scikit_learns_and_do_not_depend_on_accumulation():
     assert_same_weights(named.weights, balanced.weights, atol=1e-5)
     assert balanced.column("train/loss") != train(base=base, name="plain").column("train/loss")
     assert "green?" in refused(*base, "task.class_weights={gren:2}")
-    assert "sampler=balanced" in cli("check", *base, "task.class_weights=balanced", "sampler=balanced").text
+    assert "allow_doubts=true" in refused(*base, "task.class_weights=balanced", "sampler=balanced")
 
 
 def test_the_weighted_loss_by_hand():
