@@ -44,6 +44,7 @@ POLICIES = ("randaugment", "trivialaugment", "augmix")
 _USUAL_SIDE = 224  # This is assumed until the size is known, and for a user's dataset that states none.
 
 _Level = Numeric[int | FiniteFloat]
+DropLeaks = AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
 CountOrAuto = Annotated[Count | Auto | None, described("a whole number of at least 1, auto or null"), Open("auto")]
 
 
@@ -125,7 +126,7 @@ class FileKeys(DecodedKeys):
     group_copies: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
     near_copies: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
     group_column: Splits[Annotated[Name, Trait.BY_FINGERPRINT, Open("auto")]]
-    drop_leaks: AnyReader[Splits[Annotated[bool, Trait.BY_FINGERPRINT]]]
+    drop_leaks: DropLeaks
 
     def hints(self) -> list[str]:
         if self.flip or self.augment == "none":

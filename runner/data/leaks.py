@@ -82,9 +82,10 @@ def shared_images(splits: Mapping[str, Split]) -> list[Problem]:
         shared, here, there = np.intersect1d(keys[first], keys[second], return_indices=True)
         if len(shared):
             pairs = [f"{splits[first].name(here[i])} = {splits[second].name(there[i])}" for i in np.argsort(here)]
-            effect = f"inflate the {second} score" if first == "train" else "count in both scores"
+            is_leak = first == "train" and splits[first].store is not None  # A built-in set stays as it was published.
+            effect = f"inflate the {second} score" if is_leak else "stay in both"
             message = f"{len(shared)} identical image(s) in both {first} and {second} {effect}: {some(pairs, 3)}."
-            problems.append(Problem("warning" if first == "train" else "info", message))
+            problems.append(Problem("warning" if is_leak else "info", message))
     return problems
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from runner import components
 from runner.data.assembly import Splitting, assemble
-from support import ROOT, SavedRun, cli, refused, train
+from support import ROOT, SavedRun, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, picture
 from support.figures import blank_figures  # noqa: F401
 
@@ -184,6 +184,12 @@ def test_earlier_training_images_and_their_copies_leave_the_score(way):
     elif way != "check":
         run = first if way == "resume" else SavedRun(Path("outputs/next"))
         assert run.meta["data"]["images"]["val"] == 6
+
+
+def test_a_built_in_set_is_not_scored_on_what_init_from_trained_on():
+    first = trained(name="first")
+    run = train(f"init_from={first.path}", "data.val_fraction=0.3")
+    assert run.meta["data"]["images"]["val"] == first.meta["data"]["images"]["val"] and "Warning" not in run.text
 
 
 def test_a_run_keeps_its_score_when_the_run_that_it_started_from_is_gone():

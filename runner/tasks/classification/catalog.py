@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from runner.config.data_keys import POLICIES, DataKeys, PhotoKeys, PreparedKeys, without_files
+from runner.config.data_keys import POLICIES, DataKeys, DropLeaks, PhotoKeys, PreparedKeys, without_files
 from runner.config.entries import ModelFamily, Reader, TaskEntry
 from runner.config.keys import Fixed, IneffectiveKeys, Name, Open, Place, Scoring, SelectsData, Trait
 from runner.config.model_keys import TRANSFORMERS, ModelKeys, Options, PoolingKeys
@@ -23,6 +23,7 @@ class ClassData(DataKeys):
 
 class TensorKeys(ClassData, PreparedKeys):
     crop_padding: Whole
+    drop_leaks: DropLeaks
 
     def ineffective(self, config: "Config") -> IneffectiveKeys:
         needs_workers = self.workers == 0 or self.augment in POLICIES or self.transforms
