@@ -8,25 +8,35 @@ from runner.reports.arms import listed
 from runner.reports.block import Block
 from runner.reports.twins import differ_in_scoring, twins_among
 
-_TROUBLES = {"blew_up": "blew up", "zero_gradients": "had only zero gradients", "all_skipped": "skipped every step"}
+_TROUBLES = {
+    "blew_up": "blew up",
+    "zero_gradients": "had only zero gradients",
+    "all_skipped": "skipped every step",
+    "no_updates": "never changed a weight",
+}
 
 
-def remarks_of(block: Block) -> Iterator[str]:
+def remarks_of(block: Block) -> list[str]:
+    return [*_identical_weights(block), *_shared_past(block), *_troubles(block)]
+
+
+def _identical_weights(block: Block) -> Iterator[str]:
     for twins in twins_among(block.arms):
-        meaning = (
-            "they differ only in how they are scored"
-            if differ_in_scoring(twins)
-            else "what differs had no effect on training"
-        )
-        yield f"{listed([arm.label for arm in twins])} have identical weights on every seed, so {meaning}."
-    yield from _shared_past(block)
-    for kind, verb in _TROUBLES.items():
-        troubles = [(run, run.summary.trouble) for run in block.finished]
-        if names := [
-            f"{run.path.name} (step {trouble.step})" for run, trouble in troubles if trouble and trouble.kind == kind
-        ]:
-            counts = "counts with the score that it" if len(names) == 1 else "count with the scores that they"
-            yield f"{some(names, 3)} {verb}, and {counts} ended with."
+        start = f"{listed([arm.label for arm in twins])} have identical weights on every seed"
+        if differ_in_scoring(twins):
+            yield f"{start}, so they differ only in how they are scored."
+        else:
+            yield f"{start}, so what differs had no effect on training."
+
+
+def _troubles(block: Block) -> Iterator[str]:
+    names: dict[str, list[str]] = {}
+    for run in block.finished:
+        if trouble := run.summary.trouble:
+            names.setdefault(trouble.kind, []).append(f"{run.path.name} (step {trouble.step})")
+    for kind, own in names.items():
+        counts = "counts with the score that it" if len(own) == 1 else "count with the scores that they"
+        yield f"{some(own, 3)} {_TROUBLES[kind]}, and {counts} ended with."
 
 
 def _shared_past(block: Block) -> Iterator[str]:

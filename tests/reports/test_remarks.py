@@ -1,6 +1,7 @@
 """What the runs' own records add to a verdict."""
 
 from pathlib import Path
+from typing import get_args, get_type_hints
 
 import numpy as np
 import pytest
@@ -77,3 +78,10 @@ def test_a_run_that_blew_up_is_named_with_its_step(blocks):
     runs[6].summary.trouble = Trouble("blew_up", 7, "", "")
     document = compared(runs)
     assert "1-b-x-1 (step 7) blew up" in document["verdict"] and list(map(Path, document["troubled"])) == [runs[6].path]
+
+
+@pytest.mark.parametrize("kind", get_args(get_type_hints(Trouble)["kind"]))
+def test_every_kind_of_trouble_has_its_words(kind):
+    runs = records(CLEAR)
+    runs[0].summary.trouble = Trouble(kind, 3, "", "")
+    assert "1-a-0 (step 3)" in compared(runs)["verdict"]
