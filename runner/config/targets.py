@@ -1,5 +1,6 @@
 """Builds the object that a `_target_` node names. The only caller of Hydra's `instantiate`."""
 
+import copy
 import inspect
 import os
 import sys
@@ -119,14 +120,19 @@ def bound(node: Settings, key: str, *positional: Any, **optional: Any) -> Callab
 
     An argument that is wrapped in `Lazy` is computed only if it is taken.
     """
-    parameters = _parameters(locate(node, key))
+    parameters = _parameters(target := locate(node, key))
     taken = {name: value for name, value in optional.items() if name in parameters and name not in node}
     _check(node, key, {*taken, *list(parameters)[: len(positional)]})
-    try:
-        # A partial keeps the run's objects away from OmegaConf, which would wrap or reject them.
-        target = instantiate(_literal(node), _partial_=True, _convert_="all")
-    except InstantiationException as error:
-        raise (error.__cause__ or UserError(f"{key}: {error}")) from None
+    values = {name: value for name, value in node.items() if name != "_target_"}
+    if node["_target_"] in catalog.ENTRIES and "'_" not in repr(values):
+        # No key starts with an underscore, so Hydra would have nothing to do, and would take milliseconds for it.
+        target = partial(target, **copy.deepcopy(values))
+    else:
+        try:
+            # A partial keeps the run's objects away from OmegaConf, which would wrap or reject them.
+            target = instantiate(_literal(node), _partial_=True, _convert_="all")
+        except InstantiationException as error:
+            raise (error.__cause__ or UserError(f"{key}: {error}")) from None
     return partial(target, *positional, **{k: v.make() if isinstance(v, Lazy) else v for k, v in taken.items()})
 
 
