@@ -19,6 +19,7 @@ from support.data import COLOURS, PHOTOS, coco_document, fashion_files, photo_fo
 from support.docs import PAGES, blocks, commands_in
 from support.projects import own_modules  # noqa: F401
 from support.repositories import publish, repository
+from support.sweeps import skip_report
 
 TWO_STEPS = ["trainer.max_steps=2", "trainer.device=cpu"]
 SMALL_DETECTOR = [line for line in TINY_DETECTOR if line.startswith(("model", "data.image_size"))]
@@ -104,7 +105,7 @@ def hub(tmp_path_factory):
 def shrunk(arguments):
     extra = [line for start, lines in SHRINKERS.items() if f" {start}" in f" {' '.join(arguments)} " for line in lines]
     provide(" ".join(extra))
-    has_own_logger = "--config-dir" in arguments
+    has_own_logger = "experiment=discs" in arguments
     return [*arguments, *extra, *TWO_STEPS, *([] if has_own_logger else ["logger=none"])]
 
 
@@ -186,8 +187,10 @@ def shell_block(language, text, page):
 
 def python_block(text, page):
     provide(text)
-    if text.startswith("def read("):  # The next command names this reader.
-        write_files({"mymodule.py": f"{text}\n\n{CELLS}"})
+    if re.search(r"(?m)^(def|class) ", text):  # A later command names it.
+        with open("mymodule.py", "a") as module:
+            module.write(f"{text}\n\n{CELLS}")
+    if text.startswith("def read("):
         for seed, name in enumerate(re.findall(r"\w+\.jpg", text)):
             picture(f"photos/{name}", seed=seed)
     exec(text, {})
@@ -201,6 +204,9 @@ def Cells(split):
 
 
 def yaml_block(text, page):
+    if path := re.match(r"# (\S+\.yaml)\n", text):  # The next command chooses it.
+        write_files({path[1]: text})
+        return
     if re.search(r"(?m)^strategy:", text):
         write_files({"shown/sweeps/shown.yaml": text})
         assert cli("check", "--config-dir", "shown", "sweeps=shown", "--json").json["jobs"] > 1
@@ -249,7 +255,9 @@ LANGUAGES = {
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
-def test_the_examples_run(page, request, own_modules, shallow_resnets):  # noqa: F811
+def test_the_examples_run(page, request, monkeypatch, own_modules, shallow_resnets):  # noqa: F811
+    if page != "README.md":
+        skip_report(monkeypatch.setattr)
     code = "".join(text for _, text in blocks(page))
     if re.search("probe|vit|detr", code):
         request.getfixturevalue("hub")

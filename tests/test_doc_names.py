@@ -1,5 +1,6 @@
 """Every key, option, flag, metric, file and Python name that the README or the manual mentions exists."""
 
+import inspect
 import pkgutil
 import re
 import shlex
@@ -13,6 +14,7 @@ from runner.cli.commands import parsers
 from runner.config.compose import Composer
 from runner.jobs.composing import compose_command
 from runner.jobs.single import make_job
+from runner.training.watching import WatchedStep
 from support import ROOT, TINY_DETECTOR, cli, train, trained
 from support.data import photo_folder, tagged
 from support.docs import spans, spans_in, tables
@@ -20,7 +22,7 @@ from support.docs import spans, spans_in, tables
 GROUPS = {folder.name: folder for folder in [*(ROOT / "conf").glob("*/"), ROOT / "sweeps"] if folder.name != "hydra"}
 # These stand for something of the reader's own, or belong to another program.
 EXAMPLES = {"model.x", "+model.width=16", "--key=value", "base_lr", "clip_001", "eye_L", "left_eye", "seg_test"}
-EXAMPLES |= {"legL1", "image_path", "is_valid", "IsGroupOf"}
+EXAMPLES |= {"legL1", "image_path", "is_valid", "IsGroupOf", "Dog", "mymodule.py"}
 FOREIGN = {"--nnodes", "--max-restarts", "--shm-size", "train.py", "WANDB_DIR", "WANDB_RESUME", "max_num_timeout"}
 NEEDS = {"monitor.metric=val_ema/top1": ["trainer.ema_decay=0.9"], ("task=detection",): ["data=shapes"]}
 SPANS = [span for span in spans() if span not in EXAMPLES | FOREIGN]
@@ -88,7 +90,7 @@ def settings_in(span):
 def test_keys():
     sections = "|".join({key.partition(".")[0] for key in homes_of_keys() if "." in key})
     keys = {match[1] for span in SPANS if (match := re.fullmatch(rf"((?:{sections})(?:\.\w+)+)(=.*)?", span))}
-    keys = {key for key in keys if Path(key).suffix not in (".py", ".yaml", ".json", ".onnx")}
+    keys = {key for key in keys if Path(key).suffix not in (".py", ".yaml", ".json", ".onnx", ".pdf")}
     assert len(keys) > 50 and {key for key in keys if not is_key(key)} == set()
 
 
@@ -121,6 +123,9 @@ def test_the_tables_of_options_keys_and_methods():
             missing = [option for option in options if not is_option(*option)]
         elif title.endswith("=") and title[:-1] in GROUPS:
             missing = [name for name in names if not is_option(title[:-1], name)]
+        elif title == "step.":
+            members = {*dir(WatchedStep), *re.findall(r"self\.(\w+)", inspect.getsource(WatchedStep.__init__))}
+            missing = [name for name in names if name.removesuffix("()") not in members]
         elif title.endswith("."):
             missing = [name for name in names if not is_key(title + name)]
         elif header[0].startswith("`") and title in runner.__all__:
@@ -167,7 +172,7 @@ def test_metrics():
     ]
     logged = {name for run in runs for name in run.summary["metrics"]}
     documented = [span for span in SPANS if re.fullmatch(r"(train|val|val_ema|test|perf|lr)/[\w<>/]*(\.\.\.)?", span)]
-    elsewhere = {"perf/gpu_memory_mb", "val/mistakes"}  # The first needs a GPU, and the second is W&B's alone.
+    elsewhere = {"perf/gpu_memory_mb", "train/underflow", "val/mistakes"}  # These need a GPU, fp16 and W&B.
     assert len(documented) > 20 and all(f'"{name}"' in source() for name in elsewhere)
     for name in set(documented) - elsewhere:
         pattern = re.sub(r"<\w+>|\.\.\.|(?<=/)$", ".+", name)
