@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from runner.clock import Clock
 from runner.config.builtin import GROUPS
-from runner.config.changes import differences, fixed_keys
+from runner.config.changes import Change, differences, fixed_keys
 from runner.config.saved import reopen, require_secrets
 from runner.config.schema import Config
 from runner.config.secrets import redact
@@ -98,7 +99,22 @@ class Fork:
                 + "".join(f"\n  {change}" for change in refused)
                 + f"\nTo train with them from the start, give them to: {command('rerun', self.past.path)}"
             )
+        step, total = self.origin.step, self._total_steps(config, guarded)
+        if total is not None and (total < step or (total == step and guarded)):
+            raise UserError(
+                f"With these settings the run ends at step {total}, so a fork at step {step} has no step left. Fork it "
+                "earlier, or lengthen it."
+            )
         return config
+
+    def _total_steps(self, config: Config, changes: Sequence[Change]) -> int | None:
+        """Returns the fork's length, if that is known without its data. Otherwise it is checked after the replay."""
+        trainer, batch = config.trainer, config.data.batch_size
+        rows = [row for row in self.past.rows if row.get("epoch")]
+        if trainer.max_steps or not rows or any(under(change.key, "data") for change in changes):
+            return trainer.max_steps
+        pass_length = round(rows[0]["step"] * batch / rows[0]["epoch"])
+        return Clock.plan(pass_length, batch, epochs=trainer.epochs, max_steps=None, steps_per_epoch=None).total_steps
 
     def check(self, job: Job) -> None:
         """Refuses a job whose folder holds another run, or a new one whose parent is stale."""

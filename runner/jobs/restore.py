@@ -154,7 +154,8 @@ class SetUp:
                 f"init_from={run.path}."
             )
         self._review = found
-        self.changes += found.changes
+        # A module that only came or went with a fork's settings is no edit.
+        self.changes += [one for one in found.changes if not self._start.forking or (one.old and one.new)]
         return data
 
     def _load(self, experiment: Experiment, checkpoint: Checkpoint) -> None:

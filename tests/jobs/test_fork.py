@@ -180,7 +180,9 @@ def test_a_run_of_an_earlier_format():
         ("--at 4 name=run restart=true", "another name"),
         ("--at 4 name=run/inside", "another name"),
         ("--at 8 lr_scale=0.3", "no step left"),
-        ("--at 6 trainer.epochs=1", "shrink"),
+        ("--at 6 trainer.epochs=1", "ends at step 4"),
+        ("--at 6 trainer.max_steps=6", "ends at step 6"),
+        ("--at 8 data.crop_padding=2", "no step left"),
     ],
 )
 def test_a_refusal_leaves_nothing_behind(arguments, named):
@@ -240,6 +242,7 @@ def test_own_code_needs_trust_and_a_stale_parent_is_refused(project):  # noqa: F
     parent = train("optimizer=mine", "trainer.epochs=2", "trainer.keep=none", base=PROJECT)
     assert "--trust" in fork(parent, 1, code=2).text
     plain = fork(parent, 1, "optimizer=sgd", "--trust", name="plain")
+    assert all(change["key"].startswith("optimizer.") for change in plain.meta["changes"])
     assert "--trust" in fork(plain, 1, code=2).text  # Its first step would run that code.
     edit_the_code()
     assert "descent.rates" in fork(parent, 1, "--trust", code=2).text
