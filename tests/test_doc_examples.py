@@ -35,6 +35,10 @@ SHRINKERS = {
     "model=resnet18": ["data.batch_size=4"],
     "data._target_=mymodule.read": ["data.batch_size=2", "data.image_size=16"],
     "data.root=/data/photos": ["data.root=photos"],
+    "data=digits,fashion_mnist": [
+        *("model=mlp", "data.batch_size=4", "data.eval_subset=4", "hydra/launcher=basic"),
+        *("tune.trials=3", "decide.seeds=[2]"),
+    ],
     "sweeps=decide": ["decide.seeds=[2]", "trainer.threads=1"],
 }
 
@@ -81,7 +85,7 @@ STAND_INS = {
     **dict.fromkeys(["outputs/precision", "outputs/grid"], sweep),
     **dict.fromkeys(["outputs/a", "outputs/b"], digits_run),
     "outputs/mine": photo_run,
-    "fashion": fashion_files,
+    **dict.fromkeys(["fashion", "fashion_mnist"], fashion_files),
     "new_photos": lambda name: picture(f"{name}/a.jpg"),
     "photo.jpg": picture,
     "examples/two_views": lambda name: shutil.copytree(ROOT / name, name),
@@ -258,6 +262,7 @@ LANGUAGES = {
 def test_the_examples_run(page, request, monkeypatch, own_modules, shallow_resnets):  # noqa: F811
     if page != "README.md":
         skip_report(monkeypatch.setattr)
+    monkeypatch.setattr("runner.formats.builtin.fashion_mnist.DEBIAN_FASHION_MNIST", Path("fashion_mnist"))
     code = "".join(text for _, text in blocks(page))
     if re.search("probe|vit|detr", code):
         request.getfixturevalue("hub")
