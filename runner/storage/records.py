@@ -219,7 +219,7 @@ class Perf(Struct, omit_defaults=True):
 class Trouble(Struct):
     """What kept a run that finished from training."""
 
-    kind: Literal["blew_up", "zero_gradients", "all_skipped"]
+    kind: Literal["blew_up", "zero_gradients", "all_skipped", "no_updates"]
     step: int  # at which it showed first
     what: str
     advice: str
