@@ -15,6 +15,7 @@ from pathlib import Path
 from runner.clock import Clock
 from runner.config.builtin import GROUPS
 from runner.config.changes import Change, differences, fixed_keys
+from runner.config.overrides import key_of
 from runner.config.saved import reopen, require_secrets
 from runner.config.schema import Config
 from runner.config.secrets import redact
@@ -147,7 +148,7 @@ class Fork:
         settings = redact(job.config.settings)
         changes = differences(leg.settings, settings)
         if not job.sweep:
-            log.info(f"Forking {shell_path(self.past.path)} at step {step}, with {some(changes, 10) or 'no change'}.")
+            log.info(f"Forking {shell_path(self.past.path)} at step {step}, with {_told(changes, job)}.")
         run.write_trained_images(*self.trained_images)
         run.write_ingredients(self.ingredients)
         earlier = [former for former in meta.past if former.until <= step]
@@ -175,6 +176,13 @@ class Fork:
             Checkpoints(folder).start_from(*nearest)
         until = next(leg.until for leg in self.past.legs if leg.until >= step)
         history.rewrite(_without(row, "test/") for row in self.past.rows if row["step"] <= until)
+
+
+def _told(changes: Sequence[Change], job: Job) -> str:
+    """Returns the changes in words. An option that was chosen for a group stands for all the keys that it brings."""
+    options = [line for line in job.arguments if key_of(line) in GROUPS and "=" in line and key_of(line) != "trainer"]
+    others = [change for change in changes if not under(change.key, *map(key_of, options))]
+    return some([*options, *others], 10) or "no change"
 
 
 def _without(row: Metrics, *prefixes: str) -> Metrics:

@@ -127,6 +127,7 @@ def test_another_optimizer_starts_with_no_state():
     parent = trained()
     child = fork(parent, 4, "optimizer=adamw", "trainer.stop_after_steps=1")
     assert {int(state["step"]) for state in child.checkpoint()["optimizer"]["state"].values()} == {1}
+    assert "with optimizer=adamw." in child.text
     cli("resume", child.path)
     assert_same_run(fork(child, 6, name="again"), child)
 
