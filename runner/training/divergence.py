@@ -1,4 +1,4 @@
-"""Replays the step that diverged, to tell whether the precision, the data, the lr or the model is the cause."""
+"""Replays the step that diverged, to find the cause: the precision, the data, the lr, the optimizer or the model."""
 
 from contextlib import ExitStack, closing
 from typing import Any
@@ -36,7 +36,13 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged, remedies: Re
     climb = progress.trend.climb if moved and is_runaway(progress.trend) else None
     calm_step = min(progress.trend.calm_step, step - progress.skips_in_a_row)
 
-    if not inputs_finite or (others_finite and not finite_in_fp32 and not climb):
+    if not climb and not _finite(list(t.model.parameters())):  # No step is taken with a gradient that is not finite.
+        was_taken = _finite(torch.tensor([progress.recent[-1]["loss"], progress.recent[-1]["grad_norm"]]))
+        update = error.step if was_taken else step
+        passes = " Its further passes through the closure may have overflowed." if t.optimizer.takes_closure else ""
+        finding = f"In step {update} the optimizer made weights that are not finite from a gradient that was.{passes}"
+        cause, advice = "optimizer", f"{finding} Look at its settings and its update. {remedies.repeat(update)}"
+    elif not inputs_finite or (others_finite and not finite_in_fp32 and not climb):
         cause, advice = "data", f"The batch is the cause: look at the samples named here. {remedies.repeat(error.step)}"
     elif climb:  # Then fp16 only overflowed sooner than fp32 would have.
         cause, advice = "lr", f"Before that, {describe_climb(climb)}. {remedies.lower_lr(climb.calm_step)}"
@@ -46,7 +52,8 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged, remedies: Re
             remedy = remedies.after_overflows(progress.recent[-1]["loss_scale"])
         cause, advice = "precision", f"The same step is finite in fp32, and the loss had not run away. {remedy}"
     elif moved and not stalled:
-        cause, advice = "lr", f"The weights have blown up. {remedies.lower_lr(calm_step)}"
+        passes = ", perhaps in the optimizer's further passes" if t.optimizer.takes_closure else ""
+        cause, advice = "lr", f"The weights have blown up{passes}. {remedies.lower_lr(calm_step)}"
     else:
         finding = _BAD_GRADIENT if not error.terms and module is None else _BAD_MODEL
         cause, advice = "model", f"{finding} {remedies.repeat(error.step)}"

@@ -35,8 +35,10 @@ class Remedies:
         step, scale = self._before(calm_step), self.config.lr_scale
         failed_at_once = calm_step - step < _LEAD_STEPS  # Such an lr may be far too high.
         lower = min(0.1 * scale, 1.0) if failed_at_once else 0.3 * scale
-        advice = "A longer warm-up or trainer.clip.mode=norm may help too. To go back and lower the lr:"
-        return self.fork(f"The lr is too high. {advice}", step, f"lr_scale={lower:.3g}")
+        is_own = any(foreign_code(self.config.settings.get("optimizer"), "optimizer"))
+        hint = " With an optimizer of your own, also check the sign of its update." if is_own else ""
+        advice = f"The lr is too high, or its warm-up too short.{hint} To go back with a lower lr:"
+        return self.fork(advice, step, f"lr_scale={lower:.3g}")
 
     def wider_precision(self, calm_step: int) -> str:
         wider = "bf16" if self.config.trainer.amp == "fp16" else "fp32"
@@ -68,19 +70,43 @@ def describe_climb(climb: Climb) -> str:
 
 def trouble_of(progress: ProgressRecord, val: Split, remedies: Remedies) -> Trouble | None:
     """Returns what kept a finished run from training, or None if nothing did."""
-    trend, config = progress.trend, remedies.config
     if progress.skipped_steps == progress.step:
         what = f"fp16 skipped every step, from step 1 to {progress.step}, so the weights are untrained."
         return Trouble("all_skipped", 1, what, remedies.after_overflows(progress.recent[-1]["loss_scale"]))
+    return _blow_up(progress, val, remedies) or _zero_gradients(progress, remedies) or _no_updates(progress, remedies)
 
-    if (
-        trend.climb
-        and trend.climb.lasted
-        and (ending := _bad_ending(progress, val, starts_untrained=not config.init_from))
-    ):
-        what = f"{describe_climb(trend.climb).capitalize()}, and {ending}."
-        return Trouble("blew_up", trend.climb.step, what, remedies.lower_lr(trend.climb.calm_step))
 
+def _blow_up(progress: ProgressRecord, val: Split, remedies: Remedies) -> Trouble | None:
+    trend, climb = progress.trend, progress.trend.climb
+    if climb and climb.lasted and (ending := _bad_ending(progress, val, not remedies.config.init_from)):
+        what = f"{describe_climb(climb).capitalize()}, and {ending}."
+        return Trouble("blew_up", climb.step, what, remedies.lower_lr(climb.calm_step))
+    known, last = _score_and_chance(progress.latest, val), _last_loss(progress)
+    if trend.first is None or last <= times(trend.first, 1.5) or not known or not _is_at_chance(*known):
+        return None
+    step = trend.calm_step + 1
+    what = f"The loss rose from {trend.first:.3g} to {last:.3g}, clearly so from step {step} on, and {_AT_CHANCE}."
+    return Trouble("blew_up", step, what, remedies.lower_lr(trend.calm_step))
+
+
+def _no_updates(progress: ProgressRecord, remedies: Remedies) -> Trouble | None:
+    """It takes the watched norms to see this, in two rows or more."""
+    if any(value for name, value in progress.latest.items() if name.startswith("update_ratio/")):
+        return None
+    rows = RunDirectory(remedies.path, read_only=True).history.rows()
+    rows = [row for row in rows if row.get("train/grad_norm") and any(name.startswith("update_ratio/") for name in row)]
+    norms = {tuple(value for name, value in row.items() if name.startswith("weight_norm/")) for row in rows}
+    moved = any(value for row in rows for name, value in row.items() if name.startswith("update_ratio/"))
+    if len(rows) < 2 or len(norms) > 1 or moved:
+        return None
+    step = rows[0]["step"]
+    what = f"No logged step changed a weight, from step {step} on, although there were gradients."
+    advice = "The lr is too small to move a weight, or the optimizer's step does not write its parameters in place."
+    return Trouble("no_updates", step, what, f"{advice} {remedies.repeat(step)}")
+
+
+def _zero_gradients(progress: ProgressRecord, remedies: Remedies) -> Trouble | None:
+    trend, config = progress.trend, remedies.config
     last_alive = trend.gradient_step
     if last_alive:  # A loss that has reached its floor has no gradient either.
         is_dead = progress.step - last_alive >= _DEAD_STEPS and not is_learning(trend)
@@ -104,7 +130,7 @@ def _bad_ending(progress: ProgressRecord, val: Split, starts_untrained: bool) ->
     """Says how a run whose loss had climbed has ended, unless it got over that."""
     first, climb = progress.trend.first, progress.trend.climb
     assert first is not None and climb is not None
-    last = statistics.median(entry["loss"] for entry in progress.recent)
+    last = _last_loss(progress)
     was_extreme = climb.peak > times(first, _BLOW_UP)
     if last > times(first, _BLOW_UP):
         return f"it ended at {last:.3g}"
@@ -112,12 +138,20 @@ def _bad_ending(progress: ProgressRecord, val: Split, starts_untrained: bool) ->
         return _AT_CHANCE
     if known := _score_and_chance(progress.latest, val):
         score, chance = known
-        if score <= chance + min(chance, 0.1 * (1 - chance)) and (was_extreme or not climb.recovered):
+        if _is_at_chance(score, chance) and (was_extreme or not climb.recovered):
             return _AT_CHANCE
         is_ruined = score <= chance + 0.25 * (1 - chance) and is_runaway(progress.trend)
     else:  # The loss of the untrained model then stands for chance.
         is_ruined = was_extreme and starts_untrained and last > max(0, 0.9 * first)
     return f"it ended at {last:.3g}, where the first step had {first:.3g}" if is_ruined else None
+
+
+def _last_loss(progress: ProgressRecord) -> float:
+    return statistics.median(entry["loss"] for entry in progress.recent)
+
+
+def _is_at_chance(score: float, chance: float) -> bool:
+    return score <= chance + min(chance, 0.1 * (1 - chance))
 
 
 def _score_and_chance(scores: Metrics, val: Split) -> tuple[float, float] | None:

@@ -70,3 +70,17 @@ class Nudging(torch.optim.SGD):
         for parameter in (parameter for group in self.param_groups for parameter in group["params"]):
             if state["count"] == self.at and parameter.shape == self.shape:
                 parameter.data += 0.01
+
+
+class Faulty(torch.optim.Optimizer):
+    """Multiplies its updates by `factor`, from step `at` on."""
+
+    def __init__(self, params, lr, factor, at=1):
+        super().__init__(params, {"lr": lr})
+        self.factor, self.at, self.count = float(factor), at, 0
+
+    def step(self):
+        self.count += 1
+        for group in self.param_groups:
+            for parameter in group["params"]:
+                parameter.data -= group["lr"] * parameter.grad * (self.factor if self.count >= self.at else 1)

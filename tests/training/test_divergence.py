@@ -7,6 +7,7 @@ import pytest
 from runner.training.progress import Progress, StepResult
 from runner.training.trouble import Remedies, trouble_of
 from support import SavedRun, cli, train
+from support.data import write_files
 from support.parts import odd, own
 
 pytestmark = pytest.mark.quick
@@ -96,6 +97,26 @@ def test_gradients_that_all_underflow_are_named():
     trouble = run.summary["trouble"]
     assert set(run.column("train/grad_norm")) == {0} and (trouble["kind"], trouble["step"]) == ("zero_gradients", 1)
     assert advised(trouble["advice"])[2:] == ["--at", "0", "trainer.initial_loss_scale=65536", "--trust"]
+
+
+def faulty(factor, at=1, code=0):
+    write_files(
+        {"own/optimizer/faulty.yaml": f"{{_target_: support.planted.Faulty, lr: 0.1, factor: {factor}, at: {at}}}"}
+    )
+    base = ("--config-dir", "own", *MLP, "optimizer=faulty", "scheduler=constant", "model.widths=[8]")
+    return train("trainer.max_steps=40", base=base, name=f"{factor}-{at}", code=code)
+
+
+@pytest.mark.parametrize("step", [10, 23])  # Step 23 is evaluated, so its weights are looked at at once.
+def test_an_optimizer_that_breaks_the_weights_is_blamed(step):
+    report = faulty(".nan", step, code=1).read("divergence.json")
+    assert report["cause"] == "optimizer" and advised(report["advice"])[2:4] == ["--at", str(step - 1)]
+
+
+def test_an_optimizer_that_stands_still_or_steps_uphill_is_named():
+    assert faulty(0).summary["trouble"]["kind"] == "no_updates"
+    assert "sign" in faulty(-0.15).summary["trouble"]["advice"]
+    assert faulty(0.001).summary["trouble"] is None
 
 
 def judged(losses, norms=None, scores=None, init_from=None):
