@@ -21,6 +21,7 @@ from runner.metrics import Metrics, is_finite, natural_mode
 from runner.reports.charts import COLOURS, Chart, inline_svg
 from runner.reports.report import PAGES
 from runner.stats.statistics import interval_over_images
+from runner.status import Status
 from runner.storage.checkpoints import home_of
 from runner.storage.directory import RunDirectory
 from runner.storage.files import csv_bytes
@@ -63,6 +64,25 @@ def write_report(evaluation: Evaluation, folder: Path, outputs: Outputs) -> list
     files.setdefault(EvalFile.PAGE, _page(evaluation, review, ranking, files.get(EvalFile.CONFUSION)).encode())
     outputs.write({folder / name: content for name, content in files.items()})
     return [folder / name for name in sorted(files)]
+
+
+def write_divergence_page(home: Path, out: Path | None, overwrite: bool) -> Path | None:
+    """Draws the history of a run that diverged before it saved any weights. For any other run, it returns None."""
+    rows, summary = _record_of(home)
+    if summary.status != Status.DIVERGED or not rows or any(RunDirectory(home).checkpoints.glob("*.pt")):
+        return None
+    file = (out or home / "eval" / "diverged") / EvalFile.PAGE
+    if not out and not file.resolve().is_relative_to(home.resolve()):
+        raise UserError(
+            f"The report cannot be written at {file}: a link leads out of the run. --out DIR names a place."
+        )
+    losses = [Chart("", plot.caption, partial(_draw, plot)) for plot in _curves(rows, "loss", summary.step)]
+    charts = [(_cut(chart.caption), inline_svg(chart)) for chart in (*losses, *watch_charts(rows)[0])]
+    page = PAGES.get_template("diverged.html").render(
+        title=home.name, error=_cut(summary.error or "", 2000), charts=charts
+    )
+    Outputs("eval", overwrite, run=home).write({file: page.encode()})
+    return file
 
 
 def _page(evaluation: Evaluation, review: Review | None, ranking: Review | None, confusion: bytes | None) -> str:
