@@ -19,6 +19,7 @@ _BAD_GRADIENT = (
     "The loss is finite and its gradient is not, also in fp32, and no step with such a gradient was taken. Look in the "
     "model and the loss for a square root, a logarithm, a norm or a division at zero."
 )
+_BAD_UPDATE = "Look at its settings, such as eps, and in its update for a division or a square root."
 _BAD_MODEL = "The untrained model fails on other batches too. Look at the module named here, and at the loss."
 
 
@@ -36,12 +37,13 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged, remedies: Re
     climb = progress.trend.climb if moved and is_runaway(progress.trend) else None
     calm_step = min(progress.trend.calm_step, step - progress.skips_in_a_row)
 
-    if not climb and not _finite(list(t.model.parameters())):  # No step is taken with a gradient that is not finite.
+    broken = [name for name, parameter in t.model.named_parameters() if not _finite(parameter)]
+    if broken and not climb:  # No step is taken with a gradient that is not finite.
         was_taken = _finite(torch.tensor([progress.recent[-1]["loss"], progress.recent[-1]["grad_norm"]]))
         update = error.step if was_taken else step
         passes = " Its further passes through the closure may have overflowed." if t.optimizer.takes_closure else ""
-        finding = f"In step {update} the optimizer made weights that are not finite from a gradient that was.{passes}"
-        cause, advice = "optimizer", f"{finding} Look at its settings and its update. {remedies.repeat(update)}"
+        finding = f"In step {update} the gradient was finite, and the optimizer made {some(broken, 3)} not finite."
+        cause, advice = "optimizer", f"{finding}{passes} {_BAD_UPDATE} {remedies.repeat(update)}"
     elif not inputs_finite or (others_finite and not finite_in_fp32 and not climb):
         cause, advice = "data", f"The batch is the cause: look at the samples named here. {remedies.repeat(error.step)}"
     elif climb:  # Then fp16 only overflowed sooner than fp32 would have.

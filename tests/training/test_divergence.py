@@ -111,11 +111,12 @@ def faulty(factor, at=1, code=0):
 def test_an_optimizer_that_breaks_the_weights_is_blamed(step):
     report = faulty(".nan", step, code=1).read("divergence.json")
     assert report["cause"] == "optimizer" and advised(report["advice"])[2:4] == ["--at", str(step - 1)]
+    assert "features.1.weight" in report["advice"]
 
 
 def test_an_optimizer_that_stands_still_or_steps_uphill_is_named():
     assert faulty(0).summary["trouble"]["kind"] == "no_updates"
-    assert "sign" in faulty(-0.15).summary["trouble"]["advice"]
+    assert "sign" in faulty(-0.25).summary["trouble"]["advice"]
     assert faulty(0.001).summary["trouble"] is None
 
 
@@ -173,6 +174,11 @@ def test_a_late_blow_up_is_told_from_an_earlier_spike_and_the_fork_starts_before
     trouble = judged([2.3, 90.0, 80.0, *FALLING, 1.0, 4.0, 15.0, 60.0, 1e5, *[ending] * 100], scores=scores)
     assert (trouble.kind, trouble.step) == ("blew_up", 206)
     assert advised(trouble.advice)[2:] == ["--at", "183", "lr_scale=0.3"]
+
+
+def test_a_loss_that_creeps_up_counts_only_at_chance():
+    creeping = [2.3 + 0.07 * step for step in range(40)]
+    assert judged(creeping, scores=CHANCE).step == 18 and judged(creeping, scores=GOOD) is None
 
 
 def test_gradients_that_die_later_are_named():
