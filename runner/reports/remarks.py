@@ -47,7 +47,8 @@ def _shared_past(block: Block) -> Iterator[str]:
     parents, steps = sorted({origin.run for origin in every}), sorted({origin.step for origin in every})
     parent = PurePath(parents[0]).name if len(parents) == 1 else f"{len(parents)} runs"
     when = f"step {steps[0]}" if len(steps) == 1 else f"steps {steps[0]} to {steps[-1]}"
-    start = f"{listed(list(branches))} {'shares' if len(branches) == 1 else 'share'} a past with {parent}, up to {when}"
+    who = "All arms" if len(branches) == len(origins) > 1 else listed(list(branches))
+    start = f"{who} {'shares' if len(branches) == 1 else 'share'} a past with {parent}, up to {when}"
     if any(len({origin.root for origin in own}) < len(own) for own in branches.values()):
         yield f"{start}. Seeds vary only the later steps, so the verdict holds for that past, not for runs in general."
     else:

@@ -61,7 +61,7 @@ def forks(scores, step, lr_scale, root="parent"):
 def test_branches_are_said_to_share_a_past(root, is_one_past):
     document = compared(forks(CLEAR["a"], 50, 0.3, root) + forks(CLEAR["b"], 50, 3.0, root))
     assert (document["winner"], document["warnings"]) == ("lr_scale=0.3", [])
-    assert f"share a past with {'parent' if is_one_past else '5 runs'}, up to step 50" in document["verdict"]
+    assert f"All arms share a past with {'parent' if is_one_past else '5 runs'}, up to step 50" in document["verdict"]
     assert ("not for runs in general" in document["verdict"]) == is_one_past
 
 
