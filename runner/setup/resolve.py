@@ -108,7 +108,7 @@ def _describe_model(config: Config, known: Checkpoint | None) -> Description:
     model, home = config.node("model"), config.entries.model.describe
     if home is None:
         return Description()
-    describe = resolve_name(":".join(home.rsplit(".", 1)))
+    describe = resolve_name(home)
     arguments = model | {"definition": known.definition if known and is_of(known, model) else None}
     return describe(**{name: arguments[name] for name in inspect.signature(describe).parameters})
 
