@@ -1,4 +1,4 @@
-"""Numbers that a resumed run depends on, as version 0.1.0 gave them.
+"""Numbers that a resumed run depends on.
 
 If one of these changes, every paused run on a user's disk continues as another run. Never update them.
 """

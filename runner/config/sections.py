@@ -40,6 +40,8 @@ def unknown_key(key: str, also_known: Collection[str] = ()) -> UserError:
         return UserError(f"{key} is a setting of a sweep. Add sweeps=decide or sweeps=study, whichever has it.")
     namesakes = sorted(name for name in known if name.endswith(f".{key.rpartition('.')[2]}") and name != key)
     hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else nearest(key, sorted(known))
+    if f"{section}.options" in also_known and "." in key:
+        hint += f" Other arguments go under options, as in +{key.replace('.', '.options.', 1)}=VALUE."
     return UserError(f"Unknown setting {key}.{hint} `--cfg job` lists the settings in effect.")
 
 

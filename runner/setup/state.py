@@ -73,7 +73,7 @@ def build_schedule(config: Config, clock: Clock) -> Schedule:
     if not targets.accepts(node, "scheduler", "step"):
         raise UserError(
             f"scheduler._target_={node['_target_']} must be a function of `step` and `total_steps` that returns the "
-            "factor of the lr. A scheduler that keeps state, as torch's do, could not be resumed or forked at any step."
+            "factor of the lr, and it has no argument `step`. For epochs, name `steps_per_epoch` too and divide by it."
         )
     known = {"step": 0, "total_steps": clock.total_steps, "steps_per_epoch": clock.steps_per_epoch}
     function = targets.bound(node, "scheduler", **known)

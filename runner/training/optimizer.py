@@ -62,7 +62,10 @@ class Optimizer:
         for own, lr, base, group in zip(self.inner.param_groups, given, self.base_lrs, self.groups, strict=True):
             if own["lr"] != lr and self.may_set_its_lr:
                 if not self._own_lrs:
-                    log.info("The optimizer sets its own lr. That lr is kept, and moves in step with the schedule.")
+                    log.info(
+                        "The optimizer sets its own lr, which is kept. The schedule and lr_scale act only as far as it "
+                        "builds on the lr that it is given."
+                    )
                 self._own_lrs[group.name] = (float(own["lr"]), base * factor)
 
     def lrs(self, factor: float) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """Saves and restores all that an optimizer knows, which can be more than its own `state_dict` holds."""
 
 import copy
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -42,6 +43,10 @@ class OptimizerState:
             state.update(optimizer.state)
             optimizer.param_groups, optimizer.state = groups, state
         self._prepare()
+
+    def of(self, parameter: torch.Tensor) -> dict[str, Any]:
+        """Returns what all the optimizers keep for one parameter."""
+        return dict(ChainMap(*(optimizer.state.get(parameter, {}) for optimizer in self._optimizers)))
 
     def unsaved(self) -> list[dict[str, Any]]:
         """Returns the attributes that no checkpoint holds, for each of the optimizers."""

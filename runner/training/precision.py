@@ -63,7 +63,7 @@ class Precision:
         before = self.scale()
         if closure is not None:  # The scaler's own step refuses a closure.
             if math.isfinite(norm.item()):
-                optimizer.step(closure=closure)
+                _step_with(optimizer, closure)
         elif self.scaler.is_enabled():
             self.scaler.step(optimizer)
         elif self.gate_on_device and getattr(optimizer, "_step_supports_amp_scaling", False):
@@ -74,3 +74,15 @@ class Precision:
             optimizer.step()
         self.scaler.update()
         return self.scaler.is_enabled() and self.scale() < before  # Only a skip lowers the scale. Nothing is read back.
+
+
+def _step_with(optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> None:
+    try:
+        optimizer.step(closure=closure)
+    except RuntimeError as error:
+        if "does not require grad" not in str(error):
+            raise
+        raise UserError(
+            f"{type(optimizer).__name__} differentiates a loss or gradient that has no graph. The closure has already "
+            "made the backward pass, so remove that call and read each parameter's .grad."
+        ) from error

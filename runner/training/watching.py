@@ -58,7 +58,7 @@ class WatchedStep:
     @cached_property
     def optimizer_state(self) -> dict[str, dict[str, Any]]:
         optimizer = self.live.optimizer
-        return copy.deepcopy({name: optimizer.inner.state.get(p, {}) for name, p in optimizer.parameters.items()})
+        return copy.deepcopy({name: optimizer.state.of(p) for name, p in optimizer.parameters.items()})
 
     def losses(self) -> Iterator[torch.Tensor]:
         """Yields the part of the loss from each micro-batch, by running `model` in fp32 with the same random draws."""
@@ -90,7 +90,9 @@ class Watchers:
             try:
                 with torch.random.fork_rng(devices=[]):
                     values = watcher.measure(step)
-                metrics |= {watcher.prefix + key.removeprefix(watcher.prefix): _plain(values[key]) for key in values}
+                metrics |= {
+                    watcher.prefix + key.removeprefix(watcher.prefix): _plain(key, values[key]) for key in values
+                }
             except Exception as error:
                 log.warning(f"The watcher {name} failed at step {step.number}, and is off: {describe(error)}")
                 log.info("Its traceback:", extra={"file_only": True}, exc_info=True)
@@ -98,8 +100,11 @@ class Watchers:
         return metrics
 
 
-def _plain(value: SupportsFloat | None) -> float | None:
+def _plain(key: str, value: Any) -> float | None:
     if value is None:
         return None
-    number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+    try:
+        number = float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"its value for {key} is not one number ({error})") from None
     return number if math.isfinite(number) else None

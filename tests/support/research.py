@@ -77,6 +77,11 @@ class NeedsTheLoss(torch.optim.SGD):
         super().step()
 
 
+class CallsBackward(torch.optim.SGD):
+    def step(self, closure):
+        closure().backward()
+
+
 def sawtooth(step, total_steps, teeth=2):
     return 1 - (step * teeth / total_steps) % 1
 
@@ -132,4 +137,4 @@ class Fragile(runner.Watcher):
         self.until = until
 
     def measure(self, step):
-        return {"left": 1 / (self.until - step.number)}
+        return {"left": torch.ones(1 + (step.number >= self.until))}

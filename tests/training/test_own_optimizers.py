@@ -163,6 +163,7 @@ def test_lbfgs_gets_a_layout_that_it_can_view():
         ("optimizer=timm optimizer.name=adahessian", "Adahessian"),
         ("optimizer=timm optimizer.name=adabelif", "adabelief"),
         ("optimizer=timm optimizer.name=sgd optimizer.eps=0.1", "optimizer.eps"),
+        ("optimizer=timm +optimizer.rectify=true", "+optimizer.options.rectify"),
         ("optimizer=timm +optimizer.options.nothing=1", "nothing"),
         ("scheduler=saw scheduler._target_=support.research.negative_at_last ~scheduler.teeth", "step 7"),
         ("scheduler=saw scheduler._target_=torch.optim.lr_scheduler.StepLR", "total_steps"),
@@ -181,6 +182,10 @@ def test_timms_optimizers_by_name_equal_a_plain_loop_and_resume(name):
     make = functools.partial(timm.optim.create_optimizer_v2, opt=name, lr=0.002, betas=(0.8, 0.9))
     weights, _ = plain_loop(make, factor=lambda step: research.sawtooth(step, 8, 3), passes_again=False)
     assert_same_weights(train(base=base).weights, weights, atol=1e-6)
+
+
+def test_an_optimizer_that_makes_its_own_backward_pass_is_told_why_that_fails():
+    assert ".grad" in refused(*own(), "optimizer=sam", "optimizer._target_=support.research.CallsBackward")
 
 
 def test_an_own_schedule_gets_no_warm_up_from_a_recipe():

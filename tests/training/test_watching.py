@@ -146,12 +146,18 @@ def test_no_watcher_changes_a_weight_or_a_score():
     assert cli("eval", watched.path, "--json").json["images"] == 359  # It needs no trust in a watcher.
 
 
+def test_a_watcher_sees_the_state_of_a_wrapped_optimizer():
+    write_files({"own/optimizer/sam.yaml": "_target_: support.research.Sam\nlr: 0.1\n"})
+    run = train("optimizer=sam", "+watch.vandal._target_=support.research.Vandal", base=own())
+    assert run.column("watch/moments") == [4, 4]
+
+
 def test_a_watcher_that_raises_is_turned_off_and_may_be_changed_on_resume():
     write_files({"own/watch/fragile.yaml": "_target_: support.research.Fragile\nuntil: 2\n"})
     base = (*own(), "trainer.log_every_steps=1")
     paused = train("watch=[fragile,blocks]", "trainer.stop_after_steps=3", base=base)
     assert paused.column("watch/left") == [1] and len(paused.column("grad_norm/head")) == 3
-    assert "ZeroDivisionError" in paused.text
+    assert "left is not one number" in paused.text
     cli("resume", paused.path, "watch=sharpness", "--trust")
     assert len(paused.column("watch/sharpness")) == 5 and not paused.meta["changes"]
     assert "runner.Watcher" in refused(*own(), "watch=fragile", "watch.fragile._target_=builtins.dict")
