@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
@@ -96,6 +97,7 @@ def _anchored(key: str, text: str) -> str:
     return absolute(text) if is_path and text.strip() and "${" not in text else text
 
 
+@lru_cache(maxsize=4096)
 def _parses(override: str) -> bool:
     try:
         OverridesParser.create().parse_overrides([override])

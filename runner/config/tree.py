@@ -55,7 +55,7 @@ def without(tree: Settings, keys: Collection[str], prefix: str = "") -> Settings
 
 def under(key: str, *prefixes: str) -> bool:
     """Returns whether the key is one of the prefixes or lies inside one."""
-    return any(key == prefix or key.startswith(f"{prefix}.") for prefix in prefixes)
+    return key in prefixes or ("." in key and under(key.rpartition(".")[0], *prefixes))
 
 
 def call_text(value: Any) -> str:

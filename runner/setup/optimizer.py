@@ -26,8 +26,10 @@ def build_optimizer(config: Config, groups: list[Group], device: torch.device) -
     )
     try:
         inner = targets.build(node, "optimizer", _torch_groups(groups), **({"fused": True} if fusable else {}))
-    except ValueError as error:
-        raise UserError(f"{node['_target_']} refuses its settings: {error}{_advice_on(groups, error)}") from error
+    except (ValueError, UserError) as error:
+        if isinstance(cause := error.__cause__ or error, ValueError):
+            raise UserError(f"{node['_target_']} refuses its settings: {cause}{_advice_on(groups, cause)}") from cause
+        raise
     _require_drivable(inner, config)
     takes_closure = not entry.is_builtin and _may_use_a_closure(inner)
     if takes_closure and trainer.plain_steps:

@@ -25,6 +25,9 @@ class OptimizerState:
         self._optimizers = _with_wrapped(optimizer)
         self._names = names
         self._settings = [copy.deepcopy(_without_tensors(_plain_attributes(one))) for one in self._optimizers]
+        self._defaults = {
+            one: copy.deepcopy(_without_tensors(_plain(getattr(one, "defaults", {})))) for one in self._optimizers
+        }
         self._prepare()
 
     def save(self) -> dict[str, Any]:
@@ -62,7 +65,7 @@ class OptimizerState:
         now = _plain_attributes(optimizer)
         unchanged = {name for name, value in _without_tensors(now).items() if settings.get(name, ...) == value}
         attributes = {name: value for name, value in now.items() if name not in unchanged}
-        saved = optimizer.state_dict() | {"names": self._names_in(optimizer)}
+        saved = optimizer.state_dict() | {"names": self._names_in(optimizer), "defaults": self._defaults[optimizer]}
         saved |= {"attributes": attributes} if attributes else {}
         return tree_map_only(np.generic, np.generic.item, saved)  # weights_only refuses NumPy's numbers.
 
@@ -75,7 +78,10 @@ class OptimizerState:
             ]
         else:  # Some optimizers keep running values in their groups, such as the count of steps.
             ours = {"params", "lr", "weight_decay", *_KERNEL_CHOICES, *changed}
-            groups = [new | {k: v for k, v in saved["param_groups"][0].items() if k not in ours} for new in groups]
+            # A value that never moved is a setting, and may follow from a changed one, as L-BFGS's max_eval does.
+            plain = _without_tensors(first := saved["param_groups"][0])
+            ours |= {k for k, v in saved.get("defaults", {}).items() if k in plain and plain[k] == v}
+            groups = [new | {k: v for k, v in first.items() if k not in ours} for new in groups]
             place = {name: index for index, name in enumerate(self._names_in(optimizer))}
             moved = {index: place.get(name) for index, name in enumerate(saved["names"])}
             state = {moved.get(key, key): value for key, value in state.items()}
@@ -105,7 +111,11 @@ def _with_wrapped(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def _plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    return {k: v for k, v in vars(optimizer).items() if k not in _TORCHS_ATTRIBUTES and _is_plain(v)}
+    return _plain({k: v for k, v in vars(optimizer).items() if k not in _TORCHS_ATTRIBUTES})
+
+
+def _plain(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if _is_plain(value)}
 
 
 def _is_plain(value: Any) -> bool:

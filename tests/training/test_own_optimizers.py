@@ -144,6 +144,13 @@ def test_a_line_search_on_two_ranks_equals_two_micro_batches():
         assert ranks.column(metric) == pytest.approx(alone.column(metric), rel=1e-3)
 
 
+def test_a_setting_that_follows_from_a_changed_one_changes_with_it():
+    base = (*odd("normed"), "optimizer=lbfgs", "trainer.max_steps=2")
+    train("trainer.stop_after_steps=1", base=base)
+    (group,) = train("optimizer.max_iter=8", "allow_changes=true", base=base).checkpoint()["optimizer"]["param_groups"]
+    assert (group["max_iter"], group["max_eval"]) == (8, 10)
+
+
 def test_lbfgs_gets_a_layout_that_it_can_view():
     base = ("--config-dir", "own", *TINY, "optimizer=lbfgs", "trainer.max_steps=1")
     assert train(base=base).meta["channels_last"] is False
