@@ -18,14 +18,14 @@ from runner.config.secrets import redact
 from runner.config.tree import Settings
 from runner.errors import UserError, nearest
 
-# These are the types of the values that fit an argument, by the name of its own type.
-_FITTING: dict[str, list[type]] = {
-    "int": [int],
-    "float": [int, float],
-    "bool": [bool],
-    "str": [str],
-    "list": [list],
-    "tuple": [list],
+# These say which values fit an argument, by the name of its own type.
+_FITTING: dict[str, tuple[str, list[type]]] = {
+    "int": ("a whole number", [int]),
+    "float": ("a number", [int, float]),
+    "bool": ("true or false", [bool]),
+    "str": ("text", [str]),
+    "list": ("a list", [list]),
+    "tuple": ("a list", [list]),
 }
 
 
@@ -108,10 +108,12 @@ def _suspects(node: Settings, key: str, error: Exception) -> list[str]:
         if parameter := parameters.get(name):
             hint = getattr(parameter.annotation, "__name__", parameter.annotation)
             kind = next((one for one in (hint, type(parameter.default).__name__) if one in _FITTING), None)
+            if kind == "int" and not isinstance(error, TypeError):
+                kind = "float"  # A default such as lr=1 does not mean that only whole numbers will do.
             if kind is None:
                 untyped.append(f"{key}.{name}={value!r}")
-            elif type(value) not in _FITTING[kind]:
-                wrong.append(f"{key}.{name}={value!r}, where it takes the type {kind}")
+            elif type(value) not in _FITTING[kind][1]:
+                wrong.append(f"{key}.{name}={value!r}, where it takes {_FITTING[kind][0]}")
     return wrong or (untyped if isinstance(error, TypeError) else [])
 
 
