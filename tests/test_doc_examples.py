@@ -179,6 +179,7 @@ PROGRAMS = {
     "sbatch": run_sbatch,
     "head": run_head,
     "pytest": run_pytest,
+    "cp": lambda arguments, page: shutil.copytree(*arguments[1:]),
     "cd": lambda arguments, page: os.chdir(*arguments),
 }
 

@@ -15,7 +15,8 @@ from runner.sweeping.saved_command import compose_saved
 def rerun(args: argparse.Namespace) -> tuple[int, Any]:
     folder, typed = args.directory, prepare(args.overrides, sweeping=True)
     composer, lines = compose_saved(folder, args.overrides, args.trust, [args.config_dir] if args.config_dir else [])
-    lines = [line for line in lines if key_of(line) != "notes" or line in typed]
+    # A name or notes in a config file belong to the stored run or sweep too.
+    lines = ["++name=null", "++notes=null", *(line for line in lines if key_of(line) != "notes" or line in typed)]
     with composer.explaining(typed):
         parsed = OverridesParser.create(composer.hydra.config_loader).parse_overrides(typed)
     varies = any(one.is_sweep_override() or one.key_or_group == "sweeps" for one in parsed)

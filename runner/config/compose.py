@@ -1,31 +1,31 @@
-"""Composes configs with Hydra, and turns its errors into messages that name the fix."""
+"""Composes configs with Hydra."""
 
 import os
 import re
 import secrets
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from hydra import version
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.plugins import Plugins
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import HydraException
+from hydra.plugins.config_source import ConfigSource
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
-from runner import extras
 from runner.config import builtin, catalog
+from runner.config.hydra_errors import explain
 from runner.config.hydra_internals import new_hydra
 from runner.config.overrides import key_of
-from runner.config.sections import GLOBAL_GROUPS, no_package_line, unknown_key
-from runner.config.source import FolderSource
+from runner.config.source import BUILTIN, SAVED, ConfigFile, ConfigFiles, FolderSource, HeldSource
 from runner.config.tree import Settings, flatten, under, without
-from runner.errors import UserError, nearest
+from runner.errors import UserError
 
 
 class Composer:
@@ -41,72 +41,62 @@ class Composer:
     ) -> None:
         self.config_dirs = [Path(folder).expanduser().absolute() for folder in config_dirs]
         self.config_name = config_name
+        self.files = ConfigFiles()
+        # A command that is read back from a stored run or sweep has the folder that it was first given in, and a
+        # check for the settings of each job.
+        self.home = os.getcwd()
+        self.vet: Callable[[Settings], Settings] = lambda settings: settings
         self._referred: dict[tuple[str, ...], set[str]] = {}
         version.setbase("1.3")
-        Plugins.instance().register(FolderSource)
         if absent := [folder for folder in self.config_dirs if not folder.is_dir()]:
             raise UserError(f"The config folder {absent[0]} does not exist.")
         places = [("command-line", folder) for folder in self.config_dirs]
-        places += [("main", folder) for folder in (*former, builtin.CONF)]
-        self.hydra = new_hydra([(provider, f"runner://{folder}") for provider, folder in places])
-        schemas: Any = self.hydra.config_loader.get_sources()[-1]
-        schemas.store = _Schemas.of(schemas.store)
+        places += [(BUILTIN, folder) for folder in (*former, builtin.CONF)]
+        self.hydra = new_hydra(places, partial(_our_sources, self.files))
 
     def compose(self, overrides: Sequence[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         with self.explaining(overrides):
             return self.hydra.config_loader.load_configuration(self.config_name, list(overrides), mode)
 
-    def job_settings(self, composed: DictConfig, settings: Settings) -> Settings:
-        """Returns the resolved `settings` of a composed config, ready to be validated.
+    def file(self, name: str) -> ConfigFile | None:
+        """Returns the file that a name such as optimizer/sgd means, if there is one."""
+        sources = (source for source in self.hydra.config_loader.get_sources() if isinstance(source, HeldSource))
+        return next((source.read(name) for source in sources if source.is_config(name)), None)
 
-        It drops the unknown keys that others interpolate, such as a file's own base_lr, which have done their work.
-        """
+    def job_settings(self, composed: DictConfig, settings: Settings) -> Settings:
+        """Returns the resolved `settings` of a composed config, ready to be validated."""
+        helpers = self.helper_keys(composed, settings)
+        return self.vet(without(settings, helpers) if helpers else settings)
+
+    def helper_keys(self, composed: DictConfig, settings: Settings) -> list[str]:
+        """Returns the unknown keys that others interpolate, such as a file's own base_lr."""
         unknown = [key for key in flatten(settings) if not _may_be_known(key, settings)]
         if not unknown:
-            return settings
-        # A value on the command line may have replaced the only interpolation, so the bare files are searched too.
+            return []
+        # A typed or saved value may have replaced the only interpolation, so the bare files are searched too.
         loader = self.hydra.config_loader
-        choices = [line for line in overrides_in(composed) if loader.get_group_options(key_of(line))]
+        lines = [line for line in overrides_in(composed) if key_of(line) != SAVED]
+        choices = [line for line in lines if loader.get_group_options(key_of(line))]
         if (key := tuple(choices)) not in self._referred:
             self._referred[key] = set(_references(self.compose(choices)))
         referred = {*_references(composed), *self._referred[key]}
-        return without(settings, [name for name in unknown if under(name, *referred)])
+        return [name for name in unknown if under(name, *referred)]
 
     @contextmanager
     def explaining(self, overrides: Sequence[str]) -> Iterator[None]:
         try:
             yield
-        except (HydraException, OmegaConfBaseException) as error:
-            raise self._explain(error, overrides) from error
+        except (HydraException, OmegaConfBaseException, ValueError, RecursionError) as error:
+            raise explain(error, overrides, self.hydra.config_loader.get_group_options) from error
 
-    def _explain(self, error: Exception, overrides: Sequence[str]) -> UserError:
-        text = str(error)
-        if isinstance(error, MissingConfigException) and error.missing_cfg_file:
-            if error.missing_cfg_file.startswith("hydra/launcher/submitit"):
-                extras.ensure("hydra_plugins.hydra_submitit_launcher", "submitit", error.missing_cfg_file)
-            group, _, name = error.missing_cfg_file.rpartition("/")
-            if (outer := group.partition("/"))[0] in GLOBAL_GROUPS and outer[2]:
-                return UserError(f"Your {outer[0]} file chooses an option with `override /{outer[2]}: {name}`.")
-            if group:
-                options = self.hydra.config_loader.get_group_options(group)
-                return UserError(
-                    f"There is no {group}={name}.{nearest(name, options)} Choose from: {', '.join(options)}."
-                )
-        if "'hydra/sweeper/optuna' is validated" in text:  # hydra.searchpath brings back the hidden plugin.
-            return UserError("Hydra's Optuna plugin is in the way. Remove it with: pip uninstall hydra-optuna-sweeper")
-        if match := re.search(r"Could not override '([^']+)'", text):
-            key = match.group(1)
-            if (package := key.partition("@")[2].partition(".")[0]) in GLOBAL_GROUPS:
-                return no_package_line(package)
-            group = key.partition(".")[0]
-            chosen = [o.partition("=")[2] for o in overrides if key_of(o) == group]
-            if chosen and group in builtin.GROUPS and chosen[-1] not in builtin.options(group):
-                return UserError(
-                    f"{group}={chosen[-1]} has no key {key}. If its _target_ takes that argument, write +{key}=..."
-                )
-            return unknown_key(key)
-        cause = f" {str(error.__cause__).splitlines()[0]}" if error.__cause__ else ""
-        return UserError(f"{text.partition('Config search path')[0].strip()}{cause}".strip())
+
+def _our_sources(files: ConfigFiles, hydras: list[ConfigSource]) -> list[ConfigSource]:
+    """Has each folder read by a source that notes its files in `files`, and puts the files in memory before them."""
+    sources = [FolderSource(files, one.provider, one.path) if one.scheme() == "file" else one for one in hydras]
+    sources.insert([type(one) for one in sources].index(FolderSource), HeldSource(files))
+    schemas: Any = sources[-1]
+    schemas.store = _Schemas.of(schemas.store)
+    return sources
 
 
 class _Schemas(ConfigStore):
@@ -182,7 +172,7 @@ def overrides_in(config: DictConfig, kind: str = "task") -> list[str]:
 
 def chosen_options(config: DictConfig) -> dict[str, str]:
     """Returns the option that each group ended up with."""
-    choices = {k: str(v) for k, v in config.hydra.runtime.choices.items() if v and not k.startswith("hydra")}
+    choices = {k: str(v) for k, v in config.hydra.runtime.choices.items() if v and not k.startswith(("hydra", SAVED))}
     choices |= {group: ",".join(config.get(group) or ["none"]) for group in builtin.LIST_GROUPS}
     return choices
 

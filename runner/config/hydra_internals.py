@@ -1,16 +1,18 @@
 """Every private name of Hydra and OmegaConf that the runner uses. The pin below Hydra 1.4 holds them in place."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from hydra._internal.callbacks import Callbacks
 from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_repository import ConfigRepository
 from hydra._internal.hydra import Hydra
 from hydra._internal.utils import create_config_search_path, get_args_parser
-from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_search_path import ConfigSearchPath, SearchPathQuery
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override
 from hydra.core.utils import JobReturn
@@ -19,13 +21,30 @@ from omegaconf import DictConfig
 
 __all__ = ["Callbacks"]  # Launchers and run_job take one, and there is no public way to make it.
 
+Adapt = Callable[[list[ConfigSource]], list[ConfigSource]]
 
-def new_hydra(search_path: Sequence[tuple[str, str]]) -> Hydra:
-    """Returns a Hydra that searches these (provider, path) pairs in order. `initialize` would set a global one."""
+
+def new_hydra(folders: Sequence[tuple[str, Path]], adapt: Adapt) -> Hydra:
+    """Returns a Hydra that searches these (provider, folder) pairs in order. `initialize` would set a global one.
+
+    It reads from the sources that `adapt` returns for Hydra's own, also once hydra.searchpath has added some.
+    """
     path = create_config_search_path(None)
-    for provider, place in search_path:
-        path.prepend(provider, place, SearchPathQuery(provider="schema"))
-    return Hydra(task_name="runner", config_loader=ConfigLoaderImpl(path))
+    for provider, folder in folders:
+        path.prepend(provider, f"file://{folder}", SearchPathQuery(provider="schema"))
+    loader = ConfigLoaderImpl(path)
+    loader.repository = _AdaptedRepository(path, adapt)
+    return Hydra(task_name="runner", config_loader=loader)
+
+
+class _AdaptedRepository(ConfigRepository):
+    def __init__(self, path: ConfigSearchPath, adapt: Adapt) -> None:
+        self._adapt = adapt
+        super().__init__(path)
+
+    def initialize_sources(self, config_search_path: ConfigSearchPath) -> None:
+        super().initialize_sources(config_search_path)
+        self.sources = self._adapt(self.sources)
 
 
 def argument_parser() -> argparse.ArgumentParser:

@@ -1,21 +1,26 @@
-"""A Hydra config source for the built-in folders and the user's `--config-dir`."""
+"""Hydra's config sources for the built-in folders, the user's `--config-dir`, and files that are held in memory."""
 
 import pickle
 import re
-from functools import lru_cache
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import yaml
 from hydra.core.object_type import ObjectType
-from hydra.plugins.config_source import ConfigLoadError, ConfigResult, ConfigSource
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from runner.config.builtin import CONF, LIST_GROUPS, SWEEPS
 from runner.config.hydra_internals import file_header
+from runner.config.tree import Settings
 from runner.errors import UserError
 from runner.text import read_text
 
+BUILTIN = "main"  # This is Hydra's name for the provider of an application's own folders.
+SAVED = "saved"  # The one file of this group holds the values of the stored run that a command starts from.
 MAX_CONFIG_BYTES = 2**20
 MAX_CONFIG_ALIASES = 25  # Each YAML alias can double the size of the tree.
 
@@ -50,33 +55,114 @@ def parse_yaml(text: str, path: Path) -> DictConfig:
     return config
 
 
+class ConfigFile:
+    """A config file's content, and the package that its header names."""
+
+    def __init__(self, config: DictConfig, package: str | None) -> None:
+        self.package = package
+        self._pickled = pickle.dumps(config)  # Each composition needs a copy, and unpickling is the fastest way to one.
+
+    @staticmethod
+    def of(content: Settings, package: str | None = "_global_") -> "ConfigFile":
+        return ConfigFile(OmegaConf.create(content), package)
+
+    @staticmethod
+    def at(path: Path) -> "ConfigFile":
+        return _parsed(read_text(path, MAX_CONFIG_BYTES), path)
+
+    def config(self) -> DictConfig:
+        return pickle.loads(self._pickled)
+
+    @cached_property
+    def content(self) -> Settings:
+        """The plain values, with no interpolation resolved."""
+        return OmegaConf.to_container(self.config())  # type: ignore[return-value]
+
+    @cached_property
+    def text(self) -> str:
+        """The file as YAML, without its comments."""
+        header = f"# @package {self.package}\n" if self.package else ""
+        return header + OmegaConf.to_yaml(self.config())
+
+
 @lru_cache(maxsize=256)
-def _pickled(text: str, path: Path) -> bytes:
-    """Every composition needs its own copy of each file, and unpickling is much faster than parsing."""
-    return pickle.dumps(parse_yaml(text, path))
+def _parsed(text: str, path: Path) -> ConfigFile:
+    try:
+        header = file_header(text.lstrip().removeprefix("---").expandtabs())
+    except ValueError as error:
+        raise UserError(f"{path}: a first comment that starts with @ must read like `# @package _global_`.") from error
+    return ConfigFile(parse_yaml(text, path), header["package"])
 
 
-class FolderSource(ConfigSource):
-    """Unlike Hydra's file source, it reads any encoding and mounts `sweeps/` as a group of `conf/`."""
+@dataclass
+class ConfigFiles:
+    """The files that one command composes from, by names such as optimizer/mine.
 
-    def __init__(self, provider: str, path: str) -> None:
-        super().__init__(provider=provider, path=path)
+    A name keeps the meaning that it first had, so an edit does not reach the later jobs of a sweep that is running.
+    """
+
+    own: dict[str, ConfigFile] = field(default_factory=dict)
+    builtin: set[str] = field(default_factory=set)  # No file of the user's can replace these any more.
+
+    def __deepcopy__(self, memo: object) -> "ConfigFiles":
+        """Hydra copies its sources for every composition, and all of them must share this record."""
+        return self
+
+
+class HeldSource(ConfigSource):
+    """Serves the user's files from memory: those that were read before, and those that a stored run or sweep gives."""
+
+    def __init__(self, files: ConfigFiles, provider: str = "memory", path: str = "") -> None:
+        super().__init__(provider=provider, path=f"{self.scheme()}://{path}")
+        self.files = files
 
     @staticmethod
     def scheme() -> str:
         return "runner"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        file = self._file(config_path)
-        if not file.is_file():
-            raise ConfigLoadError(f"Config not found: {file}")
-        text = read_text(file, MAX_CONFIG_BYTES)
-        config = pickle.loads(_pickled(text, file))
-        if config_path.partition("/")[0] in LIST_GROUPS and "_target_" in config:
+        group, _, option = (name := _name(config_path)).rpartition("/")
+        file = self.read(name)
+        config = file.config()
+        if group.partition("/")[0] in LIST_GROUPS and "_target_" in config:
             # Flat files in a group that takes a list would merge into one component.
-            config = OmegaConf.create({file.stem: config})
-        header = file_header(text.lstrip().removeprefix("---").expandtabs())
-        return ConfigResult(self.provider, f"{self.scheme()}://{self.path}", config, header)
+            config = OmegaConf.create({option: config})
+        return ConfigResult(self.provider, self.full_path(), config, {"package": file.package})
+
+    def read(self, name: str) -> ConfigFile:
+        return self.files.own[name]
+
+    def available(self) -> bool:
+        return True
+
+    def is_group(self, config_path: str) -> bool:
+        return bool(self.list(config_path, None))
+
+    def is_config(self, config_path: str) -> bool:
+        return _name(config_path) in self.files.own
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        kinds = self.entries(config_path)
+        return sorted({name for name, kind in kinds if results_filter in (None, kind) and name[0] not in "_."})
+
+    def entries(self, group: str) -> Iterator[tuple[str, ObjectType]]:
+        prefix = f"{group}/" if group else ""
+        for name in self.files.own:
+            first, slash, _ = name.removeprefix(prefix).partition("/")
+            if name.startswith(prefix) and first:
+                yield first, ObjectType.GROUP if slash else ObjectType.CONFIG
+
+
+class FolderSource(HeldSource):
+    """Unlike Hydra's file source, it reads any encoding, notes what it has read, and mounts `sweeps/` in `conf/`."""
+
+    def read(self, name: str) -> ConfigFile:
+        file = ConfigFile.at(self._file(name))
+        if self.provider == BUILTIN:
+            self.files.builtin.add(name)
+        else:
+            self.files.own[name] = file
+        return file
 
     def available(self) -> bool:
         return self.is_group("")
@@ -85,25 +171,26 @@ class FolderSource(ConfigSource):
         return self._locate(config_path).is_dir()
 
     def is_config(self, config_path: str) -> bool:
-        return self._file(config_path).is_file()
+        name = _name(config_path)
+        return (self.provider == BUILTIN or name not in self.files.builtin) and self._file(name).is_file()
 
-    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        entries = list(self._locate(config_path).iterdir())
-        if not config_path and Path(self.path) == CONF:
-            entries.append(SWEEPS)
-        names = set()
-        for entry in entries:
-            kind = ObjectType.GROUP if entry.is_dir() else ObjectType.CONFIG
-            wanted = results_filter in (None, kind) and (entry.is_dir() or entry.suffix in (".yaml", ".yml"))
-            if wanted and not entry.name.startswith(("_", ".")):
-                names.add(entry.name if entry.is_dir() else entry.stem)
-        return sorted(names)
+    def entries(self, group: str) -> Iterator[tuple[str, ObjectType]]:
+        if not group and Path(self.path) == CONF:
+            yield SWEEPS.name, ObjectType.GROUP
+        for entry in self._locate(group).iterdir():
+            if entry.is_dir():
+                yield entry.name, ObjectType.GROUP
+            elif entry.suffix in (".yaml", ".yml"):
+                yield entry.stem, ObjectType.CONFIG
 
     def _locate(self, config_path: str) -> Path:
         mounted = Path(self.path) == CONF and config_path.partition("/")[0] == "sweeps"
         return (SWEEPS.parent if mounted else Path(self.path)) / config_path
 
-    def _file(self, config_path: str) -> Path:
-        stem = config_path.removesuffix(".yaml").replace("+amsgrad", "_amsgrad")
-        short = self._locate(f"{stem}.yml")
-        return short if short.is_file() else self._locate(f"{stem}.yaml")
+    def _file(self, name: str) -> Path:
+        short = self._locate(f"{name}.yml")
+        return short if short.is_file() else self._locate(f"{name}.yaml")
+
+
+def _name(config_path: str) -> str:
+    return config_path.removesuffix(".yaml").replace("+amsgrad", "_amsgrad")

@@ -12,7 +12,9 @@ from hydra.errors import HydraException
 
 from runner.config import builtin, catalog
 from runner.config.overrides import key_of
+from runner.config.source import SAVED, ConfigFile
 from runner.config.sweep_sections import SWEEP_KEYS
+from runner.config.tree import flatten, get
 from runner.errors import UserError, some
 
 # Hydra's other settings can name code or shell commands.
@@ -73,6 +75,35 @@ def _is_builtin_target(key: str, value: Any) -> bool:
     return bool(place and catalog.entry_of(place.group(1).partition(".")[0], {"_target_": value}))
 
 
+def foreign_in_file(name: str, file: ConfigFile) -> Iterator[str]:
+    """Yields each place in a config file that names code or a resolver, or that could reach Hydra's own settings."""
+    content, primary = dict(file.content), ConfigFile.at(builtin.CONF / "config.yaml").content
+    if name.startswith("hydra") or file.package not in (None, "_global_", *builtin.GROUPS):
+        yield "settings of Hydra"
+    defaults = content.pop("defaults", [])
+    for entry in defaults if isinstance(defaults, list) else [None]:
+        if entry not in primary["defaults"] and not _is_plain_default(entry):
+            yield f"the default {entry}"
+    for key, value in flatten({"hydra": content.pop("hydra", {})}).items():
+        text = ",".join(map(str, value)) if isinstance(value, list) else value
+        if value != get(primary, key, ...) and not _is_plain(f"{key.removeprefix('hydra.sweeper.params.')}={text}"):
+            yield f"{key}: {value}"
+    yield from foreign_code(content.pop("notes", None), "the notes")  # In a file they are resolved like any value.
+    group = file.package or name.rpartition("/")[0].partition("/")[0]
+    yield from foreign_code(content, "" if group == "_global_" else group)
+
+
+def _is_plain_default(entry: object) -> bool:
+    groups = "|".join((*builtin.GROUPS, "experiment", "sweeps"))
+    if isinstance(entry, str):
+        return bool(re.fullmatch(rf"(/({groups})/)?[\w+-]+(\.yaml)?(@({groups}))?", entry))
+    if not isinstance(entry, dict) or len(entry) != 1:
+        return False
+    ((key, option),) = entry.items()
+    group = re.fullmatch(rf"(?:override |optional )*/?({groups}|hydra/[a-z/]+)", str(key))
+    return bool(group and _is_plain(f"{group[1]}={','.join(map(str, option)) if isinstance(option, list) else option}"))
+
+
 def foreign_overrides(overrides: Iterable[str]) -> list[str]:
     """Returns the overrides that could compose foreign code into a config."""
     return [line for line in overrides if not _is_plain(line)]
@@ -82,7 +113,7 @@ def _is_plain(override: str) -> bool:
     key, text = key_of(override), override.partition("=")[2]
     if key.startswith("hydra"):
         return bool(_PLAIN_HYDRA.fullmatch(override))
-    if key in (*builtin.GROUPS, "experiment", "sweeps"):  # A path could name a file that came with the folder.
+    if key in (*builtin.GROUPS, "experiment", "sweeps", SAVED):  # A path could name a file that came with the folder.
         return bool(re.fullmatch(r"[\w,+\[\]()* -]*", text))
     sections = {*builtin.GROUPS, *builtin.root(), *SWEEP_KEYS}
     if key.partition(".")[0] not in sections or re.search("[/@]", key):  # Those two signs choose files.

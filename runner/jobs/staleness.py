@@ -16,7 +16,7 @@ from runner.status import ENDED
 from runner.storage import provenance
 from runner.storage.directory import RunDirectory
 from runner.storage.ingredients import Fingerprints, Ingredients, Sources, differing
-from runner.storage.own_code import own_code
+from runner.storage.own_code import OwnCode, own_code
 from runner.storage.weight_files import weight_digests
 
 OTHER_RUNNER = (
@@ -42,10 +42,15 @@ class Review:
 
 def ingredients_of(settings: Settings, cwd: str, folders: Sequence[str] = ()) -> Ingredients:
     """Returns today's ingredients, apart from the data. Modules are also looked for in `folders`."""
-    learning = {key: value for key, value in settings.items() if key not in LIST_GROUPS}
-    code = own_code(_targets_in(learning), [cwd, *folders])
+    code = code_of([settings], [cwd, *folders])
     homes = [os.path.relpath(home, cwd) if Path(home).anchor == Path(cwd).anchor else home for home in code.folders]
     return Ingredients(made_with=Sources(weight_digests(settings, cwd), code.digests), import_folders=homes)
+
+
+def code_of(jobs: Sequence[Settings], folders: Sequence[str]) -> OwnCode:
+    """Returns the user's modules that decide what these jobs learn."""
+    learning = [node for settings in jobs for key, node in settings.items() if key not in LIST_GROUPS]
+    return own_code(dict.fromkeys(_targets_in(learning)), folders)
 
 
 def has_result(run: RunDirectory) -> bool:

@@ -12,11 +12,13 @@ from runner.config.overrides import OUTPUT_PATHS, key_of
 from runner.config.secrets import redact_argument
 from runner.config.tree import Settings, get
 from runner.errors import UserError
+from runner.jobs.staleness import code_of
 from runner.storage.directory import SWEEP_FILE, RunDirectory, jobs_in, load_sweep
 from runner.storage.records import Sweep, SweepCommand, SweepJob, write_record
 from runner.storage.upgrade import REVISION
 from runner.storage.weight_files import same_weights, weight_digests
-from runner.sweeping.plan import Point
+from runner.sweeping.config_copies import read_ahead, write_copies
+from runner.sweeping.plan import Plan, Point
 from runner.text import file_stem
 
 
@@ -28,18 +30,23 @@ def lasting(overrides: Iterable[str]) -> list[str]:
 class Manifest:
     """Jobs that an earlier command planned and never started are no longer waited for, unless `keep_planned`."""
 
-    def __init__(
-        self, directory: Path, command: SweepCommand, revision: int | None, strategy: str, keep_planned: bool
-    ) -> None:
-        revision = REVISION if revision is None else revision
+    def __init__(self, plan: Plan, command: SweepCommand, strategy: str, keep_planned: bool) -> None:
+        directory, composer = plan.directory, plan.composer
+        revision = REVISION if composer.revision is None else composer.revision
         saved = load_sweep(directory) or Sweep(defaults_revision=revision)
         self.jobs = {
             name: job
             for name, job in (saved.jobs or _jobs_on_disk(directory)).items()
             if (directory / name / "meta.json").exists() or (keep_planned and job.overrides)
         }
-        self.sweep = replace(saved, command=command, defaults_revision=revision, strategy=strategy, jobs=self.jobs)
-        self._directory = directory
+        if saved.command:  # Without --trust the recorded folders were not searched, but a later command may need them.
+            command = replace(command, config_dirs=list(dict.fromkeys(command.config_dirs + saved.command.config_dirs)))
+        code = saved.code | code_of([point.config.settings for point in plan.arms.values()], [os.getcwd()]).digests
+        self.sweep = replace(
+            saved, command=command, defaults_revision=revision, strategy=strategy, code=code, jobs=self.jobs
+        )
+        read_ahead(composer)
+        self._directory, self._files = directory, composer.files
         self._folders: dict[str, list[str]] = {}  # by the identity of their jobs
         for name, job in self.jobs.items():
             self._folders.setdefault(job.identity, []).append(name)
@@ -130,7 +137,12 @@ class Manifest:
                     run.update_meta(sweep=replace(place, role="superseded"))
 
     def save(self) -> None:
+        """Writes sweep.json first, because that makes the folder a sweep's."""
+        self.sweep.config_files |= dict.fromkeys(sorted(self._files.builtin), False) | dict.fromkeys(
+            self._files.own, True
+        )
         write_record(self._directory / SWEEP_FILE, self.sweep)
+        write_copies(self._directory, self._files)
 
 
 def _jobs_on_disk(directory: Path) -> dict[str, SweepJob]:

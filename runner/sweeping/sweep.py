@@ -74,7 +74,7 @@ def run_strategy(
         log.warning(warning)
     count = f"at most {strategy.most_runs}" if strategy.may_stop_early else strategy.most_runs
     log.info(f"The sweep has {count} job(s), in {shell_path(directory)}")
-    again = command("resume", directory, *(["--trust"] if foreign_parts(saved) else []))
+    again = command("resume", directory, *(["--trust"] if foreign_parts(saved, composer.files) else []))
 
     with claimed(directory, restart):
         for mark in (UNREACHABLE_MARK, STOP_MARK):
@@ -84,7 +84,7 @@ def run_strategy(
         if plan.sections.equal_steps:
             give_equal_steps(plan, invocation)
         finishing = isinstance(strategy, Grid) and (resuming or bool(redone))
-        manifest = Manifest(directory, saved, composer.revision, strategy.name, keep_planned=finishing)
+        manifest = Manifest(plan, saved, strategy.name, keep_planned=finishing)
         launcher = Launcher(plan, strategy.most_runs, manifest.sweep.side_by_side and side_by_side.suits(plan))
         dispatcher = Dispatcher(plan, manifest, launcher, arguments, invocation)
         launcher.context.callbacks.on_multirun_start(config=config, config_name=composer.config_name)

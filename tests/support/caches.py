@@ -4,15 +4,13 @@ import functools
 import os
 import pickle
 from dataclasses import replace
-from pathlib import Path
 
 import torch.onnx
 from hydra._internal import config_loader_impl
 from hydra._internal.defaults_list import Overrides
 
+from runner.config.source import BUILTIN, HeldSource
 from support.forking import COLD
-
-_CHECKOUT = Path(__file__).resolve().parents[2]
 
 
 def cache_onnx_operators():
@@ -33,22 +31,25 @@ def cache_onnx_operators():
 def cache_merged_configs():
     """Has Hydra merge each choice of config files once in a process, which takes about a sixth off a small run.
 
-    Hydra still parses every override and applies every value. The key holds the content of the test's own config
-    files, so an edit takes effect.
+    Hydra still parses every override and applies every value. A config that may hold a test's own files is left to it.
     """
     loader = config_loader_impl.ConfigLoaderImpl
     list_defaults, merge = config_loader_impl.create_defaults_list, loader._compose_config_from_defaults_list
     lists, merged = {}, {}
 
     def cached_list(repo, config_name, overrides_list, **options):
-        if COLD in os.environ:
+        sources = [source for source in repo.get_sources() if isinstance(source, HeldSource)]
+        if COLD in os.environ or sources[0].files.own or {source.provider for source in sources[1:]} != {BUILTIN}:
             return list_defaults(repo, config_name, overrides_list, **options)
         values = Overrides(repo, overrides_list).config_overrides
         choices = [one.input_line for one in overrides_list if not any(one is value for value in values)]
-        key = repr((config_name, choices, options, list(map(_content_of, repo.get_sources()))))
+        schemas = _names_in(repo.get_schema_source().store.repo)
+        key = repr((config_name, choices, options, [source.path for source in sources], schemas))
         if key not in lists:
             lists[key] = list_defaults(repo, config_name, overrides_list, **options)
             merged[id(lists[key].defaults)] = None
+        names = (default.config_path for default in lists[key].defaults)
+        sources[0].files.builtin.update(name for name in names if any(source.is_config(name) for source in sources))
         return replace(lists[key], config_overrides=values)
 
     def cached_merge(self, defaults, repo):
@@ -59,16 +60,6 @@ def cache_merged_configs():
         return pickle.loads(merged[id(defaults)])
 
     config_loader_impl.create_defaults_list, loader._compose_config_from_defaults_list = cached_list, cached_merge
-
-
-def _content_of(source):
-    if source.scheme() == "structured":
-        return _names_in(source.store.repo)
-    folder = Path(source.path)
-    if source.scheme() == "pkg" or folder.is_relative_to(_CHECKOUT):
-        return source.full_path()
-    files = sorted(file for file in folder.rglob("*.y*ml") if file.is_file())
-    return source.scheme(), [(str(file.relative_to(folder)), hash(file.read_bytes())) for file in files]
 
 
 def _names_in(tree):

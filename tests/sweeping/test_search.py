@@ -158,4 +158,4 @@ def test_the_configs_of_hydras_plugin_do_not_get_in_the_way(monkeypatch):
     sweeper = Composer().compose(["hydra/sweeper=optuna"]).hydra.sweeper
     assert "_target_" not in sweeper and "theirs" not in sweeper.sampler
     assert store.load("hydra/sweeper/optuna.yaml").node._target_ == "theirs"
-    assert "uninstall hydra-optuna-sweeper" in refused("sweeps=search", "hydra.searchpath=[file://.]")
+    assert "theirs" not in cli("sweeps=search", "hydra.searchpath=[file://.]", "--cfg", "hydra").out
