@@ -1,6 +1,7 @@
 """Starts, ends and asks about W&B runs, with every wait bounded and never a prompt."""
 
 import hashlib
+import json
 import os
 import time
 import urllib.error
@@ -8,6 +9,8 @@ import urllib.request
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
@@ -19,16 +22,35 @@ from runner.config.secrets import redact
 from runner.errors import RunError, UserError
 from runner.loggers.wandb_identity import config_for
 from runner.status import Status
-from runner.storage.records import Best, WandbRun
+from runner.storage.records import WandbRun
 
 T = TypeVar("T")
 
 _PROBE_SECONDS = 3
 _LONGEST = {"name": 128, "group": 128, "job_type": 64}  # The service refuses more characters.
 # The client itself asks this before it resumes a run.
-_LINES_QUERY = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
-  model(name: $project, entityName: $entity) { bucket(name: $name, missingOk: true) { historyLineCount } }
+_RUN_QUERY = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
+  model(name: $project, entityName: $entity) {
+    bucket(name: $name, missingOk: true) { id historyLineCount config summaryMetrics }
+  }
 }"""
+_RELABEL = """mutation UpsertBucket($id: String, $config: JSONString, $summaryMetrics: JSONString) {
+  upsertBucket(input: {id: $id, config: $config, summaryMetrics: $summaryMetrics}) { bucket { id } }
+}"""
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Starts the work in a thread that does not keep the process from ending."""
+    result: Future[T] = Future()
+
+    def attempt() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    Thread(target=attempt, daemon=True).start()
+    return result
 
 
 class Patience:
@@ -39,17 +61,8 @@ class Patience:
 
     def wait(self, work: Callable[[], T], most: float) -> T:
         """Abandons the work and raises TimeoutError when time is up. The client overruns its own limits by 10 s."""
-        result: Future[T] = Future()
-
-        def attempt() -> None:
-            try:
-                result.set_result(work())
-            except Exception as error:
-                result.set_exception(error)
-
         with self.spending():
-            Thread(target=attempt, daemon=True).start()
-            return result.result(max(0.1, min(most, self.left)))
+            return in_background(work).result(max(0.1, min(most, self.left)))
 
     @contextmanager
     def spending(self) -> Iterator[None]:
@@ -60,12 +73,76 @@ class Patience:
             self.left -= time.monotonic() - start
 
 
+@dataclass(frozen=True)
+class Held:
+    """What the server holds of a run."""
+
+    key: str  # the server's own id
+    lines: int  # of history
+    config: dict[str, Any]  # each value lies under "value"
+    summary: dict[str, Any]
+
+    def label(self, name: str) -> Any:
+        return self.config.get(name, {}).get("value")
+
+
+class Server:
+    """Asks the server questions through the client's own connection. Each may take `seconds`, while patience lasts."""
+
+    def __init__(self, patience: Patience, seconds: float) -> None:
+        self.patience, self._seconds = patience, seconds
+
+    @cached_property
+    def _api(self) -> Any:
+        import wandb
+
+        return wandb.Api(timeout=max(1, round(self._seconds)))
+
+    @property
+    def app_url(self) -> str:
+        return self._api._service_api.app_url.rstrip("/")
+
+    def call(self, work: Callable[[Any], T]) -> T:
+        """Gives the client's Api to `work`."""
+        return self.patience.wait(lambda: work(self._api), self._seconds)
+
+    def ask(self, query: str, **variables: Any) -> Any:
+        return self.call(lambda api: api._service_api.execute_graphql(query, variables=variables))
+
+    def held(self, identity: WandbRun) -> Held | None:
+        project = self.ask(_RUN_QUERY, project=identity.project, entity=identity.entity, name=identity.id)["model"]
+        if not (run := (project or {}).get("bucket")):
+            return None
+        config, summary = (json.loads(run.get(key) or "{}") for key in ("config", "summaryMetrics"))
+        return Held(run["id"], run["historyLineCount"] or 0, config, summary)
+
+    def relabel(self, run: Held, config: Mapping[str, Any], summary: Mapping[str, Any]) -> None:
+        """Changes these values of a run that has ended. The server replaces a config or a summary whole."""
+        config = run.config | {key: {"value": value} for key, value in hidden(dict(config)).items()}
+        self.ask(_RELABEL, id=run.key, config=json.dumps(config), summaryMetrics=json.dumps({**run.summary, **summary}))
+
+
 def client_settings() -> Any:
     # The client would send its own crash reports to a third party, also from an offline run.
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    return wandb.setup(wandb.Settings(silent=True)).settings
+    is_inherited = "WANDB_SERVICE" in os.environ
+    settings = wandb.setup(wandb.Settings(silent=True)).settings
+    if not is_inherited:  # A sweep's jobs would look for this process's service, even on a cluster's other machines.
+        os.environ.pop("WANDB_SERVICE", None)
+    return settings
+
+
+def hidden(value: T) -> T:
+    """Saved values are redacted again before they are sent, because only the client knows the key of its login."""
+    return redact(value, known=[client_settings().api_key])
+
+
+def chosen_mode(option: str) -> str:
+    """Returns online, offline or disabled for logger.wandb.mode. WANDB_MODE and `wandb offline` decide for auto."""
+    configured = client_settings().mode if option == "auto" else option
+    return {"dryrun": "offline", "offline": "offline", "disabled": "disabled"}.get(configured, "online")
 
 
 def logged_in() -> bool:
@@ -111,26 +188,13 @@ def require_server() -> None:
         raise UserError("You are not logged in to W&B. Run `wandb login`, or set WANDB_API_KEY.")
 
 
-def lines_on_server(identity: WandbRun, patience: Patience, seconds: float) -> int | None:
-    """Returns the lines of history that the server holds for the run, or None if it has no such run."""
-    import wandb
-
-    def ask() -> Any:
-        names = {"project": identity.project, "entity": identity.entity, "name": identity.id}
-        return wandb.Api(timeout=max(1, round(seconds)))._service_api.execute_graphql(_LINES_QUERY, variables=names)
-
-    bucket = (patience.wait(ask, seconds)["model"] or {}).get("bucket")
-    return None if bucket is None else bucket["historyLineCount"] or 0
-
-
 def start(
     folder: Path, identity: WandbRun, config: Mapping[str, Any], mode: str, seconds: float, finish_seconds: float
 ) -> Any:
     """Returns the client's run. `seconds` limits its start, and `finish_seconds` its end."""
     import wandb
 
-    # Saved values are redacted again, because only the client knows the key of its login.
-    labels, config = redact([asdict(identity), config_for(identity, config)], known=[client_settings().api_key])
+    labels, config = hidden(asdict(identity)), hidden(config_for(identity, config))
     settings = wandb.Settings(
         silent=True,
         console="off",
@@ -165,8 +229,15 @@ def start(
         run.config.update(dict(config), allow_val_change=True)
     # W&B's own step only counts rows. Charts use ours, which survives a resume.
     run.define_metric("step")
+    for condition in identity.axes:
+        run.define_metric(f"step/{condition}", hidden=True)
     run.define_metric("*", step_metric="step")
     return run
+
+
+def group_of(identity: WandbRun) -> str | None:
+    """Returns the run's group as the server knows it."""
+    return _shortened(hidden(identity.group), _LONGEST["group"])
 
 
 def _shortened(name: str | None, most: int) -> str | None:
@@ -176,18 +247,11 @@ def _shortened(name: str | None, most: int) -> str | None:
     return f"{name[: most - 9]}-{hashlib.sha256(name.encode(errors='backslashreplace')).hexdigest()[:8]}"
 
 
-def upload_model(run: Any, file: Path, best: Best, seconds: float) -> None:
-    """Returns once the server has the file."""
-    import wandb
-
-    metadata = {"step": best.step, "metric": best.metric, "value": best.value}
-    artifact = wandb.Artifact(f"model-{run.id}", "model", metadata=metadata)
-    artifact.add_file(str(file), "best.pt", skip_cache=True, policy="immutable")
-    run.log_artifact(artifact, aliases=["best"]).wait(max(1, int(seconds)))
-
-
-def finish(run: Any, status: str, best: Best | None) -> None:
+def finish(run: Any, status: str, summary: Mapping[str, Any], lr: float | None) -> None:
     """Raises TimeoutError if not all was handed over. That it returns does not mean that the server took it."""
-    scores = {"step": best.step} | best.metrics if best else {}
-    run.summary.update({"status": str(status)} | {f"best/{name}": value for name, value in scores.items()})
-    run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED)))
+    run.config.update({"lr": lr}, allow_val_change=True)
+    run.summary.update(dict(summary))
+    if status == Status.INTERRUPTED:  # With an exit code other than 0, this has a sweep of W&B's queue it again.
+        run.mark_preempting()
+    # A run that `sync` finds running was killed.
+    run.finish(exit_code=int(status in (Status.DIVERGED, Status.FAILED, Status.INTERRUPTED, Status.RUNNING)))

@@ -11,6 +11,8 @@ from msgspec.structs import replace
 from runner.config.builtin import load_yaml
 from runner.config.secrets import redact
 from runner.config.tree import flatten
+from runner.errors import UserError
+from runner.storage.directory import RunDirectory
 from runner.storage.records import WandbRun
 
 _PLACE = ("project", "entity")
@@ -34,7 +36,7 @@ def identity_of(
     variables["tags"] = variables["tags"] and variables["tags"].split(",")
     asked = {key: options.get(key) or variables[key] for key in _VARIABLES}
     identity = saved or WandbRun(
-        id=_new_id(),
+        id=new_id(),
         project="vision-runner",
         entity=None,
         name=run_name,
@@ -81,12 +83,39 @@ def _under_the_agent(identity: WandbRun, takes_id: bool) -> WandbRun:
 def config_for(identity: WandbRun, config: Mapping[str, Any]) -> dict[str, Any]:
     """W&B's controller reads the swept values back, so a swept `optimizer` stays a name, beside its dotted keys."""
     displaced = {key: value for key, value in config.items() if key in identity.swept and isinstance(value, dict)}
-    return {**config, **flatten(displaced), **identity.swept}
+    marks = {"upload_id": identity.uploads[-1] if identity.uploads else None, "sweep_id": identity.member_of}
+    return {**config, **flatten(displaced), **identity.swept, **{key: mark for key, mark in marks.items() if mark}}
 
 
 def replacement_of(identity: WandbRun) -> WandbRun:
-    return replace(identity, id=_new_id(), uploaded=None, replaces=[*identity.replaces, identity.id])
+    return replace(separated(identity), replaces=[*identity.replaces, identity.id])
 
 
-def _new_id() -> str:
+def separated(identity: WandbRun) -> WandbRun:
+    """Returns the identity of a folder that leaves its W&B run to another folder."""
+    return replace(identity, id=new_id(), uploaded=None, replaces=[], uploads=[], member_of=None, axes=[])
+
+
+def settled(identity: WandbRun, folder: Path) -> WandbRun:
+    """Returns the identity with which the folder may write to W&B. A copy gets a new id, and a moved run keeps its."""
+    return replace(separated(identity) if is_copy(identity, folder) else identity, home=os.path.realpath(folder))
+
+
+def is_copy(identity: WandbRun, folder: Path) -> bool:
+    """Returns whether the folder that this one was copied from is still there, with the same id."""
+    if not (identity.home and is_elsewhere(identity.home, folder)):
+        return False
+    try:
+        original = RunDirectory(Path(identity.home), read_only=True).meta().wandb
+    except (UserError, OSError):
+        return False
+    return original is not None and identity.id in (original.id, *original.replaces)
+
+
+def is_elsewhere(home: str, folder: Path) -> bool:
+    """Returns whether `home` is a folder other than this one."""
+    return os.path.isdir(home) and not os.path.samefile(home, folder)
+
+
+def new_id() -> str:
     return secrets.token_hex(6)  # `random` would not do, because training seeds it.

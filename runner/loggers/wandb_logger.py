@@ -7,15 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from runner.loggers import wandb_client
-from runner.loggers.wandb_identity import identity_of, replacement_of
-from runner.loggers.wandb_upload import ClientRun, Upload, images_of, unsent_rows
+from runner.loggers.wandb_identity import identity_of, replacement_of, separated, settled
+from runner.loggers.wandb_labels import config_of
+from runner.loggers.wandb_sweep import UNREACHABLE_MARK
+from runner.loggers.wandb_upload import ClientRun, Upload, images_of, is_anothers, unsent_rows
 from runner.storage.directory import RunDirectory
 from runner.storage.mistakes import Mistake, write_mistakes
 from runner.terminal import command
 
 log = logging.getLogger(__name__)
 
-UNREACHABLE_MARK = ".wandb-unreachable"  # It lies in a sweep's folder, so that only one of its jobs waits.
 _SILENT = "the server does not answer"
 _SECONDS_IN_ALL = 25
 _SECONDS_TO_START = 12
@@ -28,21 +29,19 @@ class WandbLogger:
         """`options` are the keys of conf/logger/wandb.yaml."""
         self._directory, self._log_model, self._images = RunDirectory(run_dir), options["log_model"], options["images"]
         self._mark = sweep_dir / UNREACHABLE_MARK if sweep_dir else None
-        saved, sweep, mode = self._directory.meta().wandb, sweep_dir.name if sweep_dir else None, options["mode"]
+        saved, sweep = self._directory.meta().wandb, sweep_dir.name if sweep_dir else None
         options["notes"] = config.get("notes")
-        self._identity = identity_of(saved, options, run_name, sweep, config.get("role"))
+        self._identity = settled(identity_of(saved, options, run_name, sweep, config.get("role")), run_dir)
         self._run: ClientRun | None = None
         self._tried = False
 
-        configured = wandb_client.client_settings().mode  # WANDB_MODE and `wandb offline` set this.
-        if mode == "auto":
-            mode = {"dryrun": "offline", "offline": "offline", "disabled": "disabled"}.get(configured, "online")
-        why = self._go_online(config, bool(saved or self._identity.sweep)) if mode == "online" else ""
+        mode = wandb_client.chosen_mode(options["mode"])
+        why = self._go_online(bool(saved or self._identity.sweep)) if mode == "online" else ""
         if self._run or mode == "disabled":
             return
         self._directory.update_meta(wandb=self._identity)
         if not self._tried:  # After a failed start the client still holds the id, and `sync` needs no offline file.
-            offline = wandb_client.start(run_dir, self._identity, config, "offline", 60, 10)
+            offline = wandb_client.start(run_dir, self._identity, config_of(self._directory), "offline", 60, 10)
             self._run = ClientRun(self._directory, offline)
         reason = f" ({why})" if why else ""
         log.info(f"W&B is offline{reason}. To upload later: {command('sync', sweep_dir or run_dir)}")
@@ -52,7 +51,7 @@ class WandbLogger:
         """Whether it has sent the rows that the run began with, as it does online."""
         return isinstance(self._run, Upload)
 
-    def _go_online(self, config: Mapping[str, Any], may_be_there: bool) -> str:
+    def _go_online(self, may_be_there: bool) -> str:
         """Returns the reason if it could not."""
         if forbidding := wandb_client.forbidding_variable():
             return f"{forbidding} forbids uploads"
@@ -67,13 +66,16 @@ class WandbLogger:
                 return self._give_up(_SILENT)
         try:
             rows = self._directory.history.rows()
-            lines = wandb_client.lines_on_server(self._identity, patience, seconds) if may_be_there else None
+            held = wandb_client.Server(patience, seconds).held(self._identity) if may_be_there else None
+            if is_anothers(self._identity, held):
+                self._identity, held = separated(self._identity), None
+            lines = held.lines if held else None
             unsent = unsent_rows(self._identity.uploaded, rows, lines)
             if unsent is None and (lines is None or not rows):  # The copy is gone, or none of it is this run's.
                 self._identity, lines, unsent = replacement_of(self._identity), None, rows
             seconds = max(1, min(seconds, patience.left - 10))  # The client overruns its limit by that much.
             self._tried = True
-            self._run = Upload(self._directory, self._identity, config, lines, unsent, patience, seconds)
+            self._run = Upload(self._directory, self._identity, lines, unsent, patience, seconds)
         except Exception as error:
             return self._give_up(str(error).partition("\n")[0] or _SILENT)
         log.info(f"W&B: {self._run.url}")

@@ -8,24 +8,21 @@ from msgspec.structs import replace
 
 from runner.errors import RunError
 from runner.loggers import wandb_client
-from runner.loggers.wandb_identity import changed, identity_of, replacement_of
-from runner.loggers.wandb_upload import Upload, images_of, unsent_rows, whole_receipt
+from runner.loggers.wandb_identity import changed, identity_of, is_copy, replacement_of, separated, settled
+from runner.loggers.wandb_upload import Upload, images_of, is_anothers, unsent_rows, whole_receipt
 from runner.storage.authorship import Authorship
 from runner.storage.directory import RunDirectory
-from runner.storage.records import Receipt
+from runner.storage.records import Receipt, WandbRun
 
-_SECONDS_IN_ALL = 1800  # A large model may be on its way.
+_SECONDS_IN_ALL = 1800  # A long history may be on its way.
 
 
 def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> str:
     """Leaves one whole W&B run for this run, and says what that took. `changes` are options of the logger."""
     meta, settings, status = directory.meta(), directory.settings(), directory.summary().status
     options, name = (settings.get("logger") or {}).get("wandb", {}), directory.path.name
-    config: dict[str, Any] = settings | {"choices": meta.choices}
-    sweep = None
-    if meta.sweep:
-        sweep, config = meta.sweep.name, config | {"arm": meta.sweep.arm, "role": meta.sweep.role}
-    saved = meta.wandb or identity_of(None, options, name, sweep, config.get("role"))
+    sweep, role = (meta.sweep.name, meta.sweep.role) if meta.sweep else (None, None)
+    saved = meta.wandb or identity_of(None, options, name, sweep, role)
     saved = changed(saved, {"notes": saved.notes or settings.get("notes")}, "")
     identity = changed(saved, changes, name if sweep else "")
     log_model, images = (changes.get(key, options.get(key, False)) for key in ("log_model", "images"))
@@ -33,17 +30,22 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
 
     rows, receipt = directory.rows(), saved.uploaded
     try:
-        lines = None if force else wandb_client.lines_on_server(identity, patience, seconds)
+        held = None if force else wandb_client.Server(patience, seconds).held(identity)
+        lines, is_taken = held.lines if held else None, is_anothers(identity, held)
         unsent = None if force else unsent_rows(receipt, rows, lines)
         whole = whole_receipt(directory, status, log_model, images)
-        if unsent == [] and identity == saved and receipt and _covers(receipt, whole):
+        if unsent == [] and not is_taken and identity == saved and receipt and _covers(receipt, whole):
             directory.update_meta(wandb=replace(identity, uploaded=replace(receipt, clean=True)))
             return "already up to date"
         action = "uploaded"
-        if unsent is None:
-            action += f" as a replacement for {saved.id}" + (", which you can delete" if lines else "")
+        if is_taken or is_copy(identity, directory.path):
+            action += f" as a run of its own, because {saved.id} belongs to another copy of this folder"
+            identity, lines, unsent = separated(identity), None, rows
+        elif unsent is None:
+            advice = ", which you can delete" if _is_spoilt(saved, held) else ""
+            action += f" as a replacement for {saved.id}{advice}"
             identity, lines, unsent = replacement_of(identity), None, rows
-        upload = Upload(directory, identity, config, lines, unsent, patience, seconds)
+        upload = Upload(directory, settled(identity, directory.path), lines, unsent, patience, seconds)
     except Exception as error:
         raise RunError(
             f"W&B refused {directory.path}: {str(error) or 'no answer in time'}\nlogger.wandb.entity=NAME or "
@@ -62,6 +64,14 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
             f"W&B's copy of {directory.path} {lack}. Check that you may write there, and repeat the command."
         )
     return f"{action}: {upload.url}"
+
+
+def _is_spoilt(identity: WandbRun, held: wandb_client.Held | None) -> bool:
+    """Returns whether this folder was the last to write to the server's run, and left it with gaps or repeats."""
+    receipt = identity.uploaded
+    if not (held and held.lines and receipt and held.label("upload_id") in identity.uploads):
+        return False
+    return receipt.digest is None or held.lines != receipt.lines
 
 
 def _drawn_pictures(directory: RunDirectory) -> list[Path]:

@@ -1,102 +1,234 @@
-"""Saves a W&B workspace that compares a sweep's arms."""
+"""Keeps a sweep's W&B workspace, and the labels of its runs there, in step with the sweep's folder."""
 
 import logging
-import re
-import unicodedata
+import time
 from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from runner import extras
-from runner.config.secrets import redact
+from filelock import Timeout
+
+from runner.config.tree import Settings, get
 from runner.errors import RunError, UserError
 from runner.loggers import wandb_client
-from runner.reports.cautions import cautions_of
-from runner.reports.claim import verdict_of
-from runner.reports.columns import varying_keys
-from runner.reports.comparison import compare_runs
-from runner.reports.overview import overview_of
-from runner.reports.printout import MOST_ARMS
+from runner.loggers.wandb_client import Patience, Server
+from runner.loggers.wandb_identity import identity_of, is_copy
+from runner.loggers.wandb_labels import Labels, conditions_of
+from runner.loggers.wandb_sweep import UNREACHABLE_MARK, SweepOnWandb, editing_sweep, read_sweep
+from runner.loggers.wandb_upload import relabel
+from runner.loggers.wandb_view import Selection, open_view, save_view
+from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.runs import RunResult, load_runs
-from runner.reports.tables import tables_of
-from runner.terminal import command
-from runner.text import printable
+from runner.status import ENDED
+from runner.storage.directory import SWEEP_FILE, RunDirectory, load_sweep
+from runner.storage.records import WandbRun
+from runner.terminal import command, say
 
 log = logging.getLogger(__name__)
 
+_SECONDS_AN_UPDATE = 15  # that a sweep waits for the server
+_SECONDS_FOR_A_COMMAND = 1800
+_SECONDS_BETWEEN_UPDATES = 30
+
+
+class LiveDashboard:
+    """The workspace of a sweep that is running. `settings` are those of one of its jobs. No method raises."""
+
+    def __init__(self, folder: Path, settings: Settings) -> None:
+        self._folder, self._options = folder, get(settings, "logger.wandb") or {}
+        self._is_on: bool | None = None  # It is None until the sweep has something to show.
+
+    def before_jobs(self, is_a_round: bool) -> None:
+        if self._is_on is None:
+            if self._turn_on() and (url := _attempt(self._folder)):
+                log.info(f"Dashboard: {url}")
+        elif self._is_on:
+            refresh_dashboard(self._folder, at_once=is_a_round)
+
+    def conclude(self) -> None:
+        """Saves the last verdict. An earlier failure gets this one more try, unless the server has stayed silent."""
+        is_on = self._turn_on() if self._is_on is None else self._is_on
+        if is_on and not (self._folder / UNREACHABLE_MARK).exists() and (url := _attempt(self._folder)):
+            say(f"Dashboard: {url}")
+
+    def _turn_on(self) -> bool:
+        self._is_on = False
+        try:
+            is_wanted = self._options.get("dashboard") and self._is_online()
+            if is_wanted or read_sweep(self._folder):
+                with editing_sweep(self._folder) as sweep:
+                    sweep.due = None
+                    if is_wanted:
+                        planned = identity_of(None, self._options, "", self._folder.name, None)
+                        sweep.entity, sweep.project = planned.entity, planned.project
+                        sweep.group, self._is_on = wandb_client.group_of(planned), True
+        except Exception as error:
+            _warn(self._folder, error)
+        return self._is_on
+
+    def _is_online(self) -> bool:
+        if wandb_client.forbidding_variable() or wandb_client.chosen_mode(self._options["mode"]) != "online":
+            return False
+        if not wandb_client.logged_in():
+            return False
+        if not wandb_client.reachable():
+            (self._folder / UNREACHABLE_MARK).touch()  # The jobs need not find that out again, and they say it.
+            return False
+        return True
+
+
+def refresh_dashboard(folder: Path, at_once: bool = False) -> None:
+    """Updates the workspace of a running sweep if that is due. Any of the sweep's processes may call it."""
+    sweep = read_sweep(folder)
+    is_due = sweep and sweep.due is not None and (at_once or time.time() >= sweep.due)
+    if is_due and not (folder / UNREACHABLE_MARK).exists():
+        _attempt(folder)
+
 
 def save_dashboard(folder: Path) -> str:
-    """Saves a workspace for the sweep on W&B, and returns its URL."""
-    extras.ensure("wandb_workspaces", "dashboard", "`dashboard`")
-    every = load_runs([folder])
-    runs = [run for run in every if run.settings]
-    uploaded = [run.meta.wandb for run in runs if run.meta.wandb and run.meta.wandb.uploaded]
-    if not uploaded:
+    """Saves the workspace of a sweep whose runs are on W&B, and returns its address."""
+    runs = load_runs([folder])
+    if not any(map(_uploaded, runs)):
         raise UserError(f"No run of {folder} is on W&B yet. Upload them first: {command('sync', folder)}")
-    if len(uploaded) < len(runs):
-        log.warning(f"{len(runs) - len(uploaded)} run(s) are not on W&B yet. To upload them: {command('sync', folder)}")
+    if missing := sum(bool(run.settings) and not _uploaded(run) for run in runs):
+        log.warning(f"{missing} run(s) are not on W&B yet. To upload them: {command('sync', folder)}")
     wandb_client.require_server()
-    (entity, project), _ = Counter((copy.entity, copy.project) for copy in uploaded).most_common(1)[0]
-    workspace = build_workspace(redact(folder.name), entity, project, runs, redact(_verdict(every)))
     try:
-        return workspace.save().url
+        with editing_sweep(folder) as sweep:
+            return _update(folder, runs, sweep, Server(Patience(_SECONDS_FOR_A_COMMAND), 30))
     except Exception as error:
-        raise RunError(f"W&B did not save the workspace: {error}") from error
+        raise RunError(f"W&B did not save the workspace: {_reason(error)}") from error
 
 
-def _verdict(runs: list[RunResult]) -> str:
-    """Returns the verdict, the main tables and the warnings as Markdown, escaped so that arms' names stay text."""
+def save_synced_dashboards(synced: Sequence[Path]) -> None:
+    """Saves the workspace of each sweep that these runs belong to, if they ask for one."""
+    for folder, job in {path.parent: path for path in synced}.items():
+        if (folder / SWEEP_FILE).is_file():
+            try:
+                if get(RunDirectory(job).settings(), "logger.wandb.dashboard", True):
+                    say(f"Dashboard: {save_dashboard(folder)}")
+            except (UserError, RunError) as error:
+                _warn(folder, error.__cause__ or error)
+
+
+def _attempt(folder: Path) -> str | None:
+    """Returns the workspace's address. After a failure, no job tries again."""
+    start = time.monotonic()
     try:
-        comparison = compare_runs(runs)
-    except UserError as error:
-        return _escaped(str(error))
-    lines = [f"**{_escaped(verdict_of(comparison))}**"]
-    for table in overview_of(comparison, MOST_ARMS) or tables_of(comparison.blocks[0], MOST_ARMS)[:1]:
-        head, *body = (f"| {' | '.join(map(_escaped, row))} |" for row in [table.header, *table.texts])
-        lines += ["", _escaped(table.title), "", head, "|---" * len(table.header) + "|", *body]
-    return "\n".join([*lines, "", *(f"- {_escaped(warning)}" for warning in cautions_of(comparison))])
+        with editing_sweep(folder, seconds=0) as sweep:
+            sweep.due, runs = None, load_runs([folder])
+            if all(run.settings and run.status in ENDED and not _uploaded(run) for run in runs):
+                return None
+            url = _update(folder, runs, sweep, Server(Patience(_SECONDS_AN_UPDATE), _SECONDS_AN_UPDATE))
+            # Reading a large sweep takes long, and must stay a small part of its time.
+            sweep.due = time.time() + max(_SECONDS_BETWEEN_UPDATES, 20 * (time.monotonic() - start))
+            return url
+    except Timeout:  # Another job is at it.
+        return None
+    except Exception as error:
+        _warn(folder, error)
+        return None
 
 
-def _escaped(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]<>|#!$~&]", r"\\\g<0>", printable(text).replace("\n", " "))
+def _warn(folder: Path, error: BaseException) -> None:
+    log.warning(f"W&B did not save the dashboard ({_reason(error)}). To try again: {command('dashboard', folder)}")
 
 
-def build_workspace(name: str, entity: Any, project: str, runs: list[RunResult], verdict: str) -> Any:
-    import wandb_workspaces.reports.v2 as panels
-    import wandb_workspaces.workspaces as spaces
+def _reason(error: BaseException) -> str:
+    return " ".join(str(error).split())[:200] or "no answer in time"
 
-    metric = next((run.settings["monitor.metric"] for run in runs if run.settings.get("monitor.metric")), "val/best")
-    lrs = sorted({key for run in runs for key in run.summary.metrics if key.startswith("lr/")})
-    # Tuning trials would be averaged into their arm's curves, so they are left out once there are finals.
-    shown = [run for run in runs if not run.is_trial] or runs
-    ids = [run.meta.wandb.id for run in shown if run.meta.wandb]
 
-    def curves(*metrics: str, log_y: bool = False) -> list[Any]:
-        grouped: Any = {"groupby": panels.Config("arm"), "groupby_aggfunc": "mean", "groupby_rangefunc": "minmax"}
-        return [panels.LinePlot(title=one, x="step", y=[one], log_y=log_y, **grouped) for one in metrics]
+def _update(folder: Path, runs: list[RunResult], sweep: SweepOnWandb, server: Server) -> str:
+    from runner.reports import workspace
 
-    axes: list[Any] = [
-        panels.Config("arm"),
-        *(panels.Config(key) for key in varying_keys(shown)[:8]),
-        panels.SummaryMetric("val/best"),
-    ]
-    comparers = [
-        panels.ParallelCoordinatesPlot(columns=[panels.ParallelCoordinatesPlotColumn(metric=axis) for axis in axes]),
-        panels.RunComparer(diff_only="split"),
-    ]
-    sections: dict[str, Any] = {
-        "Verdict": [panels.MarkdownPanel(markdown=verdict)],
-        "Scores": curves(metric, "train/loss"),
-        "Stability": curves("train/grad_norm", "train/loss_scale", log_y=True)
-        + curves("train/skipped_steps", *lrs[:3]),
-        "Arms": comparers,
+    if places := Counter((copy.entity, copy.project) for copy in map(_uploaded, runs) if copy):
+        (sweep.entity, sweep.project), _ = places.most_common(1)[0]
+    sweep.entity = sweep.entity or server.call(lambda api: api.default_entity)
+    view = open_view(server, sweep)
+
+    copies = {
+        run.path: copy
+        for run in runs
+        if (copy := _uploaded(run)) and (copy.entity, copy.project) == (sweep.entity, sweep.project)
     }
-    return spaces.Workspace(
-        # wandb_workspaces takes every symbol in a name for an emoji, even a plus sign, and refuses it.
-        name="".join(" " if unicodedata.category(char)[0] in "SC" else char for char in f"Sweep {name}"),
-        entity=entity,
-        project=project,
-        sections=[spaces.Section(name=title, panels=content, is_open=True) for title, content in sections.items()],
-        settings=spaces.WorkspaceSettings(x_axis="step"),
-        runset_settings=spaces.RunsetSettings(filters=[spaces.Metric("ID").isin(ids)], groupby=[spaces.Config("arm")]),
-    )
+    comparison, notes = _compared(runs)
+    if missing := sum(run.status in ENDED and run.path not in copies for run in runs):
+        notes.append(f"The charts lack {missing} run(s) that are not in this project. The command sync uploads them.")
+    saved = load_sweep(folder)
+    across = saved.rounds.across or [] if saved and saved.rounds else []
+    shown = [run for run in runs if run.path in copies]
+    conditions = {run.path: conditions_of(run.settings, run.meta, across) for run in shown}
+    arms, scores = _arms_and_scores(comparison)
+    labels = {
+        run.path: Labels.of(run.meta, run.status, scores.get(run.path), conditions[run.path], arms.get(run.path))
+        for run in shown
+        if run.status in ENDED and run.path in scores
+    }
+    if left := _relabel(labels, copies, sweep.id, server):
+        notes.append(f"The arm or the score of {left} run(s) is out of date here. The command dashboard mends that.")
+
+    key = "series" if arms or any(run.is_trial for run in runs) else "arm"
+    spec = workspace.Layout(runs, comparison, conditions, key, notes).spec(_selection(folder, runs, copies, sweep))
+    return save_view(server, sweep, view, workspace.title_of(folder), spec)
+
+
+def _uploaded(run: RunResult) -> WandbRun | None:
+    return run.meta.wandb if run.meta.wandb and run.meta.wandb.uploaded else None
+
+
+def _compared(runs: list[RunResult]) -> tuple[Comparison | None, list[str]]:
+    """Returns the comparison, or else why there is none."""
+    if not any(run.meta.data for run in runs):
+        return None, ["No run has ended yet. The verdict will stand here."]
+    try:
+        return compare_runs(runs), []
+    except UserError as error:
+        return None, [str(error)]
+
+
+def _arms_and_scores(comparison: Comparison | None) -> tuple[dict[Path, str], dict[Path, float | None]]:
+    """Returns the verdict's arm of each run, if the sweep's own names would mix two arms, and each run's score."""
+    arms, scores, named = {}, {}, set()
+    for block in comparison.blocks if comparison else []:
+        measure = block.measure
+        for arm in block.arms:
+            name, averaged = f"{block.workload} {block.budget_label} {arm.label}", measure.prefers_average(arm.runs)
+            named |= {(run.sweep.arm, name) for run in arm.runs}
+            for run in arm.runs + arm.trials:
+                own = measure.of(run, measure.prefers_average([run]) if run.is_trial else averaged)
+                arms[run.path] = " ".join(name.split())
+                scores[run.path] = measure.worst if measure.has_diverged(run) else own
+    names_tell = len(named) == len({swept for swept, _ in named}) == len({name for _, name in named})
+    return {} if names_tell else arms, scores
+
+
+def _relabel(wanted: dict[Path, Labels], copies: dict[Path, WandbRun], sweep_id: str, server: Server) -> int:
+    """Mends the labels that have changed since the runs ended, in half of the time. Returns how many are left."""
+    reserve, left = server.patience.left / 2, 0
+    for path, labels in wanted.items():
+        copy = copies[path]
+        is_done = copy.member_of == sweep_id and copy.uploaded and copy.uploaded.labels == labels.digest
+        if is_done or copy.member_of not in (None, sweep_id) or is_copy(copy, path):
+            continue
+        left += 1
+        if server.patience.left > reserve:
+            with suppress(Exception):  # The workspace matters more, and it says what is left.
+                relabel(RunDirectory(path), copy, labels, sweep_id, server)
+                left -= 1
+    return left
+
+
+def _selection(folder: Path, runs: list[RunResult], copies: dict[Path, WandbRun], sweep: SweepOnWandb) -> Selection:
+    groups = set(map(wandb_client.group_of, copies.values()))
+    if any(run.status not in ENDED and run.path not in copies for run in runs) and sweep.group:
+        groups.add(sweep.group)
+    known = {*sweep.runs, *(copy.id for copy in copies.values())}
+    for file in folder.glob("*/meta.json"):  # These include superseded jobs, and those that were set aside.
+        with suppress(UserError):
+            if copy := RunDirectory(file.parent, read_only=True).meta().wandb:
+                known |= {*copy.replaces, *([copy.id] if copy.uploaded and copy.member_of == sweep.id else [])}
+    sweep.runs = sorted(known)
+    borrowed = [copy.id for copy in copies.values() if copy.member_of != sweep.id]
+    outdated = known - {run.meta.wandb.id for run in runs if run.meta.wandb}
+    return Selection([] if None in groups else sorted(map(str, groups)), sweep.id, sorted(borrowed), sorted(outdated))

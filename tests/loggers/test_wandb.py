@@ -1,4 +1,3 @@
-import json
 import os
 import shlex
 import signal
@@ -37,6 +36,8 @@ def test_an_offline_run_holds_the_whole_record_beside_tensorboard():
         logged["config"]["trainer"]["log_every_steps"] == 2
         and logged["config"]["choices"]["optimizer"] == "adam_amsgrad"
     )
+    assert logged["config"]["resolved"]["monitor"]["metric"] == "val/top1"
+    assert logged["summary"]["score"] == run.column("val/top1")[-1]
     assert logged["run_id"] == run.meta["wandb"]["id"] and logged["summary"]["status"] == "finished"
     assert run.text.count(" sync outputs/run") == 1
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
@@ -87,7 +88,7 @@ def test_online_a_resumed_run_keeps_its_id_and_no_credential_is_saved(server):
     Process("resume", RUN).finish()
     run_id = SavedRun(RUN).meta["wandb"]["id"]
     assert list(server.runs) == [run_id] and server.steps(run_id) == list(range(1, 9))
-    assert json.loads(server.runs[run_id]["config"])["optimizer"]["value"]["lr"] == 0.05
+    assert server.config(run_id)["optimizer"]["lr"] == server.config(run_id)["lr"] == 0.05
     assert "up to date" in Process("sync", RUN).finish()
     assert not [file for file in RUN.rglob("*") if file.is_file() and server.key.encode() in file.read_bytes()]
 
@@ -112,8 +113,7 @@ def test_sync_replaces_a_run_that_was_killed_once_and_only_once(server):
     Path("slow").unlink()
     assert " sync outputs/run" in Process(*arguments).finish()
     old = SavedRun(RUN).meta["wandb"]["id"]
-    for _ in range(2):
-        Process("sync", RUN).finish()
+    assert ["can delete" in Process("sync", RUN).finish() for _ in range(2)] == [True, False]
     state = SavedRun(RUN).meta["wandb"]
     assert state["replaces"] == [old] and set(server.runs) == {old, state["id"]}
     assert server.steps(state["id"]) == list(range(1, 17))
@@ -138,24 +138,3 @@ def test_a_sweep_tries_a_dead_server_once(server):
     assert Process("-m", *ONLINE, "seed=0,1").finish().count("the server does not answer") == 2
     assert sum(b"__typename" in request for request in server.requests_while_dead) == 1
     assert "does not answer" in Process("sync", RUN).finish(1)
-
-
-def test_the_dashboard_is_saved(server):
-    Process("-m", *ONLINE, "optimizer=sgd,adamw", "logger.wandb.mode=offline").finish()
-    sweep = RUN.rename("outputs/adam+amsgrad")
-    assert "Upload them first" in Process("dashboard", sweep).finish(2)
-    Process("sync", sweep).finish()
-    assert "Saved the workspace" in Process("dashboard", sweep).finish()
-    (view,) = server.views
-    assert (view["entityName"], view["projectName"]) == ("team", "vision-runner")
-    for wanted in (
-        "train/grad_norm",
-        "train/loss_scale",
-        "val/top1",
-        "Parallel Coordinates Plot",
-        "Run Comparer",
-        "one seed says nothing",
-        "arm",
-        *server.runs,
-    ):
-        assert wanted in view["spec"]

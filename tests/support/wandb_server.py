@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from runner.loggers import wandb_upload
+from runner.loggers import wandb_model, wandb_upload
 from support import python
 
 _RECEIVING = threading.Lock()
@@ -27,10 +27,14 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.runs = {}
-        self.views = []
+        self.projects = set()
+        self.views, self.saves = [], []  # as they stand, and each spec that was ever saved
+        self.refuses_views = False
+        self.pauses = {}  # the seconds that an answer takes, by a word of its address
         self.dead = False
         self.requests_while_dead = []
         self.hangs_on = None  # a word of the requests that get no answer
+        self.dies_on = None  # a word of the request from which on it is dead
         self.refuses_history = False
         self.rate_limits = 0  # the starts of a run that are still to be turned away
         self.deleted = set()
@@ -56,12 +60,15 @@ class WandbServer(ThreadingHTTPServer):
         self.deleted.add(run_id)
         del self.runs[run_id]
 
+    def refuse_entity(self, entity):
+        if entity not in (None, "team", "lab"):
+            raise Refusal(404, f"entity {entity} not found")
+
     def refuse_start(self, name, variables):
         if self.rate_limits:
             self.rate_limits -= 1
             raise Refusal(429, "rate limit exceeded")
-        if variables.get("entity") not in (None, "team", "lab"):
-            raise Refusal(404, f"entity {variables['entity']} not found during upsertBucket")
+        self.refuse_entity(variables.get("entity"))
         if name in self.deleted:
             raise Refusal(409, f"run {name} was previously created and deleted; try a new run name")
         for field, most in [("groupName", 128), ("displayName", 128), ("jobType", 64), ("project", 128)]:
@@ -71,6 +78,39 @@ class WandbServer(ThreadingHTTPServer):
             len(t) > 64 for t in variables.get("tags") or ()
         ):
             raise Refusal(400, "invalid project or tag")
+
+    def save_view(self, variables):
+        place = variables["entityName"], variables["projectName"]
+        if self.refuses_views:
+            raise Refusal(403, "permission denied")
+        if place not in self.projects:
+            raise Refusal(404, "project not found")
+        if variables["type"] != "project-view" or not re.fullmatch(r"nw-\w+-v", variables["name"]):
+            raise Refusal(400, "no saved view has such a type or name")
+        if len(variables["displayName"]) > 128 or "runSets" not in json.loads(variables["spec"])["section"]:
+            raise Refusal(400, "invalid view")
+        view = next(iter(self.find_views(*place, variables["name"])), None)
+        if (view and view["id"]) != variables.get("id"):
+            raise Refusal(409, "an update needs the view's id, and a new view a name of its own")
+        if not view:
+            self.views.append(view := {"id": f"view{len(self.saves)}"})
+        view |= variables | {"updatedAt": "2000-01-01T00:00:00"}
+        self.saves.append(variables["spec"])
+        return {"upsertView": {"view": view, "inserted": "id" not in variables}}
+
+    def find_views(self, *address):
+        return [view for view in self.views if (view["entityName"], view["projectName"], view["name"]) == address]
+
+    def answer_about_views(self, query, variables):
+        if "upsertView" in query:
+            return self.save_view(variables)
+        if "upsertModel" in query:
+            self.refuse_entity(variables["input"]["entityName"])
+            self.projects.add((variables["input"]["entityName"], variables["input"]["name"]))
+            return {"result": {}}
+        place = variables["entityName"], variables["name"]
+        views = self.find_views(*place, variables["viewName"]) if variables["viewType"] == "project-view" else []
+        return {"project": {"allViews": {"edges": [{"node": v} for v in views]}} if place in self.projects else None}
 
     def answer_about_artifacts(self, query, variables):
         place = {"uploadUrl": f"{self.url}/upload/manifest", "uploadHeaders": []}
@@ -95,6 +135,11 @@ class WandbServer(ThreadingHTTPServer):
         return {"createArtifactManifest": manifest, "updateArtifactManifest": manifest}
 
     def answer(self, query, variables):
+        head, _, body = query.partition("{")
+        if set(re.findall(r"\$\w+", head)) != set(re.findall(r"\$\w+", body)):
+            raise Refusal(400, "a variable is not declared, or not used")
+        if re.search("upsertView|upsertModel|allViews", query):
+            return self.answer_about_views(query, variables)
         if re.match(r"\s*mutation \w*Artifact", query):
             return self.answer_about_artifacts(query, variables)
         if "query ArtifactType" in query:
@@ -120,12 +165,18 @@ class WandbServer(ThreadingHTTPServer):
             "entity": {"id": "e", "name": variables.get("entity") or "team"},
         }
         if "upsertBucket" in query:
-            name = variables.get("name") or variables["id"]
+            name = variables.get("name") or variables["id"].removeprefix("stored-")
+            if variables.get("id") not in (None, f"stored-{name}"):
+                raise Refusal(404, "a run's name is not its id")
             self.refuse_start(name, variables)
             run = self.runs.setdefault(name, {"history": [], "summary": {}})
             run |= {key: value for key, value in variables.items() if value is not None}
+            if summary := variables.get("summaryMetrics"):
+                run["summary"] = json.loads(summary)
+            if variables.get("name"):
+                self.projects.add((project["entity"]["name"], project["name"]))
             bucket = {
-                "id": name,
+                "id": f"stored-{name}",
                 "name": name,
                 "displayName": run.get("displayName"),
                 "config": run.get("config"),
@@ -134,10 +185,12 @@ class WandbServer(ThreadingHTTPServer):
             return {"upsertBucket": {"bucket": bucket | {"historyLineCount": len(run["history"])}, "inserted": True}}
         if "RunResumeStatus" in query:
             run = self.runs.get(variables["name"])
+            if run and "historyTail" in query:  # The client resumes it, so it runs until it says otherwise.
+                run.pop("exit_code", None)
             place = variables.get("entity") or "team", variables["project"]
             run = run if run and place == (run.get("entity") or "team", run["project"]) else None
             bucket = run and {
-                "id": variables["name"],
+                "id": f"stored-{variables['name']}",
                 "name": variables["name"],
                 "summaryMetrics": json.dumps(run["summary"]),
                 "historyLineCount": len(run["history"]),
@@ -152,9 +205,6 @@ class WandbServer(ThreadingHTTPServer):
         if "createRunFiles" in query:
             files = [{"name": name, "uploadUrl": f"{self.url}/upload"} for name in variables["files"]]
             return {"createRunFiles": {"runID": "r", "uploadHeaders": [], "files": files}}
-        if "upsertView" in query:
-            self.views.append(variables)
-            return {"upsertView": {"view": {"id": "v", "name": variables["name"]}, "inserted": True}}
         if "viewer" in query:
             teams = {"edges": []}
             return {"viewer": {"id": "u", "entity": "team", "username": "user", "flags": "{}", "teams": teams}}
@@ -169,8 +219,13 @@ class WandbServer(ThreadingHTTPServer):
             run["history"][history["offset"] :] = map(json.loads, history["content"])
         if summary := files.get("wandb-summary.json"):
             run["summary"] = json.loads(summary["content"][-1])
+        if body.get("preempting"):
+            run["preempting"] = True
         if body.get("complete"):
             run["exit_code"] = body.get("exitcode")
+
+    def config(self, run_id):
+        return {key: entry["value"] for key, entry in json.loads(self.runs[run_id]["config"]).items()}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -178,12 +233,15 @@ class _Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with _RECEIVING:
             self.server.received += self.path.encode() + (gzip.decompress(raw) if raw[:2] == b"\x1f\x8b" else raw)
+        if self.server.dies_on and self.server.dies_on.encode() in raw:
+            self.server.dead = True
         if self.server.dead:
             self.server.requests_while_dead.append(raw)
             self.close_connection = True
             return
         if self.server.hangs_on and self.server.hangs_on.encode() in raw + self.path.encode():
             time.sleep(100)
+        time.sleep(sum(seconds for word, seconds in self.server.pauses.items() if word in self.path))
         status, reply, path = 200, {}, urlsplit(self.path).path  # a proxy is sent the whole address
         try:
             if self.command == "PUT":
@@ -232,6 +290,7 @@ def give_up_soon():
         return finish(upload, *arguments)
 
     wandb_upload.Upload.finish = hurried
+    wandb_model._SECONDS_STALLED = wandb_upload._SECONDS_TO_ABANDON = 2
 
 
 def count_once():
