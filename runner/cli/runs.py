@@ -33,6 +33,7 @@ def dashboard(args: argparse.Namespace) -> tuple[int, Any]:
 
 def sync(args: argparse.Namespace) -> tuple[int, Any]:
     from runner.loggers import wandb_client, wandb_sync
+    from runner.reports.dashboard import save_synced_dashboards
 
     paths, changes = find_runs([args.directory]), _wandb_options(args.overrides)
     wandb_client.require_server()
@@ -47,6 +48,7 @@ def sync(args: argparse.Namespace) -> tuple[int, Any]:
             log.error(describe(error))
             failures += 1
             wandb_client.require_server()
+    save_synced_dashboards(paths)
     return int(failures > 0), None
 
 
