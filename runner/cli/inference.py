@@ -13,7 +13,7 @@ from runner.inference import predict as predicting
 from runner.inference.evaluate import evaluate_trained
 from runner.inference.inputs import store_of
 from runner.inference.load import Trained, open_trained
-from runner.inference.report import report_names, write_report
+from runner.inference.report import report_names, write_divergence_page, write_report
 from runner.inference.writing import json_item, rows_of
 from runner.storage.checkpoints import home_of
 from runner.storage.outputs import require_writable
@@ -27,6 +27,8 @@ _SHOWN_ROWS, _ROWS_AT_ONCE = 100, 1000
 def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
     if args.out:
         require_writable(args.out / EvalFile.PAGE, "--out")
+    if page := write_divergence_page(args.run, args.out, args.overwrite):
+        raise RunError(f"The run diverged before it saved any weights to score. Its curves are in {shell_path(page)}")
     trained = _opened(args, args.overrides)
     folder, outputs = args.out or _folder_in_run(trained, args.split), trained.outputs("eval", args.overwrite)
     if folder:

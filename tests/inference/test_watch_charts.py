@@ -10,7 +10,7 @@ from PIL import Image
 
 from runner.inference.watch_charts import watch_charts
 from runner.reports.charts import inline_svg
-from support import cli, trained
+from support import cli, train, trained
 
 pytestmark = pytest.mark.quick
 
@@ -64,3 +64,10 @@ def test_the_page_has_a_chart_for_each_kind_of_series_and_keeps_names_as_text():
     names = ["grad_norm/<b>", "grad_norm/_x", "weight_norm/a", "update_ratio/a", "train/underflow", "watch/<script>$"]
     shown = page(dict.fromkeys(names, 0.5)).partition('id="Scores"')[0]
     assert shown.count("<svg") == 5 and "&lt;b&gt;" in shown and "_x" in shown and "<script>" not in shown
+
+
+def test_a_run_that_diverged_before_any_checkpoint_gets_a_page_of_its_curves():
+    run = train("model=mlp", "lr_scale=1e30", "trainer.log_every_steps=1", code=1)
+    assert "eval/diverged/report.html" in cli("eval", run.path, code=1).err
+    page = (run.path / "eval/diverged/report.html").read_text()
+    assert page.count("<svg") == 4 and f"Diverged at step {run.summary['step']}" in page
