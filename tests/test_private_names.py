@@ -93,6 +93,20 @@ def wandb_queries():
     assert "x_proxies" in wandb.Settings.model_fields
 
 
+def wandb_progress():
+    """Nothing public tells an upload that is slow from one that has stalled."""
+    assert "self._interface.deliver_poll_exit()" in inspect.getsource(wandb.Run)
+    assert wandb.proto.wandb_internal_pb2.PollExitResponse().pusher_stats.uploaded_bytes == 0
+
+
+def workspace_spec():
+    """The one way to get a workspace as W&B stores it, to merge it with what the user has changed there."""
+    from wandb_workspaces.workspaces import Workspace
+
+    spec = Workspace(entity="", project="")._to_model().spec.model_dump(by_alias=True)
+    assert spec["section"]["panelBankConfig"]["sections"] == [] and "filters" in spec["section"]["runSets"][0]
+
+
 def proposal_limits():
     """torchvision takes them in its constructors only, and task.max_detections must reach a model that is built."""
     from torchvision.models.detection.rpn import RegionProposalNetwork
@@ -105,6 +119,8 @@ def proposal_limits():
 CHECKS = [
     proposal_limits,
     wandb_queries,
+    wandb_progress,
+    workspace_spec,
     foreach,
     norm_bases,
     pytree,

@@ -8,4 +8,5 @@ wandb:
   tags: []          # empty: WANDB_TAGS
   images: false     # send pictures of validation images, and their file names
   log_model: false  # upload a finished run's best checkpoint as an artifact
+  dashboard: true   # a sweep that is online saves a workspace, and keeps it up to date
   mode: auto        # auto (WANDB_MODE, else online when logged in), online, offline or disabled

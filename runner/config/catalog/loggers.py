@@ -18,6 +18,7 @@ class WandbKeys(Section):
     tags: ListOf[Annotated[Text, matching(r".{1,64}", "tags of at most 64 characters")]]
     images: bool
     log_model: bool
+    dashboard: bool
     mode: Word[Literal["auto", "online", "offline", "disabled"]]
 
 

@@ -31,11 +31,12 @@ trainer.eval_every_steps: null
 trainer.feature_cache_mb: 4096
 trainer.find_unused_parameters: null
 trainer.keep: all
-trainer.plain_steps: true
+trainer.plain_steps: true  # A built-in optimizer is the same either way, and gets false.
 trainer.probe: false
 trainer.tf32: null
 trainer.timeout_minutes: 30
 
+logger.wandb.dashboard: true  # It changes no result, so a stored sweep that goes on gets its workspace too.
 logger.wandb.images: false  # Runs sent pictures unasked before this key, and must stop.
 logger.wandb.job_type: null
 logger.wandb.log_model: false
