@@ -12,18 +12,19 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import OmegaConf
 
 from runner.config import builtin
-from runner.config.catalog import keys_with
+from runner.config.catalog import entry_of, keys_with
 from runner.config.changes import ONE_TIME
 from runner.config.compose import Composer, chosen_options, resolve
 from runner.config.keys import Trait
 from runner.config.overrides import key_of, prepare
 from runner.config.schema import Config
 from runner.config.secrets import HIDDEN, is_label, redact
+from runner.config.sections import GLOBAL_GROUPS, unknown_key
 from runner.config.source import SAVED, ConfigFile
 from runner.config.tree import Settings, flatten, get, put, under, without
 from runner.config.trust import foreign_code
 from runner.config.validate import validate
-from runner.errors import UserError, some
+from runner.errors import UserError, nearest, some
 
 _ANY_READER = keys_with(Trait.ANY_READER)
 _TASKS_DERIVED = [key for key in keys_with(Trait.DERIVED) if under(key, "task")]
@@ -52,9 +53,24 @@ def reopen(saved: Settings, overrides: Sequence[str], config_dirs: Sequence[str]
         for override in OverridesParser.create().parse_overrides([line for line in lines if line not in choices]):
             if override.is_sweep_override() or override.is_delete():
                 raise UserError(f"{override.input_line}: a saved run takes one value for each key.")
+            if not (override.is_add() or override.is_force_add()):
+                _require_key(settings, override.key_or_group)
             put(settings, override.key_or_group, override.value())
         settings = resolve(OmegaConf.create(settings))
     return validate(settings, typed)
+
+
+def _require_key(settings: Settings, key: str) -> None:
+    """The runner's own keys have got a ++ by now, so any other must be one that the run has."""
+    group = key.partition(".")[0]
+    if group in GLOBAL_GROUPS:
+        raise UserError(f"A saved run cannot take another {group} file. `rerun` starts a new one with it.")
+    if get(settings, key, ...) is not ...:
+        return
+    if get(settings, f"{group}._target_") and not entry_of(group, settings[group]):
+        hint = nearest(key, flatten(settings[group], f"{group}."))
+        raise UserError(f"The run has no key {key}.{hint} If its _target_ takes that argument, write +{key}=...")
+    raise unknown_key(key)
 
 
 def overrides_for(

@@ -1,7 +1,13 @@
 """Mistakes that Hydra or the user's own code would otherwise report in their own words, or with a traceback."""
 
+import re
+
 import pytest
 
+from runner.config.compose import Composer, resolve
+from runner.config.saved import reopen
+from runner.config.validate import validate
+from runner.errors import UserError
 from support import TINY, cli, refused
 from support.data import write_files
 from support.projects import own_modules  # noqa: F401
@@ -60,3 +66,15 @@ def test_a_wrong_type_for_ones_own_model_is_refused_by_its_key(own_modules):  # 
         assert f"built with {key}=" in text and "typed.py, line 6" in text
     with pytest.raises(AssertionError):  # A fault in the code keeps its traceback.
         cli(*command, "+model.broken=true")
+
+
+@pytest.mark.parametrize(
+    ("argument", "fix"),
+    [("optimizer.roh=1", "optimizer.rho?"), ("trainer.ampp=bf16", "trainer.amp?"), ("experiment=probe", "rerun")],
+)
+def test_a_saved_run_refuses_a_key_that_it_lacks(argument, fix):
+    saved = validate(resolve(Composer().compose(["optimizer._target_=mine.SAM", "+optimizer.rho=0.05"])))[0].settings
+    with pytest.raises(UserError, match=re.escape(fix)):
+        reopen(saved, [argument])
+    optimizer = reopen(saved, ["optimizer.rho=2", "+optimizer.adaptive=true"])[0].node("optimizer")
+    assert (optimizer["rho"], optimizer["adaptive"]) == (2, True)
