@@ -121,16 +121,16 @@ class HeldSource(ConfigSource):
         return "runner"
 
     def load_config(self, config_path: str) -> ConfigResult:
-        group, _, option = (name := _name(config_path)).rpartition("/")
-        file = self.read(name)
+        group, _, option = _name(config_path).rpartition("/")
+        file = self.read(config_path)
         config = file.config()
         if group.partition("/")[0] in LIST_GROUPS and "_target_" in config:
             # Flat files in a group that takes a list would merge into one component.
             config = OmegaConf.create({option: config})
         return ConfigResult(self.provider, self.full_path(), config, {"package": file.package})
 
-    def read(self, name: str) -> ConfigFile:
-        return self.files.own[name]
+    def read(self, config_path: str) -> ConfigFile:
+        return self.files.own[_name(config_path)]
 
     def available(self) -> bool:
         return True
@@ -156,7 +156,8 @@ class HeldSource(ConfigSource):
 class FolderSource(HeldSource):
     """Unlike Hydra's file source, it reads any encoding, notes what it has read, and mounts `sweeps/` in `conf/`."""
 
-    def read(self, name: str) -> ConfigFile:
+    def read(self, config_path: str) -> ConfigFile:
+        name = _name(config_path)
         file = ConfigFile.at(self._file(name))
         if self.provider == BUILTIN:
             self.files.builtin.add(name)

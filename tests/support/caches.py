@@ -3,13 +3,13 @@
 import functools
 import os
 import pickle
+from contextlib import suppress
 from dataclasses import replace
 
 import torch.onnx
 from hydra._internal import config_loader_impl
 from hydra._internal.defaults_list import Overrides
 
-from runner.config.source import BUILTIN, HeldSource
 from support.forking import COLD
 
 
@@ -31,26 +31,26 @@ def cache_onnx_operators():
 def cache_merged_configs():
     """Has Hydra merge each choice of config files once in a process, which takes about a sixth off a small run.
 
-    Hydra still parses every override and applies every value. A config that may hold a test's own files is left to it.
+    Hydra still parses every override and applies every value. Each file is read again, so an edit takes effect.
     """
     loader = config_loader_impl.ConfigLoaderImpl
     list_defaults, merge = config_loader_impl.create_defaults_list, loader._compose_config_from_defaults_list
     lists, merged = {}, {}
 
     def cached_list(repo, config_name, overrides_list, **options):
-        sources = [source for source in repo.get_sources() if isinstance(source, HeldSource)]
-        if COLD in os.environ or sources[0].files.own or {source.provider for source in sources[1:]} != {BUILTIN}:
+        if COLD in os.environ:
             return list_defaults(repo, config_name, overrides_list, **options)
         values = Overrides(repo, overrides_list).config_overrides
         choices = [one.input_line for one in overrides_list if not any(one is value for value in values)]
-        schemas = _names_in(repo.get_schema_source().store.repo)
-        key = repr((config_name, choices, options, [source.path for source in sources], schemas))
-        if key not in lists:
-            lists[key] = list_defaults(repo, config_name, overrides_list, **options)
-            merged[id(lists[key].defaults)] = None
-        names = (default.config_path for default in lists[key].defaults)
-        sources[0].files.builtin.update(name for name in names if any(source.is_config(name) for source in sources))
-        return replace(lists[key], config_overrides=values)
+        known = lists.setdefault(
+            repr((config_name, choices, options, _names_in(repo.get_schema_source().store.repo))), []
+        )
+        found = next((one for one, contents in known if _still_hold(repo, contents)), None)
+        if found is None:
+            found = list_defaults(repo, config_name, overrides_list, **options)
+            known.insert(0, (found, {one.config_path: _content_of(repo, one.config_path) for one in found.defaults}))
+            merged[id(found.defaults)] = None
+        return replace(found, config_overrides=values)
 
     def cached_merge(self, defaults, repo):
         if id(defaults) not in merged:
@@ -60,6 +60,26 @@ def cache_merged_configs():
         return pickle.loads(merged[id(defaults)])
 
     config_loader_impl.create_defaults_list, loader._compose_config_from_defaults_list = cached_list, cached_merge
+
+
+def _our_sources(repo):
+    return [source for source in repo.get_sources() if source.scheme() == "runner"]
+
+
+def _content_of(repo, name):
+    file = next((source.read(name) for source in _our_sources(repo) if source.is_config(name)), None)
+    return file and (file.package, repr(file.content))
+
+
+def _still_hold(repo, contents):
+    """Reading notes a file as used by the command, which is undone if the files turn out to be others."""
+    files = _our_sources(repo)[0].files
+    before = dict(files.own), set(files.builtin)
+    with suppress(Exception):  # Hydra then meets the broken file itself.
+        if all(_content_of(repo, name) == content for name, content in contents.items()):
+            return True
+    files.own, files.builtin = before
+    return False
 
 
 def _names_in(tree):
