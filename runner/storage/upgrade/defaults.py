@@ -37,6 +37,8 @@ def completed(settings: Settings, revision: int | None = None) -> Settings:
     for key, value in ADDED_KEYS.items():
         if "." not in key or get(defaults, key, ...) is not ...:  # Only some components have the key.
             put(defaults, key, copy.deepcopy(value))
+    if catalog.entry_of("optimizer", settings.get("optimizer") or {}):  # Its fork to an own optimizer needs a closure.
+        put(defaults, "trainer.plain_steps", False)
     if revision is not None:
         defaults = merged(defaults, _defaults_for(settings, revision))
     return merged(merged(settings, defaults), settings)  # This keeps the order of the settings' own keys.
