@@ -15,6 +15,8 @@ from runner.reports.runs import RunResult
 
 # A label names these groups before single keys, because a group's option accounts for the keys that it sets.
 _GROUPS = ("optimizer", "model", "data", "task", "sampler", "scheduler", "trainer")
+# These keys name no arm as long as their values follow from those of the listed keys.
+_MAY_FOLLOW = {"data.split_by": list(DATA_PATHS), "trainer.plain_steps": ["optimizer._target_"]}
 
 
 def parts_of(runs: Sequence[RunResult], ignore: Collection[str] = ()) -> list[Parts]:
@@ -96,10 +98,10 @@ def comparable(runs: Sequence[RunResult]) -> list[RunResult]:
             for key, digest in sources.weights.items():
                 settings[key] = weights_at.setdefault((key, digest), run.settings.get(key))
         result.append(replace(run, settings=settings))
-    places = [_text([run.settings.get(key) for key in DATA_PATHS]) for run in result]
-    if _follows([_text(run.settings.get("data.split_by")) for run in result], places):
-        for run in result:
-            run.settings.pop("data.split_by", None)
+    for key, causes in _MAY_FOLLOW.items():
+        if _follows(_contents(result, [key]), _contents(result, causes)):
+            for run in result:
+                run.settings.pop(key, None)
     if any(run.meta.origin for run in runs):
         _tell_pasts_apart(result)
     return result

@@ -226,6 +226,19 @@ def test_how_a_split_was_chosen_makes_no_arm_where_it_changed_nothing():
     assert {arm["label"]: arm["n"] for arm in compared(runs)["arms"]} == {"data.root=one": 2, "data.root=two": 2}
 
 
+def test_plain_steps_names_an_arm_only_if_one_optimizer_ran_both_ways():
+    def labels(*arms):
+        runs = [
+            run
+            for target, plain in arms
+            for run in records({"a": CLEAR["a"]}, **{"optimizer._target_": target, "trainer.plain_steps": plain})
+        ]
+        return {arm["label"] for arm in compared(runs)["arms"]}
+
+    assert labels(("mine", True), ("adamw", False)) == {"optimizer._target_=mine", "optimizer._target_=adamw"}
+    assert labels(("mine", True), ("mine", False)) == {"trainer.plain_steps=true", "trainer.plain_steps=false"}
+
+
 @pytest.mark.parametrize("cross_fitted", [True, False])
 def test_a_validation_f1_is_warned_of_unless_its_thresholds_were_cross_fitted(cross_fitted):
     runs = records(CLEAR, metric="val/macro_f1", **{"task.cross_fit_thresholds": cross_fitted})
