@@ -19,6 +19,7 @@ from runner.jobs.job import Job, Outcome
 from runner.jobs.job_data import fingerprints_of, read_data, todays_fingerprints
 from runner.jobs.resume_rules import Start, refusal
 from runner.jobs.staleness import Review
+from runner.loggers.wandb_model import checkpoints_to_keep
 from runner.setup.batches import build_clock
 from runner.setup.data import advice_on, past_training
 from runner.setup.experiment import Experiment, build_experiment
@@ -58,7 +59,7 @@ def revisit(job: Job, start: Start, run: RunDirectory) -> Outcome:
     invocation.record_membership(job, run)
     run.mend_history()
     if run.summary().status == Status.FINISHED and start.config.trainer.keep in ("best", "none"):
-        Checkpoints(run.path).keep_only(start.config.trainer.keep)
+        Checkpoints(run.path).keep_only(checkpoints_to_keep(run, start.config.trainer.keep))
     return Outcome(run.path, run.summary(), trained=False)
 
 

@@ -22,6 +22,7 @@ from runner.jobs.resume_rules import Start
 from runner.jobs.scoring import Scorer
 from runner.jobs.sharing import Sharing
 from runner.loggers.interface import Loggers
+from runner.loggers.wandb_model import checkpoints_to_keep
 from runner.setup.experiment import Experiment
 from runner.setup.loggers import build_loggers
 from runner.setup.state import build_torch_flags
@@ -73,8 +74,9 @@ class Session:
                     status = self._train(batches)
                     del batches  # This frame would keep the tensors that are freed below.
                 self._status = self._conclude(Status(status))
-            if self._status == Status.FINISHED and self._world.leads:  # W&B has taken the model by now.
-                Checkpoints(self._run.path).keep_only(self.experiment.config.trainer.keep)
+            if self._status == Status.FINISHED and self._world.leads:
+                keep = checkpoints_to_keep(self._run, self.experiment.config.trainer.keep)
+                Checkpoints(self._run.path).keep_only(keep)
             return Outcome(self._run.path, self._summary(), self._stopper.signal)
         finally:
             self._free_tensors()

@@ -15,6 +15,7 @@ from runner.jobs.fork import Fork
 from runner.jobs.invocation import record_membership
 from runner.jobs.job import Job, Membership, Outcome
 from runner.jobs.resume_rules import decide_start
+from runner.reports.dashboard import LiveDashboard
 from runner.status import ENDED, Status
 from runner.storage.directory import RunDirectory, claimed
 from runner.storage.occupancy import require_room
@@ -59,6 +60,7 @@ class Dispatcher:
         self.manifest, self.failures = manifest, 0
         self._plan, self._launcher, self._arguments = plan, launcher, list(arguments)
         self._invocation, self._started = invocation, time.time()
+        self.dashboard = LiveDashboard(plan.directory, plan.samples[0].config.settings)
         self._numbers: dict[str, int] = {}  # each job's number in the progress lines
 
     def run(
@@ -93,6 +95,8 @@ class Dispatcher:
                 orders[name] = Order(job, trial.point.overrides, number)
         if outcomes:
             log.info(f"{len(outcomes)} job(s) are over already, and are skipped.")
+        if orders:
+            self.dashboard.before_jobs(is_a_round=any(trial.rounds for trial in trials))
         outcomes |= self._launch(orders)
         for name, outcome in outcomes.items():
             if outcome.status == Status.FAILED:

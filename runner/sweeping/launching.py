@@ -21,6 +21,7 @@ from runner.jobs.start import run_job
 from runner.launch.ranks import is_rank
 from runner.launch.slurm import tasks_as_ranks
 from runner.machine import available_cores, exit_with_parent
+from runner.reports.dashboard import refresh_dashboard
 from runner.status import Status
 from runner.storage.directory import RunDirectory
 from runner.storage.records import Summary
@@ -132,6 +133,8 @@ class _JobFunction:
             log.info(f"{count} {job.directory.name}")
             outcome = attempt(job)
             log.info(f"{count} {_ending(outcome, sweep)}")
+            if not outcome.signal:
+                refresh_dashboard(sweep.directory)
         if self.requeues and outcome.status == Status.INTERRUPTED:
             cluster.await_requeue(outcome.signal, sweep.directory)
         elif self.requeues:  # A signal came too late to matter to this job, and was not meant for the sweep.

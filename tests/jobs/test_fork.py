@@ -280,6 +280,8 @@ def test_on_wandb_it_is_a_run_of_its_own_with_each_row_once(server):
     assert len(server.runs) == 2 and server.steps(child["wandb"]["id"]) == [4, 8]
     assert child["origin"]["wandb"] == parent["wandb"]["id"] != child["wandb"]["id"]
     assert child["wandb"]["name"] == "fork"
+    named = server.config(child["wandb"]["id"])["fork"]
+    assert named == {"parent": "run", "parent_id": parent["wandb"]["id"], "step": child["origin"]["step"]}
 
 
 def test_branches_replay_their_past_once_and_end_in_a_verdict(steps):
