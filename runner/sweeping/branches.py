@@ -104,7 +104,7 @@ def resume_branches(folder: Path, overrides: Sequence[str], trust: bool, config_
     sweep = load_sweep(folder)
     assert sweep and sweep.command
     saved: SweepCommand = sweep.command
-    require_trust(foreign_parts(structs.replace(saved, config_dirs=[])), folder, trust, saved.cwd)
+    require_trust(foreign_parts(saved), folder, trust, saved.cwd)
     if not trust:
         refuse_links(folder)
     launcher, changes = _launcher_and_changes(overrides)

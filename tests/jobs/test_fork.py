@@ -301,6 +301,7 @@ def test_a_sweep_is_forked_job_by_job_and_resumes_without_its_parents():
     cli("fork", "outputs/seeds", "--at", 3, "trainer.amp=fp32,bf16", "name=sweep", "trainer.stop_after_steps=1")
     assert contents("outputs/seeds") == before
     shutil.move("outputs/seeds", "gone")
+    assert "fork" in refused("rerun", "outputs/sweep")
     cli("resume", "outputs/sweep")
     assert len(jobs()) == 4
     for seed in (0, 1):
