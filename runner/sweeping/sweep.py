@@ -16,7 +16,7 @@ from runner.config.trust import refuse_links
 from runner.errors import Interrupted, UserError, some
 from runner.launch import slurm
 from runner.launch.ranks import is_rank
-from runner.loggers.wandb_logger import UNREACHABLE_MARK
+from runner.loggers.wandb_sweep import UNREACHABLE_MARK
 from runner.reports.alike import Unlike
 from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.printout import print_comparison
@@ -101,6 +101,7 @@ def run_strategy(
         launcher.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
         runs = load_runs([directory])
         comparison = _conclude(strategy, runs, manifest.others())
+        dispatcher.dashboard.conclude()
 
     unfinished = [run.path for run in runs if run.status not in ENDED]
     resume_covers_all = isinstance(strategy, Grid) and not resuming
