@@ -116,7 +116,7 @@ class _Interpolation:
     def rises(self) -> bool:
         return self.top > self.places[0]
 
-    def at(self, places: np.ndarray) -> list["_Reading"]:
+    def at(self, places: np.ndarray) -> list[_Reading]:
         """Returns the curve at each of the places.
 
         Its noise is that of the straight line between two budgets, and its score lies on a monotone cubic. The bend

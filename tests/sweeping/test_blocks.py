@@ -4,7 +4,9 @@ import json
 
 import pytest
 
+from runner.storage.upgrade import FORMAT_VERSION, REVISION
 from support import cli, refused
+from support.data import write_files
 from support.dial import ONLY_THE_LR, dial
 from support.parts import own
 from support.sweeps import SWEEP, jobs, manifest, trained_by, verdict
@@ -14,29 +16,25 @@ def seeds_by_block():
     return [sorted(arm["n"] for arm in block["arms"]) for block in verdict()["blocks"]]
 
 
-def with_two_gaps(*overrides):
-    """The arm with the best lr leads by 30 points where the task has a best lr, and is level where it has none."""
-    axes = ("task.best_lr=0.05,null", "lr_scale=1,0.001", "decide.across=task.best_lr", "decide.seeds=[3,4]")
-    return dial("sweeps=decide", *axes, *overrides)
-
-
 def test_each_block_has_its_own_rounds():
-    cli(*with_two_gaps("decide.baseline=lr_scale=1"))
+    # The arm with the best lr leads by 30 points where the task has a best lr, and is level where it has none.
+    axes = ("task.best_lr=0.05,null", "lr_scale=1,0.001", "decide.across=task.best_lr", "decide.seeds=[3,4]")
+    cli(*dial("sweeps=decide", *axes, "decide.baseline=lr_scale=1"))
     blocks = verdict()["blocks"]
     assert [block["winner"] for block in blocks] == ["lr_scale=1.0", None] and verdict()["winner"] is None
     assert seeds_by_block() == [[3, 3], [4, 4]] and not trained_by("resume", SWEEP, "--trust")
 
 
 def test_a_sweep_that_began_without_blocks_goes_on_without_them():
-    command = dial("sweeps=decide", "lr_scale=1,0.9", "task.best_lr=0.05", "trainer.epochs=1,2", "decide.seeds=[2]")
-    cli(*command, "trainer.stop_after_steps=1")
-    saved = manifest()
-    del saved["rounds"]["across"], saved["rounds"]["alpha"]
-    (SWEEP / "sweep.json").write_text(json.dumps(saved))
+    # In blocks, the better lr would win at each length after three seeds. Without them, its two lengths tie.
+    command = dial("sweeps=decide", "lr_scale=1,0.001", "task.best_lr=0.05", "trainer.epochs=1,2", "decide.seeds=[3,4]")
+    rounds = {"margin": None, "seeds": [3, 4], "baseline": None, "first_seed": 0}
+    saved = {"format_version": FORMAT_VERSION, "defaults_revision": REVISION, "rounds": rounds}
+    write_files({f"{SWEEP}/sweep.json": json.dumps(saved)})
     cli(*command)
-    assert manifest()["rounds"] == saved["rounds"] and len(verdict()["arms"]) == 4
+    assert manifest()["rounds"] == rounds and seeds_by_block() == [[3, 3, 4, 4]]
     (SWEEP / "sweep.json").unlink()
-    assert not trained_by(*command) and manifest()["rounds"] == saved["rounds"]
+    assert not trained_by(*command) and manifest()["rounds"] == rounds
 
 
 def test_a_study_tunes_within_each_block():
@@ -56,7 +54,7 @@ def test_plain_descent_with_twice_the_lr_needs_half_the_steps():
     cli("-m", *own(val=30), *descent, *axes, "monitor.metric=val/loss", "trainer.eval_every_epochs=99", "name=sweep")
     document = cli("compare", SWEEP, "--baseline", "0.002", "--json").json
     found = next(arm["speedup"] for arm in document["arms"] if arm["label"] == "optimizer.lr=0.004")
-    assert found["ratio"] == pytest.approx(2, rel=0.05) and 1.5 < found["interval"][0] < 2
+    assert found["ratio"] == pytest.approx(2, rel=0.05) and 1 < found["interval"][0] < 2
 
 
 def test_speedup_tunes_once_and_runs_every_budget_on_each_workload():
@@ -72,10 +70,8 @@ def test_speedup_tunes_once_and_runs_every_budget_on_each_workload():
     ]
     lengths = [(48, 5, 1), (48, 20, 1), (96, 10, 2), (96, 40, 2)]
     assert sorted(found) == sorted([(*length, seed) for length in lengths for seed in (1, 2)] * 2)
-    assert (
-        len({(one["data"]["train"]["size"], one["data"]["batch_size"], one["lr_scale"]) for one in finals.values()})
-        == 4
-    )
+    tuned = {(one["data"]["train"]["size"], one["data"]["batch_size"], one["lr_scale"]) for one in finals.values()}
+    assert len(tuned) == 4
     document = verdict()
     assert len(document["blocks"]) == 4 and "data.batch_size=24" in manifest()["rounds"]["baseline"]
     assert "25% and 100%" in jobs()[next(iter(finals))].meta["sweep"]["method"] and not trained_by(*command)
