@@ -12,7 +12,7 @@ from runner.loading.batches import TrainBatches
 from runner.training.precision import Precision
 from runner.training.progress import MAX_SKIPS_IN_A_ROW, Diverged
 from runner.training.state import TrainState
-from runner.training.trend import is_runaway
+from runner.training.trend import follow, is_runaway
 from runner.training.trouble import Remedies, describe_climb
 
 _BAD_GRADIENT = (
@@ -27,13 +27,15 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged, remedies: Re
     """Returns the content of divergence.json. Every rank must call this, and it spoils the BatchNorm statistics."""
     step, progress = error.step - 1, t.progress
     fp32 = Precision("fp32", t.precision.device)
-    inputs_finite, module, _ = _replay(t, batches, step, t.precision)
-    finite_in_fp32 = _replay(t, batches, step, fp32)[2]
-    others_finite = _replay(t, batches, step - 1 if step else 1, fp32)[2]
+    inputs_finite, module, _, _ = _replay(t, batches, step, t.precision)
+    _, _, finite_in_fp32, loss = _replay(t, batches, step, fp32)
+    _, _, others_finite, other_loss = _replay(t, batches, step - 1 if step else 1, fp32)
 
     # A skipped step moves no weight, so the lr cannot be why one skip follows another.
     stalled = progress.skips_in_a_row >= MAX_SKIPS_IN_A_ROW
     moved = step > progress.skipped_steps
+    if moved and finite_in_fp32 and others_finite:  # One update can do it, and then only fp32 shows the loss's height.
+        follow(progress.trend, error.step, min(loss, other_loss), 0.0)
     climb = progress.trend.climb if moved and is_runaway(progress.trend) else None
     calm_step = min(progress.trend.calm_step, step - progress.skips_in_a_row)
 
@@ -47,7 +49,7 @@ def diagnose(t: TrainState, batches: TrainBatches, error: Diverged, remedies: Re
     elif not inputs_finite or (others_finite and not finite_in_fp32 and not climb):
         cause, advice = "data", f"The batch is the cause: look at the samples named here. {remedies.repeat(error.step)}"
     elif climb:  # Then fp16 only overflowed sooner than fp32 would have.
-        cause, advice = "lr", f"Before that, {describe_climb(climb)}. {remedies.lower_lr(climb.calm_step)}"
+        cause, advice = "lr", f"{describe_climb(climb).capitalize()}. {remedies.lower_lr(climb.calm_step)}"
     elif finite_in_fp32 and t.precision.name != "fp32":
         remedy = remedies.wider_precision(calm_step)
         if stalled and not moved:
@@ -89,12 +91,14 @@ def account_of(report: dict[str, Any]) -> str:
     )
 
 
-def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precision) -> tuple[bool, str | None, bool]:
-    """Returns whether the inputs are finite, the first module whose output is not, and whether the gradient is."""
+def _replay(
+    t: TrainState, batches: TrainBatches, step: int, precision: Precision
+) -> tuple[bool, str | None, bool, float]:
+    """Returns whether the inputs are finite, the first module that is not, whether the gradient is, and the loss."""
     culprits: list[str] = []
     with closing(batches.from_step(step, in_process=True)) as stream:
         micro_batches = next(stream)
-    finite = True
+    finite, total = True, 0.0
     with ExitStack() as hooks:
         for name, module in t.model.named_modules():
 
@@ -108,11 +112,13 @@ def _replay(t: TrainState, batches: TrainBatches, step: int, precision: Precisio
                 augmented = t.augmented(step, micro_batches, index)
                 with precision.autocast():
                     loss = torch.stack([part.float() for part in t.task.losses(t.model, augmented).values()]).sum()
+                total += loss.item() / len(micro_batches)
                 trained = [p for p in t.model.parameters() if p.requires_grad]
                 with precision.backward_kernels():
                     finite &= _finite([loss, torch.autograd.grad(loss, trained, allow_unused=True)])
-    inputs, modules, gradients = zip(*t.world.gather((_finite(micro_batches), culprits, finite)), strict=True)
-    return all(inputs), next((names[0] for names in modules if names), None), all(gradients)
+    found = t.world.gather((_finite(micro_batches), culprits, finite, total))
+    inputs, modules, gradients, losses = zip(*found, strict=True)
+    return all(inputs), next((names[0] for names in modules if names), None), all(gradients), sum(losses) / len(losses)
 
 
 def _finite(tree: Any) -> bool:

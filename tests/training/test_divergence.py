@@ -71,6 +71,14 @@ def test_an_overflow_after_the_loss_ran_away_is_the_fault_of_the_lr():
     assert report["advice"] in run.text and advised(report["advice"])[:2] == ["fork", "outputs/run"]
 
 
+def test_an_overflow_after_one_huge_update_is_the_fault_of_the_lr():
+    run = train(
+        "lr_scale=1e6", "scheduler=constant", "trainer.amp=fp16", "trainer.initial_loss_scale=1", base=MLP, code=1
+    )
+    report = run.read("divergence.json")
+    assert (report["cause"], report["finite_in_fp32"], report["step"]) == ("lr", True, 2)
+
+
 def test_a_run_that_blew_up_and_finished_at_chance_says_when():
     run = train("optimizer=adamw", "lr_scale=1000", "trainer.log_every_steps=1", base=MLP)
     losses, trouble = run.column("train/loss"), run.summary["trouble"]
