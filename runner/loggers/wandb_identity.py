@@ -98,7 +98,7 @@ def separated(identity: WandbRun) -> WandbRun:
 
 def settled(identity: WandbRun, folder: Path) -> WandbRun:
     """Returns the identity with which the folder may write to W&B. A copy gets a new id, and a moved run keeps its."""
-    return replace(separated(identity) if is_copy(identity, folder) else identity, home=os.path.realpath(folder))
+    return replace(separated(identity) if is_copy(identity, folder) else identity, home=home_of(folder))
 
 
 def is_copy(identity: WandbRun, folder: Path) -> bool:
@@ -110,6 +110,10 @@ def is_copy(identity: WandbRun, folder: Path) -> bool:
     except (UserError, OSError):
         return False
     return original is not None and identity.id in (original.id, *original.replaces)
+
+
+def home_of(folder: Path) -> str:
+    return redact(os.path.realpath(folder))
 
 
 def is_elsewhere(home: str, folder: Path) -> bool:

@@ -1,6 +1,5 @@
 """Keeps a sweep's wandb.json, which tells its runs from those of any other sweep, and remembers its workspace."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +8,7 @@ import msgspec
 from filelock import FileLock
 from msgspec import Struct
 
-from runner.loggers.wandb_identity import is_elsewhere, new_id
+from runner.loggers.wandb_identity import home_of, is_elsewhere, new_id
 from runner.storage.files import Damaged, read_json, write_json
 
 UNREACHABLE_MARK = ".wandb-unreachable"  # It lies in a sweep's folder, so that only one of its jobs waits.
@@ -43,7 +42,7 @@ def editing_sweep(folder: Path, seconds: float = 60) -> Iterator[SweepOnWandb]:
     """Gives the folder's record, or a new one, and saves it however the block ends. Jobs side by side take turns."""
     with FileLock(folder / ".wandb-lock", timeout=seconds):
         record = read_sweep(folder) or SweepOnWandb(new_id(), "")
-        record.home = os.path.realpath(folder)
+        record.home = home_of(folder)
         try:
             yield record
         finally:

@@ -69,7 +69,8 @@ class Layout:
             if not trials and any(f"{key}=" in run.sweep.arm for run in runs for key in LR_KEYS):
                 trials = runs  # A grid or a search over the lr is all tuning.
             yield _section(f"Tuning{place}", self._tuning(block, trials) if trials else [])
-        if not (blocks and all(run.settings for run in self.runs)):
+        begun = {(run.role, run.sweep.arm) for run in self.runs if run.settings}
+        if not blocks or any((run.role, run.sweep.arm) not in begun for run in self.runs):
             yield _section("All runs so far", self._early_curves())
         yield _section("Settings", self._settings(), is_open=False, columns=1)
 

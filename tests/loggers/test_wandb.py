@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support import TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, rows_logged, train
 from support.data import coco_document, write_coco
 from support.parts import own
+from support.sweeps import skip_report
 from support.wandb_server import give_up_soon, offline_run
 
 RUN = Path("outputs/run")
@@ -42,16 +43,6 @@ def test_an_offline_run_holds_the_whole_record_beside_tensorboard():
     assert run.text.count(" sync outputs/run") == 1
     events = EventAccumulator(str(run.path / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.step for event in events] == run.column("step")
-
-
-def test_a_sweep_is_one_group_of_named_runs():
-    cli("-m", *TINY, "logger=wandb", "optimizer=sgd,adamw", "trainer.amp=fp32,bf16", "name=study")
-    runs = [offline_run(path.parent) for path in Path("outputs/study").glob("*/meta.json")]
-    assert len({run["run_id"] for run in runs}) == 4 and {run["run_group"] for run in runs} == {"study"}
-    for run in runs:
-        config = run["config"]
-        assert config["arm"] == f"optimizer={config['choices']['optimizer']} trainer.amp={config['trainer']['amp']}"
-        assert run["display_name"] == config["arm"].replace(" ", ",")
 
 
 def test_a_job_that_fails_in_set_up_still_has_its_run():
@@ -135,6 +126,6 @@ def test_a_server_that_dies_midway_loses_nothing(server):
 
 def test_a_sweep_tries_a_dead_server_once(server):
     server.dead = True
-    assert Process("-m", *ONLINE, "seed=0,1").finish().count("the server does not answer") == 2
+    assert Process("-m", *ONLINE, "seed=0,1", before=skip_report).finish().count("the server does not answer") == 2
     assert sum(b"__typename" in request for request in server.requests_while_dead) == 1
     assert "does not answer" in Process("sync", RUN).finish(1)

@@ -3,6 +3,8 @@
 import functools
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -11,10 +13,14 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runner.loggers import wandb_client
+from runner.loggers import wandb_client, wandb_model
+from runner.loggers.wandb_labels import peak_lr
 from runner.loggers.wandb_logger import WandbLogger
-from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, refused
+from runner.storage.directory import RunDirectory
+from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, cli, refused, rows_logged, train
 from support.formats import as_format_1
+from support.parts import own
+from support.sweeps import skip_report
 from support.wandb_server import count_once, give_up_soon
 
 RUN = Path("outputs/run")
@@ -66,7 +72,7 @@ def test_a_receipt_of_the_first_version_is_checked_too(server):
 
 def test_rate_limits_are_waited_out(server):
     server.rate_limits = 2
-    assert "offline" not in Process("-m", *ONLINE, "seed=0,1").finish()
+    assert "offline" not in Process("-m", *ONLINE, "seed=0,1", before=skip_report).finish()
     assert [server.steps(run) for run in server.runs] == [STEPS, STEPS]
     server.rate_limits = 1
     Process("sync", RUN / "seed=0", "--force").finish()
@@ -143,11 +149,18 @@ def test_variables_survive_the_shell_and_sync_mends_them(server, monkeypatch):
     assert (run["entity"], run["project"], run["tags"], server.steps(state()["id"])) == ("lab", "paper", ["c"], STEPS)
 
 
+def wait_for_the_model_alone():
+    give_up_soon()
+    wandb_model._SECONDS_STALLED, wandb_model._SECONDS_BETWEEN_LINES = 60, 1
+
+
 def test_the_best_checkpoint_goes_up_once(server):
     options = ("logger.wandb.log_model=true", "logger.wandb.name=mine", "logger.wandb.job_type=train", "notes=why")
     Process(*ONLINE, *options, "trainer.stop_after_steps=5").finish()
     assert not server.artifacts
-    assert "Warning" not in Process(*ONLINE, *options).finish()
+    server.pauses = {"best.pt": 5}  # That is longer than the run may wait for all else.
+    text = Process(*ONLINE, *options, before=wait_for_the_model_alone).finish()
+    assert "Warning" not in text and " of 0.0 MB" in text
     assert "up to date" in Process("sync", RUN).finish()
     (artifact,), (run,) = (
         [one for one in server.artifacts if one["artifactTypeName"] != "run_table"],
@@ -156,6 +169,7 @@ def test_the_best_checkpoint_goes_up_once(server):
     assert artifact["committed"] and artifact["artifactTypeName"] == "model"
     assert server.uploads["/upload/best.pt"] == (RUN / "checkpoints/best.pt").read_bytes()
     assert (run["displayName"], run["jobType"], run["notes"]) == ("mine", "train", "why")
+    assert run["exit_code"] == 0 and server.steps(state()["id"]) == STEPS
 
 
 def test_a_real_agent_runs_the_example(server):
@@ -197,8 +211,8 @@ def test_a_real_agent_runs_the_example(server):
 def test_each_job_has_its_own_run_where_the_client_would_choose_the_id(server, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    Process("-m", *ONLINE, "seed=0,1", "trainer.stop_after_steps=3").finish()
-    Process("resume", RUN).finish()
+    Process("-m", *ONLINE, "seed=0,1", "trainer.stop_after_steps=3", before=skip_report).finish()
+    Process("resume", RUN, before=skip_report).finish()
     ids = [state(RUN / f"seed={seed}")["id"] for seed in (0, 1)]
     assert list(server.runs) == ids and [server.steps(one) for one in ids] == [STEPS, STEPS]
 
@@ -219,15 +233,66 @@ def test_a_history_that_a_picture_cut_short_is_not_called_delivered(server):
 
 
 def test_each_job_gives_the_true_reason_for_being_offline(server, monkeypatch):
-    assert Process("-m", *ONLINE, "seed=0,1", "logger.wandb.entity=laab").finish().count("laab not found") == 2
+    text = Process("-m", *ONLINE, "seed=0,1", "logger.wandb.entity=laab", before=skip_report).finish()
+    assert sum("is offline" in line and "laab not found" in line for line in text.splitlines()) == 2
     monkeypatch.setenv("WANDB_MODE", "offline")
     assert "WANDB_MODE=offline forbids" in Process(*ONLINE, "name=other", "logger.wandb.mode=online").finish()
 
 
-def test_a_slow_model_does_not_take_the_sweep_offline(server):
-    server.hangs_on = "/upload/best.pt"
-    assert "lacks the model" in Process("-m", *ONLINE, "logger.wandb.log_model=true", before=give_up_soon).finish()
+def test_after_a_stalled_upload_the_run_ends_properly_and_keeps_its_model(server):
+    server.hangs_on, job = "/upload/best.pt", RUN / "run"
+    command = ("-m", *ONLINE, "logger.wandb.log_model=true", "trainer.keep=none", "logger.wandb.dashboard=false")
+    assert "lacks the model" in Process(*command, before=give_up_soon).finish()
+    (run,) = server.runs.values()
+    assert run["exit_code"] == 0 and run["summary"]["status"] == "finished" and server.steps(state(job)["id"]) == STEPS
     assert not (RUN / ".wandb-unreachable").exists()
+    server.hangs_on = None
+    Process("sync", RUN).finish()
+    assert server.uploads["/upload/best.pt"] == (job / "checkpoints/best.pt").read_bytes() and not server.views
+    cli(*command)
+    assert not list(job.glob("checkpoints/*.pt"))
+
+
+def test_a_run_that_is_told_to_stop_is_marked_as_pre_empted(server):
+    Path("slow").touch()
+    process = Process(*own(), "logger=wandb", "name=run", "trainer.log_every_steps=1")
+    process.until(lambda: rows_logged(RUN) >= 1)
+    os.kill(process.pid, signal.SIGTERM)
+    process.finish(143)
+    (run,) = server.runs.values()
+    assert run["preempting"] and run["exit_code"] != 0
+
+
+def forget_the_original(copy):
+    """As if the copy lay on another machine."""
+    meta = SavedRun(copy).meta
+    meta["wandb"]["home"] = "/nowhere"
+    (copy / "meta.json").write_text(json.dumps(meta))
+
+
+def test_each_copy_of_a_folder_gets_a_run_of_its_own(server):
+    Process(*ONLINE, "trainer.stop_after_steps=3").finish()
+    first, near, far = state()["id"], RUN.with_name("near"), RUN.with_name("far")
+    shutil.copytree(RUN, near)
+    forget_the_original(shutil.copytree(RUN, far))
+    Process("resume", near, "lr_scale=2", "allow_changes=true").finish()
+    Process("resume", moved := RUN.rename("outputs/moved")).finish()
+    cli("resume", far, "logger=none", "lr_scale=3", "allow_changes=true")
+    text = Process("sync", far).finish()
+    assert "a run of its own" in text and "delete" not in text and state(moved)["id"] == first
+    assert len(server.runs) == 3 and not any(state(folder).get("replaces") for folder in (near, far))
+    for folder, lr in [(moved, 0.05), (near, 0.1), (far, 0.15)]:
+        sent = server.runs[state(folder)["id"]]["history"]
+        assert [row["train/loss"] for row in sent] == SavedRun(folder).column("train/loss")
+        assert server.config(state(folder)["id"])["lr"] == lr
+
+
+def test_the_lr_is_the_peak_of_a_schedule_of_ones_own():
+    Path("halved.py").write_text("def factor(step, total_steps):\n    return 0.5 if step == 2 else 0.1\n")
+    Path("conf/scheduler").mkdir(parents=True)
+    Path("conf/scheduler/halved.yaml").write_text("_target_: halved.factor")
+    run = train("--config-dir=conf", "scheduler=halved", "lr_scale=4", "trainer.log_every_steps=1")
+    assert peak_lr(RunDirectory(run.path)) == 0.1
 
 
 @pytest.mark.parametrize(
