@@ -58,8 +58,9 @@ def with_groups(
     classes = labels if isinstance(labels, np.ndarray) else None
     keys, crowded = _with_near_copies(stated, search.chains(search.signatures(split.store)), classes)
     if len(found := np.unique(keys[keys != stated])):
+        what = "near copies" if split.groups is None else "near copies and with the others of their group column"
         message = (
-            f"{np.isin(keys, found).sum():,} {name} images form {len(found):,} group(s) with near copies. Each stays "
+            f"{np.isin(keys, found).sum():,} {name} images form {len(found):,} group(s) with {what}. Each stays "
             "together in splits and intervals, unless data.near_copies=false."
         )
         problems.append(Problem("info", message))

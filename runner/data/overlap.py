@@ -14,7 +14,7 @@ from runner.storage.records import DataDescription, LeftOut
 
 log = logging.getLogger(__name__)
 
-_OR_ALIKE = "or strict copies or in their groups"
+_OR_ALIKE = "or strict copies of them, or in their groups (data.group_column)"
 _UNKNOWN = 0  # In a list of content keys, this means that the weights have also seen images that it lacks.
 
 
@@ -22,7 +22,7 @@ _UNKNOWN = 0  # In a list of content keys, this means that the weights have also
 class PastTraining:
     origin: object
     description: DataDescription
-    images: bytes | None  # the content keys of its training images, if its run is at hand and lists them
+    images: bytes | None  # the content and group keys of its training images, if its run is at hand and lists them
     signatures: bytes | None  # what those images look like, if its run looked for near copies
     same_place: bool  # That data lay where today's does.
     is_whole: bool  # Its training set is all that the weights have seen.
@@ -69,6 +69,8 @@ class PastTraining:
         if data.search and store and len(self.looks):
             chain = data.search.chains(np.concatenate([data.search.signatures(store), self.looks]))[STRICT]
             seen |= linked(chain, np.arange(len(chain)) >= len(keys))[: len(keys)]
+        if data.drops_leaks and store and store.group_keys is not None:
+            seen |= np.isin(store.group_keys, self.keys[self.keys != _UNKNOWN])
         if data.drops_leaks and (groups := data.splits[name].groups) is not None:
             seen = np.isin(groups, groups[seen])  # One image of a patient gives away the others.
         if _UNKNOWN in self.keys and data.fingerprints[name] != self.description.as_read.get(name):
@@ -90,13 +92,15 @@ class PastTraining:
 
 
 def trained_images(data: Data, past: PastTraining | None) -> tuple[bytes, bytes]:
-    """Returns the content keys and the signatures of all that the weights will have been trained on."""
+    """Returns the content and group keys and the signatures of all that the weights will have been trained on."""
     inherited = np.empty(0, dtype=np.uint64)
     same = past and past.description.fingerprint["train"] == data.fingerprints["train"]
     if past and (past.images or not (same and past.is_whole)):  # Otherwise today's training set is the missing list.
         inherited = past.keys
-    keys = np.union1d(inherited, data.content_keys.get("train", inherited)).astype(">u8")
+    keys = np.union1d(inherited, data.content_keys.get("train", inherited))
     looks, store = past.looks if past else np.empty(0, SIGNATURE), data.splits["train"].store
+    if store and store.group_keys is not None:
+        keys = np.union1d(keys, store.group_keys[store.group_keys != 0])
     if data.search and store:
         looks = np.union1d(looks, data.search.signatures(store))
-    return keys.tobytes(), looks.tobytes()
+    return keys.astype(">u8").tobytes(), looks.tobytes()

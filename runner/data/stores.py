@@ -70,6 +70,7 @@ class Store(ABC):
     names: Names
     levels: tuple[float, float] | None = None  # the values of its deep images that are black and white
     keys: np.ndarray | None = None  # the content keys, once they are known
+    group_keys: np.ndarray | None = None  # a number for its value in the group column, the same in any set, or 0
     signatures: np.ndarray | None = None  # what each image looks like, once that is known
 
     def __len__(self) -> int:
@@ -176,6 +177,8 @@ def joined_stores(first: Store, second: Store) -> Store:
     names = Names(train + val)
     joined = _JoinedStore(names, (first, second), np.arange(len(names)))
     joined.levels = first.levels
+    if first.group_keys is not None and second.group_keys is not None:
+        joined.group_keys = np.concatenate([first.group_keys, second.group_keys])
     return joined
 
 

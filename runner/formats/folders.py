@@ -13,6 +13,7 @@ from runner.formats.builder import SourceBuilder, labelled_split
 from runner.formats.class_names import doubt_near_twins
 from runner.formats.masks import masks_among, segmentation_refusal
 from runner.formats.split_finding import SPLIT_NAMES, split_folders
+from runner.formats.tables.folder_groups import group_by_tables
 from runner.formats.tables.label_table import listed_split
 from runner.packed import Names
 from runner.text import class_name
@@ -32,7 +33,7 @@ class NoClassFolders(UserError):
     """The data is not sorted into class folders at all, so its labels may be elsewhere."""
 
 
-def image_folder(root: str) -> Source:
+def image_folder(root: str, group_column: str | None = None) -> Source:
     builder = SourceBuilder(root)
     for name, folder in _split_folders(builder).items():
         has_classes = bool(_class_folders(folder))
@@ -43,6 +44,7 @@ def image_folder(root: str) -> Source:
             builder.source.label_files += listed.label_files
         else:
             builder.add(name, _read_split(builder, folder))
+    group_by_tables(builder, group_column)
     return builder.finish()
 
 

@@ -89,6 +89,8 @@ def doubts(detecting=False):
     [
         ("P-7", "p-7", True),
         ("007", "7", True),
+        ("7", "P007", True),
+        ("P7", "C7", False),
         ("a b", "a\u00a0b", True),
         ("107", "17", False),
         ("1 23", "12 3", False),
@@ -99,6 +101,34 @@ def test_two_spellings_of_one_patient_are_doubted(first, second, is_doubted):
     assert [repr(second) in message for message in doubts()] == [True] * is_doubted
 
 
+@pytest.mark.parametrize("header", ["Patient ID (anonymised)", "patient_nbr", "Patienten-ID", "Accession Number"])
+def test_a_less_usual_header_is_asked_about(header):
+    table(**{header: PATIENTS, "patient_notes": PATIENTS})
+    assert [f"data.group_column='{header}'" in message for message in doubts()] == [True]
+    assert groups(f"data.group_column='{header}'") == PATIENTS
+
+
+def test_merged_cells_are_doubted():
+    table(patient_id=["p1", "", "", "p2", "", ""])
+    assert ["4 of the 6" in message for message in doubts()] == [True]
+
+
+def test_a_table_beside_class_folders_is_asked_about_and_gives_the_groups():
+    files = sorted(photo_folder(SET).glob("train/*/*")) + sorted(SET.absolute().glob("val/*/*"))
+    rows = [f"{file.relative_to(SET.absolute()).as_posix()};p{number // 2}" for number, file in enumerate(files)]
+    write_files({SET / "metadata.csv": "\n".join(["file;patient_id", *reversed(rows)])})
+    assert ["data.group_column='patient_id'" in message for message in doubts()] == [True]
+    assert groups("data.group_column=patient_id") == PATIENTS and groups("data.group_column=none") is None
+
+
+def test_new_images_of_trained_patients_leave_the_score():
+    table(patient_id=PATIENTS)
+    run = train("data.root=set", "trainer.max_steps=1", "data.folds=3", base=PHOTOS)
+    rows = [f"{picture(f'later/{n}.jpg', seed=100 + n).name},{['cat', 'dog'][n % 2]},p{n // 2}" for n in range(20)]
+    write_files({"later/labels.csv": "\n".join(["file,label,PatientID", *rows])})
+    assert cli("eval", run.path, "data.root=later", "--json").json["images"] == 20 - run.meta["data"]["images"]["train"]
+
+
 def test_a_slip_in_one_row_of_an_image_is_doubted_but_a_column_about_objects_is_not():
     as_box_table(list(zip(images(), PATIENTS, strict=True)))
     assert not doubts(detecting=True)
@@ -107,11 +137,12 @@ def test_a_slip_in_one_row_of_an_image_is_doubted_but_a_column_about_objects_is_
     assert "00.jpg" in message and "video" in message
 
 
-def test_a_validation_table_may_lack_the_column():
+def test_a_validation_table_that_lacks_the_column_is_doubted():
     table(patient=PATIENTS)
     Path("set/labels.csv").rename("set/train.csv")
     write_files({SET / "val.csv": f"file,label\n{picture(SET / 'new.jpg').name},cat"})
     assert groups() == PATIENTS and groups(split="val")[0] not in PATIENTS
+    assert ["1 of the 1 val" in message for message in doubts()] == [True]
 
 
 def as_box_table(files):

@@ -7,11 +7,13 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import islice
 
 import numpy as np
 
 from runner.data.listing import grouped
 from runner.data.splits import Source
+from runner.data.stores import content_key
 from runner.errors import Problem, UserError, some
 from runner.formats.class_names import whole_number
 from runner.formats.tables.columns import NOT_A_LABEL, plain
@@ -19,6 +21,7 @@ from runner.formats.tables.csv_table import Table
 from runner.text import class_name
 
 GroupCells = dict[str, str | None]  # It holds an image's cells by column, with None where its rows disagree.
+_Values = list[str | None]  # It holds one column's cell of each image.
 
 # The widest groups come first: a patient has studies, and a study has lesions.
 _WORDS = (
@@ -29,6 +32,8 @@ _SURE = ("patient", "pid", "mrn", "participant", "video")  # These name no categ
 _ONLY_WITH_ID = ("pat", "pt", "person", "individual", "animal", "user")  # Alone, these are often classes or attributes.
 _ID = "(?:instance)?(?:id|uid|uuid|no|nr|num|number|name|code|index|idx|key|ref|identifier|file|filename|path|url)"
 _HEADER = re.compile(rf"(?:source|src|original|anon|anonymi[sz]ed)?(id|idof)?({_WORDS})s?({_ID})?")
+# Such a header is less sure, so the user is asked about it.
+_LIKELY = re.compile(r".*(pa[tcz]iente?n?|proband|subject|participant|accession)s?(id.*|nbr|nr|no|num|number|code)")
 _UNKNOWN = ("na", "none", "unknown", "?", "-", "-1")
 _FEW_VALUES = 4
 
@@ -41,7 +46,8 @@ def group_fields(header: tuple[str, ...], setting: str | None) -> list[str]:
     if setting != "auto":
         return [setting] if setting in header else [name for name in header if plain(name) == plain(setting)]
     matches = {name: _HEADER.fullmatch(plain(name)) for name in header}
-    return [name for name, match in matches.items() if match and (_has_id(match) or match[2] not in _ONLY_WITH_ID)]
+    usual = [name for name, match in matches.items() if match and (_has_id(match) or match[2] not in _ONLY_WITH_ID)]
+    return [name for name in header if name in usual or _LIKELY.fullmatch(plain(name))]
 
 
 def group_cells(record: Mapping[str, object], setting: str | None) -> GroupCells:
@@ -69,30 +75,40 @@ def assign_groups(source: Source, setting: str | None, cells: Mapping[str, Seque
     if setting in (None, "none"):
         return
     every = [one for split in source.splits for one in cells[split]]
-    names = sorted({name for one in every for name in one})
-    if setting != "auto" and not names:
+    if setting != "auto" and not any(every):
         raise UserError(f"data.group_column={setting} is not there. Name a column of the data, or set it to auto.")
-    if setting == "auto":
-        names.sort(key=lambda name: _WORDS.split("|").index(_parsed(name)[2]))
-    for name in names:
-        spellings = [other for other in names if plain(other) == plain(name)]
-        values = [next((one[other] for other in spellings if other in one), "") for one in every]
+    for name, values in _columns(every, is_named=setting != "auto"):
         if setting != "auto":
             _refuse_gaps(source, name, values)
-        else:
-            values = ["" if value and value.lower() in _UNKNOWN else value for value in values]
-            if not _holds_groups(name, values):
-                continue
-            if None in values:
-                _doubt_disagreement(source, name, values)
-                continue
+        elif _is_taken(source, name, values):
             _announce(source, name, values)
+        else:
+            continue
         _doubt_spellings(source, name, values)
-        # An image with no value is a group of its own.
-        groups, start = np.array([value or f"(image {index})" for index, value in enumerate(values)]), 0
+        start = 0
         for split in source.splits.values():
-            split.groups, start = groups[start : start + len(split)], start + len(split)
+            own = values[start : start + len(split)]
+            # An image with no value is a group of its own.
+            split.groups = np.array([value or f"(image {index})" for index, value in enumerate(own, start)])
+            if split.store:
+                keys = {value: content_key(ascii((plain(name), value)).encode()) for value in set(own) if value}
+                split.store.group_keys = np.array([keys.get(value or "", 0) for value in own], np.uint64)
+            start += len(split)
         return
+
+
+def likely_column(rows: Sequence[GroupCells]) -> str | None:
+    """Returns the first of these rows' columns that seems to hold groups."""
+    return next((name for name, values in _columns(rows) if _are_ids(name, values) and _repeat(values)), None)
+
+
+def _columns(rows: Sequence[GroupCells], is_named: bool = False) -> Iterator[tuple[str, _Values]]:
+    """Yields each column with its values under all its spellings, the widest groups first."""
+    names = sorted({name for row in rows for name in row})
+    for name in sorted(names, key=_rank):
+        spellings = [other for other in names if plain(other) == plain(name)]
+        values = [next((row[other] for other in spellings if other in row), "") for row in rows]
+        yield name, [("" if not is_named and value and value.lower() in _UNKNOWN else value) for value in values]
 
 
 def _text(value: object) -> str:
@@ -100,27 +116,61 @@ def _text(value: object) -> str:
     return "" if NOT_A_LABEL.fullmatch(text) else text
 
 
-def _parsed(name: str) -> re.Match[str]:
-    match = _HEADER.fullmatch(plain(name))
-    assert match
-    return match
+def _rank(name: str) -> int:
+    words, match = _WORDS.split("|"), _HEADER.fullmatch(plain(name))
+    return words.index(match[2]) if match else len(words)
 
 
 def _has_id(header: re.Match[str]) -> bool:
     return bool(header[1]) or header[3] not in (None, "name")
 
 
-def _holds_groups(name: str, values: list[str | None]) -> bool:
-    """Returns false for a column that is about objects, has no repeats, or is a category such as indoor or outdoor."""
-    header, filled = _parsed(name), list(filter(None, values))
-    distinct = set(filled)
-    if 5 * values.count(None) > len(values) or not 1 < len(distinct) < len(filled):
+def _are_ids(name: str, values: _Values) -> bool:
+    """Returns false for a column that is about objects, or is a category such as indoor or outdoor."""
+    header, distinct = _HEADER.fullmatch(plain(name)), set(filter(None, values))
+    if 5 * values.count(None) > len(values) or len(distinct) < 2:
         return False
     are_numbered = distinct != {"0", "1"} and all(re.search(r"\d", value) for value in distinct)
-    return _has_id(header) or header[2] in _SURE or are_numbered or len(distinct) > _FEW_VALUES
+    return not header or _has_id(header) or header[2] in _SURE or are_numbered or len(distinct) > _FEW_VALUES
 
 
-def _announce(source: Source, name: str, values: list[str | None]) -> None:
+def _repeat(values: _Values) -> bool:
+    filled = list(filter(None, values))
+    return len(set(filled)) < len(filled)
+
+
+def _is_taken(source: Source, name: str, values: _Values) -> bool:
+    """Returns whether a column that nobody named holds the groups. If it may hold them in part, that is doubted."""
+    if not _are_ids(name, values):
+        return False
+    _doubt_blanks(source, name, values)
+    if not _repeat(values):
+        return False
+    if not _HEADER.fullmatch(plain(name)):
+        _doubt(source, f"{name} seems to say which images belong together. If so, set data.group_column='{name}'.")
+        return False
+    if images := [image for image, value in zip(_images(source), values, strict=True) if value is None]:
+        _doubt(source, f"The rows of {some(images, 3)} disagree on the image's {name}. Mend them.")
+        return False
+    return True
+
+
+def _doubt(source: Source, message: str) -> None:
+    source.problems.append(Problem("warning", f"{message} If the column holds no groups, set data.group_column=none."))
+
+
+def _doubt_blanks(source: Source, name: str, values: _Values) -> None:
+    """A spreadsheet's merged cells leave most rows blank, and so does another header in one split's table."""
+    remaining = iter(values)
+    for split_name, split in source.splits.items():
+        if 2 * (blanks := list(islice(remaining, len(split))).count("")) > len(split):
+            found = f"{blanks:,} of the {len(split):,} {split_name} images have no {name}"
+            _doubt(
+                source, f"{found}, so they cannot stay with their groups. Give each row its value, under that header."
+            )
+
+
+def _announce(source: Source, name: str, values: _Values) -> None:
     message = f"Images with the same {name} stay together, in {len(set(values) - {''}):,} groups."
     if gaps := values.count(""):  # A column that is named may have none, so this choice stays with `auto`.
         message += f" The {gaps:,} with no value stand alone."
@@ -129,22 +179,14 @@ def _announce(source: Source, name: str, values: list[str | None]) -> None:
     source.problems.append(Problem("info", f"{message} data.group_column=none turns that off."))
 
 
-def _doubt_disagreement(source: Source, name: str, values: list[str | None]) -> None:
-    """A slip in one of an image's rows must not cost the whole set its groups, unsaid."""
-    images = [image for image, value in zip(_images(source), values, strict=True) if value is None]
-    message = (
-        f"The rows of {some(images, 3)} disagree on the image's {name}, so that column cannot keep images together. "
-        "Mend them, or set data.group_column=none if it holds no groups."
-    )
-    source.problems.append(Problem("warning", message))
-
-
-def _doubt_spellings(source: Source, name: str, values: list[str | None]) -> None:
-    """P-07 and p-7 would be two patients, who could lie on both sides of a split."""
-    spellings = grouped(filter(None, dict.fromkeys(values)), _however_typed).values()
-    if twins := [f"{own[0]!r} and {own[1]!r}" for own in spellings if len(own) > 1]:
-        message = f"These values of {name} differ only in case, spacing or leading zeros: {some(twins, 3)}."
-        source.problems.append(Problem("warning", f"{message} If they are one group, spell it one way."))
+def _doubt_spellings(source: Source, name: str, values: _Values) -> None:
+    """P-07, p-7 and 7 would be three patients, who could lie on both sides of a split."""
+    spellings = grouped(filter(None, dict.fromkeys(values)), _however_typed)
+    for typed in list(spellings):
+        if (prefixed := re.fullmatch(r"\D+(\d+)", typed)) and prefixed[1] in spellings:
+            spellings[prefixed[1]] += spellings.pop(typed)
+    if twins := [f"{own[0]!r} and {own[1]!r}" for own in spellings.values() if len(own) > 1]:
+        _doubt(source, f"These values of {name} seem to be one group: {some(twins, 3)}. Spell each one way.")
 
 
 def _however_typed(value: str) -> str:
@@ -155,7 +197,7 @@ def _images(source: Source) -> Iterator[str]:
     return (split.name(index) for split in source.splits.values() for index in range(len(split)))
 
 
-def _refuse_gaps(source: Source, name: str, values: list[str | None]) -> None:
+def _refuse_gaps(source: Source, name: str, values: _Values) -> None:
     for image, value in zip(_images(source), values, strict=True):
         if not value:
             fault = "rows that disagree on its" if value is None else "no"
