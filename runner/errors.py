@@ -45,6 +45,11 @@ class Problem:
         logger.log(logging.INFO if self.level == "info" else logging.WARNING, self.message)
 
 
+def are_many(count: int, total: int) -> bool:
+    """Returns whether that many faults are more than slips: five or more, and over a fifth of the total."""
+    return count >= 5 and 5 * count > total
+
+
 def refusal_of_doubt(message: str) -> str:
     """Returns the error for what probably gives a wrong result, although only the user can know."""
     return f"{message} To go on as it is, add allow_doubts=true."

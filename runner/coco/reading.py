@@ -11,7 +11,7 @@ import numpy as np
 from runner.coco import masks
 from runner.coco.annotations import Annotations
 from runner.coco.json_file import RecordList, collector_paused, id_key, load_json
-from runner.errors import Problem, UserError, some
+from runner.errors import Problem, UserError, are_many, some
 from runner.packed import Names, Packed
 from runner.text import class_name
 
@@ -28,11 +28,6 @@ class CocoFile:
     problems: list[Problem]
     counts: dict[str, int]  # of the file, before any repair
     images: list[dict[str, Any]]  # the records as they are written, in the order of the annotations' images
-
-
-def are_many(count: int, total: int) -> bool:
-    """Returns whether that many faults are more than slips: five or more, and over a fifth of the total."""
-    return count >= 5 and 5 * count > total
 
 
 def read_coco(path: Path, iou_type: str = "bbox", measure: _Measure | None = None) -> CocoFile:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from runner.data.checks import damaged_images
-from runner.data.depth import clipping, set_levels
+from runner.data.depth import clipping, mixed_depths, set_levels
 from runner.data.groups import copy_keys, sizes_of, with_groups
 from runner.data.leaks import have_the_same_images, leaked_keys, shared_groups, shared_images, without_leaks
 from runner.data.likeness import CopySearch
@@ -127,12 +127,13 @@ def assemble(
     finds is kept in the `cache` folder.
     """
     source = with_distinct_splits(source, options)
-    splits, problems = dict(source.splits), _settled(source.problems, options)
+    splits, problems = dict(source.splits), list(source.problems)
     if classes is None and "train" not in splits:
         raise UserError(
             f"The data has no training split, only {' and '.join(splits) or 'unlabelled images'}. Check data.root."
         )
     implied = source.implied | set_levels(source, options.pixel_min, options.pixel_max, problems)
+    problems = _settled(problems, options)
     search = CopySearch(cache) if options.near_copies else None
     pool = None
     if "train" in splits and only != "test":
@@ -156,6 +157,8 @@ def assemble(
     else:
         problems += splits[names[0]].label_problems(splits, has_own_validation)
     for name, split in splits.items():
+        if split.store:
+            problems += _settled(mixed_depths(split.store, f"the {name} images"), options)
         if split.store and name != "train":
             problems += _settled(clipping(split.store, f"the {name} images"), options)
     if len(splits) > 1:
@@ -218,7 +221,9 @@ def _training_and_validation(
     if "val" not in splits:
         found["train"], found["val"] = _divided(whole, options, search, problems)
     if trains and options.drop_leaks:
-        found["train"] = without_leaks(found, leaked_keys(whole, list(scored.values()), search, problems), problems)
+        noticed: list[Problem] = []
+        found["train"] = without_leaks(found, leaked_keys(whole, list(scored.values()), search, noticed), noticed)
+        problems += _settled(noticed, options)
     elif trains:
         problems += shared_groups(whole, scored)
     return found

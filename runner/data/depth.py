@@ -7,10 +7,10 @@ from typing import TypeVar
 
 import numpy as np
 
-from runner.data.images import Levels, UnreadableImage, deep_values, range_of
+from runner.data.images import Levels, UnreadableImage, core_range_of, deep_values, range_of
 from runner.data.splits import Implied, Source
 from runner.data.stores import Store
-from runner.errors import Problem, UserError
+from runner.errors import Problem, UserError, are_many
 from runner.machine import in_threads
 
 T = TypeVar("T")
@@ -39,8 +39,8 @@ def set_levels(
     if isinstance(pixel_max, str):
         train, pixel_max = source.splits.get("train"), None
         reason = "The training images have 8 bits."
-        if train and train.store and (ranges := _sampled(train.store, range_of)):
-            low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
+        if train and train.store and (ranges := _sampled(train.store, lambda v: (range_of(v), core_range_of(v)))):
+            low, high = _without_strays(ranges, problems)
             black, pixel_max = _widened(low, high)
             pixel_min = black if pixel_min is None else pixel_min
             reason = f"The training images have over 8 bits, and values from {low:,g} to {high:,g}"
@@ -52,6 +52,44 @@ def set_levels(
         if split.store:
             split.store.levels = levels_of(pixel_min, pixel_max)
     return implied
+
+
+def _without_strays(ranges: list[tuple[Levels, Levels]], problems: list[Problem]) -> Levels:
+    """Takes each image's whole range and that of its core. Stray values count unless they would flatten the rest."""
+    lows, highs = [whole[0] for whole, _ in ranges], [whole[1] for whole, _ in ranges]
+    cores = [core for _, core in ranges]
+    cores = [core for core in cores if core[0] < core[1]] or cores  # A blank image may be all stray.
+    low, high = min(core[0] for core in cores), max(core[1] for core in cores)
+    if max(highs) - min(lows) <= 2 * (high - low):
+        return min(lows), max(highs)
+    message = f"A few values from {min(lows):,g} to {max(highs):,g} lie far from all others, and are clipped."
+    # Clipping loses nothing of one mark such as -9999, but it does of spots whose brightness varies.
+    strays = [value for value in lows if value < low], [value for value in highs if value > high]
+    if any(len(set(side)) > 1 and are_many(len(side), len(ranges)) for side in strays):
+        problems.append(Problem("warning", f"{message} If their size matters, set data.pixel_min and data.pixel_max."))
+    else:
+        problems.append(Problem("info", message))
+    return low, high
+
+
+def mixed_depths(store: Store, what: str) -> list[Problem]:
+    """Says if a run on deep images meets 8-bit ones, which the range cannot apply to. Most of them make a warning."""
+
+    def is_shallow(index: int) -> bool:
+        with suppress(UnreadableImage):  # The checks report it.
+            return deep_values(store.file(index)) is None
+        return False
+
+    if not store.levels:
+        return []
+    marks = list(in_threads(is_shallow, _spaced(store, _PROBED)))
+    if not any(marks):
+        return []
+    message = (
+        f"Of {what}, {sum(marks) / len(marks):.0%} have 8 bits, although the run is for deep ones. They fit only if "
+        f"they were scaled from {store.levels[0]:,g} to {store.levels[1]:,g}, so give the originals if you can."
+    )
+    return [Problem("warning" if 2 * sum(marks) > len(marks) else "info", message)]
 
 
 def clipping(store: Store, what: str) -> list[Problem]:
@@ -82,11 +120,14 @@ def _sampled(store: Store, measure: Callable[[np.ndarray], T]) -> list[T]:
         return None
 
     def of_images(count: int) -> list[T]:
-        indices = range(0, len(store), 1 + max(0, len(store) - 1) // count)
-        return [found for found in in_threads(of_image, indices) if found is not None]
+        return [found for found in in_threads(of_image, _spaced(store, count)) if found is not None]
 
     found = of_images(_PROBED)
     return found + of_images(_MEASURED) if found and len(store) > _PROBED else found
+
+
+def _spaced(store: Store, count: int) -> range:
+    return range(0, len(store), 1 + max(0, len(store) - 1) // count)
 
 
 def _widened(low: float, high: float) -> Levels:

@@ -37,6 +37,7 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_STRAYS, _FAR = 8, 4  # Up to so many values at each end are strays, if they lie so many times the others' span away.
 _ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 
 
@@ -82,6 +83,15 @@ def deep_values(file: ImageFile) -> np.ndarray | None:
 
 def range_of(values: np.ndarray) -> Levels:
     return values.min().item(), values.max().item()
+
+
+def core_range_of(values: np.ndarray) -> Levels:
+    """Returns the range without a few values that lie far from all others, as hot pixels and marks for no data do."""
+    distinct = np.unique(values)
+    spare = min(_STRAYS, len(distinct) // _STRAYS)
+    low, high = float(distinct[spare]), float(distinct[-1 - spare])
+    reach = _FAR * (high - low)
+    return range_of(distinct[(distinct >= low - reach) & (distinct <= high + reach)])
 
 
 def _deep_values(image: ImageOnDisk, file: ImageFile) -> np.ndarray | None:

@@ -8,7 +8,7 @@ import numpy as np
 from runner.data.groups import LONGEST_CHAIN, roboflow_originals, sizes_of
 from runner.data.likeness import LOOSE, STRICT, CopySearch
 from runner.data.splits import Split
-from runner.errors import Problem, some
+from runner.errors import Problem, are_many, some
 
 
 def linked(chain: np.ndarray, marked: np.ndarray) -> np.ndarray:
@@ -40,8 +40,16 @@ def leaked_keys(
         leaks |= linked(chains[STRICT], is_scored)
         names = [name for store in stores for name in store.names]
         originals = np.unique(roboflow_originals(names), return_inverse=True)[1]
-        alike = np.flatnonzero((linked(chains[LOOSE], ~leaks) | linked(originals, ~leaks)) & is_scored)
-        if len(alike):
+        namesakes = np.flatnonzero(linked(originals, ~leaks) & is_scored)
+        alike = np.union1d(np.flatnonzero(linked(chains[LOOSE], ~leaks) & is_scored), namesakes)
+        if are_many(len(namesakes), int(is_scored.sum())):  # A few may be other photographs of the same name.
+            message = (
+                f"By their names, {len(namesakes):,} scored images are Roboflow's copies of training photographs, "
+                f"which inflates the score: {some([names[index] for index in namesakes], 3)}. Split the set before it "
+                "is augmented, or deal training and validation anew with data.folds=5."
+            )
+            problems.append(Problem("warning", message))
+        elif len(alike):
             message = (
                 f"{len(alike):,} scored image(s) resemble a training image, or have its name from Roboflow, but are no "
                 f"strict copy of it, so both stay: {some([names[index] for index in alike], 3)}."

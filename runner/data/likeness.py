@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from runner.data.features import FeatureCache
-from runner.data.images import Levels, UnreadableImage, deep_values, range_of, read_image
+from runner.data.images import Levels, UnreadableImage, core_range_of, deep_values, range_of, read_image
 from runner.data.splits import digest
 from runner.data.stores import ImageFile, Store
 from runner.machine import in_threads
@@ -104,7 +104,7 @@ def _clear_thumbnail(file: ImageFile) -> np.ndarray:
     with suppress(UnreadableImage):
         small = _thumbnail(file)
     if (small is None or np.ptp(small) < 64) and (values := deep_values(file)) is not None:
-        black, white = range_of(values)
+        black, white = core_range_of(values) if small is None else range_of(values)
         if black < white:
             return _thumbnail(file, (black, white))
     return _thumbnail(file) if small is None else small

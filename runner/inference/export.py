@@ -67,6 +67,8 @@ def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> d
     }
     if trained.levels:
         metadata["preprocessing"] |= dict(zip(("pixel_min", "pixel_max"), trained.levels, strict=True))
+        black, white = trained.levels
+        log.info(f"The file takes 8-bit pixels, so scale deep images first: {black:,g} to 0, and {white:,g} to 255.")
     content = onnx_file(exported, samples[0].pixels, samples[0].image, prep.keeps_shape, steps, metadata)
     measured = _check(trained, exported, samples, content, steps)
     outputs.write({out: content})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from runner.data.checks import damaged_images
-from runner.data.depth import clipping
+from runner.data.depth import clipping, mixed_depths
 from runner.data.images import UnreadableImage, read_image
 from runner.data.listing import DRAWN
 from runner.data.stores import ListStore
@@ -73,7 +73,7 @@ def predict(trained: Trained, store: ListStore, options: Options) -> Generator[P
         trained = calibrated(trained)
     context = trained.context(min_score=options.min_score)
     store.levels = trained.levels
-    for problem in clipping(store, "the images"):
+    for problem in mixed_depths(store, "the images") + clipping(store, "the images"):
         problem.log(log)
     damaged = _damaged(store, options.skip_unreadable)
     readable = store.take(index for index in range(len(store)) if index not in damaged) if damaged else store

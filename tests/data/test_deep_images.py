@@ -161,3 +161,35 @@ def test_a_run_on_floats_finds_copies_and_predicts_on_files_and_arrays():
     assert from_file["score"] == pytest.approx(from_array["score"])
     tiffs("other", -20, 70)
     assert "50% of the values" in cli("predict", run.path, "other").err
+
+
+def spotted(dtype, spots):
+    for index in range(12):
+        values = np.random.RandomState(index).randint(1000, 1124, (16, 16)).astype(dtype)
+        values[: 16 if index == 0 else 1] = spots(index) or 1000  # The first image has nothing else.
+        Path("set", "ab"[index % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values).save(f"set/{'ab'[index % 2]}/{index}.tif")
+    return assembled(pixel_max="auto", allow_doubts=False)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("dtype", "spots", "is_refused"),
+    [
+        (np.uint16, lambda index: 65535 * (index == 3), False),
+        (np.int32, lambda index: -9999, False),
+        (np.uint16, lambda index: 20_000 + 9000 * (index % 2), True),
+    ],
+)
+def test_stray_values_do_not_flatten_the_rest(dtype, spots, is_refused):
+    data = spotted(dtype, spots)
+    assert [data.implied[f"data.pixel_{end}"][0] for end in ("min", "max")] == [992, 1151]
+    assert ("error" in {problem.level for problem in data.problems}) == is_refused
+
+
+@pytest.mark.quick
+def test_8_bit_images_are_not_scored_by_a_run_on_deep_ones():
+    tiffs("set/train", 10, 18)
+    tiffs("set/val", 12, 14, dtype=np.uint8)
+    with pytest.raises(runner.UserError, match="100% have 8 bits"):
+        assembled(pixel_max="auto", allow_doubts=False).raise_errors()

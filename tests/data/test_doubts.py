@@ -68,3 +68,20 @@ def test_a_doubt_is_refused_before_training_but_a_stored_run_continues():
     as_format_1(run.path)
     assert "Warning" in run.text and "Warning" in cli("resume", run.path).text
     assert run.summary["status"] == "finished" and "Warning" in cli("eval", run.path).text
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("shared", [4, 5])
+def test_many_of_roboflows_copies_across_the_users_splits_are_doubted(shared):
+    for number in range(16):
+        split, photograph = ("train", number) if number < 8 else ("val", number - 8 if number < 8 + shared else number)
+        picture(f"set/{split}/{'ab'[number % 2]}/p{photograph}_jpg.rf.{number:032x}.jpg", seed=number)
+    options = Splitting(0.5, None, near_copies=True, drop_leaks=True, allow_doubts=False)
+    (problem,) = assemble(read("set", detecting=False), options).problems
+    assert problem.level == ("error" if shared == 5 else "info")
+
+
+@pytest.mark.quick
+def test_half_of_a_small_split_without_labels_is_doubted():
+    edited_coco(lambda document: document.update(annotations=document["annotations"][:6]))
+    assert "error" in levels()

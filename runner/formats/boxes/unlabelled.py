@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from runner.coco.reading import are_many
-from runner.errors import UserError, some
+from runner.errors import UserError, are_many, some
 from runner.formats.builder import SourceBuilder
 
 # It says what a format's own tools do with such an image. `marked` means that the export vouches for its being empty.
@@ -22,11 +21,15 @@ def count_as_empty(
     is_empty = usual != "skip" if setting in (None, "usual") else setting == "empty"
     found = f"{len(images):,} of the {total:,} {split} images have no labels ({some(images, 3)})"
     is_to_predict = split == "test" and len(images) == total
-    if setting is None and usual == "empty" and are_many(len(images), total) and not is_to_predict:
-        raise UserError(
+    if setting is None and usual == "empty" and not is_to_predict:
+        question = (
             f"In {builder.root}, {found}. If they show no object, set data.unlabelled=empty. If they have not been "
             "labelled, or their labels are lost, set data.unlabelled=skip."
         )
+        if are_many(len(images), total):
+            raise UserError(question)
+        if len(images) >= 3 and 3 * len(images) > total:  # In a small split, a few decide the score.
+            builder.doubt(question)
     if is_empty:
         builder.inform(f"{found}, and count as having no objects. data.unlabelled=skip leaves them out.")
     else:

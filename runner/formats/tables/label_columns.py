@@ -105,8 +105,9 @@ def _what_is_missing(path: Path, tables: list[Table], named: Named) -> str:
         for role, name in named.items()
         if name and name not in first
     ]
+    if absent:
+        return f"{path} starts with {some(first, 10)}, so {' '.join(absent)}"
     remedy = "Name them file and label, or give their names to data=csv as data.file_column and data.label_column."
     return (
-        f"{path} has no header that names a file column and a label column. It starts with: {some(first, 10)}. "
-        f"{' '.join(absent) or remedy}"
+        f"{path} has no header that names a file column and a label column. It starts with: {some(first, 10)}. {remedy}"
     )
