@@ -158,7 +158,7 @@ WORLDS: dict[str, World] = {
 def main(sweeps: int = 4000) -> None:
     print("| Case | Sweeps | A winner | The first arm wins | Equivalent | Mean runs |\n|---|---|---|---|---|---|")
     for name, world in WORLDS.items():
-        count = sweeps // (10 if "AP" in name else 1) // (4 if "10000" in name else 1)
+        count = sweeps // (20 if "AP, 10000" in name else 10 if "AP" in name else 4 if "10000" in name else 1)
         found = rates(world, count)
         cells = " | ".join(f"{rate:.1%}" for rate in (found.winner, found.first_wins, found.equivalent))
         print(f"| {name} | {count} | {cells} | {found.runs:.1f} |", flush=True)
