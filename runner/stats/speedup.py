@@ -65,6 +65,13 @@ def speedup(arm: Curve, baseline: Curve, alpha: float) -> Speedup | None:
     # A curve that never rises may have reached its score long before its smallest budget.
     low = _end_of_lead(ratios, leads - widths) if theirs.rises else -math.inf
     high = -_end_of_lead(-ratios[::-1], (-leads - widths)[::-1]) if ours.rises else math.inf
+    # An arm that is not shown to pass the other's top may never do so, however soon it flattens. That end of the
+    # interval therefore counts all of its steps.
+    both_tops = theirs.top - ours.top
+    if low < both_tops:
+        low -= ours.places[-1] - ours.top
+    if high > both_tops:
+        high += theirs.places[-1] - theirs.top
     if not (ours.rises and theirs.rises and (roots := _roots(ratios, leads))):
         return Speedup(interval=(2**low, 2**high))
     ratio = min(roots, key=abs)  # Where the curves meet more than once, the most modest claim counts.

@@ -58,11 +58,17 @@ def test_steps_in_which_the_baseline_gains_nothing_are_not_counted(later):
     assert (found.match.score, found.match.baseline_steps) == pytest.approx((0.9, 200))
 
 
+@pytest.mark.parametrize(("plateau", "is_faster"), [(0.88, False), (0.9001, False), (0.92, True)])
+def test_an_arm_that_flattens_early_is_faster_only_if_it_is_shown_to_reach_the_baseline(plateau, is_faster):
+    arm, baseline = curve([0.8, *[plateau] * 3], sd=0.002, luck=1), curve([0.7, 0.8, 0.86, 0.9], sd=0.002)
+    assert speedup(arm, baseline, 0.05).is_faster == speedup(baseline, arm, 0.05).is_slower == is_faster
+
+
 def test_a_curve_that_never_rises_shows_no_ratio():
     flat, rising = curve([0.85] * 4), curve([0.7, 0.8, 0.9, 0.95], luck=1)
     assert speedup(curve([0.95] * 4, luck=1), flat, 0.05) == Speedup()
     found = speedup(flat, rising, 0.05)  # The other arm passes 0.85 between 200 and 400 steps.
-    assert found.ratio is None and 2 < found.interval[0] < 4 and found.interval[1] == math.inf
+    assert found.ratio is None and 1 / 4 < found.interval[0] < 1 / 2 and found.interval[1] == math.inf
 
 
 def test_a_budget_with_a_diverged_run_is_left_out():
