@@ -17,6 +17,7 @@ from support.browser import needs_chromium, seen_in
 from support.data import COLOURS, PHOTOS, coco_document, photo_folder, picture, write_coco
 
 NASTY = "<img src=x onerror=document.title='broken'>$a^$"
+NORM_CHARTS = 3
 LOOK = """return {title: document.title, captions: all("#gallery figcaption").map(one => one.innerText),
     broken: all("img").filter(one => !one.naturalWidth).length, images: document.images.length,
     classes: all("#classes td:first-child").map(one => one.textContent), charts: all("figure svg").length,
@@ -35,7 +36,7 @@ def test_a_classifiers_page():
     run = train("data.root=set", "trainer.epochs=15", "monitor.metric=val/top1", base=PHOTOS)
     cli("eval", run.path, "--out", "out")
     seen, rows = seen_in("out/report.html", LOOK), table("out/predictions.csv")
-    assert (seen["title"], seen["broken"], seen["images"], seen["charts"]) == ("run", 0, 2, 2)
+    assert (seen["title"], seen["broken"], seen["images"], seen["charts"]) == ("run", 0, 2, 2 + NORM_CHARTS)
     assert seen["classes"] == [NASTY, "blue"] and seen["verdict"].startswith("0.8000")
     (caption,), (wrong,) = seen["captions"], [row for row in rows if row["correct"] == "0"]
     assert "blue/<b>odd.jpg" in caption and f"predicted {NASTY}" in caption
@@ -83,7 +84,7 @@ def test_a_detectors_page_threshold_and_drawing(scripted):
         {"file": "0.png", "objects": "2", "found": "1", "missed": "1", "false": "1", "rank": "1"}
     ]
     seen = seen_in("out/report.html", LOOK)
-    assert (seen["title"], seen["broken"], seen["classes"][0], seen["charts"]) == ("run", 0, NASTY, 4)
+    assert (seen["title"], seen["broken"], seen["classes"][0], seen["charts"]) == ("run", 0, NASTY, 4 + NORM_CHARTS)
     assert seen["captions"][0].startswith("1 found, 1 missed, 1 false")
 
     Image.new("RGB", (64, 48)).save("black.png")
@@ -116,6 +117,7 @@ def test_a_page_stays_small_with_many_noisy_images_and_classes():
     run = train(
         "data.root=set",
         "data.drop_leaks=false",
+        "allow_doubts=true",
         "trainer.max_steps=1",
         base=("data=coco", *TINY_DETECTOR[:2], *TINY_DETECTOR[5:]),
     )
