@@ -49,6 +49,7 @@ class Block:
     baseline: Arm | None = None
     workload: str = ""
     budget: Parts = field(default_factory=dict)
+    is_short: bool = False  # whether the arms of its workload also compete at a larger budget
     absent: list[str] = field(default_factory=list)  # the arms that ran only in other blocks
     suffix: str = ""  # ends the names of its tables and figures
 
@@ -146,11 +147,15 @@ class Block:
     @cached_property
     def bound(self) -> float | None:
         """The one-sided confidence bound on how much better than the leader any arm is, or None if it is unknown."""
+        return self.most_better(2 * self.rule.alpha)
+
+    def most_better(self, alpha: float) -> float | None:
+        """Returns how far above the leader any survivor's interval at this level reaches, if that is known."""
         if self.decision.finding in (Finding.NONE, Finding.WINNER):
             return 0.0 if self.winner else None
         leader, *others = (self.decision.samples[label] for label in self.decision.survivors)
         gaps = [statistics.difference(other, leader) for other in others]
-        bound = max([0.0, *(gap.value + gap.half_width(2 * self.rule.alpha) for gap in gaps)])
+        bound = max([0.0, *(gap.value + gap.half_width(alpha) for gap in gaps)])
         return bound if math.isfinite(bound) else None
 
 

@@ -23,11 +23,15 @@ _VERBS = {
 
 
 def verdict_of(comparison: Comparison) -> str:
+    """Returns the whole verdict. Each sentence on a speed-up follows it on a line of its own, ready to be quoted."""
     if len(comparison.blocks) == 1:
         return block_verdict(comparison.blocks[0])
     own = comparison.gathered(caveats_of)
-    sentences = [claim_of(comparison), *_standings(comparison), *own, unscored_sentence(comparison.unscored)]
-    return " ".join(filter(None, sentences))
+    sentences = [*_standings(comparison), *own, unscored_sentence(comparison.unscored)]
+    for blocks in budgeted(comparison).values():
+        if [block for block in blocks if any(arm.trials for arm in block.arms)] == blocks[-1:]:
+            sentences.append("The shorter budgets use the values that were tuned for the largest.")
+    return f"{' '.join(dict.fromkeys(filter(None, sentences)))}\n{claim_of(comparison)}".strip()
 
 
 def measures_of(comparison: Comparison) -> str:
@@ -93,7 +97,7 @@ def _places(comparison: Comparison, blocks: Sequence[Block]) -> str:
 
 def claim_of(comparison: Comparison) -> str:
     """Returns a sentence for each arm that gives its speed-up over the baseline, or nothing without several budgets."""
-    return " ".join(_claim(comparison, one) for one in speedups_of(comparison)[:_MOST_ARMS])
+    return "\n".join(_claim(comparison, one) for one in speedups_of(comparison)[:_MOST_ARMS])
 
 
 def _claim(comparison: Comparison, found: ArmSpeedup) -> str:

@@ -149,6 +149,7 @@ def _compare(runs: Sequence[RunResult], question: Question, workloads: list[Work
     if comparison.has_rivals:
         for block in blocks:
             block.absent = [label for label in labels if not block.arm(label)]
+            block.is_short = block is not comparison.workloads[block.workload][-1]
     for colour, same in enumerate(comparison.arms.values()):
         for arm in same:
             arm.colour = colour

@@ -165,13 +165,21 @@ def _arm_parts(runs: Sequence[RunResult], places: Places, by: Sequence[str]) -> 
 
 
 def _workload_parts(runs: Sequence[RunResult], homes: Places, across: Sequence[str]) -> dict[Hashable, Parts]:
-    """Returns the values that name each workload: those of `across`, and as few data keys as tell them apart."""
+    """Returns the values that name each workload: those of `across`, and as few others as tell them apart.
+
+    The axes that a sweep varied come first, since they are what the user calls the workloads.
+    """
     parts: dict[Hashable, Parts] = {home: {} for home in homes}
     if len(parts) == 1:
         return parts
-    paths = [key for key in DATA_PATHS if all(run.settings.get(key) for run in runs)]
+    axes = [word.partition("=")[0] for word in runs[0].sweep.arm.split()]
+    preferred = [
+        name
+        for name in (*axes, "experiment", *DATA_PATHS)
+        if name not in LENGTH_KEYS and all(run.settings.get(name) or run.meta.choices.get(name) for run in runs)
+    ]
     data_keys = [key for key in defining_keys(runs) if under(key, "data", "task", "init_from")]
-    for name in dict.fromkeys([*paths, "data", *across, *data_keys]):
+    for name in dict.fromkeys([*preferred, "data", *across, *data_keys]):
         values = _shortened(column(runs, name)) if name in DATA_PATHS else column(runs, name)
         pairs = set(zip(homes, values, strict=True))
         labels = {(label_of(parts[home]), value) for home, value in pairs}

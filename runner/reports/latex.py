@@ -4,8 +4,8 @@ from runner.reports.cautions import cautions_of
 from runner.reports.claim import claim_of, verdict_of
 from runner.reports.comparison import Comparison
 from runner.reports.method import method_of
-from runner.reports.overview import block_tables, overview_of
-from runner.reports.tables import Table
+from runner.reports.overview import is_shown_whole, overview_of
+from runner.reports.tables import Table, tables_of
 from runner.reports.verdict import block_verdict
 from runner.text import printable
 
@@ -35,9 +35,9 @@ def as_latex(comparison: Comparison) -> str:
     ]
     for table in overview_of(comparison):
         lines += _table(table, "", claim_of(comparison) if table.name == "speedup" else "")
-    for block in comparison.blocks:
+    for block in filter(is_shown_whole, comparison.blocks):
         place = f"{block.label}: " if len(comparison.blocks) > 1 else ""
-        for table in block_tables(comparison, block):
+        for table in tables_of(block):
             lines += _table(table, place, block_verdict(block) if table.name == f"arms{block.suffix}" else "")
     if len(comparison.blocks) > 1:
         lines += ["", rf"\paragraph{{Result.}} {_text(verdict_of(comparison))}"]

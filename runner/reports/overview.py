@@ -10,7 +10,7 @@ from runner.reports.claim import ratio_words
 from runner.reports.comparison import Comparison
 from runner.reports.rows import spread
 from runner.reports.speedups import budgeted, curve_of, speedups_of
-from runner.reports.tables import EMPTY, Cell, Table, by_arm, emulation_note, score_cell, tables_of
+from runner.reports.tables import EMPTY, Cell, Table, by_arm, emulation_note, score_cell
 from runner.reports.timing import step_seconds
 from runner.stats.speedup import Speedup
 
@@ -19,38 +19,51 @@ _ONE: Cell = ("1", 1)  # the baseline's own speed-up
 
 def overview_of(comparison: Comparison, most_arms: int | None = None) -> list[Table]:
     """Returns the tables of all the blocks together. A comparison with one block has none."""
-    labels, tables = list(comparison.arms)[:most_arms], []
+    labels, workloads = list(comparison.arms)[:most_arms], budgeted(comparison)
+    tables = [_by_budget(comparison, blocks, labels) for blocks in workloads.values()]
     if len(comparison.workloads) > 1 and comparison.has_rivals:
-        tables.append(_scores(comparison, labels))
-    if budgeted(comparison) and comparison.baseline:
+        tables.append(_by_workload(comparison, labels))
+    if workloads and comparison.baseline:
         tables.append(_speedups(comparison, labels))
     return tables
 
 
-def block_tables(comparison: Comparison, block: Block, most_arms: int | None = None) -> list[Table]:
-    """Returns a block's own tables. The shorter budgets of a workload show only their scores and what was tuned."""
-    tables = tables_of(block, most_arms)
-    is_whole = block in comparison.longest or any(arm.trials for arm in block.arms)
-    return tables if is_whole else tables[:1]
+def is_shown_whole(block: Block) -> bool:
+    """Returns whether a block needs its own tables. A column of the overview stands for a shorter, untuned budget."""
+    return not block.is_short or any(arm.trials for arm in block.arms)
 
 
-def _scores(comparison: Comparison, labels: list[str]) -> Table:
-    def cell(block: Block, label: str) -> Cell:
-        if not (arm := block.arm(label)) or not arm.sample.scores:
-            return EMPTY
-        text, standing = score_cell(block.measure, arm.sample.mean)[0], block.standing(label)
-        if (sd := spread(arm)) is not None:
-            text += f" ± {score_cell(block.measure, sd)[0]}"
-        return text if standing is Standing.UNRANKED else f"{text} ({standing})", arm.sample.mean
+def _score(block: Block, label: str) -> Cell:
+    if not (arm := block.arm(label)) or not arm.sample.scores:
+        return EMPTY
+    text, standing = score_cell(block.measure, arm.sample.mean)[0], block.standing(label)
+    if (sd := spread(arm)) is not None:
+        text += f" ± {score_cell(block.measure, sd)[0]}"
+    return text if standing is Standing.UNRANKED else f"{text} ({standing})", arm.sample.mean
 
+
+def _metric(block: Block) -> str:
+    return f"{block.measure.metric}, in %" if block.measure.is_fraction else block.measure.metric
+
+
+def _by_budget(comparison: Comparison, blocks: list[Block], labels: list[str]) -> Table:
+    last = blocks[-1]
+    columns = [(" ".join(block.budget.values()), [_score(block, label) for label in labels]) for block in blocks]
+    where = f" on {last.workload}" if last.workload else ""
+    title = f"{_metric(last)},{where} by {' and '.join(last.budget)}: the mean and sd over seeds"
+    arms = [comparison.arms[label][0] for label in labels]
+    return by_arm(f"budgets{last.suffix}", title, arms, columns, keep_empty=True)
+
+
+def _by_workload(comparison: Comparison, labels: list[str]) -> Table:
     blocks = comparison.longest
-    measures = {f"{block.measure.metric}{', in %' if block.measure.is_fraction else ''}": block for block in blocks}
-    columns = [(block.workload, [cell(block, label) for label in labels]) for block in blocks]
+    metrics = dict.fromkeys(map(_metric, blocks))
+    columns = [(block.workload, [_score(block, label) for label in labels]) for block in blocks]
     at = " at its largest budget" if budgeted(comparison) else ""
     notes = []
-    if len(measures) > 1:
+    if len(metrics) > 1:
         notes = [f"{block.workload}: {block.measure.metric}, {block.measure.direction}." for block in blocks]
-    title = f"{' or '.join(measures)}, on each workload{at}: the mean and sd over seeds"
+    title = f"{' or '.join(metrics)}, on each workload{at}: the mean and sd over seeds"
     return by_arm("workloads", title, [comparison.arms[label][0] for label in labels], columns, notes, keep_empty=True)
 
 

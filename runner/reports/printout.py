@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from runner.reports.cautions import cautions_of
 from runner.reports.claim import measures_of, verdict_of
 from runner.reports.comparison import Comparison
-from runner.reports.overview import block_tables, overview_of
-from runner.reports.tables import Table
+from runner.reports.overview import is_shown_whole, overview_of
+from runner.reports.tables import Table, tables_of
 from runner.reports.verdict import block_verdict
 from runner.terminal import say, shell_path, show_table
 
@@ -18,10 +18,10 @@ MOST_ARMS = 30
 
 def print_comparison(comparison: Comparison) -> None:
     has_blocks = len(comparison.blocks) > 1
-    for block in comparison.blocks:
+    for block in filter(is_shown_whole, comparison.blocks):
         if has_blocks:
             say(f"\n== {block.label} ==")
-        _show(block_tables(comparison, block, MOST_ARMS))
+        _show(tables_of(block, MOST_ARMS))
         if has_blocks and comparison.has_rivals:
             say("")
             say(f"In this block: {block_verdict(block)}", wrap=True)
@@ -36,7 +36,8 @@ def print_comparison(comparison: Comparison) -> None:
         say(f"{run.status}: {shell_path(run.path)}{f': {error}' if error else ''}")
     for warning in cautions_of(comparison):
         log.warning(warning, extra={"wrap": True})
-    say(f"Verdict ({measures_of(comparison)}): {verdict_of(comparison)}", wrap=True)
+    for line in f"Verdict ({measures_of(comparison)}): {verdict_of(comparison)}".split("\n"):
+        say(line, wrap=True)
 
 
 def _show(tables: Iterable[Table]) -> None:

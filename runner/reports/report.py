@@ -15,8 +15,8 @@ from runner.reports.claim_charts import block_charts, overview_charts
 from runner.reports.columns import varying_keys
 from runner.reports.comparison import Comparison
 from runner.reports.method import method_of
-from runner.reports.overview import block_tables, overview_of
-from runner.reports.tables import Table
+from runner.reports.overview import is_shown_whole, overview_of
+from runner.reports.tables import Table, tables_of
 from runner.reports.verdict import block_verdict
 from runner.storage.outputs import Outputs, Refused
 from runner.terminal import command
@@ -73,7 +73,10 @@ def _texts(comparison: Comparison) -> dict[str, Any]:
         "verdict": verdict_of(comparison),
         "warnings": cautions_of(comparison),
         "overview": overview_of(comparison),
-        "blocks": [(block, block_verdict(block), block_tables(comparison, block)) for block in comparison.blocks],
+        "blocks": [
+            (block, block_verdict(block), tables_of(block)[: None if is_shown_whole(block) else 1])
+            for block in comparison.blocks
+        ],
     }
 
 

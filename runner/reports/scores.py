@@ -20,6 +20,7 @@ class Measure:
     at: str | None = None  # This is last or best. None means last, or best for a run that may stop early.
     is_fraction: bool = False  # whether the score runs from 0 to 1 and higher is better, as an accuracy or an AP does
     worst: float = 0.0  # the score of a diverged run
+    spec: str = ".4g"  # how a table formats a score that is no fraction
 
     @property
     def sign(self) -> int:
@@ -139,7 +140,11 @@ def choose_measure(runs: Sequence[RunResult], question: Question) -> Measure:
     if measure.mode == "max" and all(0 <= score <= 1 for score in seen):
         return replace(measure, is_fraction=True, worst=0.0)
     gap = max(max(seen) - min(seen), *map(abs, seen)) or 1.0  # A diverged run is this much worse than any other.
-    return replace(measure, worst=min(seen) - gap if measure.mode == "max" else max(seen) + gap)
+    worst = min(seen) - gap if measure.mode == "max" else max(seen) + gap
+    smallest = min(map(abs, seen))
+    if not 1e-3 <= smallest < 1e3:
+        return replace(measure, worst=worst)
+    return replace(measure, worst=worst, spec=f".{5 if smallest < 0.01 else 4 if smallest < 10 else 2}f")
 
 
 def score_of(run: RunResult, at: str | None = None) -> tuple[Measure, float | None]:

@@ -11,7 +11,7 @@ from runner.reports.block import Block
 from runner.reports.rows import ArmRow, Score
 from runner.reports.runs import LR_KEYS
 from runner.reports.scores import Measure
-from runner.reports.timing import emulator
+from runner.reports.timing import emulator, was_evaluated_on_the_way
 from runner.status import Status
 
 Cell = tuple[str, Any]  # its text, and the value that it sorts by
@@ -74,7 +74,7 @@ def score_cell(measure: Measure, value: float | None, sign: str = "") -> Cell:
     """Returns the cell of a score. A fraction is shown in percent, so that a difference is in points."""
     if value is None:
         return EMPTY
-    return format(100 * value, f"{sign}z.2f") if measure.is_fraction else format(value, f"{sign}.4g"), value
+    return format(100 * value, f"{sign}z.2f") if measure.is_fraction else format(value, f"{sign}z{measure.spec}"), value
 
 
 def _range(measure: Measure, interval: tuple[float, float] | None, sign: str = "+") -> Cell:
@@ -133,7 +133,9 @@ def _costs(block: Block, arms: Sequence[Arm], rows: list[ArmRow]) -> Table:
     columns = {key: [_number(own.get(key), ".3g") for own in tuned] for own in tuned for key in own}
     columns["train (s)"] = [_seconds(row, row.train_seconds) for row in rows]
     notes = [_trial_counts(block)]
-    if len(block.scored) > 1 and any(row.reach and row.reach.seconds for row in rows):
+    # Several budgets give a speed-up instead, and a run's only evaluation does not show when it got there.
+    has_curves = not block.budget and any(was_evaluated_on_the_way(run, block.measure) for run in block.finished)
+    if has_curves and len(block.scored) > 1 and any(row.reach and row.reach.seconds for row in rows):
         columns["to reach (s)"] = [
             _seconds(row, row.reach.seconds, f" ({row.reach.runs}/{len(arm.scored)})") if row.reach else EMPTY
             for arm, row in zip(arms, rows, strict=True)

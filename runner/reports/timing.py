@@ -8,6 +8,8 @@ import numpy as np
 from runner.metrics import is_finite
 from runner.reports.arms import Arm
 from runner.reports.block import Block
+from runner.reports.runs import RunResult
+from runner.reports.scores import Measure
 from runner.stats.rounds import ALPHA
 from runner.stats.statistics import Sample, difference
 
@@ -80,6 +82,11 @@ def in_tf32(arm: Arm) -> list[str]:
     """Returns the kinds of operation that an fp32 arm's GPU computed in TF32."""
     plain = [run for run in arm.finished if run.settings.get("trainer.amp") == "fp32"]
     return sorted({kind for run in plain for kind in run.meta.tf32})
+
+
+def was_evaluated_on_the_way(run: RunResult, measure: Measure) -> bool:
+    name = measure.name_in(run)
+    return any(name in row and row["step"] < run.summary.step for row in run.history)
 
 
 def time_to_reach(block: Block, arm: Arm) -> Reach | None:

@@ -142,7 +142,7 @@ def _undecided(block: Block) -> Iterator[str]:
     start = f"Undecided: {_name(leader)} leads, but is not distinguishable from {_names(rivals)}"
     if abs(seen[leader.label].mean - seen[rivals[0].label].mean) < 1e-12:
         start = f"Undecided: {_name(leader)} is level with {_name(rivals[0])}"
-    if block.bound is None:
+    if (most := block.most_better(block.rule.alpha)) is None:  # It is the end of an interval in the table.
         are_forks = all(run.meta.origin for run in leader.runs + rivals[0].runs)
         advice = (
             "Fork with seed=0,1,2 too, or fork a sweep of seeds"
@@ -151,14 +151,15 @@ def _undecided(block: Block) -> Iterator[str]:
         )
         yield f"{start}: one seed says nothing about the noise. {advice}."
     else:
-        yield f"{start}, and no arm is better than it by more than {block.measure.words(block.bound)}."
+        yield f"{start}, and no arm is better than it by more than {block.measure.words(most)}."
         yield from _beaten(block)
         if block.decision.within < (block.rule.margin or 0):
             yield (
                 f"So far they are within {_within(block)} of each other, but it takes "
                 f"{block.rule.equivalence_seeds} seeds to call them equivalent: fewer can miss a rare bad run."
             )
-        yield _outlook(block)
+        if not block.is_short:
+            yield _outlook(block)
 
 
 def _outlook(block: Block) -> str:

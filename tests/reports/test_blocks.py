@@ -84,6 +84,14 @@ def test_a_workload_is_named_by_its_data_and_its_conditions():
     assert list(winners(compared(runs, across="task.x"))) == ["data.root=x task.x=1", "data.root=y task.x=2"]
 
 
+def test_a_workload_is_named_by_the_axis_that_was_swept():
+    runs = on("x", {"a": A, "b": B}) + on("y", {"a": A, "b": B})
+    for run in runs:
+        run.meta.choices["mine"] = option = run.fingerprints["val"] * 2
+        run.meta.sweep = SweepPlace("s", f"mine={option} model.name={run.settings['model.name']}", "run")
+    assert list(winners(compared(runs, label="xx=First"))) == ["First", "mine=yy"]
+
+
 def test_arms_are_equivalent_only_if_the_same_ones_are_in_every_block():
     level = 0.8 + np.tile([0.001, -0.002, 0.0005, 0.0015, -0.001], 4)
     first = on("x", {"a": level, "b": level[::-1], "c": level - 0.2})

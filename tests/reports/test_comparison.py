@@ -173,6 +173,22 @@ def test_the_seeds_that_it_asks_for_give_about_80_percent_power():
     assert 0.77 < (stats.ttest_1samp(samples, 0, axis=1).pvalue < 0.05).mean() < 0.87
 
 
+def test_the_verdicts_bound_is_the_end_of_the_tables_interval():
+    document = compared(records({"a": [0.455, 0.535], "b": [0.24, 0.27]}))
+    high = stats.ttest_rel([0.24, 0.27], [0.455, 0.535]).confidence_interval().high
+    assert f"by more than {100 * high:.1f} points" in document["verdict"]
+
+
+def test_losses_have_the_same_decimals_and_one_evaluation_gives_no_time_to_reach():
+    folder = save(records({"a": [0.9, 0.91], "b": [0.72, 0.72]}))
+    text = cli("compare", folder, "--metric", "val/loss").out
+    assert re.search(r"\na +2 +0\.0950 +0\.0071 .*\nb +2 +0\.2800 +0\.0000 +\+0\.1850 ", text)
+    assert "to reach" in cli("compare", folder).out
+    for history in Path(folder).glob("*/metrics.jsonl"):
+        history.write_text(history.read_text().splitlines(keepends=True)[-1])
+    assert "to reach" not in cli("compare", folder).out
+
+
 def test_edges_of_the_verdict():
     diverged = compared(records({"a": [0.5] * 2, "b": [0.5] * 2}, status="diverged"))
     assert (diverged["outcome"], diverged["verdict"][:30]) == ("none", "No verdict: every run diverged")

@@ -61,7 +61,9 @@ def test_the_speedup_on_each_workload_and_by_geometric_mean(metric):
     ]
     assert speedup_in(document, "base")["ratio"] == 1 and len(document["blocks"]) == 8 and not document["warnings"]
     claim = document["claim"]
-    assert document["verdict"].startswith(claim) and ". " not in claim and "step takes 1.5 times as long" in claim
+    assert (
+        document["verdict"].split("\n")[-1] == claim and ". " not in claim and "step takes 1.5 times as long" in claim
+    )
     # The baseline's score after 800 steps is the one that both reach.
     assert re.search(r"\(at 58\.\d%; " if metric == "val/top1" else r"\(at 0\.41\d; ", claim)
     assert re.search(r"needs 1\.\d\d times fewer steps on data.root=x .* and [23]\.\d\d times fewer steps on", claim)
@@ -74,6 +76,12 @@ def test_a_slower_arm_an_equal_one_and_one_beyond_the_budgets():
     beyond = speedup_in(document, "rapid")
     assert (beyond["ratio"], beyond["interval"]) == (None, [pytest.approx(8), None])
     assert "rapid needs at least 8.00 times fewer steps" in claim
+
+
+def test_only_the_largest_budget_advises_on_more_seeds():
+    blocks = compared(curves("x", same=1))["blocks"]
+    assert [block["outcome"] for block in blocks] == ["undecided"] * 4
+    assert ["It would take" in block["verdict"] for block in blocks] == [False, False, False, True]
 
 
 def test_another_baseline_turns_the_ratio_over():
@@ -97,7 +105,7 @@ def test_the_whole_verdict_says_what_is_still_missing_and_what_limits_it():
     runs = curves("x", new=2)
     assert "seeds alone" in compared(runs)["verdict"]
     verdict = compared([*runs, RunResult(Path("later"), Summary(Status.PENDING))])["verdict"]
-    assert verdict.startswith("So far") and "No overall winner yet" in verdict and "1 pending" in verdict
+    assert "\nSo far" in verdict and "No overall winner yet" in verdict and "1 pending" in verdict
 
 
 def test_runs_that_stop_early_have_no_budget_to_compare():
@@ -126,7 +134,9 @@ def test_the_terminal_latex_csv_and_the_figure_agree():
     assert "a run diverged: model.name=new on data.root=y trainer.max_steps=800" in result.out
     source = Path("t.tex").read_text()
     assert re.search(rf"new & {cells[0]} & 3.0 & {cells[1]} & 3.0 & {cells[2]} ", source)
-    assert document["claim"] in result.out and document["claim"].replace("%", r"\%") in source
+    assert result.out.count("In this block") == 2 and "to reach" not in result.out
+    assert re.search(r"\nmodel.name +100 +200 +400 +800\n.*\nnew( +\S+ ± \S+ \(wins\)){4}\n", result.out)
+    assert document["claim"] in result.out.splitlines() and document["claim"].replace("%", r"\%") in source
     row = next(row for row in csv.DictReader(Path("t.csv").read_text().splitlines()) if row["label"].endswith("new"))
     figures = [float(row[name]) for name in ("speedup", "speedup_low", "speedup_high", "mean_speedup", "step_seconds")]
     first = found["workloads"][0]
