@@ -85,16 +85,17 @@ class Dispatcher:
             if trial.fork:
                 with claimed(job.directory, restart=False):
                     trial.fork.plant(job)
-            number = self._numbers.setdefault(name, len(self._numbers) + 1)
             if start.over:
                 outcomes[name] = attempt(job)
             elif trial.cut and start.resuming and not start.guarded and run.meta().cut:
                 record_membership(job, run)
                 outcomes[name] = Outcome(run.path, structs.replace(run.summary(), status=Status.PAUSED), trained=False)
             else:
-                orders[name] = Order(job, trial.point.overrides, number)
+                orders[name] = Order(job, trial.point.overrides)
         if outcomes:
-            log.info(f"{len(outcomes)} job(s) are over already, and are skipped.")
+            reached = max(map(self._number, outcomes))
+            so_far = f" That makes {reached} so far." if reached > len(outcomes) else ""
+            log.info(f"{len(outcomes)} job(s) are over already, and are skipped.{so_far}")
         if orders:
             self.dashboard.before_jobs(is_a_round=any(trial.rounds for trial in trials))
         outcomes |= self._launch(orders)
@@ -114,8 +115,13 @@ class Dispatcher:
         outcomes: dict[str, Outcome] = {}
         for batch in (first, {name: order for name, order in orders.items() if name not in leading}):
             if batch and not any(outcome.signal for outcome in outcomes.values()):
-                outcomes |= self._launcher.launch(batch)
+                numbered = {name: replace(order, number=self._number(name)) for name, order in batch.items()}
+                outcomes |= self._launcher.launch(numbered)
         return outcomes
+
+    def _number(self, name: str) -> int:
+        """Jobs are numbered as they are skipped or launched, so that the number shows how much is left."""
+        return self._numbers.setdefault(name, len(self._numbers) + 1)
 
     def prune(self, outcomes: Sequence[Outcome]) -> None:
         """Ends the trials that are still paused at their cut. If one is wanted after all, it starts anew."""

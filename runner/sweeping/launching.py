@@ -39,7 +39,7 @@ class Order:
 
     job: Job
     overrides: Sequence[str]  # Hydra's launchers and callbacks compose the job's config again from these.
-    number: int
+    number: int = 0  # in the progress lines
 
 
 class Launcher:
