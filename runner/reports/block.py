@@ -7,7 +7,7 @@ from enum import StrEnum, auto
 from functools import cached_property
 
 from runner.errors import UserError, some
-from runner.reports.arms import Arm, Parts, by_value, label_of
+from runner.reports.arms import Arm, Parts, by_value, label_of, listed
 from runner.reports.columns import parts_of, varying_keys
 from runner.reports.question import Question
 from runner.reports.runs import RunResult
@@ -22,6 +22,7 @@ from runner.storage.records import Rounds
 from runner.storage.upgrade.verdicts import seeds_for_equivalence
 
 DEFAULT_MARGIN = 0.01  # for a score from 0 to 1
+_UNITS = {"trainer.max_steps": "step", "trainer.epochs": "epoch"}
 _EVALUATION_RULE = ("monitor.patience", "trainer.eval_every_epochs", "trainer.eval_every_steps")
 
 
@@ -60,6 +61,11 @@ class Block:
     @property
     def label(self) -> str:
         return f"{self.workload} {self.budget_label}".strip() or label_of({})
+
+    @property
+    def title(self) -> str:
+        """The block's name in a sentence or a caption, such as "data=digits at 200 steps"."""
+        return " at ".join(filter(None, [self.workload, budget_words([self])])) or self.label
 
     def arm(self, label: str) -> Arm | None:
         return self._arms_by_label.get(label)
@@ -156,7 +162,18 @@ class Block:
         leader, *others = (self.decision.samples[label] for label in self.decision.survivors)
         gaps = [statistics.difference(other, leader) for other in others]
         bound = max([0.0, *(gap.value + gap.half_width(alpha) for gap in gaps)])
-        return bound if math.isfinite(bound) else None
+        if not math.isfinite(bound):
+            return None
+        return min(bound, 1.0) if self.measure.is_fraction else bound
+
+
+def budget_words(blocks: Sequence[Block]) -> str:
+    """Names some budgets of one workload: "50 and 100 steps", or by their settings if they are no plain lengths."""
+    keys = list(blocks[0].budget)
+    if len(keys) == 1 and keys[0] in _UNITS:
+        values = [block.budget[keys[0]] for block in blocks]
+        return f"{listed(values, most=12)} {_UNITS[keys[0]]}{'' if values == ['1'] else 's'}"
+    return " or ".join(label_of(block.budget) for block in blocks if keys)
 
 
 def judge_block(arms: list[Arm], runs: Sequence[RunResult], measure: Measure, question: Question) -> Block:

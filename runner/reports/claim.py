@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from runner.reports.arms import listed
-from runner.reports.block import Block, Standing
+from runner.reports.block import Block, Standing, budget_words
 from runner.reports.comparison import Comparison
+from runner.reports.scores import Measure
 from runner.reports.speedups import ArmSpeedup, budgeted, speedups_of
 from runner.reports.timing import emulator
 from runner.reports.verdict import block_verdict, caveats_of, unscored_sentence
@@ -76,7 +77,7 @@ def _standings(comparison: Comparison) -> Iterator[str]:
 
 
 def _places(comparison: Comparison, blocks: Sequence[Block]) -> str:
-    """Returns words such as "on data=digits at every budget". A budget's key is given once for all its values."""
+    """Returns words such as "on data=digits at every budget"."""
     workloads_at: dict[str, list[str]] = {}
     for workload, every in comparison.workloads.items():
         if not (own := [block for block in blocks if block.workload == workload]):
@@ -85,11 +86,8 @@ def _places(comparison: Comparison, blocks: Sequence[Block]) -> str:
             budgets = ""
         elif len(own) == len(every):
             budgets = " at every budget"
-        elif len(own[0].budget) == 1:
-            (key,) = own[0].budget
-            budgets = f" at {key}={','.join(block.budget[key] for block in own)}"
         else:
-            budgets = f" at {' or '.join(block.budget_label for block in own)}"
+            budgets = f" at {budget_words(own)}"
         workloads_at.setdefault(budgets, []).append(workload)
     places = [f"on {listed(names, most=12)}{at}" if any(names) else at.strip() for at, names in workloads_at.items()]
     return ", and ".join(places)
@@ -108,12 +106,12 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
             f"These runs give no speed-up of {found.label} over {comparison.baseline}: that takes two seeds or more, "
             "and scores that improve from one fixed budget to the next."
         )
-    amounts = [_amount(one, comparison.workloads[name][0]) for name, one in found.workloads.items()]
+    amounts = [_amount(one, comparison.workloads[name][0].measure, name) for name, one in found.workloads.items()]
     opening = "So far, to" if any(block.is_waiting for block in blocks) else "To"
     start = f"{opening} reach the same {metrics.pop() if len(metrics) == 1 else 'score'} as {comparison.baseline}"
     clauses = [f"{start}, {found.label} needs {listed(amounts, most=12)}"]
     if len(amounts) > 1 and (mean := found.overall) != Speedup():
-        clauses.append(f"by geometric mean the speed-up is {_estimate(mean)}")
+        clauses.append(f"by geometric mean it needs {_amount(mean, blocks[0].measure)}")
     if costs := sorted({f"{cost:.1f}" for cost in found.step_costs.values()}, key=float):
         arms = [arm for block in blocks for arm in block.arms if arm.label in (found.label, comparison.baseline)]
         caveat = f" on this {name}, which emulates 16-bit arithmetic" if (name := emulator(*arms)) else ""
@@ -121,9 +119,9 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
     return f"{'; '.join(clauses)}."
 
 
-def _amount(found: Speedup, block: Block) -> str:
-    """Returns what an arm needs on the block's workload, with the score that is matched and the interval."""
-    where, measure, at = f" on {block.workload}" if block.workload else "", block.measure, ""
+def _amount(found: Speedup, measure: Measure, workload: str = "") -> str:
+    """Returns what an arm needs on a workload, with the score that is matched and the interval."""
+    where, at = f" on {workload}" if workload else "", ""
     if found == Speedup():
         return f"an unknown number of steps{where}"
     if found.match:
@@ -139,12 +137,6 @@ def _amount(found: Speedup, block: Block) -> str:
     if found.ratio is None:
         return f"at least {_outwards(found.interval[0], math.floor)} {steps} (with 95% confidence)"
     return f"{found.ratio:.2f} {steps} ({at}95% interval {_interval(found)})"
-
-
-def _estimate(found: Speedup) -> str:
-    if found.ratio is None:
-        return f"{_interval(found)} (with 95% confidence)"
-    return f"{found.ratio:.2f} (95% interval {_interval(found)})"
 
 
 def ratio_words(found: Speedup) -> str:

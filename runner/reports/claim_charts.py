@@ -47,7 +47,7 @@ def overview_charts(comparison: Comparison) -> list[Chart]:
         charts.append(_side_by_side("speedup", caption, curves))
     tuned = [block for block in comparison.blocks if any(arm.trials for arm in block.arms)] or comparison.longest
     is_once = len({block.workload for block in tuned}) == len(tuned)
-    panels = {block.workload if is_once else block.label: panel for block in tuned if (panel := tuning_panel(block))}
+    panels = {block.workload if is_once else block.title: panel for block in tuned if (panel := tuning_panel(block))}
     if panels:
         charts.append(
             _side_by_side("tuning", "The score against the lr. A ring marks the one that tuning chose", panels)

@@ -62,7 +62,7 @@ class Comparison:
         places: dict[str, list[str]] = {}
         for block in self.blocks:
             for sentence in dict.fromkeys(sentences_of(block)):
-                places.setdefault(sentence, []).append(block.label)
+                places.setdefault(sentence, []).append(block.title)
         return [
             sentence if len(labels) == len(self.blocks) else f"On {some(labels, 3)}: {sentence}"
             for sentence, labels in places.items()

@@ -36,9 +36,11 @@ def as_latex(comparison: Comparison) -> str:
     for table in overview_of(comparison):
         lines += _table(table, "", claim_of(comparison) if table.name == "speedup" else "")
     for block in filter(is_shown_whole, comparison.blocks):
-        place = f"{block.label}: " if len(comparison.blocks) > 1 else ""
+        place = f"{block.title}: " if len(comparison.blocks) > 1 else ""
         for table in tables_of(block):
-            lines += _table(table, place, block_verdict(block) if table.name == f"arms{block.suffix}" else "")
+            lines += _table(
+                table, place, block_verdict(block, advising=False) if table.name == f"arms{block.suffix}" else ""
+            )
     if len(comparison.blocks) > 1:
         lines += ["", rf"\paragraph{{Result.}} {_text(verdict_of(comparison))}"]
     return "\n".join([*lines, "", rf"\paragraph{{Method.}} {_text(method_of(comparison))}", ""])

@@ -22,6 +22,8 @@ def _training(blocks: list[Block]) -> Iterator[str]:
         each = " on each workload" if len({block.workload for block in blocks}) > 1 else ""
         tuned = " and ".join(keys)
         yield f"Each arm had {trials} trials{each} to tune {tuned}, on a seed that the comparison does not use."
+        if all(block.measure.split == "val" for block in blocks):
+            yield "The trials were scored on the validation images too."
     # The strategy's own account holds only if all the runs followed one plan.
     if all((run.sweep.method, run.sweep.rounds) == (runs[0].sweep.method, runs[0].sweep.rounds) for run in runs):
         yield runs[0].sweep.method
@@ -31,9 +33,11 @@ def _training(blocks: list[Block]) -> Iterator[str]:
         measure, workload = block.measure, f" ({block.workload})" if block.workload else ""
         places = scorings.setdefault(f"{measure.metric} at the {measure.steps_of(block.finished)} step", {})
         if images := measure.image_count(block.finished):
-            places[f"{images:,} images{workload}"] = None
+            is_subset = measure.split == "val" and any(run.settings.get("data.eval_subset") for run in block.finished)
+            places[f"{'a fixed subset of ' if is_subset else ''}{images:,} images{workload}"] = None
     scored = [f"{how} on {listed(list(places), most=12)}" if places else how for how, places in scorings.items()]
-    yield f"Each arm was trained with {seeds} seed(s), and scored by {', and by '.join(scored)}."
+    seeds += " seed" if seeds == "1" else " seeds"
+    yield f"Each arm was trained with {seeds}, and scored by {', and by '.join(scored)}."
     for block in blocks:
         if len(folds := {run.fold for run in block.finished}) > 1 and "data.fold" not in block.by:
             yield f"A seed's score is the mean over {len(folds)} cross-validation folds, weighted by their images."
@@ -41,7 +45,7 @@ def _training(blocks: list[Block]) -> Iterator[str]:
 
 def _inference(blocks: list[Block]) -> Iterator[str]:
     yield "Differences are paired by seed where the arms share seeds."
-    without = [block.label for block in blocks if not block.counts_images]
+    without = [block.title for block in blocks if not block.counts_images]
     if len(without) < len(blocks):
         yield (
             "Their intervals combine a t interval over the seeds with the sampling error of the images, estimated by a "

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from runner.reports.arms import listed
-from runner.reports.block import Block, Standing
+from runner.reports.block import Block, Standing, budget_words
 from runner.reports.claim import ratio_words
 from runner.reports.comparison import Comparison
 from runner.reports.rows import spread
@@ -48,9 +48,9 @@ def _metric(block: Block) -> str:
 
 def _by_budget(comparison: Comparison, blocks: list[Block], labels: list[str]) -> Table:
     last = blocks[-1]
-    columns = [(" ".join(block.budget.values()), [_score(block, label) for label in labels]) for block in blocks]
+    columns = [(budget_words([block]), [_score(block, label) for label in labels]) for block in blocks]
     where = f" on {last.workload}" if last.workload else ""
-    title = f"{_metric(last)},{where} by {' and '.join(last.budget)}: the mean and sd over seeds"
+    title = f"{_metric(last)},{where} by budget: the mean and sd over seeds"
     arms = [comparison.arms[label][0] for label in labels]
     return by_arm(f"budgets{last.suffix}", title, arms, columns, keep_empty=True)
 
@@ -97,7 +97,7 @@ def _speedup_notes(comparison: Comparison) -> Iterator[str]:
     else:
         yield from (f"The baseline ran for {at}." for at in names_at)
     arms = [(block, arm) for blocks in workloads.values() for block in blocks for arm in block.arms]
-    if left_out := [f"{arm.label} on {block.label}" for block, arm in arms if arm.sample.diverged]:
+    if left_out := [f"{arm.label} on {block.title}" for block, arm in arms if arm.sample.diverged]:
         yield f"Left out, because a run diverged: {', '.join(left_out)}."
     ends = {end for arm in speedups_of(comparison) for one in arm.workloads.values() for end in one.interval}
     if ends & {0, math.inf}:

@@ -20,7 +20,7 @@ def print_comparison(comparison: Comparison) -> None:
     has_blocks = len(comparison.blocks) > 1
     for block in filter(is_shown_whole, comparison.blocks):
         if has_blocks:
-            say(f"\n== {block.label} ==")
+            say(f"\n== {block.title} ==")
         _show(tables_of(block, MOST_ARMS))
         if has_blocks and comparison.has_rivals:
             say("")

@@ -19,8 +19,12 @@ _POWER = 1.43  # A true difference of this many half-widths is detected four tim
 _MOST_SEEDS = 1000
 
 
-def block_verdict(block: Block) -> str:
-    return " ".join(filter(None, _sentences(block)))
+class _Advice(str):
+    """A sentence that tells the user what to do next, which has no place in a paper."""
+
+
+def block_verdict(block: Block, advising: bool = True) -> str:
+    return " ".join(one for one in _sentences(block) if one and (advising or not isinstance(one, _Advice)))
 
 
 def _sentences(block: Block) -> Iterator[str]:
@@ -149,7 +153,8 @@ def _undecided(block: Block) -> Iterator[str]:
             if are_forks
             else "sweeps=decide adds seeds until it knows"
         )
-        yield f"{start}: one seed says nothing about the noise. {advice}."
+        yield f"{start}: one seed says nothing about the noise."
+        yield _Advice(f"{advice}.")
     else:
         yield f"{start}, and no arm is better than it by more than {block.measure.words(most)}."
         yield from _beaten(block)
@@ -159,7 +164,7 @@ def _undecided(block: Block) -> Iterator[str]:
                 f"{block.rule.equivalence_seeds} seeds to call them equivalent: fewer can miss a rare bad run."
             )
         if not block.is_short:
-            yield _outlook(block)
+            yield _Advice(_outlook(block))
 
 
 def _outlook(block: Block) -> str:

@@ -35,7 +35,7 @@ def test_latex_and_figures_keep_names_as_text():
     escaped = r"{[}a{]}\_\$x\textasciicircum{}\&\%\#\{\textbackslash{}input\}"
     escaped += r"\textasciitilde{}\textless{}b\textgreater{}\textbar{}"
     assert f"{escaped} & 5 & 91.20 & 1.30 & -- & --" in source and r"b & 5 & 81.60 & 1.82 & $-$9.60 & " in source
-    assert r"\toprule" in source and "trained with 5 seed(s), and scored by val/top1 at the last step" in source
+    assert r"\toprule" in source and "trained with 5 seeds, and scored by val/top1 at the last step" in source
     assert Path("out/differences.pdf").read_bytes().startswith(b"%PDF")
     assert f"model.name={NASTY}" in ElementTree.parse("out/differences.svg").getroot().itertext()
 

@@ -14,6 +14,7 @@ import pytest
 from runner.reports.claim_charts import overview_charts
 from runner.reports.comparison import compare_runs
 from runner.reports.document import as_document
+from runner.reports.latex import as_latex
 from runner.reports.question import Question
 from runner.reports.runs import RunResult
 from runner.status import Status
@@ -88,6 +89,18 @@ def test_another_baseline_turns_the_ratio_over():
     assert speedup_in(compared(curves("x", new=2), baseline="new"), "base")["ratio"] == pytest.approx(0.5, rel=0.03)
 
 
+def test_one_sentence_keeps_one_direction():
+    claim = compared(curves("x", new=2) + curves("y", new=2), baseline="new")["claim"]
+    assert len(re.findall(r"(1\.9|2\.0)\d times more steps", claim)) == 3
+
+
+def test_latex_holds_no_advice_and_no_key_for_the_budget():
+    runs = curves("x", same=1)
+    source = as_latex(compare_runs(runs))
+    assert "It would take" in compared(runs)["blocks"][-1]["verdict"] and "It would take" not in source
+    assert "Undecided" in source and r"max\_steps" not in source
+
+
 def test_the_budget_may_be_named_as_a_condition():
     runs = curves("x", new=2)
     assert compared(runs, across="trainer.max_steps") == compared(runs)
@@ -131,11 +144,13 @@ def test_the_terminal_latex_csv_and_the_figure_agree():
     found = speedup_in(document, "new")
     cells = [rf"{one['ratio']:.2f} \(\S+ to \S+\)" for one in [*found["workloads"], found]]
     assert re.search(rf"\nnew +{cells[0]} +3.0 +{cells[1]} +3.0 +{cells[2]}\n", result.out)
-    assert "a run diverged: model.name=new on data.root=y trainer.max_steps=800" in result.out
+    assert "a run diverged: model.name=new on data.root=y at 800 steps" in result.out
     source = Path("t.tex").read_text()
     assert re.search(rf"new & {cells[0]} & 3.0 & {cells[1]} & 3.0 & {cells[2]} ", source)
     assert result.out.count("In this block") == 2 and "to reach" not in result.out
-    assert re.search(r"\nmodel.name +100 +200 +400 +800\n.*\nnew( +\S+ ± \S+ \(wins\)){4}\n", result.out)
+    assert re.search(
+        r"\nmodel.name +100 steps +200 steps +400 steps +800 steps\n.*\nnew( +\S+ ± \S+ \(wins\)){4}\n", result.out
+    )
     assert document["claim"] in result.out.splitlines() and document["claim"].replace("%", r"\%") in source
     row = next(row for row in csv.DictReader(Path("t.csv").read_text().splitlines()) if row["label"].endswith("new"))
     figures = [float(row[name]) for name in ("speedup", "speedup_low", "speedup_high", "mean_speedup", "step_seconds")]
