@@ -80,11 +80,17 @@ class Manifest:
         return name
 
     def _new_name(self, point: Point, role: str, suffix: str) -> str:
-        parts = ["trial"] if role == "trial" else []
-        parts += [f"{key}={value}" for key, value in point.varied.items()]
-        name = file_stem(",".join(parts) or "run", limit=150)
-        if name in self.jobs and self.jobs[name].seed != point.config.seed:
-            name = f"{name},seed={point.config.seed}"
+        def named(values: dict[str, object]) -> str:
+            parts = ["trial"] if role == "trial" else []
+            return file_stem(
+                ",".join([*parts, *(f"{key}={values[key]}" for key in sorted(values))]) or "run", limit=150
+            )
+
+        name, seed = named({**point.varied}), point.config.seed
+        if name in self.jobs and self.jobs[name].seed != seed:
+            name = f"{name},seed={seed}"
+        elif name not in self.jobs and role == "run" and any(job.seed != seed for job in self.jobs.values()):
+            name = named({"seed": seed} | point.varied)  # The seed varies in the folder, if not in this command.
         # Two values can give one name: 0.1234567 and 0.1234568, or Cat and cat on some disks.
         is_taken = name.casefold() in self._placed or (role == "final" and name in self.jobs)
         return f"{name},{suffix}" if is_taken else name

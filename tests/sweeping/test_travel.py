@@ -246,3 +246,9 @@ def test_a_sweep_file_that_is_typed_gives_a_rerun_its_axes():
     cli("resume", SWEEP)
     assert len(jobs()) == 2
     assert_as_made(*jobs().values())
+
+
+def test_a_lone_seed_that_is_added_is_in_its_folders_name():
+    cli("-m", *SHORT, "seed=0,1", "name=sweep")
+    cli("resume", SWEEP, "seed=2")
+    assert list(jobs()) == ["seed=0", "seed=1", "seed=2"]
