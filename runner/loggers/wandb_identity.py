@@ -1,5 +1,6 @@
 """Decides where a run goes on W&B and what it is called there, from its config, W&B's variables and its record."""
 
+import logging
 import os
 import secrets
 from collections.abc import Mapping
@@ -14,6 +15,8 @@ from runner.config.tree import flatten
 from runner.errors import UserError
 from runner.storage.directory import RunDirectory
 from runner.storage.records import WandbRun
+
+log = logging.getLogger(__name__)
 
 _PLACE = ("project", "entity")
 _VARIABLES = {
@@ -88,17 +91,25 @@ def config_for(identity: WandbRun, config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def replacement_of(identity: WandbRun) -> WandbRun:
-    return replace(separated(identity), replaces=[*identity.replaces, identity.id])
+    return replace(_unsent(identity), replaces=[*identity.replaces, identity.id])
 
 
-def separated(identity: WandbRun) -> WandbRun:
-    """Returns the identity of a folder that leaves its W&B run to another folder."""
-    return replace(identity, id=new_id(), uploaded=None, replaces=[], uploads=[], member_of=None, axes=[])
+def separated(identity: WandbRun, folder: Path) -> WandbRun:
+    """Returns the identity of a folder that leaves its W&B run to another. A name that was the folder's follows it."""
+    log.info(f"This folder gets a run of its own on W&B, because {identity.id} belongs to another copy of it.")
+    name = redact(folder.name) if identity.name == Path(identity.home or "").name else identity.name
+    return replace(_unsent(identity), name=name, replaces=[])
+
+
+def _unsent(identity: WandbRun) -> WandbRun:
+    return replace(identity, id=new_id(), uploaded=None, uploads=[], member_of=None, axes=[])
 
 
 def settled(identity: WandbRun, folder: Path) -> WandbRun:
     """Returns the identity with which the folder may write to W&B. A copy gets a new id, and a moved run keeps its."""
-    return replace(separated(identity) if is_copy(identity, folder) else identity, home=home_of(folder))
+    if is_copy(identity, folder):
+        identity = separated(identity, folder)
+    return replace(identity, home=home_of(folder))
 
 
 def is_copy(identity: WandbRun, folder: Path) -> bool:

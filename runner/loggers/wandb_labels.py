@@ -35,7 +35,7 @@ class Labels:
         former = meta.wandb.axes if meta.wandb else []
         summary = {f"{name}/{condition}": None for name in scores for condition in former}
         summary |= {f"{name}/{condition}": value for name, value in scores.items() for condition in conditions}
-        config = {"series": arm} if arm else {}
+        config = {}
         if place := meta.sweep:
             series = f"{arm or place.arm} (tuning)" if place.role == "trial" else arm or place.arm
             config = {"arm": _redacted(place.arm), "role": place.role, "series": _redacted(series)}

@@ -68,7 +68,7 @@ class WandbLogger:
             rows = self._directory.history.rows()
             held = wandb_client.Server(patience, seconds).held(self._identity) if may_be_there else None
             if is_anothers(self._identity, held):
-                self._identity, held = separated(self._identity), None
+                self._identity, held = separated(self._identity, self._directory.path), None
             lines = held.lines if held else None
             unsent = unsent_rows(self._identity.uploaded, rows, lines)
             if unsent is None and (lines is None or not rows):  # The copy is gone, or none of it is this run's.

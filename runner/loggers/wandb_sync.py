@@ -39,8 +39,7 @@ def sync(directory: RunDirectory, changes: Mapping[str, Any], force: bool) -> st
             return "already up to date"
         action = "uploaded"
         if is_taken or is_copy(identity, directory.path):
-            action += f" as a run of its own, because {saved.id} belongs to another copy of this folder"
-            identity, lines, unsent = separated(identity), None, rows
+            identity, lines, unsent = separated(identity, directory.path), None, rows
         elif unsent is None:
             advice = ", which you can delete" if _is_spoilt(saved, held) else ""
             action += f" as a replacement for {saved.id}{advice}"

@@ -3,8 +3,9 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import Timeout
@@ -14,7 +15,7 @@ from runner.errors import RunError, UserError
 from runner.loggers import wandb_client
 from runner.loggers.wandb_client import Patience, Server
 from runner.loggers.wandb_identity import identity_of, is_copy
-from runner.loggers.wandb_labels import Labels, conditions_of
+from runner.loggers.wandb_labels import Labels, conditions_of, peak_lr
 from runner.loggers.wandb_sweep import UNREACHABLE_MARK, SweepOnWandb, editing_sweep, read_sweep
 from runner.loggers.wandb_upload import relabel
 from runner.loggers.wandb_view import Selection, open_view, save_view
@@ -22,6 +23,7 @@ from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.runs import RunResult, load_runs
 from runner.status import ENDED
 from runner.storage.directory import SWEEP_FILE, RunDirectory, load_sweep
+from runner.storage.occupancy import occupant
 from runner.storage.records import WandbRun
 from runner.terminal import command, say
 
@@ -155,21 +157,14 @@ def _update(folder: Path, runs: list[RunResult], sweep: SweepOnWandb, server: Se
     comparison, notes = _compared(runs)
     if missing := sum(run.status in ENDED and run.path not in copies for run in runs):
         notes.append(f"The charts lack {missing} run(s) that are not in this project. The command sync uploads them.")
-    saved = load_sweep(folder)
-    across = saved.rounds.across or [] if saved and saved.rounds else []
-    shown = [run for run in runs if run.path in copies]
-    conditions = {run.path: conditions_of(run.settings, run.meta, across) for run in shown}
-    arms, scores = _arms_and_scores(comparison)
-    labels = {
-        run.path: Labels.of(run.meta, run.status, scores.get(run.path), conditions[run.path], arms.get(run.path))
-        for run in shown
-        if run.status in ENDED and run.path in scores
-    }
-    if left := _relabel(labels, copies, sweep.id, server):
-        notes.append(f"The arm or the score of {left} run(s) is out of date here. The command dashboard mends that.")
-
-    key = "series" if arms or any(run.is_trial for run in runs) else "arm"
-    spec = workspace.Layout(runs, comparison, conditions, key, notes).spec(_selection(folder, runs, copies, sweep))
+    if occupant(folder) == "sweep":
+        labelling = _label_jobs(folder, runs, comparison, copies, sweep.id, server)
+    else:
+        labelling = _label_collection(comparison, copies, sweep.id, server)
+    if labelling.left:
+        notes.append(f"The labels of {labelling.left} run(s) are out of date here. The command dashboard mends that.")
+    layout = workspace.Layout(runs, comparison, labelling.conditions, labelling.key, labelling.score, notes)
+    spec = layout.spec(_selection(folder, runs, copies, sweep))
     return save_view(server, sweep, view, workspace.title_of(folder), spec)
 
 
@@ -187,20 +182,78 @@ def _compared(runs: list[RunResult]) -> tuple[Comparison | None, list[str]]:
         return None, [str(error)]
 
 
-def _arms_and_scores(comparison: Comparison | None) -> tuple[dict[Path, str], dict[Path, float | None]]:
-    """Returns the verdict's arm of each run, if the sweep's own names would mix two arms, and each run's score."""
-    arms, scores, named = {}, {}, set()
-    for block in comparison.blocks if comparison else []:
+@dataclass(frozen=True)
+class _Judged:
+    """What a comparison says of one run."""
+
+    run: RunResult
+    block: int
+    arm: str  # with its block
+    score: float | None
+
+
+@dataclass(frozen=True)
+class _Labelling:
+    """The keys under which the runs on the server now hold what the charts need."""
+
+    conditions: dict[Path, list[str]]
+    key: str
+    score: str
+    left: int  # how many runs could not be given them
+
+
+def _judged(comparison: Comparison | None) -> Iterator[_Judged]:
+    for number, block in enumerate(comparison.blocks if comparison else []):
         measure = block.measure
         for arm in block.arms:
             name, averaged = f"{block.workload} {block.budget_label} {arm.label}", measure.prefers_average(arm.runs)
-            named |= {(run.sweep.arm, name) for run in arm.runs}
             for run in arm.runs + arm.trials:
                 own = measure.of(run, measure.prefers_average([run]) if run.is_trial else averaged)
-                arms[run.path] = " ".join(name.split())
-                scores[run.path] = measure.worst if measure.has_diverged(run) else own
-    names_tell = len(named) == len({swept for swept, _ in named}) == len({name for _, name in named})
-    return {} if names_tell else arms, scores
+                score = measure.worst if measure.has_diverged(run) else own
+                yield _Judged(run, number, " ".join(name.split()), score)
+
+
+def _label_jobs(
+    folder: Path,
+    runs: list[RunResult],
+    comparison: Comparison | None,
+    copies: dict[Path, WandbRun],
+    sweep_id: str,
+    server: Server,
+) -> _Labelling:
+    """A sweep's jobs label themselves. They take the verdict's names only if the sweep's own would mix two arms."""
+    saved, judged = load_sweep(folder), list(_judged(comparison))
+    across = saved.rounds.across or [] if saved and saved.rounds else []
+    conditions = {run.path: conditions_of(run.settings, run.meta, across) for run in runs if run.path in copies}
+    pairs = {(one.run.sweep.arm, one.arm) for one in judged if not one.run.is_trial}
+    names_tell = len(pairs) == len({swept for swept, _ in pairs}) == len({arm for _, arm in pairs})
+    labels = {
+        run.path: Labels.of(run.meta, run.status, one.score, conditions[run.path], None if names_tell else one.arm)
+        for one in judged
+        if (run := one.run).path in copies and run.status in ENDED
+    }
+    key = "arm" if names_tell and not any(run.is_trial for run in runs) else "series"
+    return _Labelling(conditions, key, "score", _relabel(labels, copies, sweep_id, server))
+
+
+def _label_collection(
+    comparison: Comparison | None, copies: dict[Path, WandbRun], own_id: str, server: Server
+) -> _Labelling:
+    """The runs of a folder that is no sweep may be in other workspaces too, so this one adds keys of its own."""
+    key, score, conditions, left = f"arm_{own_id}", f"score_{own_id}", dict[Path, list[str]](), 0
+    for one in _judged(comparison):
+        run = one.run
+        if run.path not in copies:
+            continue
+        arm, block = (f"{one.arm} (tuning)", f"{one.block}t") if run.is_trial else (one.arm, str(one.block))
+        conditions[run.path] = [block]
+        if held := server.held(copies[run.path]):
+            former = {name: None for name in held.summary if name.startswith(score)}
+            config = {key: arm, "lr": peak_lr(RunDirectory(run.path))}
+            server.relabel(held, config, former | {score: one.score, f"{score}/{block}": one.score})
+        else:
+            left += 1
+    return _Labelling(conditions, key, score, left)
 
 
 def _relabel(wanted: dict[Path, Labels], copies: dict[Path, WandbRun], sweep_id: str, server: Server) -> int:

@@ -23,6 +23,7 @@ from runner.reports.overview import overview_of
 from runner.reports.printout import MOST_ARMS
 from runner.reports.runs import LR_KEYS, RunResult
 from runner.reports.tables import Table, tables_of
+from runner.status import SCORED
 from runner.text import printable
 
 _TRAINING = ("train/loss", "train/grad_norm", "train/loss_scale", "train/skipped_steps")
@@ -38,6 +39,7 @@ class Layout:
     comparison: Comparison | None
     conditions: Mapping[Path, Sequence[str]]  # of each run that is on W&B
     key: str  # the key of the config whose equal values may share a mean
+    score: str  # the key of the summary that holds the verdict's score
     notes: Sequence[str]
 
     def spec(self, selection: Selection) -> dict[str, Any]:
@@ -58,17 +60,22 @@ class Layout:
         yield _section("Verdict", [verdict], columns=1, rows=1)
         blocks = self.comparison.blocks if self.comparison else []
         longest = self.comparison.longest if self.comparison else []
+        mixed: list[RunResult] = []  # the runs whose curves no key tells from another block's
         for block in blocks:
             place = f": {block.label}" if len(blocks) > 1 else ""
-            if runs := self._shown(run for arm in block.arms for run in arm.runs):
-                yield _section(f"Scores{place}", self._scores(block, runs), is_open=block in longest)
-                yield _section(f"Training{place}", self._curves(runs, _TRAINING), is_open=len(blocks) == 1)
+            runs = self._shown(run for arm in block.arms for run in arm.runs)
+            curved = runs if self._has_own_steps(runs, block) else []
+            mixed += [] if curved else runs
+            yield _section(f"Scores{place}", self._scores(block, runs, curved), is_open=block in longest)
+            yield _section(f"Training{place}", self._curves(curved, _TRAINING), is_open=len(blocks) == 1)
             if block in longest:
-                yield _section(f"Norms{place}", self._curves(runs, _norms_of(runs)), is_open=False)
+                yield _section(f"Norms{place}", self._curves(curved, _norms_of(curved)), is_open=False)
             trials = self._shown(run for arm in block.arms for run in arm.trials)
             if not trials and any(f"{key}=" in run.sweep.arm for run in runs for key in LR_KEYS):
                 trials = runs  # A grid or a search over the lr is all tuning.
             yield _section(f"Tuning{place}", self._tuning(block, trials) if trials else [])
+        names = _logged(mixed, dict.fromkeys([*(block.measure.metric for block in blocks), *_TRAINING]))
+        yield _section("Curves of all blocks", [self._curve(name, "step", y=[name]) for name in names])
         begun = {(run.role, run.sweep.arm) for run in self.runs if run.settings}
         if not blocks or any((run.role, run.sweep.arm) not in begun for run in self.runs):
             yield _section("All runs so far", self._early_curves())
@@ -77,14 +84,20 @@ class Layout:
     def _shown(self, runs: Iterable[RunResult]) -> list[RunResult]:
         return [run for run in runs if run.path in self.conditions and run.meta.data]
 
-    def _scores(self, block: Block, runs: list[RunResult]) -> list[Any]:
+    def _has_own_steps(self, runs: list[RunResult], block: Block) -> bool:
+        """Returns whether a chart of these runs would leave out those of all other blocks."""
+        own, condition = {run.path for run in block.runs}, self._step_key(runs).partition("/")[2]
+        others = self._shown(run for run in self.runs if run.path not in own and not run.is_trial)
+        return not any(not condition or condition in _axes(run) for run in others)
+
+    def _scores(self, block: Block, runs: list[RunResult], curved: list[RunResult]) -> list[Any]:
         measure = block.measure
-        curves = self._curves(runs, dict.fromkeys([measure.metric, measure.metric.replace("val/", "val_ema/", 1)]))
-        if not any(arm.scored for arm in block.arms):
+        curves = self._curves(curved, dict.fromkeys([measure.metric, measure.metric.replace("val/", "val_ema/", 1)]))
+        if not any(run.status in SCORED for run in runs):
             return curves
         bars = panels.BarPlot(
             title=f"{measure.metric} at the {measure.steps_of(runs)} step: mean and standard error",
-            metrics=[self._score_key("score", runs)],
+            metrics=[self._score_key(self.score, runs)],
             max_runs_to_show=_MOST_RUNS,
             max_bars_to_show=_MOST_LINES,
             **self._by_arm,
@@ -93,8 +106,8 @@ class Layout:
 
     def _tuning(self, block: Block, trials: list[RunResult]) -> list[Any]:
         metric = block.measure.metric
-        titles = {"score": f"{metric} against the lr"}
-        if any(run.meta.cut for run in trials):
+        titles = {self.score: f"{metric} against the lr"}
+        if self.score == "score" and any(run.meta.cut for run in trials):
             titles["cut_score"] = f"{metric} where the trials paused, against the lr"
         charts = [
             panels.ScatterPlot(
@@ -102,7 +115,7 @@ class Layout:
             )
             for name, title in titles.items()
         ]
-        if not trials[0].is_trial:
+        if not (trials[0].is_trial and self._has_own_steps(trials, block)):
             return charts
         lines = {"x": self._step_key(trials), "title_x": "step", "max_runs_to_show": _MOST_LINES}
         by_lr: Any = lines | {"groupby": panels.Metric("Name")}  # A mean over lrs would say nothing.
@@ -119,7 +132,7 @@ class Layout:
         if not (runs := self._shown(run for run in self.runs if run.summary.best)):
             return []
         keys = [key for key in defining_keys(runs) if all(key in run.settings for run in runs) and key not in LR_KEYS]
-        axes: list[Any] = [*map(panels.Config, [self.key, *keys[:8], "lr"]), panels.SummaryMetric("score")]
+        axes: list[Any] = [*map(panels.Config, [self.key, *keys[:8], "lr"]), panels.SummaryMetric(self.score)]
         columns = [panels.ParallelCoordinatesPlotColumn(metric=axis) for axis in axes]
         return [panels.ParallelCoordinatesPlot(columns=columns), panels.RunComparer(diff_only="split")]
 
@@ -137,7 +150,7 @@ class Layout:
         return {"groupby": panels.Config(self.key), "groupby_aggfunc": "mean", "groupby_rangefunc": "stderr"}
 
     def _step_key(self, runs: list[RunResult]) -> str:
-        return self._narrowest("step", runs, lambda run: run.meta.wandb.axes if run.meta.wandb else [])
+        return self._narrowest("step", runs, _axes)
 
     def _score_key(self, name: str, runs: list[RunResult]) -> str:
         return self._narrowest(name, runs, lambda run: self.conditions[run.path])
@@ -179,6 +192,10 @@ def _section(name: str, content: list[Any], is_open: bool = True, columns: int =
         layout_settings=spaces.SectionLayoutSettings(columns=columns, rows=rows),
         panel_settings=spaces.SectionPanelSettings(x_axis="step"),
     )
+
+
+def _axes(run: RunResult) -> list[str]:
+    return run.meta.wandb.axes if run.meta.wandb else []
 
 
 def _logged(runs: Sequence[RunResult], names: Iterable[str]) -> list[str]:

@@ -114,9 +114,17 @@ def test_sync_gives_each_block_its_own_charts_and_keeps_text_as_text(server):
             for panel in saved.sections[f"{section}: {block['label']}"]:
                 assert saved.drawn(panel) == ids(folder, block["label"])
 
+    # A folder that is no sweep gets labels of its own, and a run that is no job has no steps of its block's.
+    run(*ONLINE, "name=alone", "lr_scale=3")
+    whole, alone = Saved(server, link_in(run("dashboard", "outputs"))), ids("outputs")
+    whole.assert_no_panel_is_empty()
+    bars = [own[0] for title, own in whole.sections.items() if title.startswith("Scores")]
+    assert list(map(whole.drawn, bars)) == [ids(folder, "subset=30"), ids(folder, "subset=50") | alone]
+    assert whole.drawn(whole.sections["Curves of all blocks"][0]) > alone and not saved.runs & alone
+
     server.views.clear()
     shutil.rmtree(folder / min(jobs(folder)))
-    assert Saved(server, link_in(run("dashboard", folder))).runs == ids(folder) != set(server.runs)
+    assert Saved(server, link_in(run("dashboard", folder))).runs == ids(folder) != set(server.runs) - alone
 
 
 def test_a_sweep_that_the_last_release_uploaded_is_labelled_anew(server):

@@ -280,6 +280,7 @@ def test_each_copy_of_a_folder_gets_a_run_of_its_own(server):
     cli("resume", far, "logger=none", "lr_scale=3", "allow_changes=true")
     text = Process("sync", far).finish()
     assert "a run of its own" in text and "delete" not in text and state(moved)["id"] == first
+    assert server.runs[state(near)["id"]]["displayName"] == "near"
     assert len(server.runs) == 3 and not any(state(folder).get("replaces") for folder in (near, far))
     for folder, lr in [(moved, 0.05), (near, 0.1), (far, 0.15)]:
         sent = server.runs[state(folder)["id"]]["history"]
