@@ -203,7 +203,11 @@ class SetUp:
     def _announce_the_resume(self, experiment: Experiment, checkpoint: Checkpoint) -> None:
         """Says what has changed and what follows from it. A best that no longer compares is given up."""
         progress = experiment.state.progress
-        log.info(f"{'Starting' if self._start.inherits else 'Resuming'} {self._run.path} from step {progress.step}.")
+        if self._start.inherits:
+            source = "its parent" if self._start.forking else "a longer job of the sweep"
+            log.info(f"It shares its first {progress.step} step(s) with {source}, and starts from there.")
+        else:
+            log.info(f"Resuming {self._run.path} from step {progress.step}.")
         if _has_another_optimizer(experiment, checkpoint):
             log.info("The optimizer is another one, so it starts with no state.")
         for change in self.changes:

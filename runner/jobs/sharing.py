@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from types import FunctionType, SimpleNamespace
 
 from msgspec import structs
@@ -50,8 +51,7 @@ class Sharing:
                 if (step := self._common_steps(config)) >= max(2, state.progress.step):
                     self._followers.setdefault(step, []).append(replace(follower, config=config))
                 elif step < 2 < build_clock(config, state.clock.pass_length).total_steps:
-                    name = follower.directory.name
-                    log.info(f"{name} warms up differently, so it shares no steps. Set scheduler.warmup_steps.")
+                    _point_out_the_warmup(job.invocation)
         self._unsaved = _unsaved_state(experiment) if self._followers else None
 
     @property
@@ -85,6 +85,12 @@ class Sharing:
         theirs.history.rewrite(ours.history.rows())
         Checkpoints(theirs.path).start_from(*(structs.replace(one, config=settings) for one in checkpoints))
         theirs.write_summary(progress.summary(Status.PAUSED))
+
+
+@cache
+def _point_out_the_warmup(invocation: str | None) -> None:
+    """Says it once for each invocation of a sweep, and not for each of its jobs."""
+    log.info("Budgets that warm up differently share no steps. Set scheduler.warmup_steps to give them one warm-up.")
 
 
 def _unsaved_state(experiment: Experiment) -> bytes | None:

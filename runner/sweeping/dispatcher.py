@@ -117,6 +117,9 @@ class Dispatcher:
             if batch and not any(outcome.signal for outcome in outcomes.values()):
                 numbered = {name: replace(order, number=self._number(name)) for name, order in batch.items()}
                 outcomes |= self._launcher.launch(numbered)
+        followers = [RunDirectory(order.job.directory) for name, order in orders.items() if name not in leading]
+        if shared := sum(run.meta().shared_steps for run in followers):
+            log.info(f"The shorter jobs took {shared:,} step(s) over from the longest, and did not repeat them.")
         return outcomes
 
     def _number(self, name: str) -> int:

@@ -41,7 +41,7 @@ def test_common_steps_are_trained_once_and_timed_for_each(steps, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Progress, "record", taking_a_minute)
         text = cli("-m", *TINY, *settings, "trainer.epochs=1,2,4", "name=sweep").text
-    assert "[1/3] trainer.epochs=4" in text and "[3/3] trainer.epochs=2" in text
+    assert "[1/3] trainer.epochs=4" in text and "[3/3] trainer.epochs=2" in text and "took 8 step" in text
     assert steps == [*range(1, 17), 4, 6, 7, 8]  # The first step of a decay still has the whole lr.
     assert [job.summary["perf"]["seconds"] // 60 for job in jobs().values()] == [4, 8, 16]
     assert jobs()["trainer.epochs=2"].summary["best"]["step"] == 4  # It lies in the common steps.
