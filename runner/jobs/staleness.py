@@ -93,8 +93,8 @@ def continued(found: Review, fingerprints: Fingerprints, by_a_setting: bool) -> 
 def stale_error(heading: str, reviews: Sequence[Review], advice: str) -> UserError:
     lines = dict.fromkeys(f"  {change.key}: {_what_happened(change)}" for one in reviews for change in one.changes)
     hint = [OTHER_RUNNER] if any(one.data and one.by_another_runner for one in reviews) else []
-    if any(change.new is None for one in reviews for change in one.edits):
-        hint.append("If a missing module only lies elsewhere, run the command from its folder, or install it.")
+    if lines and all(change.new is None and change in one.edits for one in reviews for change in one.changes):
+        advice = "Run the command from the folder that holds your modules, or install them."
     return UserError("\n".join([heading, *lines, *hint, advice]))
 
 

@@ -199,6 +199,9 @@ def test_the_users_code_is_named_with_its_fingerprint(project):  # noqa: F811
     assert f"descent.rates (fingerprint {fingerprint})" in refused("rerun", SWEEP)
     edit_the_code()
     assert f"descent.rates ({fingerprint} then" in cli("rerun", SWEEP, "--trust").text
+    shutil.rmtree("descent")
+    text = refused("resume", SWEEP, "--trust")
+    assert "descent.rates" in text and "redo_stale" not in text
 
 
 @pytest.mark.parametrize(("strategy", "edits"), [("grid", None), ("grid", EDITS), ("study", None), ("search", {})])
