@@ -30,11 +30,12 @@ class Ablation:
 def ablation_of(block: Block) -> Ablation | None:
     """Returns None unless the scored arms form a full grid over two or more keys, and have a seed in common."""
     arms, words = block.scored, block.measure.words
-    if not arms or len(block.reference.parts) < 2:
+    every = block.reference.parts if arms else {}
+    reference = {key: own for key, own in every.items() if any(arm.parts[key] != own for arm in arms)}
+    if len(reference) < 2:
         return None
-    reference = block.reference.parts
     levels = {key: sorted({own, *(arm.parts[key] for arm in arms)}, key=by_value) for key, own in reference.items()}
-    cells = {tuple(arm.parts.values()): arm for arm in arms}
+    cells = {tuple(arm.parts[key] for key in reference): arm for arm in arms}
     seeds = average([arm.sample for arm in arms]).scores.keys()  # A dropped arm lacks the later seeds.
     if len(cells) != math.prod(map(len, levels.values())) or not seeds:
         return None

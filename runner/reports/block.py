@@ -168,12 +168,15 @@ class Block:
 
 
 def budget_words(blocks: Sequence[Block]) -> str:
-    """Names some budgets of one workload: "50 and 100 steps", or by their settings if they are no plain lengths."""
+    """Names some budgets of one workload: "50 and 100 steps", or by their settings if nothing plainer is known."""
     keys = list(blocks[0].budget)
     if len(keys) == 1 and keys[0] in _UNITS:
         values = [block.budget[keys[0]] for block in blocks]
         return f"{listed(values, most=12)} {_UNITS[keys[0]]}{'' if values == ['1'] else 's'}"
-    return " or ".join(label_of(block.budget) for block in blocks if keys)
+    steps = [{run.summary.step for run in block.finished} for block in blocks]
+    if keys and all(len(own) == 1 for own in steps):
+        return f"{listed([str(own.pop()) for own in steps], most=12)} steps"
+    return " or ".join(block.budget_label for block in blocks if keys)
 
 
 def judge_block(arms: list[Arm], runs: Sequence[RunResult], measure: Measure, question: Question) -> Block:

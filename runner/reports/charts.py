@@ -63,14 +63,17 @@ def charts_of(block: Block) -> list[Chart]:
         ring = ". A ring marks the one that tuning chose" if any(arm.trials for arm in arms) else ""
         found.append(Chart("tuning", f"{metric} against lr{ring}", tuning))
     histories = [[run.history for run in arm.runs if run.status in SCORED] for arm in arms]
-    names = {name: None for runs in histories for rows in runs for row in rows for name in row}
+    steps_of: dict[str, set[int]] = {}
+    for row in (row for runs in histories for rows in runs for row in rows):
+        for name in row:
+            steps_of.setdefault(name, set()).add(row["step"])
     settings = [run.settings for arm in arms for run in arm.runs]
     monitored = next(filter(None, (one.get("monitor.metric") for one in settings)), "")
     uses_fp16 = any(one.get("trainer.amp") == "fp16" for one in settings)
     scaled = ["train/loss_scale"] if uses_fp16 else []
-    lr = next((name for name in names if name.startswith("lr/")), "")
+    lr = next((name for name in steps_of if name.startswith("lr/")), "")
     for name in dict.fromkeys([monitored, "train/loss", "train/grad_norm", *scaled, lr]):
-        if name in names:
+        if len(steps_of.get(name, ())) > 1:  # One point is no curve.
             found.append(Chart(file_stem(name), name, partial(_bands, block, histories, name)))
     return found
 
@@ -203,6 +206,7 @@ def _lr_curves(block: Block, curves: dict[str, dict[float, float | None]], axes:
         axes.plot(list(scores), list(scores.values()), style, color=colour, markersize=4, label=printable(label))
         if arm and trials and arm.lr in scores:
             axes.plot(arm.lr, scores[arm.lr], "o", color=colour, markersize=10, markerfacecolor="none")
+            marks["ring: chosen"] = "o"
         diverged = [lr for lr in curve if lr not in scores]
         pruned = [trial.lr for trial in trials if trial.status == Status.PRUNED and trial.lr]
         for mark, meaning, lrs in [("x", "cross: diverged", diverged), ("|", "tick: pruned", pruned)]:

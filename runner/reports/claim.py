@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from runner.reports.arms import listed
 from runner.reports.block import Block, Standing, budget_words
 from runner.reports.comparison import Comparison
+from runner.reports.conditions import unlike_settings
 from runner.reports.scores import Measure
-from runner.reports.speedups import ArmSpeedup, budgeted, speedups_of
+from runner.reports.speedups import ArmSpeedup, budgeted, curve_of, speedups_of
 from runner.reports.timing import emulator
 from runner.reports.verdict import block_verdict, caveats_of, unscored_sentence
 from runner.stats.rounds import Finding
@@ -30,6 +31,9 @@ def verdict_of(comparison: Comparison) -> str:
     own = comparison.gathered(caveats_of)
     sentences = [*_standings(comparison), *own, unscored_sentence(comparison.unscored)]
     for blocks in budgeted(comparison).values():
+        for label in list(comparison.arms)[:_MOST_ARMS]:
+            if keys := unlike_settings([arm.finished[0] for arm in curve_of(blocks, label).values()]):
+                sentences.append(f"The budgets of {label} also differ in {listed(keys)}.")
         if [block for block in blocks if any(arm.trials for arm in block.arms)] == blocks[-1:]:
             sentences.append("The shorter budgets use the values that were tuned for the largest.")
     return f"{' '.join(dict.fromkeys(filter(None, sentences)))}\n{claim_of(comparison)}".strip()
@@ -102,10 +106,8 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
     blocks = [block for own in budgeted(comparison).values() for block in own]
     metrics = {block.measure.metric for block in blocks}
     if all(one == Speedup() for one in found.workloads.values()):
-        return (
-            f"These runs give no speed-up of {found.label} over {comparison.baseline}: that takes two seeds or more, "
-            "and scores that improve from one fixed budget to the next."
-        )
+        why = _lack(comparison, found.label)
+        return f"These runs give no speed-up of {found.label} over {comparison.baseline}: {why}."
     amounts = [_amount(one, comparison.workloads[name][0].measure, name) for name, one in found.workloads.items()]
     opening = "So far, to" if any(block.is_waiting for block in blocks) else "To"
     start = f"{opening} reach the same {metrics.pop() if len(metrics) == 1 else 'score'} as {comparison.baseline}"
@@ -117,6 +119,21 @@ def _claim(comparison: Comparison, found: ArmSpeedup) -> str:
         caveat = f" on this {name}, which emulates 16-bit arithmetic" if (name := emulator(*arms)) else ""
         clauses.append(f"its step takes {' to '.join(dict.fromkeys([costs[0], costs[-1]]))} times as long{caveat}")
     return f"{'; '.join(clauses)}."
+
+
+def _lack(comparison: Comparison, label: str) -> str:
+    """Returns why an arm has no speed-up on any workload."""
+    seeds = 0
+    for blocks in budgeted(comparison).values():
+        curves = [curve_of(blocks, one).values() for one in (label, str(comparison.baseline))]
+        counts = [[len(arm.sample.scores) for arm in curve if not arm.sample.diverged] for curve in curves]
+        if all(len(own) > 1 for own in counts):
+            seeds = max(seeds, min(map(min, counts)))
+    if not seeds:
+        return "each needs two budgets at which no run diverged or could stop early"
+    if seeds == 1:
+        return "one seed says nothing about the noise"
+    return f"on {seeds} seeds, noise hides what a larger budget gains. It takes more seeds, or budgets further apart"
 
 
 def _amount(found: Speedup, measure: Measure, workload: str = "") -> str:

@@ -118,7 +118,8 @@ def _budget_curves(comparison: Comparison, blocks: list[Block], speedups: dict[s
     if budgets:
         log_scale(axes.xaxis, axes.set_xscale, ticks=sorted(budgets) if len(budgets) <= 8 else None)
     axes.margins(x=0.08, y=0.1)
-    axes.set(xlabel="steps", ylabel=printable(measure.metric) + (", in %" if measure.is_fraction else ""))
+    unit = ", in %" if measure.is_fraction else ""
+    axes.set(xlabel="steps", ylabel=f"{printable(measure.metric)}{unit} (mean ± sd)")
 
 
 def _write_speedups(axes: Any, by_colour: dict[str, Speedup], at_top: bool) -> None:

@@ -87,7 +87,7 @@ def comparable(runs: Sequence[RunResult]) -> list[RunResult]:
     weights_at: dict[tuple[str, str], Any] = {}
     result = []
     for run in runs:
-        settings = run.settings | run.sweep.untuned
+        settings = run.settings | run.sweep.untuned | {"tuned": bool(run.sweep.untuned)}
         if resolved and not run.meta.data:  # It borrows what the most similar run chose for the open values.
             chosen = _most_like(run, resolved).settings
             settings |= {key: chosen.get(key) for key in RESOLVED if is_open(settings.get(key, ""), RESOLVED[key])}

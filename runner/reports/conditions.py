@@ -16,6 +16,12 @@ from runner.reports.columns import column, comparable, defining_keys, require_kn
 from runner.reports.runs import RunResult
 
 LENGTH_KEYS = ("trainer.max_steps", "trainer.epochs", "trainer.steps_per_epoch")
+# These may grow with the length, and the runs still follow one recipe.
+_WITH_THE_LENGTH = (
+    *LENGTH_KEYS,
+    *("scheduler.warmup_steps", "scheduler.warmup_epochs", "scheduler.warmup_fraction", "scheduler.milestones"),
+    *("trainer.eval_every_steps", "trainer.eval_every_epochs"),
+)
 _DATA_SET_KEYS = ("data._target_", *DATA_PATHS)
 _GENERATED_NAME = re.compile(r"\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d_[0-9a-f]{6}")
 _SHORT_LABEL = 40  # characters
@@ -71,7 +77,7 @@ def sort_runs(
     fixed: Places = list(zip(images, *(column(alike, name) for name in across), strict=True))
     budgets = _values(alike, LENGTH_KEYS) if lengths else _if_crossed(alike, fixed, LENGTH_KEYS if crossing else (), by)
     data_sets = _if_crossed(alike, list(zip(fixed, budgets, strict=True)), _DATA_SET_KEYS if crossing else (), by)
-    homes = list(zip(fixed, data_sets, strict=True))
+    homes = _by_recipe(alike, list(zip(fixed, data_sets, strict=True)), budgets)
     places = list(zip(homes, budgets, strict=True))
 
     parts = _arm_parts(alike, places, by)
@@ -152,6 +158,36 @@ def _values(runs: Sequence[RunResult], keys: Sequence[str]) -> Places:
     return [repr([run.settings.get(key) for key in keys]) for run in runs]
 
 
+def _by_recipe(runs: Sequence[RunResult], homes: Places, budgets: Places) -> Places:
+    """Splits each workload whose budgets differ in more than their length, since they do not lie on one curve.
+
+    The jobs of one sweep stay together: whatever else changes there follows from the length, as by an interpolation.
+    """
+    finer = list(homes)
+    for home, members in _grouped(homes).items():
+        if _are_one_sweep(own := [runs[index] for index in members]):
+            continue
+        keys = [key for key in _keys_between(own, [budgets[index] for index in members]) if key not in _WITH_THE_LENGTH]
+        for index, recipe in zip(members, _values(own, keys), strict=True):
+            finer[index] = home, recipe
+    return finer
+
+
+def _are_one_sweep(runs: Sequence[RunResult]) -> bool:
+    return all(run.meta.sweep and run.path.parent == runs[0].path.parent for run in runs)
+
+
+def _keys_between(runs: Sequence[RunResult], places: Places) -> list[str]:
+    """Returns the keys that vary from place to place, and within none."""
+    within = {key for members in _grouped(places).values() for key in defining_keys([runs[index] for index in members])}
+    return [key for key in defining_keys(runs) if key not in within]
+
+
+def unlike_settings(runs: Sequence[RunResult]) -> list[str]:
+    """Returns the keys in which one arm's runs at several budgets differ, apart from the length and what was tuned."""
+    return [key for key in defining_keys(comparable(runs)) if key not in _WITH_THE_LENGTH]
+
+
 def _arm_parts(runs: Sequence[RunResult], places: Places, by: Sequence[str]) -> list[Parts]:
     """Returns the values that name each run's arm: those of `by`, or else of whatever varies within any one place."""
     blocks = [(members, [runs[index] for index in members]) for members in _grouped(places).values()]
@@ -178,8 +214,9 @@ def _workload_parts(runs: Sequence[RunResult], homes: Places, across: Sequence[s
         for name in (*axes, "experiment", *DATA_PATHS)
         if name not in LENGTH_KEYS and all(run.settings.get(name) or run.meta.choices.get(name) for run in runs)
     ]
-    data_keys = [key for key in defining_keys(runs) if under(key, "data", "task", "init_from")]
-    for name in dict.fromkeys([*preferred, "data", *across, *data_keys]):
+    keys = [key for key in _keys_between(runs, homes) if key not in LENGTH_KEYS]
+    data_keys = [key for key in keys if under(key, "data", "task", "init_from")]
+    for name in dict.fromkeys([*preferred, "data", *across, *data_keys, *telling_names(runs, keys)]):
         values = _shortened(column(runs, name)) if name in DATA_PATHS else column(runs, name)
         pairs = set(zip(homes, values, strict=True))
         labels = {(label_of(parts[home]), value) for home, value in pairs}
@@ -203,12 +240,10 @@ def _shortened(values: list[str]) -> list[str]:
 def _budget_parts(runs: Sequence[RunResult], budgets: Places) -> dict[Hashable, Parts]:
     """Returns the values that name each of a workload's budgets, the shortest first.
 
-    They include any other setting that changes with the budget alone, such as a warm-up that grows with it.
+    They include any other setting that changes with the budget, such as a warm-up that grows with it.
     """
     groups = _grouped(budgets)
-    within = {key for members in groups.values() for key in defining_keys([runs[index] for index in members])}
-    keys = [key for key in defining_keys(runs) if key not in within]
-    names = sorted(telling_names(runs, keys), key=lambda name: name not in LENGTH_KEYS)
+    names = sorted(telling_names(runs, _keys_between(runs, budgets)), key=lambda name: name not in LENGTH_KEYS)
     columns = {name: column(runs, name) for name in names}
     parts = {budget: {name: columns[name][members[0]] for name in names} for budget, members in groups.items()}
     if len(set(names).intersection(LENGTH_KEYS)) > 1:  # Only the runs themselves tell which mix of these is longer.
@@ -225,11 +260,11 @@ def _name_single_runs(arms: Sequence[Arm]) -> None:
 
     A name that the runner generated says less than a short list of settings, which is then kept.
     """
-    if len(arms) < 2 or any(len(arm.runs) != 1 for arm in arms):
+    if len(arms) < 2 or len({arm.label for arm in arms}) < len(arms) or any(len(arm.runs) != 1 for arm in arms):
         return
     runs = [arm.runs[0] for arm in arms]
     paths = [run.path for run in runs]
-    if all(run.meta.sweep and run.path.parent == paths[0].parent for run in runs):
+    if _are_one_sweep(runs):
         return
     is_generated = any(run.meta.sweep or _GENERATED_NAME.fullmatch(run.path.name) for run in runs)
     if is_generated and all(len(arm.label) <= _SHORT_LABEL for arm in arms):

@@ -99,7 +99,8 @@ def _speedup_notes(comparison: Comparison) -> Iterator[str]:
     arms = [(block, arm) for blocks in workloads.values() for block in blocks for arm in block.arms]
     if left_out := [f"{arm.label} on {block.title}" for block, arm in arms if arm.sample.diverged]:
         yield f"Left out, because a run diverged: {', '.join(left_out)}."
-    ends = {end for arm in speedups_of(comparison) for one in arm.workloads.values() for end in one.interval}
+    known = [one for arm in speedups_of(comparison) for one in arm.workloads.values() if one != Speedup()]
+    ends = {end for one in known for end in one.interval}
     if ends & {0, math.inf}:
         yield "An interval is open where it reaches past the budgets that were run, or past where a curve flattens."
     yield emulation_note([arm for _, arm in arms])

@@ -175,6 +175,9 @@ def _outlook(block: Block) -> str:
     """
     decision, rule = block.decision, block.rule
     leader, *rivals = seen = [decision.samples[label] for label in decision.survivors[:20]]
+    if min(len(sample.scores) for sample in seen) < 3:
+        how = "a new sweep with more" if rule.seed_counts else "sweeps=decide, which adds more"
+        return f"Two seeds show too little of the noise to say what it would take. Run {how}."
     # Each way is the fewest seeds that it allows, with its tests.
     ways = [(0, [(gap, gap.value, rule.alpha) for gap in (difference(leader, rival) for rival in rivals)])]
     if rule.margin:

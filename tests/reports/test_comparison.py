@@ -11,6 +11,7 @@ from runner.reports.comparison import compare_runs
 from runner.reports.document import as_document
 from runner.reports.question import Question
 from runner.storage.ingredients import Ingredients, Sources
+from runner.storage.records import SweepPlace
 from support import cli, refused
 from support.records import CLEAR, record, records, save, with_images
 
@@ -187,6 +188,17 @@ def test_losses_have_the_same_decimals_and_one_evaluation_gives_no_time_to_reach
     for history in Path(folder).glob("*/metrics.jsonl"):
         history.write_text(history.read_text().splitlines(keepends=True)[-1])
     assert "to reach" not in cli("compare", folder).out
+
+
+def test_tuned_runs_are_not_pooled_with_plain_ones():
+    runs = records({"a": CLEAR["a"]}, lr_scale=30.0) + records({"a": CLEAR["b"]})
+    for run in runs[:5]:
+        run.meta.sweep = SweepPlace("s", "", "final", {"lr_scale": 1.0})
+    assert [arm["label"] for arm in compared(runs)["arms"]] == ["tuned=true", "tuned=false"]
+
+
+def test_two_seeds_give_no_count_of_seeds_or_images():
+    assert "would take about" not in compared(records({"a": [0.455, 0.535], "b": [0.44, 0.47]}))["verdict"]
 
 
 def test_edges_of_the_verdict():

@@ -89,6 +89,47 @@ def test_another_baseline_turns_the_ratio_over():
     assert speedup_in(compared(curves("x", new=2), baseline="new"), "base")["ratio"] == pytest.approx(0.5, rel=0.03)
 
 
+def test_budgets_of_another_recipe_do_not_join_the_curve():
+    def with_pilot(change):
+        runs = curves("x", new=2)
+        for run in runs:
+            run.settings["scheduler.name"] = "wsd"
+            if run.summary.step == 100:
+                change(run)
+        return compared(runs)
+
+    def tuned(run):
+        run.meta.sweep = SweepPlace("s", "", "final", {"lr_scale": 1.0})
+
+    other = with_pilot(lambda run: run.settings.update({"scheduler.name": "cosine"}))
+    assert [block["workload"] for block in other["blocks"]] == ["scheduler.name=cosine", *["scheduler.name=wsd"] * 3]
+    assert [block["workload"] for block in with_pilot(tuned)["blocks"]] == [*["tuned=false"] * 3, "tuned=true"]
+    warmed = with_pilot(lambda run: run.settings.update({"scheduler.warmup_steps": 5}))
+    assert speedup_in(warmed, "new") == speedup_in(compared(curves("x", new=2)), "new")
+
+
+def test_one_sweeps_budgets_stay_one_curve_when_a_setting_follows_the_length():
+    runs = curves("x", new=2)
+    for run in runs:
+        run.settings["scheduler.period"], run.meta.sweep = run.summary.step, SweepPlace("s", "", "run")
+    assert speedup_in(compared(runs), "new")["ratio"] == pytest.approx(2, rel=0.03)
+
+
+def test_an_arm_with_another_lr_at_each_budget_is_said_to_have_it():
+    runs = curves("x", new=2)
+    for run in runs[16:]:
+        run.settings["optimizer.lr"] = 1 / run.summary.step
+    assert "budgets of model.name=new also differ in optimizer.lr" in compared(runs, by="model.name")["verdict"]
+
+
+@pytest.mark.parametrize(("seeds", "why"), [(1, "one seed"), (4, "on 4 seeds, noise")])
+def test_a_missing_speedup_has_its_true_reason(seeds, why):
+    runs = [run for run in curves("x", new=2) if run.seed < seeds]
+    for run in runs:
+        run.summary.metrics["val/top1"] = 0.5 + run.seed / 100
+    assert why in compared(runs)["claim"]
+
+
 def test_one_sentence_keeps_one_direction():
     claim = compared(curves("x", new=2) + curves("y", new=2), baseline="new")["claim"]
     assert len(re.findall(r"(1\.9|2\.0)\d times more steps", claim)) == 3
