@@ -38,7 +38,7 @@ Space = Annotated[
 Budgets = Annotated[
     list[Positive],
     AfterValidator(_ending_at_one),
-    described("a list of at least two fractions, of which the largest is 1, such as [0.25,0.5,1]"),
+    described("two or more fractions of trainer.max_steps or trainer.epochs that end at 1, such as [0.25,0.5,1]"),
 ]
 # Such a space could not be checked before the search starts.
 NoSpace = Annotated[None, described("null. Give each range as an override, as in 'lr_scale=interval(0.5,2)'")]

@@ -100,7 +100,7 @@ def run_strategy(
             raise
         launcher.context.callbacks.on_multirun_end(config=config, config_name=composer.config_name)
         runs = load_runs([directory])
-        comparison = _conclude(strategy, runs, manifest.others())
+        comparison = _conclude(strategy, runs, () if resuming else manifest.others())
         dispatcher.dashboard.conclude()
 
     unfinished = [run.path for run in runs if run.status not in ENDED]

@@ -95,9 +95,10 @@ def commit_rounds(rounds: Rounds, plan: Plan, manifest: Manifest, role: str) -> 
     is_changed = bool(keys) and manifest.has_started(role)
     if is_changed and not plan.samples[0].config.allow_changes:
         before = ", ".join(f"{key}={getattr(saved, key)}" for key in keys).replace("first_seed", "the first seed")
+        hint = " `compare --margin` tries another margin." if "margin" in keys else ""
         raise UserError(
             f"This sweep began with {before}, and its error rates hold only for that. Choose another name, or add "
-            "allow_changes=true, which the verdict will mention. `compare --margin` tries another margin."
+            f"allow_changes=true, which the verdict will mention.{hint}"
         )
     manifest.sweep.rounds = structs.replace(rounds, changed=is_changed or saved.changed)
     return manifest.sweep.rounds

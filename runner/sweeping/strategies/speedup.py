@@ -29,7 +29,6 @@ class Speedup(Study):
             raise UserError("This sweep lacks the settings of a speed-up. Start its file with `defaults: [speedup]`.")
         self._fractions = sorted(set(plan.sections.speedup.budgets))
         super().__init__(plan)
-        self.refuse_axes(_LENGTHS, "one length, and its fractions in speedup.budgets")
         require_rivals(plan, plan.sections.across)
         if fixed := sorted(plan.sections.tune.space.keys() & {*_LENGTHS, "scheduler.warmup_fraction"}):
             raise UserError(f"This sweep sets the length and the warm-up, so take {some(fixed)} out of tune.space.")
@@ -41,6 +40,7 @@ class Speedup(Study):
         self.most_runs += len(plan.samples) * self._seeds * (len(self._fractions) - 1)
 
     def expand(self) -> None:
+        self.refuse_axes(_LENGTHS, "one length, and its fractions in speedup.budgets")
         self.plan.expand(([*self._own_scheduler(row), *row] for row in self.plan.axes.grid()), every_fold=True)
 
     def run(self, dispatcher: Dispatcher) -> None:
