@@ -49,10 +49,16 @@ class LiveDashboard:
             refresh_dashboard(self._folder, at_once=is_a_round)
 
     def conclude(self) -> None:
-        """Saves the last verdict. An earlier failure gets this one more try, unless the server has stayed silent."""
-        is_on = self._turn_on() if self._is_on is None else self._is_on
-        if is_on and not (self._folder / UNREACHABLE_MARK).exists() and (url := _attempt(self._folder)):
+        """Saves the last verdict. An earlier failure gets this one more try."""
+        if not (self._turn_on() if self._is_on is None else self._is_on):
+            return
+        sync = command("sync", self._folder)
+        if (self._folder / UNREACHABLE_MARK).exists() and not wandb_client.reachable():
+            log.warning(f"The dashboard is out of date, because W&B has stopped answering. To complete it: {sync}")
+        elif url := _attempt(self._folder):
             say(f"Dashboard: {url}")
+            if lacking := sum(not _is_whole(run) for run in load_runs([self._folder]) if run.status in ENDED):
+                log.warning(f"It lacks all or part of {lacking} run(s). To complete it: {sync}")
 
     def _turn_on(self) -> bool:
         self._is_on = False
@@ -155,8 +161,8 @@ def _update(folder: Path, runs: list[RunResult], sweep: SweepOnWandb, server: Se
         if (copy := _uploaded(run)) and (copy.entity, copy.project) == (sweep.entity, sweep.project)
     }
     comparison, notes = _compared(runs)
-    if missing := sum(run.status in ENDED and run.path not in copies for run in runs):
-        notes.append(f"The charts lack {missing} run(s) that are not in this project. The command sync uploads them.")
+    if missing := sum(run.path not in copies or not _is_whole(run) for run in runs if run.status in ENDED):
+        notes.append(f"The charts lack all or part of {missing} run(s). The command sync uploads them.")
     if occupant(folder) == "sweep":
         labelling = _label_jobs(folder, runs, comparison, copies, sweep.id, server)
     else:
@@ -170,6 +176,10 @@ def _update(folder: Path, runs: list[RunResult], sweep: SweepOnWandb, server: Se
 
 def _uploaded(run: RunResult) -> WandbRun | None:
     return run.meta.wandb if run.meta.wandb and run.meta.wandb.uploaded else None
+
+
+def _is_whole(run: RunResult) -> bool:
+    return bool(run.meta.wandb and run.meta.wandb.uploaded and run.meta.wandb.uploaded.clean)
 
 
 def _compared(runs: list[RunResult]) -> tuple[Comparison | None, list[str]]:

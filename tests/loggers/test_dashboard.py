@@ -120,6 +120,7 @@ def test_sync_gives_each_block_its_own_charts_and_keeps_text_as_text(server):
     whole.assert_no_panel_is_empty()
     bars = [own[0] for title, own in whole.sections.items() if title.startswith("Scores")]
     assert list(map(whole.drawn, bars)) == [ids(folder, "subset=30"), ids(folder, "subset=50") | alone]
+    assert all(len(runs) == 1 for panel in bars for runs in whole.means(panel).values())
     assert whole.drawn(whole.sections["Curves of all blocks"][0]) > alone and not saved.runs & alone
 
     server.views.clear()
@@ -172,6 +173,7 @@ def test_a_failing_server_changes_no_result(server, fault):
     server.dies_on = "upsertView" if fault == "dies" else None
     text = run("-m", *ONLINE, "optimizer=sgd,adamw", before=hurry)
     assert "did not save the dashboard" in text and "dashboard outputs/sweep" in text and "Verdict" in text
+    assert ("The dashboard is out of date" in text) == (fault == "dies")
     waits = list(map(float, Path("waits").read_text().split()))
     assert len(waits) <= 2 and max(waits) < 2 + 3
     without_wandb()
