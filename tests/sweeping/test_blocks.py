@@ -26,8 +26,9 @@ def test_each_block_has_its_own_rounds():
 
 
 def test_a_sweep_that_began_without_blocks_goes_on_without_them():
-    # In blocks, the better lr would win at each length after three seeds. Without them, its two lengths tie.
-    command = dial("sweeps=decide", "lr_scale=1,0.001", "task.best_lr=0.05", "trainer.epochs=1,2", "decide.seeds=[3,4]")
+    # The arms are level, and far worse after one step. In blocks they would all get a fourth seed.
+    axes = ("task.skill=0,0.0001", "trainer.max_steps=1,2", "task.best_lr=0.05", "+task.best_first_lr=0.0001")
+    command = dial("sweeps=decide", *axes, "decide.seeds=[3,4]")
     rounds = {"margin": None, "seeds": [3, 4], "baseline": None, "first_seed": 0}
     saved = {"format_version": FORMAT_VERSION, "defaults_revision": REVISION, "rounds": rounds}
     write_files({f"{SWEEP}/sweep.json": json.dumps(saved)})
