@@ -78,7 +78,8 @@ def _over_blocks(comparison: Comparison) -> Iterator[str]:
             "A speed-up is the ratio of the steps in which two arms reach the same score: that of the weaker arm at "
             "its largest budget, or where its curve stops rising. Scores between budgets lie on a monotone cubic in "
             "the logarithm of the steps, and its bend is added to their uncertainty. The interval holds the ratios at "
-            "which the two scores cannot be told apart, and is open where it reaches past the budgets."
+            "which the two scores cannot be told apart, and is open where it reaches past the budgets. An arm counts "
+            "as faster only if it is shown to reach the baseline's best score."
         )
         if len(speedups) > 1:
             yield f"Its error rate is divided among the {len(speedups)} arms that are held against the baseline."
