@@ -16,6 +16,7 @@ CASES = {
     "loading": throughput.loading,
     "resnet": throughput.resnet,
     "resnet_floor": throughput.resnet_floor,
+    "watching": throughput.watching,
     "command": throughput.command,
     "detector": throughput.detector,
     "precision": throughput.precision,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest.mock import patch
 
 import torch
 from PIL import Image
@@ -21,6 +22,8 @@ import runner
 from runner import components
 from runner.config import builtin
 from runner.machine import reusing_memory
+from runner.training import loop
+from runner.training.state import TrainState
 
 
 @dataclass(frozen=True)
@@ -84,16 +87,17 @@ class Stopwatch:
 
 def the_runner(work: Work, scratch: Path, *more: str) -> float:
     """With offline W&B, the history and the grad norm. Each step also bears its share of an epoch's checkpoint."""
-    last = work.warm_steps + work.steps
+    last, log_steps = work.warm_steps + work.steps, math.gcd(20, work.warm_steps, work.steps)
     run = runner.train(
         *work.overrides,
+        "watch=blocks" if log_steps == 20 else "watch=none",  # Users' runs are watched in one step of twenty.
         *more,
         f"model={work.model}",
         "optimizer=adamw",
         "lr_scale=0.1",
         f"data.batch_size={work.batch}",
         f"trainer.max_steps={last + 1}",
-        f"trainer.log_every_steps={math.gcd(20, work.warm_steps, work.steps)}",
+        f"trainer.log_every_steps={log_steps}",
         "trainer.eval_every_epochs=1000",
         "trainer.initial_loss_scale=128",
         "data.eval_subset=1",
@@ -106,6 +110,36 @@ def the_runner(work: Work, scratch: Path, *more: str) -> float:
         summary["perf"]["phases"]["saving"] * summary["metrics"]["epoch"] / summary["step"] * work.steps * work.saves
     )
     return work.steps * work.batch / (Stopwatch.reached[last] - Stopwatch.reached[work.warm_steps] + saving)
+
+
+def cost_of_watching(work: Work, scratch: Path) -> float:
+    """Returns the time that watching a step takes, with its copies, over the time of the step."""
+    spent = 0.0
+
+    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            nonlocal spent
+            start, result = now(), function(*arguments)
+            spent += now() - start
+            return result
+
+        return call
+
+    with (
+        patch.object(loop, "copied", timed(loop.copied)),
+        patch.object(TrainState, "watched_step", timed(TrainState.watched_step)),
+    ):
+        phases = runner.train(
+            *work.overrides,
+            f"model={work.model}",
+            "optimizer=adamw",
+            f"data.batch_size={work.batch}",
+            f"trainer.max_steps={work.steps}",
+            "trainer.log_every_steps=1",
+            f"output_root={scratch}",
+            "logger=none",
+        ).summary["perf"]["phases"]
+    return (spent + phases["watching"]) / (phases["compute"] - spent)
 
 
 def timed_loop(work: Work, batches: Iterable[Any], step: Callable[[Any], None]) -> float:

@@ -91,6 +91,13 @@ def resnet_floor(setup: Setup) -> Rows:
     yield _over_the_floor("later", later, setup, 2, f"data.root={photos}")
 
 
+def watching(setup: Setup) -> Rows:
+    """The default watch costs less than a machine drifts, so it is timed itself and not as the gap between two runs."""
+    work = replace(RESNET, steps=6, overrides=(*RESNET.overrides, f"data.root={photographs(setup.scratch, 160)}"))
+    costs = [isolated(partial(contenders.cost_of_watching, work, setup.scratch)) for _ in range(setup.repeats)]
+    yield row("ResNet-18: % of the steps' time, with a row every 20 steps", [100 * cost / 20 for cost in costs])
+
+
 def photographs(folder: Path, count: int = 480) -> Path:
     """640x480 JPEGs cut from the two photographs that scikit-learn ships."""
     from sklearn.datasets import load_sample_images

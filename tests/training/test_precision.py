@@ -133,7 +133,8 @@ def test_reading_late_as_on_a_gpu_gives_the_same_run_and_names_the_same_step(mon
     )
     late, late_bad = runs("late")
     assert_same_run(prompt, late)
-    assert prompt_bad.read("divergence.json") == late_bad.read("divergence.json")
+    reports = [(run.path / "divergence.json").read_text().replace(run.path.name, "") for run in (prompt_bad, late_bad)]
+    assert reports[0] == reports[1]
 
 
 def test_the_gate_for_gpus_holds_the_weights_from_the_first_bad_gradient_on():
