@@ -33,7 +33,7 @@ class Labels:
         """`arm` names the runs that may share a mean, where the sweep's own name for the arm does not."""
         scores = {"score": score} | ({"cut_score": meta.cut.value} if meta.cut else {})
         former = meta.wandb.axes if meta.wandb else []
-        summary = {f"{name}/{condition}": None for name in scores for condition in former}
+        summary: dict[str, float | None] = {f"{name}/{condition}": None for name in scores for condition in former}
         summary |= {f"{name}/{condition}": value for name, value in scores.items() for condition in conditions}
         config = {}
         if place := meta.sweep:

@@ -109,8 +109,8 @@ def _merged(theirs: Spec, ours: Spec, sent: Collection[str]) -> Spec:
     """Returns the server's workspace with only those changes that the runner has made since it `sent` its parts."""
     spec = copy.deepcopy(theirs)
     sections, wanted, known = _sections(spec), set(_panel_ids(ours)), {*sent, *_panel_ids(spec)}
-    for section in sections:
-        section["panels"] = [one for one in section.get("panels", []) if not _is_ours(one) or one["__id__"] in wanted]
+    for held in sections:
+        held["panels"] = [one for one in held.get("panels", []) if not _is_ours(one) or one["__id__"] in wanted]
     for place, own in enumerate(_sections(ours)):
         section = next((one for one in sections if one.get("__id__") == own["__id__"]), None)
         if section is None:

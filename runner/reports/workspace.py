@@ -117,7 +117,7 @@ class Layout:
         ]
         if not (trials[0].is_trial and self._has_own_steps(trials, block)):
             return charts
-        lines = {"x": self._step_key(trials), "title_x": "step", "max_runs_to_show": _MOST_LINES}
+        lines: dict[str, Any] = {"x": self._step_key(trials), "title_x": "step", "max_runs_to_show": _MOST_LINES}
         by_lr: Any = lines | {"groupby": panels.Metric("Name")}  # A mean over lrs would say nothing.
         logged = _logged(trials, [metric, "train/loss"])
         return [*charts, *(panels.LinePlot(title=f"{name} of each trial", y=[name], **by_lr) for name in logged)]
@@ -142,7 +142,7 @@ class Layout:
 
     def _curve(self, name: str, step: str, **metrics: Any) -> Any:
         spans_decades = any(word in name for word in ("norm", "loss_scale", "update_ratio"))
-        lines = {"x": step, "title_x": "step", "log_y": spans_decades, "max_runs_to_show": _MOST_LINES}
+        lines: dict[str, Any] = {"x": step, "title_x": "step", "log_y": spans_decades, "max_runs_to_show": _MOST_LINES}
         return panels.LinePlot(title=name, **lines, **metrics, **self._by_arm)
 
     @property
