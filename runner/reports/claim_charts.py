@@ -107,10 +107,10 @@ def _budget_curves(comparison: Comparison, blocks: list[Block], speedups: dict[s
             axes.annotate("", (match.steps, level), (match.baseline_steps, level), arrowprops=arrow)
     for label, colour in colours.items():
         curve = {steps: arm for steps, arm in curve_of(blocks, label).items() if not arm.sample.diverged}
-        means = {steps: scale * arm.sample.mean for steps, arm in curve.items()}
+        means: dict[float, float] = {steps: scale * arm.sample.mean for steps, arm in curve.items()}
         spreads = [scale * (spread(arm) or 0) for arm in curve.values()]
         axes.errorbar(list(means), list(means.values()), spreads, fmt="o", color=colour, markersize=4, linewidth=1)
-        line = np.array(sorted({**points[label], **means}.items())).reshape(-1, 2)
+        line = np.array(sorted((points[label] | means).items())).reshape(-1, 2)
         axes.plot(*line.T, color=colour, linewidth=1.5, label=printable(label))
         budgets |= set(curve)
     known = {colours[label]: one for label, one in speedups.items() if label in colours and one != Speedup()}
