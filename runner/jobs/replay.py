@@ -12,6 +12,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, Protocol
 
+from msgspec.structs import asdict
+
 from runner.config.schema import Config
 from runner.data.assembly import Data
 from runner.errors import UserError
@@ -182,6 +184,7 @@ class _Checker(Recorder):
         header = experiment.checkpoint_header()
         super().__init__(RunDirectory(past.path), state.progress, header, Loggers({}), display, writes=False)
         self._past, self._state, self._end, self._metric = past, state, end, experiment.monitor.metric
+        self._bar, self._own_header = display, header
         self._files = Checkpoints(replay.folder) if replay.folder and state.world.leads else None
         self._rows = {row["step"]: row for row in past.rows}
         self._row_before = {row["step"]: before["step"] for before, row in pairwise([{"step": 0}, *past.rows])}
@@ -189,7 +192,7 @@ class _Checker(Recorder):
     def log(self, row: Metrics) -> None:
         step, recorded = row["step"], self._rows.get(row["step"], {})
         # The losses of a row are means since the row before, and trainer.log_every_steps may have changed.
-        same_span = self._row_before.get(step) == self._progress.latest.get("step", 0)
+        same_span = self._row_before.get(step) == self._state.progress.latest.get("step", 0)
         for name, value in strict_json(row).items():
             is_checked = name in (self._metric, *_CHECKED) or name.startswith("lr/")
             if (is_checked or (same_span and name.startswith("train/loss"))) and recorded.get(name, value) != value:
@@ -197,7 +200,7 @@ class _Checker(Recorder):
         super().log(recorded | row)
 
     def advance(self, progress: Progress) -> None:
-        self._display.advance(progress)
+        self._bar.advance(progress)
 
     def save(self, state: Callable[[], dict[str, Any]], progress: Progress) -> None:
         if self._files and progress.step < self._end:
@@ -206,10 +209,12 @@ class _Checker(Recorder):
     def checkpoint(self) -> Checkpoint:
         """Returns the present state. It shares its tensors with the model."""
         self._state.refresh_eval_weights()
-        best, revision = self._progress.best, self._past.meta.defaults_revision
+        best, revision = self._state.progress.best, self._past.meta.defaults_revision
         selected = best.selected if best and self._state.ema else "model"
-        fields = self._header | self._state.state_dict()
-        return Checkpoint(defaults_revision=revision, step=self._progress.step, best=best, selected=selected, **fields)
+        fields = asdict(self._own_header) | self._state.state_dict()
+        return Checkpoint(
+            defaults_revision=revision, step=self._state.progress.step, best=best, selected=selected, **fields
+        )
 
 
 def _differs(past: Past, step: int, how: str) -> Differs:

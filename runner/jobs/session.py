@@ -71,8 +71,12 @@ class Session:
         try:
             with self._prepared(), self._recording_the_end():
                 with self._training() as batches:
-                    status = self._train(batches)
-                    del batches  # This frame would keep the tensors that are freed below.
+                    e, validate = self.experiment, self._scorer.validate
+                    for pause in self._pauses():
+                        status = train(e.state, batches, validate, e.monitor, e.cadence, self._recorder, self._stopper)
+                        if status != Status.PAUSED or e.state.progress.step != pause:
+                            break
+                    del e, validate, batches  # This frame would keep the tensors that are freed below.
                 self._status = self._conclude(Status(status))
             if self._status == Status.FINISHED and self._world.leads:
                 keep = checkpoints_to_keep(self._run, self.experiment.config.trainer.keep)
@@ -81,19 +85,16 @@ class Session:
         finally:
             self._free_tensors()
 
-    def _train(self, batches: Iterator[list[Any]]) -> str:
-        """Runs the loop, and pauses it wherever a shorter job of the sweep takes over the steps so far."""
-        e, stopper = self.experiment, self._stopper
-        go_on = partial(train, e.state, batches, self._scorer.validate, e.monitor, e.cadence, self._recorder, stopper)
-        sharing, last_step = Sharing(self._job, e), stopper.last_step
+    def _pauses(self) -> Iterator[int | None]:
+        """Yields each step at which the loop must pause, so that a shorter job takes over its steps, and then None."""
+        sharing, last_step = Sharing(self._job, self.experiment), self._stopper.last_step
         for step in sharing.steps:
             if last_step is None or step <= last_step:
-                stopper.last_step = step
-                if (status := go_on()) != Status.PAUSED or e.state.progress.step < step:
-                    return status
+                self._stopper.last_step = step
+                yield step
                 self._world.lead(partial(sharing.hand_over, step))
-        stopper.last_step = last_step
-        return go_on()
+        self._stopper.last_step = last_step
+        yield None
 
     def _free_tensors(self) -> None:
         """A model with a reference cycle, as Hugging Face's detectors have, would stay through a sweep's next jobs."""
