@@ -23,6 +23,7 @@ GROUPS = {folder.name: folder for folder in [*(ROOT / "conf").glob("*/"), ROOT /
 # These stand for something of the reader's own, or belong to another program.
 EXAMPLES = {"model.x", "+model.width=16", "--key=value", "base_lr", "clip_001", "eye_L", "left_eye", "seg_test"}
 EXAMPLES |= {"legL1", "image_path", "is_valid", "IsGroupOf", "Dog", "mymodule.py"}
+EXAMPLES |= {"NA", "patient_nbr", "pt_id", "source_"}
 FOREIGN = {"--nnodes", "--max-restarts", "--shm-size", "train.py", "WANDB_DIR", "WANDB_RESUME", "max_num_timeout"}
 NEEDS = {"monitor.metric=val_ema/top1": ["trainer.ema_decay=0.9"], ("task=detection",): ["data=shapes"]}
 SPANS = [span for span in spans() if span not in EXAMPLES | FOREIGN]

@@ -37,7 +37,7 @@ class Speedup(Study):
         if self._rounds and not self._rounds.baseline:
             self._rounds = structs.replace(self._rounds, baseline=plan.samples[0].arm)
         self._method = _describe(self._fractions, plan.samples)
-        self.most_runs += len(plan.samples) * self._seeds * (len(self._fractions) - 1)
+        self.most_runs += len(plan.samples) * self.most_seeds * (len(self._fractions) - 1)
 
     def expand(self) -> None:
         self.refuse_axes(_LENGTHS, "one length, and its fractions in speedup.budgets")

@@ -41,8 +41,8 @@ class Study(Strategy):
         self._rounds = None if tune.seeds else plan_rounds(plan, first_seed=plan.samples[0].config.seed + 1)
         across = self._rounds.across if self._rounds else []
         self._tuner = SpaceTuner(plan, tune, across) if tune.space else ListTuner(plan, tune, across)
-        self._seeds = self._rounds.seeds[-1] if self._rounds else tune.seeds
-        self.most_runs = len(plan.arms) * self._tuner.most_trials + len(plan.samples) * self._seeds
+        self.most_seeds = self._rounds.seeds[-1] if self._rounds else tune.seeds
+        self.most_runs = len(plan.arms) * self._tuner.most_trials + len(plan.samples) * self.most_seeds
         self.may_stop_early = bool(self._rounds) or self._tuner.may_widen
 
     def run(self, dispatcher: Dispatcher) -> None:
@@ -60,7 +60,7 @@ class Study(Strategy):
         if rounds:
             run_rounds(rounds, plan, dispatcher, finals, self.going_on)
         else:
-            offsets = range(1, self._seeds + 1)
+            offsets = range(1, self.most_seeds + 1)
             batch = [final.on_seed(plan, final.point.config.seed + offset) for offset in offsets for final in finals]
             dispatcher.run(batch, superseding=lambda job: True)
 
