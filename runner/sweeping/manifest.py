@@ -90,7 +90,8 @@ class Manifest:
         if name in self.jobs and self.jobs[name].seed != seed:
             name = f"{name},seed={seed}"
         elif name not in self.jobs and role == "run" and any(job.seed != seed for job in self.jobs.values()):
-            name = named({"seed": seed, **point.varied})  # The seed varies in the folder, if not in this command.
+            seeded = named({"seed": seed, **point.varied})  # The seed varies in the folder, if not in this command.
+            name = name if seeded in self.jobs else seeded
         # Two values can give one name: 0.1234567 and 0.1234568, or Cat and cat on some disks.
         is_taken = name.casefold() in self._placed or (role == "final" and name in self.jobs)
         return f"{name},{suffix}" if is_taken else name

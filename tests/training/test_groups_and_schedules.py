@@ -143,6 +143,7 @@ def test_layer_decay_finds_the_blocks_of_other_models():
 
 
 def test_layer_decay_says_when_it_finds_no_blocks(caplog):
+    caplog.set_level("INFO", "runner")
     factors_by_name(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), layer_decay=0.5)
     assert not caplog.text
     factors_by_name(nn.ModuleDict({"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)}), layer_decay=0.5)
