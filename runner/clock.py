@@ -1,10 +1,16 @@
 """Steps and epochs, in integers."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 
 def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
+
+
+def pass_length_of(row: Mapping[str, float], batch_size: int) -> int:
+    """Returns the length of an epoch, in samples, of the run that logged the row."""
+    return round(row["step"] * batch_size / row["epoch"])
 
 
 @dataclass(frozen=True)

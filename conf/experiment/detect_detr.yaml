@@ -18,5 +18,7 @@ param_groups:
 scheduler:
   warmup_fraction: 0.05
 trainer:
-  epochs: 6
+  epochs: auto
+  auto_length: {epochs: 6, min_steps: 500, max_steps: 20000}
+  eval_every_epochs: auto
   clip: {threshold: 0.1}

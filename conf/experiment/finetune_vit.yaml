@@ -23,5 +23,7 @@ scheduler:
 task:
   label_smoothing: 0.1
 trainer:
-  epochs: 3
+  epochs: auto
+  auto_length: {epochs: 3, min_steps: 60, max_steps: 6000}
+  eval_every_epochs: auto
   clip: {mode: norm}

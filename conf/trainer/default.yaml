@@ -1,4 +1,8 @@
-epochs: 10
+epochs: 10                # or auto, for the length that auto_length gives the data
+auto_length:
+  epochs: 10              # the length for a set of ordinary size
+  min_steps: null         # a small set takes more epochs, to reach this many steps
+  max_steps: null         # a large set takes fewer
 max_steps: null           # optimizer steps; wins over epochs when set
 steps_per_epoch: null     # caps an epoch at this many steps
 accumulate: 1             # micro-batches in a step; data.batch_size stays the whole step's batch
@@ -35,7 +39,7 @@ cudnn_benchmark: null  # CUDA: time the kernels; null: on for classification, un
 profile: false        # write a torch profiler trace of a few steps
 
 log_every_steps: 20           # the end of an epoch is always logged
-eval_every_epochs: 1          # the last step is always evaluated
+eval_every_epochs: 1          # the last step is always evaluated; auto is 1, and follows the bounds of auto_length
 eval_every_steps: null        # wins over eval_every_epochs when set
 checkpoint_every_steps: null  # every evaluation saves a checkpoint too
 checkpoint_every_minutes: 3

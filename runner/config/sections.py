@@ -39,6 +39,7 @@ def unknown_key(key: str, also_known: Collection[str] = ()) -> UserError:
     if section in ("strategy", "decide", "tune") and not any(under(name, section) for name in also_known):
         return UserError(f"{key} is a setting of a sweep. Add sweeps=decide or sweeps=study, whichever has it.")
     namesakes = sorted(name for name in known if name.endswith(f".{key.rpartition('.')[2]}") and name != key)
+    namesakes.sort(key=lambda name: name.count("."))  # The least nested key is the likeliest.
     hint = f" Did you mean {' or '.join(namesakes)}?" if namesakes else nearest(key, sorted(known))
     if f"{section}.options" in also_known and "." in key:
         hint += f" Other arguments go under options, as in +{key.replace('.', '.options.', 1)}=VALUE."

@@ -30,9 +30,12 @@ def _family(job: Job) -> str:
     settings, is_cut = job.config.settings, job.sweep is not None and job.sweep.cut is not None
     if get(settings, "scheduler.name") not in _FLAT_SCHEDULES or is_cut or RunDirectory(job.directory).meta().origin:
         return str(job.directory)
+    if job.config.trainer.has_auto_length:  # It may be evaluated at other steps than a job of a given length.
+        return str(job.directory)
     return json.dumps(without(settings, OWN_KEYS), sort_keys=True, default=str)
 
 
 def _length(job: Job) -> tuple[int, int]:
     """Only the data tells how steps compare with epochs. A wrong guess shares fewer steps, and changes no result."""
-    return job.config.trainer.max_steps or 0, job.config.trainer.epochs
+    trainer = job.config.trainer
+    return trainer.max_steps or 0, 0 if trainer.epochs == "auto" else trainer.epochs

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from runner.clock import Clock
+from runner.clock import pass_length_of
 from runner.config.builtin import GROUPS
 from runner.config.changes import Change, differences, fixed_keys
 from runner.config.overrides import key_of
@@ -114,8 +114,7 @@ class Fork:
         rows = [row for row in self.past.rows if row.get("epoch")]
         if trainer.max_steps or not rows or any(under(change.key, "data") for change in changes):
             return trainer.max_steps
-        pass_length = round(rows[0]["step"] * batch / rows[0]["epoch"])
-        return Clock.plan(pass_length, batch, epochs=trainer.epochs, max_steps=None, steps_per_epoch=None).total_steps
+        return trainer.clock(pass_length_of(rows[0], batch), batch).total_steps
 
     def check(self, job: Job) -> None:
         """Refuses a job whose folder holds another run, or a new one whose parent is stale."""

@@ -96,7 +96,11 @@ class Measure:
         def evaluations(run: RunResult) -> float:
             if steps := run.settings.get("trainer.eval_every_steps"):
                 return run.summary.step / steps
-            return run.summary.metrics.get("epoch", 1) / run.settings.get("trainer.eval_every_epochs", 1)
+            epochs, every = run.summary.metrics.get("epoch", 1), run.settings.get("trainer.eval_every_epochs", 1)
+            if every != "auto":
+                return epochs / every
+            has_auto_length = run.settings["trainer.epochs"] == "auto" and not run.settings["trainer.max_steps"]
+            return run.settings["trainer.auto_length.epochs"] if has_auto_length else epochs
 
         return sum(max(1, math.ceil(evaluations(run))) if self.step_of(run) == "best" else 1 for run in runs) / len(
             runs

@@ -70,14 +70,7 @@ def _eval_batch_size(config: Config) -> int:
 
 
 def build_clock(config: Config, pass_length: int) -> Clock:
-    trainer = config.trainer
-    return Clock.plan(
-        pass_length,
-        config.data.batch_size,
-        epochs=trainer.epochs,
-        max_steps=trainer.max_steps,
-        steps_per_epoch=trainer.steps_per_epoch,
-    )
+    return config.trainer.clock(pass_length, config.data.batch_size)
 
 
 def build_order(config: Config, train: Split) -> Order:

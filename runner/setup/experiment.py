@@ -12,6 +12,7 @@ from runner.loading.batches import EvalBatches, TrainBatches
 from runner.loading.workers import Workers
 from runner.setup.batches import Feeder, build_order, build_workers
 from runner.setup.layout import channels_last, passes_the_trial, place_model
+from runner.setup.length import account_for_length, build_cadence
 from runner.setup.model import initial_model, prepare_batchnorm
 from runner.setup.optimizer import breaks_on_channels_last
 from runner.setup.resolve import Resolved
@@ -97,7 +98,7 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
     assert config.monitor.metric and config.monitor.mode
     return Experiment(
         config,
-        resolved.reasons,
+        resolved.reasons | account_for_length(trainer, order.clock),
         data,
         feeder,
         build_state(config, built.model, built.head, task, train_batches, place),
@@ -105,8 +106,6 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
         eval_batches,
         Precision(trainer.eval_amp, place.device),
         Monitor(config.monitor.metric, config.monitor.mode, config.monitor.patience),
-        Cadence(
-            trainer.log_every_steps, trainer.eval_every_epochs, trainer.eval_every_steps, trainer.checkpoint_every_steps
-        ),
+        build_cadence(trainer, order.clock),
         resolved.definition,
     )

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from runner.clock import pass_length_of
+from runner.config.schema import Config
 from runner.config.tree import Settings
 from runner.metrics import Metrics
 from runner.status import Status
@@ -26,13 +28,13 @@ def summary(run: Path, settings: Settings, rows: list[Metrics]) -> Summary:
     checkpoint = _checkpoint(run)
     if not checkpoint or not checkpoint.progress:
         return Summary(step=checkpoint.step if checkpoint else 0)
-    progress, trainer, patience = checkpoint.progress, settings["trainer"], settings["monitor"]["patience"]
+    progress, config = checkpoint.progress, Config.of(settings)
+    batch, patience = config.data.batch_size, config.monitor.patience
     tested = {name: value for row in rows[-1:] for name, value in row.items() if name.startswith("test/")}
     progress.latest |= tested
-    if trainer["max_steps"]:
-        done = progress.closed_step >= trainer["max_steps"]
-    else:
-        done = progress.latest.get("epoch", 0) >= trainer["epochs"]
+    done = False
+    if progress.latest.get("epoch"):  # The last step is always logged.
+        done = progress.closed_step >= config.trainer.clock(pass_length_of(progress.latest, batch), batch).total_steps
     done = done or (patience is not None and progress.evaluations_since_best >= patience)
     finished = done and progress.best and (tested or "test" not in checkpoint.data.images)
     return progress.summary(Status.FINISHED if finished else Status.RUNNING)

@@ -59,7 +59,7 @@ def make_a_later_version():
     replace_in("later/conf/experiment/fashion_mnist.yaml", "/model: small_cnn", "/model: mlp")
     replace_in("later/conf/experiment/fashion_mnist.yaml", "model:\n  depth: 2\n", "")
     replace_in("later/conf/trainer/default.yaml", "\nmax_steps:", "\ngain: true\nmax_steps:")
-    replace_in("later/runner/config/trainer_keys.py", "\n    epochs:", "\n    gain: bool\n    epochs:")
+    replace_in("later/runner/config/trainer_keys.py", "\n    amp:", "\n    gain: bool\n    amp:")
     replace_in("later/runner/storage/upgrade/added_keys.yaml", "\nnotes:", "\ntrainer.gain: false\nnotes:")
     python(f"later/{KEEP}")
 

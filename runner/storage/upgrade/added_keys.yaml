@@ -26,6 +26,9 @@ task.class_weights: null
 task.cross_fit_thresholds: false
 task.max_detections: null
 
+trainer.auto_length.epochs: 10
+trainer.auto_length.max_steps: null
+trainer.auto_length.min_steps: null
 trainer.cudnn_benchmark: null
 trainer.eval_every_steps: null
 trainer.feature_cache_mb: 4096

@@ -1,0 +1,36 @@
+epochs: 10
+max_steps: null
+steps_per_epoch: null
+accumulate: 1
+stop_after_steps: null
+stop_after_minutes: null
+amp: fp32
+eval_amp: fp32
+initial_loss_scale: 65536
+plain_steps: false
+clip:
+  mode: auto
+  threshold: 1.0
+  p: 2.0
+ema_decay: null
+freeze_bn: auto
+sync_bn: false
+probe: false
+feature_cache_mb: 4096
+processes: 1
+timeout_minutes: 30
+find_unused_parameters: null
+device: auto
+threads: null
+channels_last: null
+compile: false
+deterministic: false
+tf32: null
+cudnn_benchmark: null
+profile: false
+log_every_steps: 20
+eval_every_epochs: 1
+eval_every_steps: null
+checkpoint_every_steps: null
+checkpoint_every_minutes: 3
+keep: last
