@@ -56,8 +56,9 @@ def small_model(model):
     if model["_target_"].endswith("huggingface_classifier"):
         return [f"model.name={repository('dinov2')}"]
     if model["_target_"].endswith("huggingface_detector"):
-        kinds = {"rtdetr": "rt_detr", "dfine": "d_fine"}
-        return [f"model.name={repository(next((kinds[word] for word in kinds if word in model['name']), 'detr'))}"]
+        kinds = {"rf-detr": "rf_detr", "dfine": "d_fine"}
+        kind = next((kinds[word] for word in kinds if word in model["name"]), "detr")
+        return [f"model.name={repository(kind)}", "trainer.accumulate=1"]
     overrides = ["model.pretrained=false"] if "pretrained" in model else []
     if "head_width" in model:
         overrides.append("model.head_width=16")

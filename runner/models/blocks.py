@@ -11,6 +11,8 @@ _LISTS = (nn.Sequential, nn.ModuleList)
 
 def depths_of(model: nn.Module) -> dict[str, int]:
     """Returns 0 for the stem or the embeddings, one more for each block, and the most for what follows the last."""
+    if own := getattr(model, "parameter_depths", dict)():
+        return own
     timm = sys.modules.get("timm.models")
     if timm and hasattr(model, "group_matcher"):  # timm's models say it themselves.
         return timm.group_parameters(model, model.group_matcher(coarse=False), reverse=True)  # type: ignore[operator]

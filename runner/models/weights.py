@@ -16,6 +16,7 @@ from torch import nn
 from runner import extras
 from runner.data.preprocessing import IMAGENET_MEAN, IMAGENET_STD, Preprocessing
 from runner.errors import RunError, UserError, explained, some
+from runner.models.sides import Sides
 from runner.storage.checkpoints import read_file
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Description:
     normalisation: Normalisation | None = None  # This is the input that it expects, if that is published.
     settings: dict[str, Any] = field(default_factory=dict)  # These values pin the model keys that were left open.
     definition: dict[str, Any] | None = None  # This is what its builder needs besides the config.
+    sides: Sides | None = None  # These are the image sizes that it can take, if it cannot take all.
 
     @staticmethod
     def of(weights: Weights | None) -> "Description":

@@ -160,6 +160,8 @@ def trained_model(config: Config, checkpoint: Checkpoint, file: Path) -> nn.Modu
     except RuntimeError as error:
         raise UserError(f"{file} does not fit the model that its config builds today: {str(error)[:500]}") from error
     normalise_as(model, preprocessing)
+    if hasattr(model, "evaluate_at") and isinstance(config.data.image_size, int):
+        model.evaluate_at(config.data.image_size)  # type: ignore[operator]
     return model
 
 

@@ -17,9 +17,12 @@ from runner.data.preprocessing import Sizes
 from runner.data.splits import Split
 from runner.metrics import natural_mode
 from runner.models.init_from import InitialRun, is_of
-from runner.models.weights import Description
+from runner.models.sides import Sides
+from runner.models.weights import Description, Normalisation
 from runner.setup.state import build_task
 from runner.storage.records import Checkpoint
+
+_USUAL_SQUARE = 640  # Most real-time detectors are published for this side.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,8 @@ def resolve(
     train = data.splits["train"]
     _follow_data(choices, data)
     description = _describe_model(choices.config, resumed or (initial.checkpoint if initial else None))
+    if description.sides:
+        _follow_sides(choices, description.sides, description.normalisation, resumed)
     _follow_weights(choices, description, train)
     _follow_resize(choices)
     _follow_task(choices, train)
@@ -111,6 +116,17 @@ def _describe_model(config: Config, known: Checkpoint | None) -> Description:
     describe = resolve_name(home)
     arguments = model | {"definition": known.definition if known and is_of(known, model) else None}
     return describe(**{name: arguments[name] for name in inspect.signature(describe).parameters})
+
+
+def _follow_sides(choices: _Choices, sides: Sides, published: Normalisation | None, resumed: Checkpoint | None) -> None:
+    side = choices.config.data.image_size
+    if not isinstance(side, int):
+        wanted = published and published.image_size
+        side = sides.nearest(wanted or _USUAL_SQUARE)
+        reason = "The weights were published for it." if side == wanted else "The model takes only certain sizes."
+        choices.overrule({"data.image_size": side}, reason)
+    elif not resumed or side != get(resumed.config, "data.image_size"):
+        sides.require(side)
 
 
 def _follow_weights(choices: _Choices, description: Description, train: Split) -> None:

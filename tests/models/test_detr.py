@@ -9,7 +9,7 @@ from support import TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused
 from support.data import picture
 from support.repositories import repository
 
-KINDS = ["detr", "rt_detr", "d_fine"]
+KINDS = ["detr", "rt_detr_v2", "d_fine", "rf_detr"]
 CLASSES = ["triangle", "unused", "circle"]
 
 

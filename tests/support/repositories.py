@@ -14,6 +14,10 @@ _STAGES = {"embedding_size": 8, "hidden_sizes": [8, 8, 8, 8], "depths": [1, 1, 1
 _DECODER = {"d_model": 32, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_layers": 1, "decoder_layers": 2}
 _REAL_TIME = _DECODER | {"encoder_in_channels": [8] * 3, "encoder_hidden_dim": 32, "decoder_in_channels": [32] * 3}
 _REAL_TIME |= {"num_queries": 6, "num_denoising": 6}
+_WINDOWED = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "out_indices": [1, 2]}
+_WINDOWED |= {"image_size": 48, "patch_size": 8, "num_windows": 2}
+_GROUPED = {"d_model": 32, "decoder_ffn_dim": 16, "decoder_layers": 2, "c2f_num_blocks": 1, "num_queries": 6}
+_GROUPED |= {"group_detr": 2, "decoder_self_attention_heads": 2, "decoder_cross_attention_heads": 2}
 _LABELS = {"id2label": dict(enumerate(["triangle", "unused", "Circle"]))}
 
 
@@ -48,9 +52,23 @@ def _model_and_processor(kind):
             ),
             hf.RTDetrImageProcessor(**square),
         ),
+        "rt_detr_v2": lambda: (
+            hf.RTDetrV2ForObjectDetection(
+                hf.RTDetrV2Config(backbone_config=hf.RTDetrResNetConfig(**_STAGES, **late), **_REAL_TIME, **_LABELS)
+            ),
+            hf.RTDetrImageProcessor(**square),
+        ),
+        "rf_detr": lambda: (
+            hf.RfDetrForObjectDetection(
+                hf.RfDetrConfig(backbone_config=hf.RfDetrDinov2Config(**_WINDOWED), **_GROUPED, **_LABELS)
+            ),
+            hf.RfDetrImageProcessor(**square),
+        ),
         "d_fine": lambda: (
             hf.DFineForObjectDetection(
-                hf.DFineConfig(backbone_config=hf.RTDetrResNetConfig(**_STAGES, **late), **_REAL_TIME, **_LABELS)
+                hf.DFineConfig(
+                    backbone_config=hf.RTDetrResNetConfig(**_STAGES, **late), depth_mult=0.34, **_REAL_TIME, **_LABELS
+                )
             ),
             hf.RTDetrImageProcessor(**square),
         ),

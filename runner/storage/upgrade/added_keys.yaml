@@ -19,6 +19,8 @@ data.split_by: path
 data.transforms: []
 data.unlabelled: usual
 
+model.loss: transformers
+model.multiscale: 0.0
 model.pooling: patches
 model.without_processor: imagenet
 

@@ -8,7 +8,7 @@ from runner.config.keys import AnyReader, Harmless, IneffectiveKeys, Name, Place
 from runner.config.model_keys import TRANSFORMERS, HubKeys, ModelKeys, Options
 from runner.config.task_keys import TaskKeys
 from runner.config.tree import Settings
-from runner.config.values import Count, ListOf, Numeric, Pair, Positive, Text, Whole, Word
+from runner.config.values import BelowOne, Count, ListOf, Numeric, Pair, Positive, Text, Whole, Word
 from runner.errors import UserError
 
 if TYPE_CHECKING:
@@ -84,7 +84,8 @@ class DetectorKeys(ModelKeys):
 
 
 class HubDetectorKeys(DetectorKeys, HubKeys):
-    pass
+    loss: Word[Literal["authors", "transformers"]]
+    multiscale: BelowOne
 
 
 class TorchvisionDetectorKeys(DetectorKeys):
@@ -169,7 +170,7 @@ ENTRIES = [
         "runner.models.detr.huggingface_detector",
         "huggingface_detector",
         HubDetectorKeys,
-        describe="runner.models.huggingface.describe_huggingface",
+        describe="runner.models.detr.describe_detector",
         extra=TRANSFORMERS,
         channels_last=True,
     ),
