@@ -4,6 +4,7 @@ import difflib
 import errno
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ MAIN_GUARD = (
 _FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _FORBIDDEN = (errno.EROFS, errno.EACCES, errno.EPERM)
 _BLOCKED = (errno.ENOTDIR, errno.EEXIST)  # A file lies where a folder is needed.
+# These are the words of torch's allocators, of C++'s, and of cuBLAS and cuDNN.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc|_ALLOC(ATION)?_FAILED")
+_NOT_DETERMINISTIC = re.compile(r"(.+) does not have a deterministic implementation")
 
 
 class UserError(Exception):
@@ -24,6 +28,10 @@ class UserError(Exception):
 
 class RunError(Exception):
     """A run diverged, or failed for a cause that the message names. The exit code is 1."""
+
+
+class EvaluationTooLarge(RunError):
+    """A batch ran out of memory as it was evaluated."""
 
 
 class Interrupted(BaseException):
@@ -116,6 +124,23 @@ def _no_space(error: OSError) -> str:
     return f"No space left to write {file}. Free some space on that disk, and repeat the command."
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_torchs = type(error).__name__ == "OutOfMemoryError"  # This file must not import torch.
+    return is_torchs or isinstance(error, MemoryError | EvaluationTooLarge) or bool(_NO_MEMORY.search(str(error)))
+
+
+def allocator_said(error: BaseException) -> str:
+    cause = error.__cause__ if isinstance(error, EvaluationTooLarge) else error
+    return f"The allocator said: {str(cause).partition(chr(10))[0] or type(cause).__name__}"
+
+
+def not_deterministic(finding: str) -> UserError:
+    return UserError(
+        f"trainer.deterministic=true needs a deterministic form of every operator, and {finding}. Set "
+        "trainer.deterministic=false. A resumed run may then differ in rounding, and steps cannot be replayed."
+    )
+
+
 def explained(error: BaseException) -> BaseException:
     """Returns a known failure of the machine as an error that names its remedy, and any other error unchanged."""
     text = str(error)
@@ -130,12 +155,13 @@ def explained(error: BaseException) -> BaseException:
         )
     if isinstance(error, OSError) and error.errno == errno.EIO:
         return RunError(f"Cannot use {error.filename or 'a file'}: {error.strerror}. Check that disk.")
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return RunError(
-            "Out of memory. Raise trainer.accumulate (the batch of a step stays the same), or lower "
-            "data.eval_batch_size; add allow_changes=true to resume with that. The allocator said: "
-            f"{text.partition(chr(10))[0]}"
+            "Out of memory. For training, trainer.accumulate=auto splits the batch of a step until it fits. For "
+            f"evaluation, lower data.eval_batch_size. {allocator_said(error)}"
         )
+    if isinstance(error, RuntimeError) and (operator := _NOT_DETERMINISTIC.search(text)):
+        return not_deterministic(f"torch has none of {operator[1]}, which this run uses")
     if isinstance(error, ValueError) and text.startswith("Expected more than 1 value per channel"):
         return UserError(
             "A BatchNorm layer got one value for each channel, which has no statistics. Give a micro-batch two images "

@@ -68,6 +68,22 @@ def free_mb() -> float:
     return max(0, free)
 
 
+@contextlib.contextmanager
+def memory_limit(megabytes: float) -> Iterator[None]:
+    """On Linux, makes an allocation fail if the block would then have taken more memory than this."""
+    if sys.platform != "linux":
+        yield
+        return
+    process = psutil.Process()
+    soft, hard = process.rlimit(psutil.RLIMIT_DATA)
+    wanted = process.memory_info().data + int(megabytes * 2**20)
+    process.rlimit(psutil.RLIMIT_DATA, (wanted if soft == psutil.RLIM_INFINITY else min(wanted, soft), hard))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, (soft, hard))
+
+
 def free_shared_mb() -> float:
     """Returns the room in /dev/shm, where Linux keeps the tensors that processes share. Docker gives it 64 MB."""
     if sys.platform != "linux":

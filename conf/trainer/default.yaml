@@ -5,7 +5,7 @@ auto_length:
   max_steps: null         # a large set takes fewer
 max_steps: null           # optimizer steps; wins over epochs when set
 steps_per_epoch: null     # caps an epoch at this many steps
-accumulate: 1             # micro-batches in a step; data.batch_size stays the whole step's batch
+accumulate: 1             # micro-batches in a step, or auto for the fewest that fit; data.batch_size stays the step's
 stop_after_steps: null    # pause after this many steps of this invocation
 stop_after_minutes: null  # pause after this many minutes of this invocation
 

@@ -29,6 +29,11 @@ class AutoLengthKeys(Section):
         return min(max(steps, self.min_steps or 1), self.max_steps or sys.maxsize)
 
 
+def even_splits(images: int, at_least: int) -> list[int]:
+    """Returns the numbers of equal micro-batches that a rank's images can be split into, from the fewest on."""
+    return [count for count in range(min(at_least, images), images + 1) if images % count == 0]
+
+
 class ClipKeys(Section):
     mode: Word[Literal["none", "norm", "norm_per_param", "value", "auto"]]
     threshold: Positive
@@ -40,7 +45,7 @@ class TrainerKeys(Section):
     auto_length: AutoLengthKeys
     max_steps: Budget[Count | None]
     steps_per_epoch: Budget[Fixed[Count | None]]
-    accumulate: Count
+    accumulate: Annotated[Count | Auto, described("a whole number of at least 1, or auto"), Open("auto")]
     stop_after_steps: OneTime[Count | None]
     stop_after_minutes: OneTime[Positive | None]
     amp: Precision
@@ -90,11 +95,16 @@ class TrainerKeys(Section):
             return replace(clock, total_steps=self.auto_length.bounded(clock.total_steps))
         return clock
 
+    @property
+    def micro_batches(self) -> int:
+        """The number of micro-batches that a rank takes in a step. It is the fewest possible while that is open."""
+        return 1 if self.accumulate == "auto" else self.accumulate
+
     def implied(self, config: "Config") -> Settings:
         return {"trainer.clip.mode": "none"} if self.clip.mode == "auto" else {}  # The task has not asked for clipping.
 
     def check(self, config: "Config") -> None:
-        if config.data.batch_size % (self.ranks * self.accumulate):
+        if config.data.batch_size % (self.ranks * self.micro_batches):
             raise UserError(
                 f"data.batch_size={config.data.batch_size} is the batch of a whole step, so it must be a multiple of "
                 f"{self.ranks} rank(s) times trainer.accumulate={self.accumulate}."

@@ -20,6 +20,7 @@ from runner.errors import Problem, RunError, UserError, describe, explained
 from runner.formats.downloads import download_folder
 from runner.jobs.contact_sheets import draw_sheets, sheets_in
 from runner.machine import available_cores
+from runner.setup.accumulation import rehearsed
 from runner.setup.data import advice_on, data_identity, data_options, past_training, read_source
 from runner.setup.experiment import build_experiment
 from runner.setup.resolve import Resolved, resolve
@@ -95,7 +96,7 @@ class Checker:
             for record in records:
                 if record.levelno >= logging.WARNING:
                     self.note("warning", record.getMessage())
-                elif record.name == PastTraining.__module__:
+                elif record.name in (PastTraining.__module__, rehearsed.__module__):
                     self.note("info", record.getMessage())
 
     def check_all(self) -> None:
@@ -141,12 +142,14 @@ class Checker:
 
     def _try_step(self, resolved: Resolved, draw: Path | None) -> None:
         config, trainer = resolved.config, resolved.config.trainer
-        # One process takes every rank's part in turn, so that a micro-batch has its real size.
-        alone = {"trainer.accumulate": trainer.accumulate * trainer.processes, "trainer.compile": False}
         for name, node in config.node("logger").items():
             targets.locate(node, f"logger.{name}")
         with build_torch_flags(config, trainer.threads or 1, training=False).applied():
             place = Placement(hardware.choose_device(trainer.device))
+            if trainer.accumulate == "auto":
+                config = rehearsed(resolved, place).config
+            # One process takes every rank's part in turn, so that a micro-batch has its real size.
+            alone = {"trainer.accumulate": config.trainer.micro_batches * trainer.processes, "trainer.compile": False}
             experiment = build_experiment(replace(resolved, config=config.with_values(alone)), place)
             if draw:  # Each arm has its own sheets, because the arms may augment differently.
                 sheets = {draw / name: content for name, content in draw_sheets(experiment).items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from runner.config.catalog import keys_with
-from runner.config.changes import DATA_PATHS, differences, fixed_keys, identity
+from runner.config.changes import DATA_PATHS, Change, differences, fixed_keys, identity
 from runner.config.keys import Role
 from runner.config.schema import Config
 from runner.config.tree import get, under
@@ -20,6 +20,7 @@ from runner.jobs.job_data import fingerprints_of, read_data, todays_fingerprints
 from runner.jobs.resume_rules import Start, refusal
 from runner.jobs.staleness import Review
 from runner.loggers.wandb_model import checkpoints_to_keep
+from runner.setup.accumulation import rehearsed
 from runner.setup.batches import build_clock
 from runner.setup.data import advice_on, past_training
 from runner.setup.experiment import Experiment, build_experiment
@@ -117,7 +118,7 @@ class SetUp:
                 f"{run.path} is a fork, and has lost its checkpoints. To fork it again: "
                 f"{command('resume', run.path, 'restart=true')}"
             )
-        resolved = resolve(self._start.config, self._read, threads, checkpoint)
+        resolved = self._rehearsed(resolve(self._start.config, self._read, threads, checkpoint))
         config, data = resolved.config, resolved.data
         if world.leads and not checkpoint:
             for problem in advice_on(config, data):
@@ -134,6 +135,14 @@ class SetUp:
             run.write_trained_images(*trained_images(data, past))
             run.write_ingredients(self._ingredients(config, fingerprints_of(data)))
         return experiment
+
+    def _rehearsed(self, resolved: Resolved) -> Resolved:
+        """A stored run keeps its micro-batches. Only with allow_changes does `auto` make them smaller."""
+        before, asked = resolved.config.trainer.accumulate, self._job.config
+        resolved = rehearsed(resolved, self._place, asked.trainer.accumulate == "auto" and asked.allow_changes)
+        if before not in ("auto", now := resolved.config.trainer.accumulate):
+            self.changes.append(Change("trainer.accumulate", before, now))
+        return resolved
 
     def _read(self, config: Config) -> Data:
         """Reads the data, and checks the ingredients before the task and the model are imported."""

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from runner.clock import ceil_div
 from runner.config.changes import DATA_PATHS, Change, chosen_before, differences, fixed_keys
 from runner.config.schema import Config
+from runner.config.trainer_keys import even_splits
 from runner.config.tree import Settings, under
 from runner.errors import UserError
 from runner.status import SCORED, Status
@@ -59,14 +61,19 @@ def compared(
     saved: Settings, ranks_before: int | None, requested: Config, ranks: int, ingredients: Callable[[], Ingredients]
 ) -> tuple[Config, list[Change], list[Change]]:
     """Returns the config with what the run chose for its open keys, the changes, and those that alter the result."""
-    moved = ranks_before not in (None, ranks)
     chosen = chosen_before(requested.settings, saved)
-    if moved:
+    following = []  # These keys change with the number of ranks.
+    if ranks_before and ranks_before != ranks:
         chosen.pop("trainer.threads", None)
+        following.append("trainer.threads")
+        if isinstance(count := chosen.get("trainer.accumulate"), int):  # A micro-batch keeps its size, if it can.
+            images = max(1, requested.data.batch_size // ranks)
+            chosen["trainer.accumulate"] = even_splits(images, at_least=ceil_div(count * ranks_before, ranks))[0]
+            following.append("trainer.accumulate")
     config = requested.with_values(chosen)
     changes = differences(saved, config.settings)
-    free = (*_FREE, *same_weights(ingredients(), config.settings)) if changes else ()
-    guarded = [c for c in changes if c.key not in free and not (c.key == "trainer.threads" and moved)]
+    free = (*_FREE, *following, *same_weights(ingredients(), config.settings)) if changes else ()
+    guarded = [change for change in changes if change.key not in free]
     return config, changes, guarded
 
 

@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from runner.config.schema import Config
-from runner.errors import Interrupted, RunError, UserError, describe
+from runner.errors import Interrupted, RunError, UserError, allocator_said, describe, is_out_of_memory
 from runner.jobs.invocation import record_invocation
 from runner.jobs.job import Job, Outcome
 from runner.jobs.restore import SetUp, revisit
@@ -23,6 +23,7 @@ from runner.jobs.scoring import Scorer
 from runner.jobs.sharing import Sharing
 from runner.loggers.interface import Loggers
 from runner.loggers.wandb_model import checkpoints_to_keep
+from runner.setup.accumulation import advice_on_memory
 from runner.setup.experiment import Experiment
 from runner.setup.loggers import build_loggers
 from runner.setup.state import build_torch_flags
@@ -35,6 +36,7 @@ from runner.terminal import collected_log
 from runner.training import hardware, torch_flags
 from runner.training.display import Display, progress_bar
 from runner.training.divergence import account_of, diagnose
+from runner.training.forecast import Forecast
 from runner.training.hardware import Placement
 from runner.training.loop import train
 from runner.training.profiling import profiled
@@ -70,7 +72,7 @@ class Session:
             return self._world.lead(lambda: revisit(self._job, self._start, self._run))
         try:
             with self._prepared(), self._recording_the_end():
-                with self._training() as batches:
+                with self._advising_on_memory(), self._training() as batches:
                     e, validate = self.experiment, self._scorer.validate
                     for pause in self._pauses():
                         status = train(e.state, batches, validate, e.monitor, e.cadence, self._recorder, self._stopper)
@@ -185,6 +187,20 @@ class Session:
                 self._loggers.close(self._status)
 
     @contextmanager
+    def _advising_on_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, UserError | RunError) or not is_out_of_memory(error):
+                raise
+            e = self.experiment
+            advice, override = advice_on_memory(e.config, was_rehearsed="trainer.accumulate" in e.reasons)
+            lines = [f"{advice} {allocator_said(error)}"]
+            if override and self._run.has_progress():
+                lines.append(self._remedies.resume("To go on:", override))
+            raise RunError("\n".join(lines)) from error
+
+    @contextmanager
     def _training(self) -> Iterator[Iterator[list[Any]]]:
         """Starts the loggers and the display, and gives the batches from the present step on."""
         e, leads = self.experiment, self._world.leads
@@ -197,7 +213,9 @@ class Session:
         with ExitStack() as stack:
             alone = not self._job.sweep or self._job.sweep.parallel == 1  # Several bars would overwrite each other.
             bar = stack.enter_context(progress_bar(clock.total_steps, progress.step, leads and alone))
-            display = Display(clock, e.monitor.metric, bar)
+            display = Display(
+                clock, e.monitor.metric, bar, Forecast(e.state, e.cadence, e.eval_batches, e.eval_precision)
+            )
             self._recorder = Recorder(self._run, progress, e.checkpoint_header(), self._loggers, display, leads)
             self._scorer = Scorer(e, self._run, self._recorder, self._stopper)
             batches = stack.enter_context(closing(e.train_batches.from_step(progress.step)))

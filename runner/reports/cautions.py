@@ -76,6 +76,11 @@ def _of_making(runs: list[RunResult]) -> Iterator[str]:
     for name, applies in facts.items():
         if applies:
             yield f"The {name} differs between these runs."
+    if len(splits := sorted({run.auto_accumulate for run in runs if run.auto_accumulate})) > 1:
+        yield (
+            f"trainer.accumulate=auto chose {splits[0]} for some runs and {splits[-1]} for others, which changes "
+            f"BatchNorm's batches and the random draws. trainer.accumulate={splits[-1]} gives all the same."
+        )
     if changed := [run.path.name for run in runs if _was_changed(run)]:
         yield f"Settings were changed in mid-run in {some(changed)}."
     if any(run.sweep.rounds and run.sweep.rounds.changed for run in runs):

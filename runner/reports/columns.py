@@ -98,6 +98,10 @@ def comparable(runs: Sequence[RunResult]) -> list[RunResult]:
             for key, digest in sources.weights.items():
                 settings[key] = weights_at.setdefault((key, digest), run.settings.get(key))
         result.append(replace(run, settings=settings))
+    if len({run.auto_accumulate for run in runs} - {None}) > 1:  # The memory decided that, so it names no arm.
+        for run in result:
+            if run.auto_accumulate:
+                run.settings["trainer.accumulate"] = "auto"
     for key, causes in _MAY_FOLLOW.items():
         if _follows(_contents(result, [key]), _contents(result, causes)):
             for run in result:

@@ -30,6 +30,7 @@ class RunResult:
     meta: Meta = field(default_factory=lambda: Meta(defaults_revision=0))
     role: str = "run"  # A "run" or a "final" is compared, and a "trial" only tunes its arm.
     notes: str | None = None
+    auto_accumulate: int | None = None  # the number of micro-batches, if trainer.accumulate=auto chose it
 
     @property
     def status(self) -> Status:
@@ -130,4 +131,6 @@ def read_run(path: Path, job: SweepJob | None = None) -> RunResult:
     if job and job.error and summary.status not in SCORED:  # The run may not have lived to record its failure.
         summary = structs.replace(summary, status=Status.FAILED, error=job.error)
     place = job or meta.sweep
-    return RunResult(path, summary, significant(settings), meta, place.role if place else "run", settings["notes"])
+    role = place.role if place else "run"
+    chosen = settings["trainer"]["accumulate"] if "trainer.accumulate" in meta.resolved else None
+    return RunResult(path, summary, significant(settings), meta, role, settings["notes"], chosen)

@@ -33,10 +33,11 @@ class Feeder:
     def training(self, split: Split, order: Order, cache_mb: float = 0) -> TrainBatches:
         config, world = self.config, self.place.world
         loader = self._loader(split, True, cache_mb)
-        return TrainBatches(loader, order, config.seed, config.trainer.accumulate, world.rank, world.size, split.name)
+        accumulate = config.trainer.micro_batches
+        return TrainBatches(loader, order, config.seed, accumulate, world.rank, world.size, split.name)
 
     def evaluation(self, split: Split, cache_mb: float = 0) -> EvalBatches:
-        return EvalBatches(self._loader(split, False, cache_mb), _eval_batch_size(self.config))
+        return EvalBatches(self._loader(split, False, cache_mb), eval_batch_size(self.config))
 
     def _loader(self, split: Split, training: bool, cache_mb: float) -> Loader:
         listed = targets.runners_data_keys(self.config.node("data")).get("transforms", [])
@@ -58,15 +59,15 @@ class Feeder:
 def build_workers(config: Config, place: Placement, images: int) -> Workers:
     count = config.data.workers
     if count is None:
-        micro_batch = config.data.batch_size // (config.trainer.accumulate * place.world.size)
-        batch_mb = max(micro_batch, _eval_batch_size(config)) * config.data.image_bytes() / 2**20
+        micro_batch = config.data.batch_size // (config.trainer.micro_batches * place.world.size)
+        batch_mb = max(micro_batch, eval_batch_size(config)) * config.data.image_bytes() / 2**20
         count = hardware.choose_workers(place, images, batch_mb)
     return Workers(count, pin_memory=place.device.type == "cuda")
 
 
-def _eval_batch_size(config: Config) -> int:
+def eval_batch_size(config: Config) -> int:
     # The size is not divided by the number of ranks: it affects rounding, and the score must not depend on them.
-    return config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.accumulate))
+    return config.data.eval_batch_size or max(1, min(128, config.data.batch_size // config.trainer.micro_batches))
 
 
 def build_clock(config: Config, pass_length: int) -> Clock:

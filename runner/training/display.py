@@ -15,11 +15,13 @@ from runner.metrics import Metrics
 from runner.storage.records import Best, Perf, Summary
 from runner.tasks.traits import traits_of
 from runner.terminal import figure, say, show_table, terminal_width
+from runner.training.forecast import Forecast
 from runner.training.progress import Progress
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 10
+_WORTH_ANNOUNCING = 5  # The time that a run has left is shown if it is at least this many seconds.
 
 
 @contextmanager
@@ -42,7 +44,9 @@ def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[bar
 
 
 class Display:
-    def __init__(self, clock: Clock, metric: str, bar: bars.Progress) -> None:
+    def __init__(self, clock: Clock, metric: str, bar: bars.Progress, forecast: Forecast | None = None) -> None:
+        self._forecast = forecast
+        self._has_announced = False
         self._clock = clock
         self._metric = metric
         self._bar = bar
@@ -50,6 +54,8 @@ class Display:
         self._line_at = time.monotonic()
 
     def advance(self, progress: Progress) -> None:
+        if not self._has_announced:
+            self._seconds_left()
         if self._bar.disable or not progress.recent:
             return
         loss = progress.recent[-1]["loss"]
@@ -62,16 +68,28 @@ class Display:
     def show_row(self, row: Metrics) -> None:
         shown = ["train/loss", self._metric, self._metric.replace("val/", "val_ema/", 1)]
         parts = [f"{name} {figure(row[name])}" for name in dict.fromkeys(shown) if name in row]
-        left = (self._clock.total_steps - row["step"]) * self._clock.batch_size / row["perf/images_per_s"]
         due = self._metric in row or (self._bar.disable and time.monotonic() - self._line_at > _SECONDS_BETWEEN_LINES)
         pieces = [f"step {row['step']}/{self._clock.total_steps}", f"epoch {row['epoch']:.2f}", *parts]
-        pieces += [f"{_duration(left)} left", _speed(row["perf/images_per_s"])]
+        if left := self._seconds_left():
+            pieces.append(f"{_duration(left)} left")
+        pieces.append(_speed(row["perf/images_per_s"]))
         width = (due and terminal_width(sys.stderr)) or math.inf
         while len("  ".join(pieces)) > width and len(pieces) > 2 + len(parts):
             pieces.pop()
         log.info("  ".join(pieces), extra={"file_only": not due})
         if due:
             self._line_at = time.monotonic()
+
+    def _seconds_left(self) -> float | None:
+        """The first estimate is also said in a line of its own."""
+        if not self._forecast or not (parts := self._forecast.seconds_left()):
+            return None
+        left, evaluation = sum(parts), parts[1]
+        if not self._has_announced:
+            text = f"The run will take about {_duration(left)} more, {_duration(evaluation)} of it for evaluation."
+            log.info(text, extra={"file_only": left < _WORTH_ANNOUNCING})
+            self._has_announced = True
+        return left
 
 
 def _speed(rate: float) -> str:
@@ -81,7 +99,9 @@ def _speed(rate: float) -> str:
 def _duration(seconds: float) -> str:
     if seconds < 100:
         return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.1f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 3 * 86400 else f"{seconds / 86400:.1f} days"
 
 
 def show_result(summary: Summary) -> None:

@@ -7,13 +7,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from runner.errors import UserError
+from runner.errors import EvaluationTooLarge, UserError, allocator_said, is_out_of_memory
 from runner.loading.batches import EvalBatches
 from runner.metrics import Metrics
 from runner.tasks.task import Task
 from runner.training.precision import Precision
 from runner.training.stopping import Stopper
 from runner.training.world import World
+
+
+def predict_batch(model: nn.Module, task: Task, batch: Any, precision: Precision, batch_size: int) -> Any:
+    try:
+        with torch.no_grad(), precision.kernels(), precision.autocast():
+            return task.predict(model, batch)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = f"data.eval_batch_size={batch_size // 2} or less"
+        if batch_size == 1:
+            remedy = "trainer.eval_amp=fp16, or a smaller data.image_size"
+        raise EvaluationTooLarge(
+            f"Out of memory in evaluation, with batches of {batch_size} image(s). Set {remedy}, with "
+            f"allow_changes=true if a run is to go on. {allocator_said(error)}"
+        ) from error
 
 
 def predictions_of(
@@ -25,9 +41,7 @@ def predictions_of(
     try:
         with closing(batches.shard(world.rank, world.size)) as shard:
             for batch in shard:
-                with torch.no_grad(), precision.kernels(), precision.autocast():
-                    predicted = task.predict(model, batch)
-                yield predicted
+                yield predict_batch(model, task, batch, precision, min(batches.batch_size, len(batches.dataset)))
     finally:
         model.train(was_training)
 

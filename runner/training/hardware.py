@@ -1,5 +1,6 @@
 """Chooses a job's device, threads, loader workers and cache."""
 
+import math
 import os
 import platform
 import re
@@ -110,6 +111,13 @@ def choose_workers(place: Placement, images: int, batch_mb: float) -> int:
 
 def choose_cache_mb(place: Placement) -> float:
     return free_mb() / 4 / place.processes
+
+
+def usable_mb(device: torch.device) -> float:
+    """Returns the memory of a CUDA device that no other process holds."""
+    if device.type != "cuda":
+        return math.inf
+    return (torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)) / 2**20
 
 
 def peak_memory_mb(device: torch.device) -> float | None:

@@ -27,8 +27,14 @@ class Remedies:
     config: Config
 
     def fork(self, advice: str, step: int, *overrides: str) -> str:
-        trust = ["--trust"] if any(foreign_code(self.config.settings)) else []
-        return f"{advice} {command('fork', self.path, '--at', step, *overrides, *trust)}"
+        return f"{advice} {command('fork', self.path, '--at', step, *overrides, *self._trust)}"
+
+    def resume(self, advice: str, override: str) -> str:
+        return f"{advice} {command('resume', self.path, override, 'allow_changes=true', *self._trust)}"
+
+    @property
+    def _trust(self) -> list[str]:
+        return ["--trust"] if any(foreign_code(self.config.settings)) else []
 
     def lower_lr(self, calm_step: int) -> str:
         """`calm_step` is the last step before the trouble."""

@@ -84,6 +84,9 @@ class Watchers:
     def __bool__(self) -> bool:
         return bool(self._watchers)
 
+    def __iter__(self) -> Iterator[Watcher]:
+        return iter(self._watchers.values())
+
     def measure(self, step: WatchedStep) -> Metrics:
         metrics: Metrics = {}
         for name, watcher in list(self._watchers.items()):
