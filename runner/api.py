@@ -93,13 +93,21 @@ class Run:
         with _as_a_command():
             return list(predict(self._trained, store_of(paths, self._trained.levels), options))
 
-    def export(self, path: PathLike, *, raw: bool = False, overwrite: bool = False) -> dict[str, Any]:
-        """Writes an ONNX model, and returns what `runner export --json` prints."""
-        from runner.inference.export import AS_EXPORTED, export, require_exportable
+    def export(
+        self,
+        path: PathLike,
+        *,
+        raw: bool = False,
+        shape: tuple[int, int] | str | None = None,
+        precision: str = "fp32",
+        overwrite: bool = False,
+    ) -> dict[str, Any]:
+        """Writes an ONNX model, and returns what `runner export --json` prints. `shape` is a height and a width."""
+        from runner.inference.export import AS_EXPORTED, export, requested
 
-        require_exportable(file := Path(path).expanduser().absolute())
+        request = requested(Path(path).expanduser().absolute(), raw, shape, precision, overwrite)
         with _as_a_command():
-            return export(self._open(AS_EXPORTED), file, raw, overwrite)
+            return export(self._open(AS_EXPORTED), request)
 
     def evaluate(self, *overrides: str, split: str = "val") -> dict[str, float | None]:
         """Returns the metrics that `runner eval` gives. Overrides such as `data.root=PATH` point at other data."""

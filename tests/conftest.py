@@ -19,6 +19,7 @@ os.environ |= {
     "OMP_NUM_THREADS": "1",
     "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     "HF_HUB_OFFLINE": "1",
+    "ORT_DISABLE_TELEMETRY": "1",
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_BASE_URL": _NOWHERE,
     "WANDB__STATS_COREWEAVE_METADATA_BASE_URL": _NOWHERE,

@@ -99,6 +99,10 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     export.add_argument("run", metavar="RUN", type=_path, help=run_help)
     export.add_argument("--out", metavar="FILE", type=_path, required=True, help="an .onnx file")
     export.add_argument("--raw", action="store_true", help="the bare network, which takes a prepared batch")
+    export.add_argument("--shape", metavar="HxW", help="take only this height and width, with no antialiased resize")
+    export.add_argument(
+        "--precision", choices=["fp32", "fp16", "int8"], default="fp32", help="fp16 and int8 give a smaller file"
+    )
 
     score = command("score", "score.score", example="val.json results.json")
     score.description = "Scores a COCO results file."

@@ -117,12 +117,20 @@ def _show_rows(rows: list[dict[str, Any]]) -> None:
 
 
 def export(args: argparse.Namespace) -> tuple[int, Any]:
-    exporting.require_exportable(args.out)
-    trained = _opened(args, [*exporting.AS_EXPORTED, *args.overrides])
-    found = exporting.export(trained, args.out, args.raw, args.overwrite)
-    times, agreement = found["milliseconds"], found["agreement"]
+    request = exporting.requested(args.out, args.raw, args.shape, args.precision, args.overwrite)
+    found = exporting.export(_opened(args, [*exporting.AS_EXPORTED, *args.overrides]), request)
+    times, agreement, fp32 = found["milliseconds"], found["agreement"], found["fp32"]
+    rows = [["PyTorch", None, f"{times['torch']:.1f}", found["torch_score"]]]
+    files = {"fp32": fp32, args.precision: found | {"milliseconds": times["onnxruntime"]}}
+    for name, file in files.items():
+        rows.append([f"{name} file", f"{file['bytes'] / 1e6:.1f}", f"{file['milliseconds']:.1f}", file["score"]])
+    show_table(["", "MB", "ms an image", f"{found['metric']} on {found['scored_images']:,} images"], rows, names=1)
+    if args.precision == "int8":
+        say(
+            f"{found['layers']['integer']} of {found['layers']['all']} layers compute in int8, and the others only "
+            f"store their weights so. It was calibrated on {found['calibration_images']} training images."
+        )
     compared = f"{agreement:.1%} of {found['compared']:,}" if found["compared"] else "there are no"
     say(f"Agreement with predict on {found['images']} validation images: {compared} {found['unit']}.")
-    say(f"An image takes {times['onnxruntime']:.1f} ms in onnxruntime, and {times['torch']:.1f} ms in PyTorch.")
     say(f"Wrote {shell_path(args.out)} ({found['bytes'] / 1e6:.1f} MB), which gives {', '.join(found['outputs'])}.")
     return 0, found

@@ -1,10 +1,7 @@
 """Exports a trained run to ONNX, and keeps the file only if it gives the model's answers."""
 
 import logging
-import statistics
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,50 +13,136 @@ from runner import extras
 from runner.data.splits import Split
 from runner.errors import RunError, UserError
 from runner.inference.evaluate import calibrated, load_split
-from runner.inference.inputs import store_of
+from runner.inference.export_check import Check
+from runner.inference.export_inputs import Sample, Shape, evenly_spaced, parsed_shape, samples_of
+from runner.inference.export_scores import Score, Scorer
 from runner.inference.load import Trained
-from runner.inference.onnx_file import onnx_file
+from runner.inference.onnx_editing import folded
+from runner.inference.onnx_file import onnx_model
+from runner.inference.onnx_fixed import without_antialiasing
+from runner.inference.onnx_precision import Smaller, in_fp16, in_int8
+from runner.inference.onnx_session import Session
 from runner.inference.onnx_steps import preparing
 from runner.storage.outputs import require_writable
 from runner.tasks.builtin import Exported, preprocessing_metadata, require_builtin
-from runner.tasks.kinds import unlabelled_split
 
 log = logging.getLogger(__name__)
 
 AS_EXPORTED = ("trainer.device=cpu", "trainer.eval_amp=fp32", "data.eval_batch_size=1", "data.workers=0")
-_IMAGES = 32
-_PIXEL_LEVELS = 0.5  # Two libraries' rounding can explain a mean gap of this many of the 255 levels.
+_PRECISIONS = ("fp32", "fp16", "int8")
+_CHECKED_IMAGES, _CALIBRATION_IMAGES, _SCORED_IMAGES = 32, 64, 500
 _DOUBTFUL_AGREEMENT = 0.95
+_ONE_POINT = 0.01
 
 
-def require_exportable(out: Path) -> None:
+@dataclass(frozen=True)
+class Request:
+    out: Path
+    raw: bool
+    shape: Shape | None
+    precision: str
+    overwrite: bool
+
+
+def requested(out: Path, raw: bool, shape: Any, precision: str, overwrite: bool) -> Request:
+    """Refuses what can be refused before the run is opened."""
     for module in ("onnx", "onnxruntime", "onnxscript"):
         extras.ensure(module, "onnx", "Exporting")
     if out.suffix.lower() != ".onnx":
         raise UserError(f"--out must name an .onnx file, not {out.name}.")
     require_writable(out, "--out")
+    if precision not in _PRECISIONS:
+        raise UserError(f"--precision is one of {', '.join(_PRECISIONS)}, not {precision!r}.")
+    return Request(out, raw, parsed_shape(shape), precision, overwrite)
 
 
-def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> dict[str, Any]:
-    """Writes the file, and returns what its check measured. `trained` must be opened with AS_EXPORTED."""
-    prep = trained.preprocessing
-    if not (prep.is_known or raw):
+def export(trained: Trained, request: Request) -> dict[str, Any]:
+    """Writes the file, and returns what was measured of it. `trained` must be opened with AS_EXPORTED."""
+    raw, shape, precision = request.raw, request.shape, request.precision
+    if not (trained.preprocessing.is_known or raw):
         raise UserError(
             "This run has a dataset of your own, so the runner does not know how its images are prepared. --raw "
             "exports the bare network."
         )
     if trained.resized:
         raise UserError("A run is exported at the image size that it was trained for.")
-    outputs = trained.outputs("export", overwrite)
-    outputs.check([out])
+    outputs = trained.outputs("export", request.overwrite)
+    outputs.check([request.out])
     split, _ = load_split(trained, "val")
     trained = calibrated(trained)
     task = require_builtin(trained.task, "Exporting")
     exported = task.for_export(trained.model, trained.context(min_score=None), raw)
     exported.module.eval().requires_grad_(False)
-    samples = list(_samples_of(trained, split))
+    samples = _samples(trained, evenly_spaced(split, _CHECKED_IMAGES), request)
+    calibration = _calibration_inputs(trained, split, request) if precision == "int8" else []
+
     log.info(f"Exporting, and checking the file on {sum(one.is_real for one in samples)} validation images.")
-    steps = None if raw else preparing(prep)
+    model, steps = _in_fp32(trained, exported, samples[0], request)
+    content = model.SerializeToString()
+    check, file = Check(trained, exported, samples, raw), Session(content)
+    torch_time = check.require_equal(file, steps and Session(steps.SerializeToString()))
+    agreement, time = check.measure(file)
+    if agreement["compared"] and agreement["agreement"] < _DOUBTFUL_AGREEMENT:
+        log.info("Many of this model's answers are near ties, which the rounding of a pixel can change.")
+
+    scorer = Scorer(trained, exported, evenly_spaced(split, _SCORED_IMAGES), raw, shape)
+    log.info(f"Scoring it on {len(scorer.split):,} of the {len(split):,} validation images.")
+    score = scorer.of_file(file)
+    fp32 = {"bytes": len(content), "milliseconds": time, "score": score.value}
+    torch_score = _score_without_shape(scorer, score) if shape else None
+    layers = None
+    if precision != "fp32":
+        candidates = in_int8(model, calibration) if precision == "int8" else in_fp16(model)
+        smaller, score = _first_that_holds(candidates, scorer, score, precision)
+        content, layers = smaller.model.SerializeToString(), {"all": smaller.layers, "integer": smaller.integer_layers}
+        agreement, time = check.measure(Session(content))
+    outputs.write({request.out: content})
+    return {
+        "file": str(request.out),
+        "bytes": len(content),
+        "outputs": list(exported.outputs),
+        "shape": shape and list(shape),
+        "precision": precision,
+        **agreement,
+        "milliseconds": {"onnxruntime": time, "torch": torch_time},
+        "metric": f"val/{exported.metric}",
+        "score": score.value,
+        "scored_images": score.images,
+        "torch_score": torch_score,
+        "fp32": fp32,
+        "layers": layers,
+        "calibration_images": len(calibration),
+    }
+
+
+def _samples(trained: Trained, split: Split, request: Request) -> list[Sample]:
+    samples = list(samples_of(trained, split, request.shape))
+    prepared = {tuple(sample.pixels.shape[2:]) for sample in samples}
+    if request.raw and request.shape and (other := prepared - {request.shape}):
+        raise UserError(
+            f"With --raw, --shape is that of the prepared pixels, and this model was trained to get such an image as "
+            f"{'x'.join(map(str, min(other)))}. Give that shape, or leave out --raw so that the file resizes."
+        )
+    return samples
+
+
+def _calibration_inputs(trained: Trained, validation: Split, request: Request) -> list[torch.Tensor]:
+    split = evenly_spaced(load_split(trained, "train")[0], _CALIBRATION_IMAGES)
+    keys, scored = split.content_keys(), validation.content_keys()
+    if keys is not None and scored is not None:  # Other data that has no splits is validated on whole.
+        split = split.take(np.flatnonzero(~np.isin(keys, scored)))
+    if not len(split):
+        raise UserError(
+            "int8 is calibrated on training images and scored on others, but this data has only one set. Give "
+            "data.root a folder with a training and a validation split."
+        )
+    samples = _samples(trained, split, request)
+    return [sample.given(request.raw) for sample in samples if sample.is_real]
+
+
+def _in_fp32(trained: Trained, exported: Exported, example: Sample, request: Request) -> tuple[Any, Any]:
+    """Returns the whole ONNX model, and the part of it that prepares an image, unless it is raw."""
+    prep, shape = trained.preprocessing, request.shape
     metadata: dict[str, Any] = {
         "classes": trained.classes,
         "preprocessing": preprocessing_metadata(prep),
@@ -69,120 +152,42 @@ def export(trained: Trained, out: Path, raw: bool, overwrite: bool = False) -> d
         metadata["preprocessing"] |= dict(zip(("pixel_min", "pixel_max"), trained.levels, strict=True))
         black, white = trained.levels
         log.info(f"The file takes 8-bit pixels, so scale deep images first: {black:,g} to 0, and {white:,g} to 255.")
-    content = onnx_file(exported, samples[0].pixels, samples[0].image, prep.keeps_shape, steps, metadata)
-    measured = _check(trained, exported, samples, content, steps)
-    outputs.write({out: content})
-    return {"file": str(out), "bytes": len(content), "outputs": list(exported.outputs)} | measured
-
-
-@dataclass(frozen=True)
-class _Sample:
-    image: torch.Tensor  # height x width x 3
-    batch: Any  # the image as the runner prepares it
-    is_real: bool = True
-
-    @property
-    def pixels(self) -> torch.Tensor:
-        return self.batch[0][0][None].contiguous()
-
-
-def _samples_of(trained: Trained, split: Split) -> Iterator[_Sample]:
-    """Yields evenly spaced images of the split, and a few that are made from them."""
-    prep, chosen = trained.preprocessing, np.unique(np.linspace(0, len(split) - 1, _IMAGES).astype(int))
-    if not prep.is_known:
-        with trained.running(split.take(chosen), prep) as batches:
-            for batch in batches.shard():
-                if not isinstance(batch, list | tuple) or not isinstance(batch[0], torch.Tensor):
-                    raise UserError("This model cannot be exported: its input is not one tensor.")
-                yield _Sample(batch[0], batch)
-        return
-    images: list[Any] = [split.picture(index, 1000) for index in chosen.tolist()]
-    # A set may have one size throughout, and objects everywhere. The file must not depend on either.
-    first = images[0]
-    images += [first[:, : 1 + first.shape[1] * 2 // 3], first[:, :, : 1 + first.shape[2] // 2], first * 0]
-    with trained.running(unlabelled_split(store_of(images), prep, trained.classes), prep) as batches:
-        for index, (image, batch) in enumerate(zip(images, batches.shard(), strict=True)):
-            yield _Sample(image.permute(1, 2, 0).contiguous(), batch, is_real=index < len(chosen))
-
-
-def _check(trained: Trained, exported: Exported, samples: list[_Sample], file: bytes, steps: Any) -> dict[str, Any]:
-    """Returns the file's agreement with `predict` and its speed, or raises RunError if it is wrong.
-
-    `steps` is the part of the file that prepares an image, if it has one. The steps and the network must each equal
-    ours. Together they may differ, where rounding tips a near tie.
-    """
-    task, context = trained.task, trained.context(min_score=None)
-    whole, preparing = _Session(file), _Session(steps.SerializeToString()) if steps else None
-    tolerance = _PIXEL_LEVELS / (255 * min(trained.preprocessing.before_model().std))
-    counts, differing = np.zeros(2, dtype=int), 0
-    seconds: dict[str, list[float]] = {"onnxruntime": [], "torch": []}
-    for sample in samples:
-        pixels = torch.from_numpy(preparing.run(sample.image)["pixels"]) if preparing else sample.pixels
-        if pixels.shape != sample.pixels.shape or (pixels - sample.pixels).abs().mean() > tolerance:
-            raise RunError("No file was written: its resizing does not give the pixels that the model gets here.")
-        with _timed(seconds["onnxruntime"]):
-            outputs = whole.run(sample.image if preparing else pixels)
-        with torch.no_grad():
-            with _timed(seconds["torch"]):
-                expected = exported.module(pixels, sample.image) if exported.takes_image else exported.module(pixels)
-            (record,) = task.prediction_records(task.predict(trained.model, exported.comparable(sample.batch)), context)
-        if not all(map(_is_close, outputs.values(), expected if isinstance(expected, tuple) else [expected])):
-            differing += 1
-        if sample.is_real and record:
-            counts += exported.agreement(record, outputs)
-    if differing > (1 + len(samples) // 20 if exported.has_ties else 0):
-        raise RunError(
-            f"No file was written: on {differing} of {len(samples)} images it did not give the model's outputs. A "
-            "model whose Python code branches on its input, or draws random numbers, cannot be exported."
+    steps = None if request.raw else preparing(prep, shape)
+    model = onnx_model(exported, example.pixels, example.image, prep.keeps_shape, bool(shape), steps, metadata)
+    if shape:
+        return without_antialiasing(model, example.given(request.raw)), steps and without_antialiasing(
+            steps, example.image
         )
-    same, total = counts.tolist()
-    if same < _DOUBTFUL_AGREEMENT * total:
-        log.info("Many of this model's answers are near ties, which the rounding of a pixel can change.")
-    return {
-        "images": sum(sample.is_real for sample in samples),
-        "agreement": same / total if total else None,
-        "compared": total,
-        "unit": exported.unit,
-        "milliseconds": {name: 1000 * statistics.median(times) for name, times in seconds.items()},
-    }
+    return model if request.precision == "fp32" else folded(model), steps
 
 
-class _Session:
-    def __init__(self, content: bytes) -> None:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
-        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning would slow PyTorch's turn.
-        with _refusal_explained():
-            self._session = onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-
-    def run(self, given: torch.Tensor) -> dict[str, np.ndarray]:
-        with _refusal_explained():
-            values = self._session.run(None, {self._session.get_inputs()[0].name: given.numpy()})
-        return {output.name: value for output, value in zip(self._session.get_outputs(), values, strict=True)}
+def _score_without_shape(scorer: Scorer, fixed: Score) -> float | None:
+    """Returns PyTorch's score on the images as they are, and warns if the file's shape does not suit them."""
+    own = scorer.of_model()
+    if fixed.is_far_below(own):
+        log.warning(
+            f"Fitting the validation images to this shape lowers {scorer.exported.metric} from {own.value:.4f} to "
+            f"{fixed.value:.4f}. Unless the device's images differ from them, choose a --shape that is nearer theirs."
+        )
+    return own.value
 
 
-@contextmanager
-def _refusal_explained() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # onnxruntime's errors have no base class.
-        raise RunError(f"This model cannot be exported. onnxruntime says: {str(error)[:300]}") from error
-
-
-@contextmanager
-def _timed(seconds: list[float]) -> Iterator[None]:
-    start = time.perf_counter()
-    yield
-    seconds.append(time.perf_counter() - start)
-
-
-def _is_close(found: np.ndarray, expected: torch.Tensor) -> bool:
-    right = expected.numpy()
-    if found.shape != right.shape:
-        return False
-    if right.dtype == bool:
-        return bool(np.count_nonzero(found != right) <= 1e-3 * right.size)
-    tolerance = 1e-3 * max(1, np.abs(right).max(initial=0)) if right.dtype.kind == "f" else 0
-    return bool(np.abs(found - right).max(initial=0) <= tolerance)
+def _first_that_holds(
+    candidates: Iterable[Smaller], scorer: Scorer, fp32: Score, precision: str
+) -> tuple[Smaller, Score]:
+    """Returns the first candidate that loses at most a point, or else the last. Refuses that if it loses much."""
+    metric = scorer.exported.metric
+    if fp32.value is None:
+        raise UserError(f"Validation gives no {metric}, so the cost of {precision} is unknown. Leave out --precision.")
+    for candidate in candidates:
+        score = scorer.of_file(Session(candidate.model.SerializeToString()))
+        if round(score.loss_from(fp32), 9) <= _ONE_POINT and not score.is_far_below(fp32):
+            return candidate, score
+        fall = f"lowers {metric} from {fp32.value:.4f} to {score.value or 0:.4f}"
+        if candidate.integer_layers:
+            log.info(f"Integer arithmetic {fall}, so only the weights will be int8.")
+    if score.is_far_below(fp32):
+        advice = "Try --precision fp16." if precision == "int8" else "Leave out --precision."
+        raise RunError(f"No file was written: {precision} {fall} on {score.images:,} validation images. {advice}")
+    log.warning(f"{precision} {fall}, on {score.images:,} validation images.")
+    return candidate, score

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
@@ -19,18 +19,20 @@ _IR_VERSION = 10
 _MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the graph
 
 
-def onnx_file(
+def onnx_model(
     exported: Exported,
     pixels: torch.Tensor,
     image: torch.Tensor,
-    sides_vary: bool,
+    keeps_shape: bool,
+    is_fixed: bool,
     steps: Any,
     metadata: dict[str, Any],
-) -> bytes:
-    """Returns the file's content, given an example `image` and its prepared `pixels`."""
+) -> Any:
+    """Returns the model, given an example `image` and its prepared `pixels`. If `is_fixed`, no shape may vary."""
     import onnx
 
-    model = _network(exported, pixels, image, sides_vary, batch_varies=not (steps or sides_vary))
+    sides_vary, batch_varies = keeps_shape and not is_fixed, not (steps or keeps_shape or is_fixed)
+    model = _network(exported, pixels, image, sides_vary, batch_varies)
     model = _joined(steps, model) if steps else model
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
@@ -39,7 +41,7 @@ def onnx_file(
         part.ClearField("doc_string")
     model.ir_version = min(model.ir_version, _IR_VERSION)
     onnx.helper.set_model_props(model, {name: json.dumps(value) for name, value in metadata.items()})
-    return model.SerializeToString()
+    return model
 
 
 def _network(
@@ -52,13 +54,15 @@ def _network(
         raise RunError("This model cannot be exported: its weights are larger than the 2 GB that one ONNX file holds.")
     inputs = {"pixels": pixels} | ({"image": image} if exported.takes_image else {})
     names: Any = {"input_names": list(inputs), "output_names": list(exported.outputs), "opset_version": OPSET}
-    axes = {"pixels": {2: "rows", 3: "columns"} if sides_vary else {}, "image": {0: "height", 1: "width"}}
-    axes = {name: axes[name] for name in inputs} | {name: dict(own) for name, own in exported.outputs.items()}
+    sides = {"pixels": {2: "rows", 3: "columns"}, "image": {0: "height", 1: "width"}}
+    axes = {name: sides[name] if sides_vary else {} for name in inputs}
+    axes |= {name: dict(own) for name, own in exported.outputs.items()}
     axes = {name: own | ({0: "batch"} if batch_varies else {}) for name, own in axes.items()}
 
     def by_tracing() -> Any:
         buffer: Any = io.BytesIO()
-        torch.onnx.register_custom_op_symbolic("aten::_upsample_bilinear2d_aa", _antialiased, OPSET)
+        for mode in ("linear", "cubic"):
+            torch.onnx.register_custom_op_symbolic(f"aten::_upsample_bi{mode}2d_aa", _antialiased(mode), OPSET)
         torch.onnx.export(exported.module, tuple(inputs.values()), buffer, dynamo=False, dynamic_axes=axes, **names)
         return onnx.load_from_string(buffer.getvalue())
 
@@ -71,7 +75,7 @@ def _network(
 
     reason = ""
     # torch's default exporter cannot follow a detector, whose number of boxes depends on the data.
-    attempts = [by_tracing] if sides_vary else [by_capturing, by_tracing]
+    attempts = [by_tracing] if any(exported.outputs.values()) else [by_capturing, by_tracing]
     for attempt in attempts:
         try:
             with _silenced(), torch.no_grad():
@@ -82,11 +86,18 @@ def _network(
     raise RunError(f"This model cannot be exported. torch's exporter says: {reason}")
 
 
-def _antialiased(graph: Any, pixels: Any, size: Any, *_: Any) -> Any:
-    """Adds an antialiased resize, which the tracing exporter lacks. RT-DETR's images are made square with one."""
-    leading, nothing = graph.op("Shape", pixels, end_i=2), graph.op("Constant", value_t=torch.zeros(0))
-    target = graph.op("Concat", leading, size, axis_i=0)
-    return graph.op("Resize", pixels, nothing, nothing, target, mode_s="linear", antialias_i=1, exclude_outside_i=1)
+def _antialiased(mode: str) -> Callable[..., Any]:
+    """Returns what adds an antialiased resize, which the tracing exporter lacks.
+
+    RT-DETR's images are made square with a linear one, and RF-DETR's position table is resized with a cubic one.
+    """
+    options = {"mode_s": mode, "antialias_i": 1, "exclude_outside_i": 1, "cubic_coeff_a_f": -0.5}
+
+    def add(graph: Any, pixels: Any, size: Any, *_: Any) -> Any:
+        leading, nothing = graph.op("Shape", pixels, end_i=2), graph.op("Constant", value_t=torch.zeros(0))
+        return graph.op("Resize", pixels, nothing, nothing, graph.op("Concat", leading, size, axis_i=0), **options)
+
+    return add
 
 
 def _joined(steps: Any, net: Any) -> Any:

@@ -33,16 +33,19 @@ _FITTED = {
 }
 
 
-def preparing(prep: Preprocessing) -> Any:
+def preparing(prep: Preprocessing, shape: tuple[int, int] | None = None) -> Any:
+    """With a `shape`, the graph takes only images of that height and width."""
     import onnx
 
     prep = prep.before_model()
     how, mode, mean, std = "keep" if prep.keeps_shape else prep.resize, prep.interpolation, prep.mean, prep.std
     grey = "weighed = Mul(planes, greys)  summed = ReduceSum(weighed, second)  coloured = Round(summed)"
+    height, width = shape or ("height", "width")
+    may_be_strip = how == "crop" and (shape is None or max(shape) > LONGEST_STRIP * min(shape))
     model = onnx.parser.parse_model(f"""
         <ir_version: 8, opset_import: ["" : {OPSET}]>
-        preparing (uint8[height, width, 3] image) => (float[1, {prep.channels}, ?, ?] pixels) {{
-            {_SHORTENED if how == "crop" else "kept = Identity(image)"}
+        preparing (uint8[{height}, {width}, 3] image) => (float[1, {prep.channels}, ?, ?] pixels) {{
+            {_SHORTENED if may_be_strip else "kept = Identity(image)"}
             floats = Cast<to = 1>(kept)  turned = Transpose<perm = [2, 0, 1]>(floats)
             planes = Unsqueeze(turned, first)
             {grey if prep.channels == 1 else "coloured = Identity(planes)"}

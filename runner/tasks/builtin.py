@@ -20,6 +20,8 @@ from runner.tasks.task import Context, Task
 
 Line = tuple[Sequence[float], Sequence[float]]
 Outputs = Mapping[str, np.ndarray]
+# Runs an exported file for one prepared image. It also gives the image's height and width in the file's input.
+RunFile = Callable[[torch.Tensor], tuple[Outputs, tuple[int, int]]]
 
 _THRESHOLD_FOLDS = 5  # With more, some of the optimism comes back on small sets.
 
@@ -61,6 +63,8 @@ class Exported:
     # Given `predict`'s record and the file's outputs, this returns how many answers agree, and how many there are.
     agreement: Callable[[Mapping[str, Any], Outputs], tuple[int, int]]
     unit: str  # what `agreement` counts
+    metric: str  # the score that a smaller file must keep, which is better when it is higher
+    stand_in: Callable[[RunFile, Any], Any]  # Given the model's input, this returns its output as the file has it.
     metadata: Mapping[str, Any] = field(default_factory=dict)
     takes_image: bool = False  # The module also takes the original image, for its size.
     has_ties: bool = False  # Rounding may reorder or drop some of an image's answers.
@@ -83,6 +87,14 @@ class Scores(nn.Module):
     def forward(self, pixels: torch.Tensor) -> torch.Tensor:
         logits = self._logits_of(self.model, pixels)
         return self._finish(logits[0]) if self._finish else logits
+
+
+def logits_from_file(undo: Callable[[torch.Tensor], torch.Tensor], run: RunFile, pixels: torch.Tensor) -> torch.Tensor:
+    """Stands in for a model that was exported as `Scores`. `undo` is the inverse of its `finish`."""
+    outputs, _ = run(pixels[0])
+    if "logits" in outputs:
+        return torch.from_numpy(outputs["logits"])
+    return undo(torch.from_numpy(outputs["probabilities"]).double().clamp(1e-45, 1 - 1e-15))[None]
 
 
 def preprocessing_metadata(prep: Preprocessing) -> dict[str, Any]:

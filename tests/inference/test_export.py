@@ -1,13 +1,11 @@
 """The exported file is run by onnxruntime alone, on pixels that Pillow reads."""
 
 import itertools
-import json
 import re
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pytest
 import torch
 from PIL import Image
@@ -23,27 +21,14 @@ from runner.inference.onnx_steps import preparing
 from runner.tasks.classification.split import ClassSplit
 from support import ROOT, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, picture
+from support.exports import only_trace, opened
 from support.parts import own
 from support.repositories import repository
 
 
-def opened(file="model.onnx"):
-    session = onnxruntime.InferenceSession(file)
-    names = [output.name for output in session.get_outputs()]
-    metadata = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
-    return lambda **inputs: dict(zip(names, session.run(None, inputs), strict=True)), metadata
-
-
 @pytest.fixture
 def by_tracing(monkeypatch):
-    """Makes torch's default exporter fail, so that the export falls back on tracing, which is much quicker."""
-    export = torch.onnx.export
-
-    def traced(*arguments, dynamo, **options):
-        assert not dynamo
-        return export(*arguments, dynamo=False, **options)
-
-    monkeypatch.setattr(torch.onnx, "export", traced)
+    only_trace(monkeypatch)
 
 
 def pixels(file):
@@ -108,7 +93,9 @@ def test_several_labels_and_the_bare_network(request):
     assert metadata["preprocessing"]["mean"] == [0.485, 0.456, 0.406]
 
     request.getfixturevalue("by_tracing")
-    run.export("model.onnx")
+    found = run.export("small.onnx", shape=(20, 30), precision="fp16")
+    assert found["metric"] == "val/mAP" and found["torch_score"] == run.evaluate()["val/mAP"]
+    assert run.export("model.onnx")["score"] == pytest.approx(found["torch_score"])
     (model, metadata), (result,) = opened(), run.predict(picture("a.png"))
     assert model(image=pixels("a.png"))["probabilities"] == pytest.approx(list(result["scores"].values()), abs=0.01)
     assert metadata["thresholds"] == [run.summary["best"]["metrics"][f"val/threshold/{name}"] for name in run.classes]

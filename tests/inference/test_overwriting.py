@@ -15,10 +15,10 @@ import pytest
 
 import runner
 from runner import components
-from runner.inference import export as exporting
 from runner.storage.authorship import RECORD
 from support import TINY, cli, once, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture
+from support.exports import only_trace
 from support.figures import blank_figures  # noqa: F401
 
 MINE = b"file,label\nmine.png,mine\n"
@@ -82,10 +82,7 @@ def no_work(monkeypatch):
 
 @pytest.fixture
 def quick_export(monkeypatch):
-    """Skips the slow tracing, which test_export.py covers."""
-    monkeypatch.setattr(exporting, "onnx_file", lambda *_: b"model")
-    measured = {"images": 1, "agreement": 1, "compared": 1, "unit": "", "milliseconds": {"onnxruntime": 1, "torch": 1}}
-    monkeypatch.setattr(exporting, "_check", lambda *_: measured)
+    only_trace(monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -319,9 +316,10 @@ def test_a_full_disk_leaves_whole_rows(run, suffix, read):
 def test_a_full_disk_leaves_the_earlier_export(run, quick_export):
     loaded = runner.load(run)
     loaded.export("out/a.onnx")
+    before = contents("out")
     with room_for(2), pytest.raises(runner.RunError, match=rf"a\.onnx: {os.strerror(errno.EFBIG)}"):
         loaded.export("out/a.onnx")
-    assert contents("out") == {Path("out/a.onnx"): b"model"}
+    assert contents("out") == before
     loaded.export("out/a.onnx")
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch.nn import functional as F
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
 from runner.stats.class_means import class_means
-from runner.tasks.builtin import Exported, Outputs, Review, Scores, commonest_pairs
+from runner.tasks.builtin import Exported, Outputs, Review, Scores, commonest_pairs, logits_from_file
 from runner.tasks.drawing import Tile, confusion_picture, draw_labels, thumbnail
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
 from runner.tasks.task import Context
@@ -138,7 +139,7 @@ class Classification(Labelling):
             return int(context["classes"][outputs[output].argmax()] == record["label"]), 1
 
         scores = Scores(model, self.logits_of, None if raw else lambda logits: logits.softmax(0))
-        return Exported(scores, {output: {}}, agreement, "labels")
+        return Exported(scores, {output: {}}, agreement, "labels", "top1", partial(logits_from_file, torch.log))
 
     def prediction_records(self, prediction: Any, context: Context) -> list[dict[str, Any] | None]:
         if not isinstance(prediction, Answers):

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision.ops import box_convert, box_iou
 
-from runner.tasks.builtin import Exported, Outputs
+from runner.tasks.builtin import Exported, Outputs, RunFile
+from runner.tasks.detection.predictions import EXTRA_OUTPUTS
 from runner.tasks.task import Context
 
 _SAME_BOX_IOU = 0.9
@@ -29,6 +30,8 @@ def exported_detector(
         outputs,
         partial(_same_objects, context["classes"], threshold or 0),
         "confident boxes",
+        next((f"{iou_type}_AP" for iou_type, name in EXTRA_OUTPUTS.items() if name == extra), "bbox_AP"),
+        lambda run, images: [_found_by_file(run, image) for image in images],
         {"threshold": threshold} | details,
         takes_image=not raw,
         has_ties=True,  # Two boxes with all but equal scores can swap, or tip which one is suppressed.
@@ -63,6 +66,20 @@ class _RankedObjects(nn.Module):
         if self._extra == "keypoints":
             results.append(found["keypoints"][rows] * torch.stack([x, y, torch.ones(())]))
         return tuple(results)
+
+
+def _found_by_file(run: RunFile, image: torch.Tensor) -> dict[str, torch.Tensor]:
+    """Undoes `_RankedObjects`: returns the file's objects as the model gives them, in the prepared image's pixels."""
+    outputs, (height, width) = run(image)
+    found = {name: torch.from_numpy(value) for name, value in outputs.items()}
+    x, y = image.shape[2] / width, image.shape[1] / height
+    found["boxes"] = box_convert(found["boxes"], "xywh", "xyxy") * torch.tensor([x, y, x, y])
+    found["labels"] += 1
+    if "masks" in found:
+        found["masks"] = found["masks"][:, None, :height, :width]
+    if "keypoints" in found:
+        found["keypoints"] *= torch.tensor([x, y, 1])
+    return found
 
 
 def _same_objects(classes: list[str], threshold: float, record: Mapping[str, Any], outputs: Outputs) -> tuple[int, int]:

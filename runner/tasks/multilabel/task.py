@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from runner.errors import UserError
-from runner.tasks.builtin import Exported, Outputs, Review, Scores, threshold_folds
+from runner.tasks.builtin import Exported, Outputs, Review, Scores, logits_from_file, threshold_folds
 from runner.tasks.drawing import draw_labels
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
 from runner.tasks.task import Context, Task
@@ -136,7 +137,8 @@ class Multilabel(Labelling):
             return int((given == [name in record["labels"] for name in self.class_names]).sum()), len(given)
 
         scores = Scores(model, self.logits_of, None if raw else torch.sigmoid)
-        return Exported(scores, {output: {}}, agreement, "labels", {"thresholds": thresholds.tolist()})
+        stand_in = partial(logits_from_file, torch.logit)
+        return Exported(scores, {output: {}}, agreement, "labels", "mAP", stand_in, {"thresholds": thresholds.tolist()})
 
     def prediction_records(self, prediction: Any, context: Context) -> list[dict[str, Any] | None]:
         if not isinstance(prediction, Guesses):
