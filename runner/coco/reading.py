@@ -36,7 +36,7 @@ def read_coco(path: Path, iou_type: str = "bbox", measure: _Measure | None = Non
 
 
 def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _Measure | None = None) -> CocoFile:
-    images, categories, objects = _record_lists(document, origin)
+    images, categories, objects = record_lists(document, origin)
     problems: list[Problem] = []
 
     def note(chosen: Any, what: str, level: str = "info", advice: str = "") -> None:
@@ -100,7 +100,7 @@ def parse_coco(document: Any, origin: object, iou_type: str = "bbox", measure: _
     return CocoFile(annotations, problems, counts, [images.items[row] for row in image_rows])
 
 
-def _record_lists(document: Any, origin: object) -> tuple[RecordList, RecordList, RecordList]:
+def record_lists(document: Any, origin: object) -> tuple[RecordList, RecordList, RecordList]:
     """Returns the images, categories and annotations."""
     is_dict = isinstance(document, dict)
     if missing := [key for key in ("images", "categories") if not is_dict or key not in document]:

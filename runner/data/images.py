@@ -53,27 +53,36 @@ def read_image(
     With `at_least`, a JPEG may be decoded at 1/2, 1/4 or 1/8 size, as long as its shorter side keeps
     that many pixels. A deep image is clipped to the `levels`, which become 0 and 255.
     """
-    mode = "L" if channels == 1 else "RGB"
-    with _opened(file) as image:
-        _make_room(image)
+    with opened_image(file) as image:
         if at_least and min(image.size) >= 2 * at_least:
             scale = at_least / min(image.size)
             image.draft(None, (math.floor(image.width * scale), math.floor(image.height * scale)))
-        turn = _TURNS.get(_orientation(image))
-        if levels and (values := _deep_values(image, file)) is not None:
-            black, white = map(float, levels)
-            picture = _scaled(np.fmax(values, black).clip(max=white) - black, white - black)  # NaN becomes black.
-        else:
-            image.load()
-            picture = _eight_bit_opaque(image)
-        picture = picture if picture.mode == mode else picture.convert(mode)
-        pixels = np.array(picture if turn is None else picture.transpose(turn))
+        pixels = np.array(upright_picture(image, file, levels, "L" if channels == 1 else "RGB"))
     return torch.from_numpy(pixels.reshape(*pixels.shape[:2], channels)).permute(2, 0, 1)
+
+
+def upright_picture(
+    image: ImageOnDisk, file: ImageFile, levels: Levels | None = None, mode: str | None = "RGB"
+) -> Image.Image:
+    """Decodes the current frame of an opened image. With no `mode` it is RGB, but a deep grey one keeps its values."""
+    _refuse_too_large(image, file)
+    _make_room(image)
+    turn = _TURNS.get(_orientation(image))
+    if mode is None and _is_deep_grey(image):
+        picture, mode = image.copy(), image.mode
+    elif levels and (values := _deep_values(image, file)) is not None:
+        black, white = map(float, levels)
+        picture = _scaled(np.fmax(values, black).clip(max=white) - black, white - black)  # NaN becomes black.
+    else:
+        image.load()
+        picture = _eight_bit_opaque(image)
+    picture = picture if picture.mode == (mode or "RGB") else picture.convert(mode or "RGB")
+    return picture if turn is None else picture.transpose(turn)
 
 
 def deep_values(file: ImageFile) -> np.ndarray | None:
     """Returns the finite values of a deep image, or None if it has 8 bits or no such value."""
-    with _opened(file) as image:
+    with opened_image(file) as image:
         _make_room(image)
         values = _deep_values(image, file)
     if values is not None and values.dtype.kind == "f":
@@ -94,8 +103,12 @@ def core_range_of(values: np.ndarray) -> Levels:
     return range_of(distinct[(distinct >= low - reach) & (distinct <= high + reach)])
 
 
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
 def _deep_values(image: ImageOnDisk, file: ImageFile) -> np.ndarray | None:
-    if image.mode.startswith("I") or image.mode == "F":
+    if _is_deep_grey(image):
         return np.asarray(image)
     if image.format not in ("PNG", "TIFF") or not image.tile:
         return None
@@ -106,7 +119,8 @@ def _deep_values(image: ImageOnDisk, file: ImageFile) -> np.ndarray | None:
     # Pillow keeps only the high byte of a 16-bit colour. Told of the other byte order, it keeps the low one.
     order = sys.byteorder[0].upper() if colour[2] == "N" else colour[2]
     swapped = colour[1] + ("L" if order == "B" else "B")
-    with _opened(file) as low:
+    with opened_image(file) as low:
+        low.seek(image.tell())
         _make_room(low)
         low.tile = [tile._replace(args=(swapped, *rest)) for tile in low.tile]
         return np.asarray(image).astype(np.uint16) << 8 | np.asarray(low)
@@ -114,13 +128,13 @@ def _deep_values(image: ImageOnDisk, file: ImageFile) -> np.ndarray | None:
 
 def upright_size(file: ImageFile) -> tuple[int, int]:
     """Returns the width and height from the image's header."""
-    with _opened(file) as image:
+    with opened_image(file) as image:
         return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
 def verify(file: ImageFile, thorough: bool, levels: Levels | None = None) -> tuple[int, int]:
     """Returns the upright size of a readable image. Unless `thorough`, a file that ends properly is not decoded."""
-    with _opened(file) as image:
+    with opened_image(file) as image:
         ending = _ENDINGS.get(image.format or "")
         size = (image.height, image.width) if _orientation(image) >= 5 else image.size
         complete = ending is not None and _last_bytes(file).endswith(ending)
@@ -137,11 +151,11 @@ def size_mismatch(file: ImageFile, size: tuple[int, int], stated: tuple[int, int
 
 
 @contextmanager
-def _opened(file: ImageFile) -> Iterator[ImageOnDisk]:
+def opened_image(file: ImageFile) -> Iterator[ImageOnDisk]:
+    """Gives the image before it is decoded. Any damage that shows within the block raises UnreadableImage."""
     try:
         with file.open("rb") as stream, _identified(stream) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise UnreadableImage(f"{file} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.")
+            _refuse_too_large(image, file)
             yield image
     except Image.DecompressionBombError as error:  # The plugins for GIF and WebP apply Pillow's limit themselves.
         raise UnreadableImage(f"{file} is too large for its format: {error} Shrink or tile it.") from None
@@ -153,6 +167,11 @@ def _opened(file: ImageFile) -> Iterator[ImageOnDisk]:
         raise UnreadableImage(f"{file} {why}.{hint}") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UnreadableImage(f"{file} cannot be read: {error}.") from error
+
+
+def _refuse_too_large(image: Image.Image, file: ImageFile) -> None:
+    if image.width * image.height > MAX_PIXELS:
+        raise UnreadableImage(f"{file} has more than {MAX_PIXELS:,} pixels, the limit. Shrink or tile it.")
 
 
 def _identified(stream: IO[bytes]) -> ImageOnDisk:
@@ -199,7 +218,7 @@ def _scaled(values: np.ndarray, white: float) -> Image.Image:
 
 
 def _eight_bit_opaque(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I") or image.mode == "F":  # Pillow's own conversion would clip these to white.
+    if _is_deep_grey(image):  # Pillow's own conversion would clip these to white.
         values = np.asarray(image)
         top = 65535 if image.mode != "F" else 1
         if image.mode == "I" and image.format == "TIFF" and values.max() <= 255:  # NumPy saves 8-bit values so.

@@ -73,8 +73,9 @@ def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> E
     require_fit(trained.task, split)
     trained = trained.for_split(name, split, is_other_data)
     predictions = []
-    preprocessing = _preprocessing(trained, split)
-    require_eval_size(trained.config, trained.model, preprocessing, trained.preprocessing.eval_size)
+    preprocessing = preprocessing_for(trained, split)
+    if trained.resized:
+        log.info("The image size differs from training, so the score is not comparable with the recorded one.")
     with trained.running(split, preprocessing, cached=True) as batches, progress_bar(len(batches)) as bar:
         for predicted in predictions_of(trained.model, trained.task, batches, trained.precision, trained.place.world):
             predictions.append(predicted)
@@ -134,7 +135,8 @@ def _other_source(config: Config, trained: Trained) -> Source:
         return read_source(config.with_values({"data.group_column": "auto"}))
 
 
-def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
+def preprocessing_for(trained: Trained, split: Split) -> Preprocessing:
+    """Returns the run's preprocessing, at any other size that the user has asked for."""
     recorded = trained.preprocessing
     if not trained.resized and (recorded.is_known or split.store is None):
         return recorded
@@ -143,6 +145,7 @@ def _preprocessing(trained: Trained, split: Split) -> Preprocessing:
             "This run was trained on a dataset of your own, so the runner does not know how to prepare image files "
             "for it."
         )
-    log.info("The image size differs from training, so the score is not comparable with the recorded one.")
     resized = split.preprocessing(data_options(Sizes, trained.config))
-    return replace(resized, channels=recorded.channels).normalised_like(recorded)
+    resized = replace(resized, channels=recorded.channels).normalised_like(recorded)
+    require_eval_size(trained.config, trained.model, resized, recorded.eval_size)
+    return resized

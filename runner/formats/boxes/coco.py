@@ -7,8 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from runner.coco.annotations import Annotations
-from runner.coco.reading import read_coco
+from runner.coco.reading import CocoFile, read_coco
 from runner.data.listing import Listing, contents, stem_of
 from runner.data.splits import Source
 from runner.data.stores import DiskStore
@@ -26,6 +25,7 @@ from runner.tasks.detection.split import ObjectSplit
 
 _OTHER_COCO_FILES = ("captions_", "panoptic_", "stuff_", "image_info_")
 _SNIFFED_BYTES = 2**23
+PREDICTED = "predicted"  # `predict` sets this key of an image's record, so no annotation then means no object.
 _MARK = rb'(?s)\A(?![^{]*\[).*?"(images|annotations|categories)"\s*:\s*[\[{]'
 
 
@@ -59,7 +59,7 @@ def coco(
     skeletons, cells = set(), {}
     files = {split: files[split] for split in given if split in files}
     for split, file in files.items():
-        locator = _Locator(file, split, base, Path(images) if images else None)
+        locator = Locator(file, split, base, Path(images) if images else None)
         read = read_coco(file, iou_type, locator.measure)
         truth = read.annotations
         builder.source.problems += read.problems
@@ -69,7 +69,7 @@ def coco(
             continue
         store = locator.locate(truth.files)
         _check_repeated_images(builder, file, truth.files, store.names)
-        whole, kept = ObjectSplit(truth, store, keypoint_sigmas), _kept_images(builder, unlabelled, split, file, truth)
+        whole, kept = ObjectSplit(truth, store, keypoint_sigmas), _kept_images(builder, unlabelled, split, file, read)
         builder.add(split, whole if len(kept) == len(whole) else whole.take(kept), read.counts)
         cells[split] = [group_cells(read.images[image], group_column) for image in kept.tolist()]
         skeletons.add(tuple(truth.keypoint_names))
@@ -84,15 +84,17 @@ def coco(
     return builder.finish()
 
 
-def _kept_images(builder: SourceBuilder, setting: str | None, split: str, file: Path, truth: Annotations) -> np.ndarray:
-    """Returns the indices of all images, or of those with annotations if the others are to be left out."""
+def _kept_images(builder: SourceBuilder, setting: str | None, split: str, file: Path, read: CocoFile) -> np.ndarray:
+    """Returns the indices of all images, or of the labelled ones if the others are to be left out."""
+    truth = read.annotations
     counts = np.diff(truth.starts)
+    is_labelled = (counts > 0) | np.array([record.get(PREDICTED) is True for record in read.images], dtype=bool)
     # A file with no annotation at all may be a by-product of another format, which recognition then tries.
-    if counts.any() and (images := list(truth.files.take(np.flatnonzero(counts == 0).tolist()))):
+    if counts.any() and (images := list(truth.files.take(np.flatnonzero(~is_labelled).tolist()))):
         # COCO's own keypoint files list all images, of which half show no person.
         usual = "marked" if file.name.startswith("person_keypoints_") else usual_for_unlisted(images)
         if not count_as_empty(builder, setting, split, images, len(truth), usual):
-            return np.flatnonzero(counts)
+            return np.flatnonzero(is_labelled)
     return np.arange(len(truth))
 
 
@@ -151,7 +153,7 @@ def _coco_files(listing: Listing, names: list[str]) -> list[str]:
     return [name for name in names if name in found]
 
 
-class _Locator:
+class Locator:
     """Finds the images of one annotation file."""
 
     def __init__(self, file: Path, split: str, root: Path | None, images: Path | None) -> None:

@@ -13,7 +13,7 @@ from runner.coco import masks
 from runner.coco.json_file import load_json
 from runner.data.images import read_image
 from runner.data.listing import Listing
-from runner.data.splits import Source
+from runner.data.splits import Source, sorted_classes
 from runner.data.stores import Blob
 from runner.errors import UserError, using_cache
 from runner.formats.boxes.box_builder import NO_IMAGE, ROTATED, Annotation, LabelledImage, annotation
@@ -27,6 +27,7 @@ from runner.text import class_name, finite_number
 
 _SHAPES = "polygon rectangle circle mask rotation oriented_rectangle point points line linestrip".split()  # noqa: SIM905
 _NO_OBJECTS = ("__ignore__", "_background_")
+_NO_AREA = "shape(s) have no area, such as points and lines, and are left out"
 _CIRCLE_POINTS = 32  # It is a multiple of four, so that the hull is exact.
 
 
@@ -37,12 +38,16 @@ def recognises(listing: Listing) -> bool:
 
 
 def labelme(root: str, iou_type: str, drop_repeats: bool = True, unlabelled: str | None = None) -> Source:
-    files = _LabelMeFiles(root, ".json")
+    files = LabelMeFiles(root)
     files.read([str(_copies().absolute())])
+    _settle_points(files, are_keypoints=iou_type == "keypoints")
     return files.parsed(iou_type, drop_repeats, unlabelled)
 
 
-class _LabelMeFiles(Sidecars):
+class LabelMeFiles(Sidecars):
+    def __init__(self, root: str) -> None:
+        super().__init__(root, ".json")
+
     def read_labels(self) -> None:
         for label in self.labels:
             document = load_json(path := self.root / label)
@@ -52,7 +57,7 @@ class _LabelMeFiles(Sidecars):
                 size = [finite_number(document.get(key) or 0, str(path), key) for key in ("imageWidth", "imageHeight")]
                 size = size if all(size) else list(self.size_of(image))
                 split = split_of(label) or (None if os.path.isabs(image) else split_of(image))
-                self.labelled.append(LabelledImage(image, split, size, _objects(self, label, document["shapes"], size)))
+                self.labelled.append(LabelledImage(image, split, size, _objects(self, label, document, size)))
             else:
                 self.note(NO_IMAGE, label)
         self.add_unlabelled(lambda image: [split_of(image)])
@@ -82,10 +87,11 @@ def _embedded(document: dict[str, Any], label: str) -> str | None:
     return str(file)
 
 
-def _objects(files: Sidecars, file: str, shapes: list[Any], size: list[float]) -> list[Annotation]:
-    """Returns a file's objects. The shapes of one label and group are one object."""
+def _objects(files: Sidecars, file: str, document: dict[str, Any], size: list[float]) -> list[Annotation]:
+    """Returns a file's objects. The shapes of one label and group are one object, which has the group's points."""
     objects: dict[object, Annotation] = {}
-    for index, shape in enumerate(shapes, 1):
+    grouped_points: dict[str, list[tuple[str, str, list[float]]]] = {}
+    for index, shape in enumerate(document["shapes"], 1):
         place = f"{file}, shape {index}"
         where = files.path(place)
         points = shape.get("points") if isinstance(shape, dict) else None
@@ -100,8 +106,11 @@ def _objects(files: Sidecars, file: str, shapes: list[Any], size: list[float]) -
         if label in _NO_OBJECTS:
             files.note(f"shape(s) are labelled {' or '.join(_NO_OBJECTS)}, and are left out", place)
             continue
+        if kind == "point" and len(flat) == 2 and shape.get("group_id") is not None:
+            grouped_points.setdefault(str(shape["group_id"]), []).append((place, label, flat))
+            continue
         if not (outline := _outline(kind, flat)):
-            files.note("shape(s) have no area, such as points and lines, and are left out", place)
+            files.note(_NO_AREA, place)
             continue
         if kind in ("rotation", "oriented_rectangle"):
             files.note(ROTATED, place)
@@ -113,7 +122,29 @@ def _objects(files: Sidecars, file: str, shapes: list[Any], size: list[float]) -
         if whole is not one:
             whole["segmentation"].append(outline)
             whole["bbox"] = hull([value for part in whole["segmentation"] for value in part])
+    listed = list(map(str, document["keypoints"])) if isinstance(document.get("keypoints"), list) else []
+    for key, one in objects.items():
+        if isinstance(key, tuple) and key[1] in grouped_points:
+            one |= {"_points": grouped_points.pop(key[1]), "_listed": listed}
+    files.note(_NO_AREA, *(place for own in grouped_points.values() for place, _, _ in own))
     return list(objects.values())
+
+
+def _settle_points(files: Sidecars, are_keypoints: bool) -> None:
+    """Makes keypoints of the objects' points: first those that a file lists, as `predict`'s do, then others by name."""
+    objects = [one for one in files.objects() if "_points" in one]
+    if not are_keypoints:
+        files.note(_NO_AREA, *(place for one in objects for place, _, _ in one["_points"]))
+        return
+    names = sorted_classes({name for one in objects for _, name, _ in one["_points"]})
+    files.keypoints = list(dict.fromkeys([*(name for one in objects for name in one["_listed"]), *names]))
+    for one in objects:
+        places: dict[str, list[float]] = {}
+        for place, name, point in one["_points"]:
+            if places.setdefault(name, point) != point:
+                raise UserError(f"{files.path(place)} is its group's second {name!r}. Give each object its own group.")
+        triples = ([*places[name], 2] if name in places else [0, 0, 0] for name in files.keypoints)
+        one["keypoints"] = [value for triple in triples for value in triple]
 
 
 def _outline(kind: str, points: list[float]) -> list[float]:

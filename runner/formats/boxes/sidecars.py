@@ -25,7 +25,7 @@ class Sidecars(BoxBuilder, ABC):
             raise UserError(f"data.root={root} must be the folder that holds the images and their {suffix} files.")
         self.labels, self._finder = self.ending_in(suffix), Finder(self.root)
         self._by_stem = grouped(self.images, _folded_stem)
-        self._owners: dict[str, str] = {}  # each image's label file
+        self.owners: dict[str, str] = {}  # each image's label file
 
     @abstractmethod
     def read_labels(self) -> None:
@@ -39,9 +39,9 @@ class Sidecars(BoxBuilder, ABC):
 
     def add_unlabelled(self, splits_of: Callable[[str], Iterable[str | None]]) -> None:
         """Adds the images that have no label file, but lie among those that have."""
-        folders = set(map(folder_of, self._owners))
+        folders = set(map(folder_of, self.owners))
         for name in self.images:
-            if name not in self._owners and folder_of(name) in folders:
+            if name not in self.owners and folder_of(name) in folders:
                 self.labelled += [unlabelled_image(name, split, "skip") for split in splits_of(name)]
 
     def image_of(self, label: str, written: str) -> str | None:
@@ -58,7 +58,7 @@ class Sidecars(BoxBuilder, ABC):
             if os.path.isabs(written) or beside.startswith(".."):
                 self.may_be_cached = False  # The cache would not notice a new image outside the set.
             image = self._searched(label, written)
-        if image and (owner := self._owners.setdefault(image, label)) != label:
+        if image and (owner := self.owners.setdefault(image, label)) != label:
             raise UserError(f"In {self.root}, {owner} and {label} are both for {image}. Remove one, or add its image.")
         return image or None
 

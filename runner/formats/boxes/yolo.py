@@ -15,14 +15,14 @@ from runner.formats.foreign_formats import files_with
 from runner.text import class_name, finite_number, read_text
 
 MAX_LABEL_BYTES = 2**26
-_LINE = rb"(?m)^\W{0,3}\d+(\.0*(e\+0+)?)?([ \t]+-?([01]([.,]\d*)?|[.,]\d+|\d(\.\d+)?e-\d+|[01]\.0+e\+0+)){4}(\s|$)"
+LINE = rb"(?m)^\W{0,3}\d+(\.0*(e\+0+)?)?([ \t]+-?([01]([.,]\d*)?|[.,]\d+|\d(\.\d+)?e-\d+|[01]\.0+e\+0+)){4}(\s|$)"
 
 
 def recognises(listing: Listing) -> bool:
     # Notes and logs are left out, since some line in them may well look like a box.
     names = listing.ending_in(".txt")
     texts = (name for name in names if listing.is_named_after_an_image(name) or "label" in name.lower())
-    return bool(descriptions_in(listing)) or any(files_with(listing, texts, _LINE, 400))
+    return bool(descriptions_in(listing)) or any(files_with(listing, texts, LINE, 400))
 
 
 def yolo(
@@ -35,7 +35,7 @@ def yolo(
 ) -> Source:
     layout = layout_of(root)
     images = list(dict.fromkeys(image for own in layout.by_split.values() for image in own))
-    labels = _label_files(layout, images)
+    labels = label_files(layout, images)
     if images and not labels:
         raise UserError(f"No image of {root} has a label file, beside it or in a labels/ folder beside images/.")
     layout.source.label_files += map(layout.path, labels.values())
@@ -65,7 +65,7 @@ def _read_labels(layout: Layout, images: list[str], labels: dict[str, str]) -> N
         layout.labelled += [LabelledImage(image, split, *read[image]) for image in dict.fromkeys(listed)]
 
 
-def _label_files(layout: Layout, images: list[str]) -> dict[str, str]:
+def label_files(layout: Layout, images: list[str]) -> dict[str, str]:
     """Returns each image's label file: in the labels/ that mirrors the last images/ of its path, or else beside it."""
     by_stem: dict[str, dict[str, str]] = {}  # the text files of each folder of labels
     of_folder: dict[str, list[str]] = {}
@@ -90,7 +90,7 @@ def _label_files(layout: Layout, images: list[str]) -> dict[str, str]:
         raise UserError(f"{layout.folder}: {text} could be for {first[text]} or {twin}. Rename or remove one.")
     every = (text for _, own in sorted(by_stem.items()) for text in own.values())
     spare = [text for text in every if text not in used and not text.endswith(NAME_FILES)]
-    layout.note(NO_IMAGE, *files_with(layout, spare, _LINE, 400))
+    layout.note(NO_IMAGE, *files_with(layout, spare, LINE, 400))
     return labels
 
 

@@ -98,7 +98,7 @@ def draw_target(image: torch.Tensor, target: Mapping[str, torch.Tensor], classes
         if "masks" in target:
             found["segmentation"] = masks.encode(target["masks"][row].bool().cpu().numpy())
         if "keypoints" in target:
-            found["keypoints"] = [point for point in target["keypoints"][row].tolist() if point[2] > 0]
+            found["keypoints"] = target["keypoints"][row].tolist()
         objects.append(found)
     return draw_objects(image, objects)
 
@@ -120,11 +120,12 @@ def draw_objects(
     pen = ImageDraw.Draw(picture)
     for found in shown:
         colour = colour_of(found["label"])
-        points = (np.reshape(found.get("keypoints", []), (-1, 3))[:, :2] * scale).tolist()
-        if points:
-            for start, end in skeleton:
+        triples = enumerate(np.reshape(found.get("keypoints", []), (-1, 3)).tolist())
+        points = {place: (x * scale, y * scale) for place, (x, y, is_visible) in triples if is_visible}
+        for start, end in skeleton:
+            if start in points and end in points:
                 pen.line([*points[start], *points[end]], fill=colour, width=line)
-        for point in points:
+        for point in points.values():
             pen.circle(point, 1.5 * line, fill="white", outline="black")
         caption = found.get("caption") or f"{found['label']} {found['score']:.2f}"
         _draw_box(picture, np.multiply(found["bbox"], scale), caption, colour, line)
