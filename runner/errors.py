@@ -162,6 +162,11 @@ def explained(error: BaseException) -> BaseException:
         )
     if isinstance(error, RuntimeError) and (operator := _NOT_DETERMINISTIC.search(text)):
         return not_deterministic(f"torch has none of {operator[1]}, which this run uses")
+    if "device-side assert triggered" in text:
+        return RunError(
+            "A CUDA kernel refused its input, most often a label or an index that is out of range. The GPU reports "
+            "that late and cannot say where. The same command with trainer.device=cpu names the place."
+        )
     if isinstance(error, ValueError) and text.startswith("Expected more than 1 value per channel"):
         return UserError(
             "A BatchNorm layer got one value for each channel, which has no statistics. Give a micro-batch two images "

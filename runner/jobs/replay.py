@@ -105,6 +105,8 @@ class Replay:
                 )
             if world or leg.ranks == 1:
                 reached = work(world or World())
+                if hardware.default_device() != "cpu":
+                    hardware.release_memory()  # The next leg, or the fork itself, needs as much again.
             else:
                 reached = call_in_ranks(partial(_in_a_rank, work, leg.config, self.slot), leg.ranks)
             start, observer = reached.checkpoint, reached.observer

@@ -269,7 +269,8 @@ class Session:
 
     def _explain(self, error: Diverged) -> str:
         try:
-            report = diagnose(self.experiment.state, self.experiment.train_batches, error, self._remedies)
+            remedies = Remedies(self._run.path, self.experiment.config, has_finished=False)
+            report = diagnose(self.experiment.state, self.experiment.train_batches, error, remedies)
         except Exception as second:  # The divergence is the news, whatever happens to its report.
             log.warning(f"The step could not be replayed for a report: {describe(second)}")
             return str(error)

@@ -2,6 +2,7 @@
 
 import copy
 import errno
+import gc
 import multiprocessing
 import pickle
 import signal
@@ -250,6 +251,8 @@ def _kill(processes: list[BaseProcess]) -> None:
 
 
 def _start_worker(worker: int) -> None:
+    # A forked worker inherits the parent's garbage. Freeing a pinned or CUDA tensor in it would abort the worker.
+    gc.freeze()
     # A terminal or Slurm signals the whole group. The main process needs its workers until it has saved.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -3,7 +3,6 @@
 The run then builds its own, and seeds each random stream where it uses it. So a rehearsal leaves no trace in it.
 """
 
-import gc
 import itertools
 import logging
 import math
@@ -14,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils._pytree import tree_flatten_with_path
 
 from runner.data.datasets import InMemory
@@ -57,8 +55,7 @@ class Rehearsal:
                     traceback.clear_frames(link.__traceback__)
             raise
         finally:
-            gc.collect()
-            torch.cuda.empty_cache()
+            hardware.release_memory()
             hardware.peak_memory_mb(self._place.device)  # This resets the peak.
 
     def _run(self, accumulate: int) -> float | None:

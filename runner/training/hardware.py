@@ -1,5 +1,6 @@
 """Chooses a job's device, threads, loader workers and cache."""
 
+import gc
 import math
 import os
 import platform
@@ -111,6 +112,12 @@ def choose_workers(place: Placement, images: int, batch_mb: float) -> int:
 
 def choose_cache_mb(place: Placement) -> float:
     return free_mb() / 4 / place.processes
+
+
+def release_memory() -> None:
+    """Frees the models that are no longer used. One with a reference cycle would keep its part of a GPU for long."""
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def usable_mb(device: torch.device) -> float:

@@ -8,6 +8,7 @@ from runner.config.schema import Config
 from runner.config.trust import foreign_code
 from runner.data.splits import Split
 from runner.metrics import Metrics, is_finite
+from runner.storage.checkpoints import Checkpoints
 from runner.storage.directory import RunDirectory
 from runner.storage.records import Climb, ProgressRecord, Trouble
 from runner.terminal import command
@@ -25,8 +26,13 @@ class Remedies:
 
     path: Path
     config: Config
+    has_finished: bool = True  # Its earlier checkpoints are then deleted.
 
     def fork(self, advice: str, step: int, *overrides: str) -> str:
+        device = RunDirectory(self.path, read_only=True).meta().device or "cpu"
+        if device != "cpu" and not self.config.trainer.deterministic:  # No replay would repeat its steps.
+            stored = [] if self.has_finished else Checkpoints(self.path).at_or_before(step)
+            step = stored[0].step if stored else 0
         return f"{advice} {command('fork', self.path, '--at', step, *overrides, *self._trust)}"
 
     def resume(self, advice: str, override: str) -> str:

@@ -97,7 +97,7 @@ class TorchvisionDetectorKeys(DetectorKeys):
         return _predicted_by(self.name)
 
     def check(self, config: "Config") -> None:
-        alone = config.data.batch_size == config.trainer.ranks * config.trainer.accumulate
+        alone = config.data.batch_size == config.trainer.ranks * config.trainer.micro_batches
         if "ssdlite" in self.name and alone and config.trainer.freeze_bn in ("none", "auto"):
             raise UserError(
                 "SSDLite's BatchNorm needs two images in a micro-batch. Raise data.batch_size, or set "
