@@ -22,14 +22,17 @@ import runner
 from benchmarks import contenders
 from benchmarks.contenders import Work
 from benchmarks.measuring import hardware, isolated
+from benchmarks.recipes import CHECKOUT, RECIPES, try_recipe, write_objects
 from benchmarks.throughput import photographs
 
 _SECONDS = 450
+_SECONDS_FOR_SPEEDS = 100  # The checks leave this much time for one round of measurements.
 _ROUNDS = 3
 _AMPS = ("fp32", "bf16", "fp16")
-_CHECKOUT = Path(__file__).parents[1]
 
 Part = dict[str, Any]  # its `result` is passed, failed or skipped
+_NO_TIME: Part = {"result": "skipped", "detail": "no time was left"}
+_TOO_SLOW: Part = {"result": "failed", "detail": "it ran out of time"}
 
 
 def prove(scratch: Path, out: Path) -> bool:
@@ -47,13 +50,11 @@ def prove(scratch: Path, out: Path) -> bool:
         out.write_text(json.dumps(record | {"seconds": seconds, "checks": checks, "images_per_s": speeds}, indent=2))
 
     works = _works(scratch, small=not gpus)
-    parts: dict[str, Callable[[], Part]] = {
-        "exact resume": lambda: isolated(partial(_resume, scratch, works["ResNet-50"]), 70),
-        "NCCL on two GPUs" if gpus else "gloo on two ranks": lambda: isolated(partial(_two_ranks, scratch), 100),
-        "CUDA tests": partial(_cuda_tests, scratch, 150),
-    }
-    for name, check in parts.items():
-        checks[name] = _attempt(check)
+    for name, (check, seconds) in _checks(scratch, works["ResNet-50"], small=not gpus).items():
+        allowed = min(seconds, left() - _SECONDS_FOR_SPEEDS)
+        checks[name] = _attempt(partial(check, allowed)) if allowed > 0 else _NO_TIME
+        if allowed < seconds and checks[name] == _TOO_SLOW:  # It did not get its full time.
+            checks[name] = _NO_TIME
         save()
 
     for name, amp, entrants in _rounds(works, scratch, left, _ROUNDS if gpus else 1):
@@ -63,7 +64,7 @@ def prove(scratch: Path, out: Path) -> bool:
 
         part = _attempt(measure) if left() > 0 else {}
         if left() <= 0 and part.get("result") != "passed":
-            part = {"result": "skipped", "detail": "no time was left"}
+            part = dict(_NO_TIME)
         for who, speed in part.pop("speeds", {}).items():
             speeds.setdefault(f"{name}, {amp}", {}).setdefault(who, []).append(speed)
         if part["result"] != "passed":
@@ -71,6 +72,22 @@ def prove(scratch: Path, out: Path) -> bool:
         save()
     print(_table(record, checks, speeds), f"\nWrote {out}", sep="\n")
     return all(part["result"] != "failed" for part in checks.values())
+
+
+def _checks(scratch: Path, resnet: Work, small: bool) -> dict[str, tuple[Callable[[float], Part], float]]:
+    """Returns each check, which takes its time limit, and the seconds after which it counts as stuck."""
+    write_objects(scratch / "objects", 4 if small else 24)
+
+    def alone(check: Callable[..., Part], *arguments: Any) -> Callable[[float], Part]:
+        return partial(isolated, partial(check, *arguments))
+
+    return {
+        "exact resume": (alone(_resume, scratch, resnet), 70),
+        "fork and diff": (alone(_fork_and_diff, scratch, resnet), 70),
+        **{f"experiment={recipe}": (alone(try_recipe, recipe, scratch, small), 60) for recipe in RECIPES},
+        "gloo on two ranks" if small else "NCCL on two GPUs": (alone(_two_ranks, scratch), 100),
+        "CUDA tests": (partial(_cuda_tests, scratch), 180),
+    }
 
 
 def _rounds(
@@ -94,7 +111,7 @@ def _attempt(part: Callable[[], Part]) -> Part:
     try:
         return part()
     except (TimeoutError, subprocess.TimeoutExpired):
-        return {"result": "failed", "detail": "it ran out of time"}
+        return dict(_TOO_SLOW)
     except Exception as error:
         return {"result": "failed", "detail": f"{type(error).__name__}: {error}"}
 
@@ -120,7 +137,11 @@ def _works(scratch: Path, small: bool) -> dict[str, Work]:
 def _weights(scratch: Path, name: str, *overrides: str) -> dict[str, torch.Tensor]:
     fixed = ("logger=none", "trainer.deterministic=true", "trainer.max_steps=6", "trainer.initial_loss_scale=128")
     run = runner.train(*fixed, "data.eval_subset=4", *overrides, f"output_root={scratch}", f"name={name}")
-    return torch.load(run.path / "checkpoints/last.pt", weights_only=True)["model"]
+    return _last_weights(run.path)
+
+
+def _last_weights(run: Path) -> dict[str, torch.Tensor]:
+    return torch.load(run / "checkpoints/last.pt", weights_only=True)["model"]
 
 
 def _gap(first: dict[str, torch.Tensor], second: dict[str, torch.Tensor]) -> float:
@@ -138,6 +159,18 @@ def _resume(scratch: Path, resnet: Work) -> Part:
     photos = (*resnet.overrides, "model=resnet50", "trainer.amp=bf16", "data.batch_size=4", "lr_scale=0.01")
     gaps["ResNet-50, bf16"] = _gap_after_a_pause(scratch, "resnet", *photos)
     return {"result": "failed" if any(gaps.values()) else "passed", "largest_difference": gaps}
+
+
+def _fork_and_diff(scratch: Path, resnet: Work) -> Part:
+    """A fork with no change must equal its parent, and `diff` must find where one with another lr parts from it."""
+    photos = (*resnet.overrides, "model=resnet18", "data.batch_size=4", "lr_scale=0.01", "data.workers=2")
+    _weights(scratch, "parent", *photos)
+    for name, overrides in {"twin": (), "branch": ("lr_scale=0.005",)}.items():
+        runner.fork(scratch / "parent", *overrides, f"name={name}", at=3)
+    gap = _gap(_last_weights(scratch / "parent"), _last_weights(scratch / "twin"))
+    found = runner.diff(scratch / "parent", scratch / "branch")
+    is_right = gap == 0 and (found["first_step"], found["stage"]) == (4, "update")
+    return {"result": "passed" if is_right else "failed", "largest_difference": gap, "diff": found}
 
 
 def _two_ranks(scratch: Path) -> Part:
@@ -163,7 +196,7 @@ def _cuda_tests(scratch: Path, seconds: float) -> Part:
         f"--junitxml={scratch / 'tests.xml'}",
     ]
     environment = {name: value for name, value in os.environ.items() if name != "WANDB_MODE"}
-    done = subprocess.run(command, cwd=_CHECKOUT, env=environment, capture_output=True, text=True, timeout=seconds)
+    done = subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True, timeout=seconds)
     cases = ElementTree.parse(scratch / "tests.xml").iter("testcase") if (scratch / "tests.xml").exists() else ()
     failures = {case.get("name"): bad.text for case in cases for bad in case if bad.tag in ("failure", "error")}
     last_line = (done.stdout.strip() or done.stderr.strip()).splitlines()[-1]

@@ -13,9 +13,10 @@ from runner.config.compose import Composer, resolve
 from runner.loading import workers
 from runner.training import hardware
 from support import ROOT, cli, train
+from support.cards import RefusingAsCuda
 from support.data import coco_document, fashion_files, photo_folder, write_coco
 from support.machine import large_machine
-from support.repositories import repository
+from support.repositories import stand_in_for
 
 RECIPES = sorted(file.stem for file in (ROOT / "conf/experiment").glob("[!_]*.yaml"))
 TWO_SMALL_STEPS = ("data.batch_size=2", "trainer.max_steps=2", "lr_scale=1e-6")  # a large batch's lr would diverge
@@ -54,11 +55,9 @@ def small_data(settings):
 def small_model(model):
     """Returns the overrides for weights that need no download."""
     if model["_target_"].endswith("huggingface_classifier"):
-        return [f"model.name={repository('dinov2')}"]
+        return [f"model.name={stand_in_for(model['name'])}"]
     if model["_target_"].endswith("huggingface_detector"):
-        kinds = {"rf-detr": "rf_detr", "dfine": "d_fine"}
-        kind = next((kinds[word] for word in kinds if word in model["name"]), "detr")
-        return [f"model.name={repository(kind)}", "trainer.accumulate=1"]
+        return [f"model.name={stand_in_for(model['name'])}", "trainer.accumulate=1"]
     overrides = ["model.pretrained=false"] if "pretrained" in model else []
     if "head_width" in model:
         overrides.append("model.head_width=16")
@@ -102,3 +101,27 @@ def test_a_recipe_trains_resumes_scores_predicts_and_exports(recipe, loaders, sh
     cli("export", run.path, "--out", "model.onnx")  # which compares the file's answers with the model's
     assert onnxruntime.InferenceSession("model.onnx").get_inputs()
     used_workers()
+
+
+# docs/machines.md lists these. Every other recipe must run.
+NOT_DETERMINISTIC = {
+    "finetune_vit": "upsample_bicubic2d_backward",
+    "detect_detr": "nll_loss2d_forward",
+    "detect_dfine": "grid_sampler_2d_backward",
+    "detect_rfdetr": "grid_sampler_2d_backward",
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_with_deterministic_kernels_a_recipe_runs_or_is_refused_at_once(recipe, shallow_resnets):
+    settings = resolve(Composer().compose([f"experiment={recipe}", "name=run"]))
+    base = [f"experiment={recipe}", *small_data(settings), *small_model(settings["model"]), *TWO_SMALL_STEPS]
+    base += ["trainer.device=cpu", "trainer.deterministic=true", "trainer.amp=fp32", "data.workers=0"]
+    if "dinov2" in settings["model"].get("name", ""):
+        base.append("data.image_size=24")  # The published model too takes another size than its position table has.
+    with RefusingAsCuda():
+        if recipe in NOT_DETERMINISTIC:
+            run = train(base=base, code=2)
+            assert NOT_DETERMINISTIC[recipe] in run.text and not run.path.exists()
+        else:
+            cli("check", *base)  # It takes a step, and evaluates a batch.

@@ -17,9 +17,11 @@ def set_room(images, rank=None):
     Path(f"room-{rank}" if rank is not None else "room").write_text(str(images))
 
 
-def take_room(images):
+def take_room(images, device=None):
     own_file = Path(f"room-{os.environ.get('RANK')}")
     if images > float((own_file if own_file.exists() else Path("room")).read_text()):
+        if device is not None and device.type == "cuda":
+            torch.empty(2**60, dtype=torch.uint8, device=device)  # The allocator then raises its own error.
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.\nMore advice follows.")
 
 
@@ -34,7 +36,7 @@ class Hungry(nn.Module):
 
     def forward(self, images):
         scores = self.layers(images)  # The statistics have moved by the time that it fails.
-        take_room(len(images) * (self.weight if self.training else self.eval_weight))
+        take_room(len(images) * (self.weight if self.training else self.eval_weight), images.device)
         return scores
 
 

@@ -86,6 +86,12 @@ def repository(kind):
     return Path(kind).absolute()
 
 
+def stand_in_for(name):
+    """Returns a small repository of the family that the published model of this name is of."""
+    kinds = {"dinov2": "dinov2", "rf-detr": "rf_detr", "dfine": "d_fine", "detr": "detr"}
+    return repository(next(kinds[word] for word in kinds if word in name))
+
+
 def publish(folder, name, commit):
     """Lays out the Hugging Face cache as a download would."""
     root = Path(os.environ["HF_HOME"], "hub", f"models--{name.replace('/', '--')}")

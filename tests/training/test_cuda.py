@@ -1,4 +1,6 @@
 import gc
+import re
+import shlex
 import warnings
 
 import pytest
@@ -7,8 +9,9 @@ import torchvision
 
 import runner
 from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, assert_same_run, cli, train
-from support.data import PHOTOS, photo_folder
-from support.parts import own
+from support.cards import hungry, set_room
+from support.data import PHOTOS, photo_folder, write_files
+from support.parts import odd, own
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 CUDA = ("trainer.device=cuda", "trainer.deterministic=true")
@@ -196,3 +199,42 @@ def test_a_probe_and_its_cache():
     )
     run = assert_resumes_and_scores_again((*base, "task.class_weights=balanced"))
     assert_same_run(run, train("task.class_weights=balanced", "trainer.feature_cache_mb=0", base=base, name="uncached"))
+
+
+def test_an_automatic_split_equals_the_given_one():
+    set_room(5)
+    base = (*hungry(), *CUDA, "optimizer=adamw", "trainer.amp=fp16", "trainer.ema_decay=0.9")
+    assert_same_run(train("trainer.accumulate=auto", base=base), train("trainer.accumulate=3", base=base, name="given"))
+
+
+@pytest.mark.parametrize("optimizer", ["sam", "schedule_free"])
+def test_closures_and_watchers_resume_fork_and_diff(optimizer):
+    write_files({"own/optimizer/sam.yaml": "_target_: support.research.Sam\nlr: 0.1\n"})
+    base = (*odd("normed"), *CUDA, f"optimizer={optimizer}", "watch=[layers,sharpness]", "trainer.amp=fp16")
+    run = assert_resumes_and_scores_again((*base, "trainer.initial_loss_scale=128"), "--trust")
+    assert "is off" not in run.text and len(run.column("watch/sharpness")) == 2
+    cli("fork", run.path, "--at", 3, "lr_scale=0.5", "name=fork", "--trust")
+    found = cli("diff", run.path, "outputs/fork", "--json", "--trust").json
+    assert (found["first_step"], found["stage"]) == (4, "update")
+
+
+def test_a_replay_gives_its_memory_back():
+    run = train(*CUDA, "model.widths=[256,256]", "trainer.freeze_bn=stats", "trainer.max_steps=3", "data.eval_subset=4")
+    cli("fork", run.path, "--at", 1, "lr_scale=0.5", "name=fork")
+    gc.collect()
+    gc.disable()
+    try:
+        before = torch.cuda.memory_allocated()
+        cli("diff", run.path, "outputs/fork")
+        kept = torch.cuda.memory_allocated() - before
+    finally:
+        gc.enable()
+    assert kept < 256 * 4
+
+
+def test_without_deterministic_kernels_a_divergence_advises_a_fork_that_needs_no_replay():
+    base = (*own(poisoned=35), "trainer.device=cuda", "trainer.checkpoint_every_steps=2")
+    run = train(base=base, code=1)
+    advised = shlex.split(re.search(r" (fork .*)", run.read("divergence.json")["advice"])[1])
+    assert run.summary["step"] == 4 and advised[2:4] == ["--at", "2"]
+    assert "replayed" not in cli(*advised, code=1).text
