@@ -15,6 +15,7 @@ from runner.errors import RunError
 from runner.inference.export_inputs import Sample
 from runner.inference.load import Trained
 from runner.inference.onnx_session import Session
+from runner.inference.top_k_ties import FileChoices
 from runner.tasks.builtin import Exported
 
 _PIXEL_LEVELS = 0.5  # Two libraries' rounding can explain a mean gap of this many of the 255 levels.
@@ -41,15 +42,18 @@ class Check:
         tolerance = _PIXEL_LEVELS / (255 * min(self._trained.preprocessing.before_model().std))
         faults: list[str] = []
         seconds: list[float] = []
+        choices = FileChoices(file)
         for sample in samples:
             pixels = torch.from_numpy(steps.run(sample.image)["pixels"]) if steps else sample.pixels
             if pixels.shape != sample.pixels.shape or (pixels - sample.pixels).abs().mean() > tolerance:
                 raise RunError("No file was written: its resizing does not give the pixels that the model gets here.")
-            with torch.no_grad(), _timed(seconds):
-                given = exported.module(pixels, sample.image) if exported.takes_image else exported.module(pixels)
-            values = given if isinstance(given, tuple) else [given]
-            expected = {name: value.numpy() for name, value in zip(exported.outputs, values, strict=True)}
-            if fault := _difference(file.run(sample.given(self._raw)), expected, exported.has_ties):
+            with _timed(seconds):
+                expected = self._expected(pixels, sample)
+            found = file.run(sample.given(self._raw))
+            if exported.has_ties and _difference(found, expected, has_ties=True):
+                with choices.followed_on(sample.given(self._raw)):
+                    expected = self._expected(pixels, sample)
+            if fault := _difference(found, expected, exported.has_ties):
                 faults.append(fault)
         if len(faults) > (1 + len(samples) // 20 if exported.has_ties else 0):
             raise RunError(
@@ -58,6 +62,13 @@ class Check:
                 "cannot be exported."
             )
         return 1000 * statistics.median(seconds)
+
+    @torch.no_grad()
+    def _expected(self, pixels: torch.Tensor, sample: Sample) -> dict[str, np.ndarray]:
+        exported = self._exported
+        given = exported.module(pixels, sample.image) if exported.takes_image else exported.module(pixels)
+        values = given if isinstance(given, tuple) else [given]
+        return {name: value.numpy() for name, value in zip(exported.outputs, values, strict=True)}
 
     def measure(self, file: Session) -> tuple[dict[str, Any], float]:
         """Returns the file's agreement with `predict`, and the milliseconds that it takes for an image."""

@@ -20,6 +20,7 @@ class Session:
         """`save_folded` gets the model after those optimisations that leave it standard ONNX."""
         import onnxruntime
 
+        self.content = content
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # Spinning would slow PyTorch's turn.

@@ -1,16 +1,19 @@
-"""RF-DETR, D-FINE and RT-DETR: their sizes and their recipes."""
+"""RF-DETR, D-FINE and RT-DETR: their sizes, their recipes and their export."""
 
 import re
 
 import pytest
 import torch
 import transformers as hf
+from onnx import TensorProto, helper
 from PIL import Image
 from torchvision.transforms import functional as TF
 
 import runner
 from runner import components
 from runner.config.compose import Composer, resolve
+from runner.inference.onnx_session import Session
+from runner.inference.top_k_ties import FileChoices
 from runner.models.sides import Sides
 from runner.training.param_groups import group_parameters
 from support import cli, refused, train
@@ -135,3 +138,23 @@ def test_anchors_that_a_config_fixes_follow_the_size():
 def test_multiscale_is_refused_for_a_model_that_keeps_shapes():
     with pytest.raises(runner.UserError, match=r"data\.scale_range"):
         components.huggingface_detector(str(repository("detr")), None, False, {}, CLASSES, 64, multiscale=0.2)
+
+
+def test_a_model_whose_proposals_all_tie_is_exported():
+    untrained = (f"model.name={repository('rt_detr_v2')}", "model.pretrained=false", "trainer.ema_decay=null")
+    run = train(base=("experiment=detect_dfine", *untrained, *ONE_STEP))
+    cli("export", run.path, "--out", "model.onnx")
+
+
+def test_only_ties_are_broken_as_the_file_does():
+    graph = helper.make_graph(
+        [helper.make_node("TopK", ["scores", "k"], ["values", "indices"])],
+        "top",
+        [helper.make_tensor_value_info("scores", TensorProto.FLOAT, [3])],
+        [helper.make_tensor_value_info("values", TensorProto.FLOAT, [2])],
+        [helper.make_tensor("k", TensorProto.INT64, [1], [2])],
+    )
+    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
+    with FileChoices(Session(model.SerializeToString())).followed_on(torch.tensor([0.0, 1, 2])):
+        assert torch.tensor([1.00001, 1, 2]).topk(2).indices.tolist() == [2, 1]
+        assert torch.tensor([1.01, 1, 2]).topk(2).indices.tolist() == [2, 0]
