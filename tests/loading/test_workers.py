@@ -1,9 +1,11 @@
 """Loader workers, as a machine with many cores gets them."""
 
+import gc
 import multiprocessing
 import os
 import resource
 import signal
+from contextlib import closing
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import torch
 from runner.config.compose import Composer, resolve
 from runner.config.schema import Config
 from runner.loading.batch_packing import pack, unpack
+from runner.loading.workers import Workers
 from runner.setup.batches import build_workers
 from runner.training import hardware
 from runner.training.world import World
@@ -156,3 +159,25 @@ def test_a_packed_batch_keeps_values_layouts_and_containers():
     images, (arrived,) = unpack(pack(batch))
     torch.testing.assert_close((images, [arrived]), batch, rtol=0, atol=0)
     assert images[0].stride() == image.stride() and arrived["size"] == (3, 2) and pack(batch) is not batch
+
+
+def test_a_worker_frees_none_of_the_garbage_that_it_inherits():
+    """On a GPU that may hold pinned tensors, which a forked process cannot free."""
+
+    class Pinned:
+        def __del__(self):
+            freed_by.append(os.getpid())
+
+    def collect(request):
+        gc.collect()
+        return len(freed_by)
+
+    freed_by, garbage = [], Pinned()
+    garbage.cycle = garbage
+    gc.disable()
+    try:
+        del garbage
+        with closing(Workers(1)) as workers:
+            assert list(workers.made(workers.add(collect), [1])) == [0]
+    finally:
+        gc.enable()
