@@ -79,11 +79,31 @@ def to_rle(segmentation: Any, width: int, height: int) -> dict[str, Any]:
         return segmentation
     if not segmentation:
         return encode(np.zeros((height, width), dtype=bool))
-    return _plain(coco_mask.merge(coco_mask.frPyObjects(segmentation, height, width)))
+    return union(coco_mask.frPyObjects(segmentation, height, width))  # type: ignore[arg-type]
 
 
 def encode(bitmap: np.ndarray) -> dict[str, Any]:
     return _plain(coco_mask.encode(np.asfortranarray(bitmap, dtype=np.uint8)))
+
+
+def encode_at(bitmap: np.ndarray, left: int, top: int, width: int, height: int) -> dict[str, Any]:
+    """Returns the RLE of an image of that size, which is empty but for the bitmap at that place."""
+    columns, rows = np.nonzero(np.diff(bitmap.T, axis=1, prepend=False, append=False))
+    places, times = np.unique((columns + left) * height + rows + top, return_counts=True)
+    changes = places[(times == 1) & (places < width * height)]  # A run may go on from one column into the next.
+    runs = np.diff(changes, prepend=0, append=width * height).tolist()
+    return _plain(coco_mask.frPyObjects({"size": [height, width], "counts": runs}, height, width))  # type: ignore
+
+
+def sampled(rle: dict[str, Any], xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
+    """Returns the mask on a grid of pixels, without decoding all of it. It is false outside the image."""
+    height, width = rle["size"]
+    run = np.searchsorted(np.cumsum(_runs(rle["counts"])), xs[:, None] * height + ys, side="right").T
+    return (run % 2 == 1) & (xs < width) & (ys < height)[:, None]
+
+
+def union(rles: list[dict[str, Any]]) -> dict[str, Any]:
+    return _plain(coco_mask.merge(rles))  # type: ignore[arg-type]
 
 
 def decode(rle: dict[str, Any]) -> np.ndarray:

@@ -30,6 +30,7 @@ class Scores:
 
     figures: dict[str, float | None]
     per_class: dict[str, float | None]
+    per_class_50: dict[str, float | None]  # at an IoU of 0.5
 
 
 def choose_evaluator(name: str) -> str:
@@ -107,7 +108,8 @@ def score(
         precision = np.asarray(evaluation.eval["precision"])[:, :, :, 0, -1]  # all sizes, the most detections
 
     names = _KEYPOINT_FIGURES if iou_type == "keypoints" else _FIGURES
-    return Scores(_named(names, stats), _named(truth.classes, precision.mean(axis=(0, 1))))
+    by_class = (_named(truth.classes, values) for values in (precision.mean(axis=(0, 1)), precision[0].mean(axis=0)))
+    return Scores(_named(names, stats), *by_class)
 
 
 def _named(names: list[str], values: Any) -> dict[str, float | None]:

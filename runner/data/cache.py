@@ -1,7 +1,9 @@
 """Keeps a bounded number of decoded images in memory that the loader workers can use too."""
 
+import logging
 import mmap
 import os
+import shutil
 import sys
 import tempfile
 import uuid
@@ -13,7 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
+log = logging.getLogger(__name__)
+
 _HEADER = 16
+_DISK_FRACTION = 0.5  # of the free space
 
 
 class ImageCache:
@@ -22,23 +27,42 @@ class ImageCache:
     Memory is only committed as it is written, and two workers that race for a slot write the same bytes.
     """
 
-    def __init__(self, sizes: np.ndarray, budget_mb: float) -> None:
-        """`sizes` holds the most bytes that each image can need."""
+    def __init__(self, sizes: np.ndarray, budget_mb: float, spill: bool = False) -> None:
+        """`sizes` holds the most bytes that each image can need. With `spill`, the rest go to a temporary file."""
         starts = np.concatenate([[0], np.cumsum((sizes + _HEADER + 15) // 16 * 16)])
-        self._starts = starts[starts <= budget_mb * 2**20]
-        self._memory = _SharedBytes(int(self._starts[-1])) if len(self._starts) > 1 else None
+        self._in_memory = int(np.count_nonzero(starts[1:] <= budget_mb * 2**20))
+        held = int(starts[self._in_memory])
+        room = _DISK_FRACTION * shutil.disk_usage(tempfile.gettempdir()).free if spill else 0
+        self._starts = starts[starts <= held + room]
+        spilt = int(self._starts[-1]) - held
+        self._memory = _SharedBytes(held) if held else None
+        self._disk = _SharedBytes(spilt, on_disk=True) if spilt else None
+        if spill and len(self._starts) < len(starts):
+            log.warning(
+                f"{len(starts) - len(self._starts):,} of {len(sizes):,} decoded images fit neither data.cache_mb nor "
+                f"{tempfile.gettempdir()}, so they are decoded at every use. TMPDIR names a larger disk."
+            )
 
     def get(self, index: int, decode: Callable[[int], torch.Tensor]) -> torch.Tensor:
         """Returns the uint8 image. A hit and a miss have the same pixels and layout."""
-        if self._memory is None or index + 1 >= len(self._starts):
+        image = self.view(index, decode)
+        if index + 1 >= len(self._starts):
+            return image
+        return torch.from_numpy(image.permute(1, 2, 0).numpy().copy()).permute(2, 0, 1)
+
+    def view(self, index: int, decode: Callable[[int], torch.Tensor]) -> torch.Tensor:
+        """Returns the image without copying it, so the caller must not change it."""
+        if index + 1 >= len(self._starts):
             return interleaved(decode(index))
         start, end = self._starts[index : index + 2]
-        slot = np.frombuffer(self._memory.map, np.uint8, end - start, start)
+        home, first = (self._memory, 0) if index < self._in_memory else (self._disk, self._starts[self._in_memory])
+        assert home is not None
+        slot = np.frombuffer(home.map, np.uint8, end - start, start - first)
         header, pixels = slot[:_HEADER].view(np.int32), slot[_HEADER:]
         if header[0]:
             height, width, channels = header[1:].tolist()
             stored = pixels[: height * width * channels].reshape(height, width, channels)
-            return torch.from_numpy(stored.copy()).permute(2, 0, 1)
+            return torch.from_numpy(stored).permute(2, 0, 1)
         image = interleaved(decode(index))
         if image.numel() <= len(pixels):
             stored = image.permute(1, 2, 0).numpy()
@@ -51,13 +75,13 @@ class ImageCache:
 class _SharedBytes:
     """Holds zeroed memory that a spawned worker can open. Unlike /dev/shm it has no small limit or name to leak."""
 
-    def __init__(self, size: int, handle: Any = None) -> None:
+    def __init__(self, size: int, handle: Any = None, on_disk: bool = False) -> None:
         self._size = size
-        if sys.platform == "win32":
+        if sys.platform == "win32":  # The paging file backs this memory.
             self._handle = handle or uuid.uuid4().hex
             self.map = mmap.mmap(-1, size, self._handle)
             return
-        self._handle = handle.detach() if handle else _empty_file(size)
+        self._handle = handle.detach() if handle else _empty_file(size, on_disk)
         weakref.finalize(self, os.close, self._handle)
         self.map = mmap.mmap(self._handle, size)
 
@@ -65,13 +89,15 @@ class _SharedBytes:
         return _SharedBytes, (self._size, self._handle if sys.platform == "win32" else reduction.DupFd(self._handle))
 
 
-def _empty_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
+def _empty_file(size: int, on_disk: bool) -> int:
+    if hasattr(os, "memfd_create") and not on_disk:
         descriptor = os.memfd_create("image-cache")
     else:
         descriptor, name = tempfile.mkstemp()
         os.unlink(name)
     os.ftruncate(descriptor, size)
+    if on_disk and hasattr(os, "posix_fallocate"):  # Writing to a mapped file kills the process if the disk is full.
+        os.posix_fallocate(descriptor, 0, size)
     return descriptor
 
 

@@ -25,6 +25,8 @@ class Preprocessing:
     interpolation: str = "bilinear"
     resize: str = "crop"  # how an image becomes square: crop, squash or pad
     model_normalises: bool = False  # The model takes values from 0 to 1, and applies the mean and std itself.
+    tile: int | None = None  # An image is cut into squares of this side, and each is resized to `size`.
+    tile_detections: int | None = None  # A tile needs no more detections than this, however many its image has.
 
     @property
     def is_known(self) -> bool:
@@ -64,3 +66,4 @@ class Sizes:
     max_size: int | None = None
     channels: int = 3
     resize: str = "crop"
+    tile: int | str | None = None  # A word, such as none, stands for whole images.

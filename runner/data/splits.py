@@ -5,7 +5,7 @@ Each package in tasks/ subclasses `Split` for its kind of label, and all other c
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -21,6 +21,15 @@ from runner.data.stores import DiskStore, Store
 from runner.errors import Problem, UserError, nearest, some
 
 Implied = dict[str, tuple[Any, str]]  # a value and its reason for each of some dotted keys
+
+
+@dataclass(frozen=True)
+class Samples:
+    """What an epoch goes through: a split's images, or their tiles."""
+
+    images: np.ndarray  # the image that each sample is from
+    labels: Callable[[], Any]  # as `Split.labels`
+    aspect_ratios: Callable[[], np.ndarray | None]
 
 
 class Split(ABC):
@@ -66,6 +75,10 @@ class Split(ABC):
 
     @abstractmethod
     def dataset(self, view: View) -> Any: ...
+
+    def samples(self, sizes: Sizes) -> Samples:
+        """Returns what the items of the training dataset are."""
+        return Samples(np.arange(len(self)), self.labels, self.aspect_ratios)
 
     def name(self, index: int) -> str:
         return f"#{index}" if self.store is None else self.store.names[index]

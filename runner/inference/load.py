@@ -21,7 +21,7 @@ from runner.config.tree import Settings, get, put, under
 from runner.config.trust import foreign_code, require_trust
 from runner.data.depth import levels_of
 from runner.data.images import Levels
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.loading.batches import EvalBatches
@@ -29,6 +29,7 @@ from runner.machine import available_cores
 from runner.metrics import of_split
 from runner.models.probe import Probe
 from runner.setup.batches import Feeder, build_workers
+from runner.setup.data import data_options
 from runner.setup.features import FeatureMaker, feature_loader, takes_features
 from runner.setup.layout import channels_last, place_model
 from runner.setup.model import trained_model
@@ -46,7 +47,7 @@ from runner.training.precision import Precision
 
 log = logging.getLogger(__name__)
 
-_SIZE_KEYS = ("data.image_size", "data.eval_size", "data.eval_crop", "data.max_size", "data.resize")
+_SIZE_KEYS = ("data.image_size", "data.eval_size", "data.eval_crop", "data.max_size", "data.resize", "data.tile")
 _USED_KEYS = (
     "allow_doubts",
     "data",
@@ -109,7 +110,7 @@ class Trained:
         task = self.task.on_validation() if name == "val" and not (is_other_data and is_elsewhere) else self.task
         if is_other_data and split.implied_settings({name: split}).keys().isdisjoint(self.typed):
             task = task.following(split)
-            task.adapt_model(self.model)
+            task.adapt_model(self.model, split.preprocessing(data_options(Sizes, self.config)))
         return replace(self, task=task)
 
     def outputs(self, command: str, overwrite: bool, given: Iterable[str] = ()) -> Outputs:
@@ -167,7 +168,7 @@ def open_trained(
     model = trained_model(config, checkpoint, file)
     place_model(model, device, layout)
     task = build_task(config, checkpoint.classes).calibrated(_validation_scores(checkpoint))
-    adapt_model(task, model)
+    adapt_model(task, model, None if resized else Preprocessing(**checkpoint.preprocessing))
     return Trained(file, checkpoint, config, model.eval(), task, Placement(device), layout, resized, typed, trust)
 
 

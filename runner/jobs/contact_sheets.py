@@ -22,6 +22,7 @@ from runner.text import file_stem
 log = logging.getLogger(__name__)
 
 _CLASSES, _BATCHES = 100, 3
+_CLASS_GRID = (4, 8)
 _Sheet = tuple[str, str, list[Tile]]  # the file's name, the title and the tiles
 
 
@@ -35,16 +36,17 @@ def draw_sheets(experiment: Experiment) -> dict[str, bytes]:
     if experiment.data.splits["train"].is_custom:
         raise UserError("--draw cannot show a dataset of your own, because the runner does not know its images.")
     task = require_builtin(experiment.state.task, "--draw")
-    _, columns = task.sheet_grid
-    sheets = itertools.chain(_class_sheets(experiment, task), _batch_sheets(experiment, task))
+    kinds = [(_class_sheets(experiment, task), _CLASS_GRID), (_batch_sheets(experiment, task), task.sheet_grid)]
     return {
-        f"{name}{SHEET}": as_jpeg(contact_sheet(title, tiles, columns), quality=88) for name, title, tiles in sheets
+        f"{name}{SHEET}": as_jpeg(contact_sheet(title, tiles, columns), quality=88)
+        for sheets, (_, columns) in kinds
+        for name, title, tiles in sheets
     }
 
 
 def _class_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]:
-    """Yields a sheet of evenly spaced training images for each class."""
-    train, count = experiment.data.splits["train"], math.prod(task.sheet_grid)
+    """Yields a sheet of evenly spaced examples for each class."""
+    train = experiment.data.splits["train"]
     members: dict[int, list[int]] = {}
     for index, labels in enumerate(train.labels()):
         for label in set(np.atleast_1d(labels).tolist()):
@@ -52,10 +54,8 @@ def _class_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]
     if len(members) > _CLASSES:
         log.info(f"Only the first {_CLASSES} of the {len(members):,} classes are drawn.")
     for label, own in sorted(members.items())[:_CLASSES]:
-        name, chosen = train.classes[label], own[:: max(1, len(own) // count)][:count]
-        drawn = zip(chosen, task.draw_samples(train, chosen, experiment.preprocessing), strict=True)
-        tiles = [(picture, f"{train.name(index)}\n{caption}") for index, (picture, caption) in drawn]
-        yield f"class-{label}-{file_stem(name)}", f"{name}: {len(chosen)} of {len(own):,} training images", tiles
+        name, (tiles, total) = train.classes[label], task.draw_class(train, label, own, math.prod(_CLASS_GRID))
+        yield f"class-{label}-{file_stem(name)}", f"{name}: {len(tiles)} of {total}", tiles
 
 
 def _batch_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]:

@@ -17,6 +17,7 @@ class Sampler(Protocol):
 
     Its constructor is given `size` (of the training set), `batch_size`, `seed` and `labels` if its
     signature names them. `labels` holds each sample's class index, or for detection a list of them.
+    If the images are cut into tiles, the samples are the tiles, and `images` holds the index of each one's image.
     """
 
     def __len__(self) -> int:
@@ -61,19 +62,37 @@ class StreamSampler(_Shuffled):
 
 class EpochSubsetSampler(_Shuffled):
     def __init__(
-        self, size: int, batch_size: int, seed: int, subset_ratio: float, subset_size: int | None, subset_seed: int
+        self,
+        size: int,
+        batch_size: int,
+        seed: int,
+        subset_ratio: float,
+        subset_size: int | None,
+        subset_seed: int,
+        images: np.ndarray | None = None,
     ) -> None:
-        pool = _subset(size, subset_ratio, subset_size, subset_seed)
+        pool = _subset(size, subset_ratio, subset_size, subset_seed, images)
         super().__init__(pool, _whole_batches(len(pool), batch_size), seed)
 
 
 class StreamSubsetSampler(_Shuffled):
-    def __init__(self, size: int, seed: int, subset_ratio: float, subset_size: int | None, subset_seed: int) -> None:
-        pool = _subset(size, subset_ratio, subset_size, subset_seed)
+    def __init__(
+        self,
+        size: int,
+        seed: int,
+        subset_ratio: float,
+        subset_size: int | None,
+        subset_seed: int,
+        images: np.ndarray | None = None,
+    ) -> None:
+        pool = _subset(size, subset_ratio, subset_size, subset_seed, images)
         super().__init__(pool, len(pool), seed)
 
 
-def _subset(size: int, ratio: float, count: int | None, seed: int) -> np.ndarray:
+def _subset(size: int, ratio: float, count: int | None, seed: int, images: np.ndarray | None = None) -> np.ndarray:
+    """Returns the samples of a random subset of the images."""
+    if images is not None and images.max() + 1 < size:
+        return np.flatnonzero(np.isin(images, _subset(int(images.max()) + 1, ratio, count, seed)))
     if count is not None and count > size:
         raise UserError(f"sampler.subset_size={count} is more than the {size} training samples.")
     # The small term keeps 0.29 * 100 from coming out as 28.

@@ -6,7 +6,7 @@ from runner.clock import Clock
 from runner.config import targets
 from runner.config.schema import Config
 from runner.data.datasets import View
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import Preprocessing, Sizes
 from runner.data.splits import Split
 from runner.errors import UserError
 from runner.loading.batches import EvalBatches, Loader, TrainBatches
@@ -32,9 +32,13 @@ class Feeder:
 
     def training(self, split: Split, order: Order, cache_mb: float = 0) -> TrainBatches:
         config, world = self.config, self.place.world
-        loader = self._loader(split, True, cache_mb)
+        loader, images = self._loader(split, True, cache_mb), split.samples(data_options(Sizes, config)).images
+
+        def name(sample: int) -> str:
+            return split.name(int(images[sample]))
+
         accumulate = config.trainer.micro_batches
-        return TrainBatches(loader, order, config.seed, accumulate, world.rank, world.size, split.name)
+        return TrainBatches(loader, order, config.seed, accumulate, world.rank, world.size, name)
 
     def evaluation(self, split: Split, cache_mb: float = 0) -> EvalBatches:
         return EvalBatches(self._loader(split, False, cache_mb), eval_batch_size(self.config))
@@ -76,9 +80,10 @@ def build_clock(config: Config, pass_length: int) -> Clock:
 
 def build_order(config: Config, train: Split) -> Order:
     node = {key: value for key, value in config.node("sampler").items() if key != "group_by_aspect"}
-    arguments = {"size": len(train), "batch_size": config.data.batch_size, "seed": config.seed}
-    sampler = targets.build(node, "sampler", labels=targets.Lazy(train.labels), **arguments)
+    samples = train.samples(data_options(Sizes, config))
+    arguments = {"size": len(samples.images), "batch_size": config.data.batch_size, "seed": config.seed}
+    sampler = targets.build(node, "sampler", labels=targets.Lazy(samples.labels), images=samples.images, **arguments)
     if not hasattr(sampler, "order") or not hasattr(sampler, "__len__") or not len(sampler):
         raise UserError(f"{node['_target_']} is not a sampler: it needs order(epoch) and a len() above 0.")
-    shapes = train.aspect_ratios() if config.sampler.group_by_aspect else None
-    return Order(sampler, build_clock(config, len(sampler)), len(train), shapes)
+    shapes = samples.aspect_ratios() if config.sampler.group_by_aspect else None
+    return Order(sampler, build_clock(config, len(sampler)), len(samples.images), shapes)

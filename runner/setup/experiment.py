@@ -71,7 +71,7 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
     train, trainer = data.splits["train"], config.trainer
     task = build_task(config, data.classes, train)
     built, preprocessing = initial_model(resolved, task)
-    adapt_model(task, built.model)
+    adapt_model(task, built.model, preprocessing)
     prepare_batchnorm(config, built.model, place)
     order = build_order(config, train)
 

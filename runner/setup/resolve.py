@@ -19,8 +19,10 @@ from runner.metrics import natural_mode
 from runner.models.init_from import InitialRun, is_of
 from runner.models.sides import Sides
 from runner.models.weights import Description, Normalisation
+from runner.setup.data import data_options
 from runner.setup.state import build_task
 from runner.storage.records import Checkpoint
+from runner.tasks.builtin import BuiltinTask
 
 _USUAL_SQUARE = 640  # Most real-time detectors are published for this side.
 
@@ -77,6 +79,7 @@ def resolve(
         _follow_sides(choices, description.sides, description.normalisation, resumed)
     _follow_weights(choices, description, train)
     _follow_resize(choices)
+    _follow_objects(choices, data, initial)
     _follow_task(choices, train)
     return Resolved(choices.config, choices.reasons, data, description.definition, resumed, initial)
 
@@ -146,6 +149,19 @@ def _follow_resize(choices: _Choices) -> None:
         choices.settle({"data.min_crop_area": 0.35}, "Evaluation crops the images, so training does too.")
     elif choices.is_open("data.min_crop_area"):
         choices.overrule({"data.min_crop_area": None}, "A crop could lose what decides the label.")
+
+
+def _follow_objects(choices: _Choices, data: Data, initial: InitialRun | None) -> None:
+    config, train = choices.config, data.splits["train"]
+    if "data.tile" not in config.keys_with(*Role) or not choices.is_open("data.tile"):
+        return
+    task, tile = build_task(config, train.classes, train), None
+    if isinstance(task, BuiltinTask):
+        pool = train.joined(data.splits["val"]) if data.folds else train  # All folds must get the same tile.
+        whole = train.preprocessing(data_options(Sizes, config))
+        tile = task.tile_for(pool, whole, initial.preprocessing if initial else None)
+    choices.settle({"data.tile": tile}, "The objects would be too small in a whole image at data.image_size.")
+    choices.settle({"data.tile": "none"}, "Tiles would not help with these objects, or the task takes whole images.")
 
 
 def _follow_task(choices: _Choices, train: Split) -> None:

@@ -101,7 +101,7 @@ def preprocessing_metadata(prep: Preprocessing) -> dict[str, Any]:
     """Returns the file's `preprocessing`, which tells its users how to prepare an image."""
     family = "detection" if prep.keeps_shape else "classification"
     described = asdict(prep.before_model())
-    del described["label_kind"], described["model_normalises"]
+    del described["label_kind"], described["model_normalises"], described["tile"], described["tile_detections"]
     return {"kind": family if prep.is_known else "none"} | described
 
 
@@ -116,7 +116,7 @@ class BuiltinTask(Task):
     """The files that `report_files` gives, so that `eval` can refuse to replace one before it scores."""
 
     sheet_grid = (4, 8)
-    """The rows and columns of a contact sheet."""
+    """The rows and columns of a sheet of training batches."""
 
     mixes_images = False
     """If this is true, `augment` needs the images, so a probe cannot train on their cached features."""
@@ -141,13 +141,22 @@ class BuiltinTask(Task):
     @abstractmethod
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported: ...
 
-    def draw_samples(self, split: Any, indices: list[int], preprocessing: Preprocessing) -> list[Tile]:
-        """Returns a picture and a caption for each of these samples, whole and without augmentation."""
-        images = [split.picture(index, 256) for index in indices]
-        return self.draw_batch(images, torch.from_numpy(split.targets[indices]), split.classes)
+    def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Tile], str]:
+        """Draws up to `count` evenly spaced examples of the class that those images have, and says of how many."""
+        chosen = images[:: max(1, len(images) // count)][:count]
+        pictures = [split.picture(index, 256) for index in chosen]
+        drawn = zip(
+            chosen, self.draw_batch(pictures, torch.from_numpy(split.targets[chosen]), split.classes), strict=True
+        )
+        tiles = [(picture, f"{split.name(index)}\n{caption}") for index, (picture, caption) in drawn]
+        return tiles, f"{len(images):,} training images"
 
-    def adapt_model(self, model: nn.Module) -> None:
-        """Applies those of the task's settings that live in the model."""
+    def adapt_model(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> None:
+        """Applies those of the task's settings that live in the model. Without `preprocessing`, they suit any."""
+
+    def tile_for(self, train: Any, whole: Preprocessing, before: Preprocessing | None) -> int | None:
+        """Returns the side of the tiles that the split needs, if any. `before` is that of init_from's run."""
+        return None
 
     def on_validation(self) -> Self:
         task = copy.copy(self)
@@ -179,9 +188,9 @@ def threshold_folds(images: int, dataset: Any) -> np.ndarray:
     return (numpy_stream("thresholds").permutation(units.max() + 1) % _THRESHOLD_FOLDS)[units]
 
 
-def adapt_model(task: Task, model: nn.Module) -> None:
+def adapt_model(task: Task, model: nn.Module, preprocessing: Preprocessing | None) -> None:
     if isinstance(task, BuiltinTask):
-        task.adapt_model(model)
+        task.adapt_model(model, preprocessing)
 
 
 def require_builtin(task: Task, purpose: str) -> BuiltinTask:

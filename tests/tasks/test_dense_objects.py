@@ -111,9 +111,10 @@ def test_torchvisions_own_caps_are_lifted():
     assert len(cli("predict", run.path, "set/1.jpg", "--json").json[0]["detections"]) == 300
 
 
-def test_small_boxes_get_a_size_that_would_do():
+def test_small_boxes_get_a_tile_that_would_do():
     write_coco("set/labels.json", forest(3, 20, (4000, 3000)))
     for name in "12":
         Image.new("L", (4000, 3000), int(name)).save(f"set/{name}.jpg")
-    text = cli("check", *DETECTOR, "data.root=set", "data.image_size=320", "data.batch_size=1").text
-    assert "under 2.1 px" in text and "data.image_size=2400" in text
+    command = ("check", *DETECTOR, "data.root=set", "data.image_size=320", "data.batch_size=1")
+    text = cli(*command, "data.tile=none").text
+    assert "at 2.1 px" in text and "data.tile=320 would make them 20 px" in text

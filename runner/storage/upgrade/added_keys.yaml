@@ -16,6 +16,7 @@ data.pixel_max: null
 data.pixel_min: null
 data.resize: crop
 data.split_by: path
+data.tile: none
 data.transforms: []
 data.unlabelled: usual
 

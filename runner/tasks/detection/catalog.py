@@ -2,19 +2,33 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
+from pydantic import Field
+
 from runner.config.data_keys import POLICIES, CountOrAuto, DecodedKeys, FileKeys, without_files
 from runner.config.entries import ModelFamily, Reader, TaskEntry
-from runner.config.keys import AnyReader, Harmless, IneffectiveKeys, Name, Place, Scoring, SelectsData, Trait
+from runner.config.keys import (
+    AnyReader,
+    Fixed,
+    Harmless,
+    IneffectiveKeys,
+    Name,
+    Open,
+    Place,
+    Scoring,
+    SelectsData,
+    Trait,
+)
 from runner.config.model_keys import TRANSFORMERS, HubKeys, ModelKeys, Options
 from runner.config.task_keys import TaskKeys
 from runner.config.tree import Settings
-from runner.config.values import BelowOne, Count, ListOf, Numeric, Pair, Positive, Text, Whole, Word
+from runner.config.values import BelowOne, Count, ListOf, Numeric, Pair, Positive, Text, Whole, Word, described
 from runner.errors import UserError
 
 if TYPE_CHECKING:
     from runner.config.schema import Config
 
 Sigmas = Scoring[ListOf[Positive] | None]
+_Tile = Numeric[Annotated[int, Field(ge=16)]] | Word[Literal["auto", "none"]]
 
 
 class ObjectData(DecodedKeys):
@@ -23,11 +37,16 @@ class ObjectData(DecodedKeys):
     one_shape = False
 
     max_size: AnyReader[Scoring[Count | None]]
+    tile: AnyReader[Fixed[Annotated[_Tile, described("a side of at least 16 pixels, none or auto"), Open("auto")]]]
     scale_range: Pair[Positive]
     eval_batch_size: AnyReader[Scoring[Count | None]]  # A batch's images are padded to one size.
 
     def image_bytes(self) -> float:
         return 3 * self.side * (self.max_size or self.side * 5 // 3) * max(self.scale_range) ** 2
+
+    def ineffective(self, config: "Config") -> IneffectiveKeys:
+        tiled = (isinstance(self.tile, int), "data.max_size sampler.group_by_aspect", "with data.tile")
+        return [*super().ineffective(config), tiled]
 
     def from_the_task(self, config: "Config") -> Settings:
         return {"iou_type": config.node("task").get("iou_type") or "bbox"}

@@ -12,8 +12,8 @@ from runner.coco import masks
 from runner.data.augmentation import as_pixels, call_transform
 from runner.data.cache import ImageCache
 from runner.data.datasets import Prepared, View
-from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError
+from runner.tasks.detection.tiling import fitting_scales
 
 if TYPE_CHECKING:
     from runner.tasks.detection.split import ObjectSplit
@@ -22,13 +22,6 @@ _STRONG_SCALES = (0.5, 1.6)
 _MIN_SIDE = 0.5  # A box must keep this many pixels, because torchvision raises on one with none.
 
 Target = dict[str, Any]
-
-
-def fitting_scales(sizes: np.ndarray, prep: Preprocessing) -> np.ndarray:
-    """Returns the factor that brings each image to the model's size, given its width and height."""
-    assert prep.size and prep.max_size
-    sizes = np.maximum(sizes, 1)
-    return np.minimum(prep.size / sizes.min(axis=1), prep.max_size / sizes.max(axis=1))
 
 
 class ObjectDataset(Prepared):
@@ -53,7 +46,8 @@ class ObjectDataset(Prepared):
         # An image is cached at the largest size that any draw needs, and never above its own.
         cached_scales = np.minimum(self._fit * max(self._scales), 1)
         self._cached_sizes = np.maximum(np.rint(sizes * cached_scales[:, None]), 1).astype(np.int64)
-        self._cache = ImageCache(3 * self._cached_sizes.prod(axis=1), view.cache_mb)
+        has_many_uses = view.training and bool(view.preprocessing.tile)  # An epoch needs an image once for each tile.
+        self._cache = ImageCache(3 * self._cached_sizes.prod(axis=1), view.cache_mb, spill=has_many_uses)
 
     def __len__(self) -> int:
         return len(self.split)
@@ -74,16 +68,22 @@ class ObjectDataset(Prepared):
                 for now, side in zip((width, height), original, strict=True)
             )
             left, top = int(draw_x * (width - crop_width + 1)), int(draw_y * (height - crop_height + 1))
-            image = self._colour(TF.crop(image, top, left, crop_height, crop_width))
+            image = TF.crop(image, top, left, crop_height, crop_width)
             _crop(target, left, top, crop_width, crop_height)
-            width, height = crop_width, crop_height
+        return self._augmented(image, target, draw_flip)
+
+    def _augmented(self, image: torch.Tensor, target: Target, draw_flip: float) -> tuple[torch.Tensor, Target]:
+        """Applies the steps that follow scaling and cropping."""
+        height, width = image.shape[1:]
+        if self._view.augment == "strong":
+            image = self._colour(image)
         if self._flip and draw_flip < 0.5:
             image = TF.horizontal_flip(image)
             _mirror(target, width, self._twins)
         if self._view.transforms:
-            image, target = _transformed(self._view, image, _inside(target, width, height))
+            image, target = _transformed(self._view, image, inside(target, width, height))
             height, width = image.shape[1:]
-        return image, _inside(target, width, height)
+        return image, inside(target, width, height)
 
     def finish(self, batch: Any) -> Any:
         return [image.float().div_(255) for image in batch[0]], batch[1]
@@ -149,7 +149,7 @@ def _mirror(target: Target, width: int, twins: list[int] | None) -> None:
         target["keypoints"][..., 0] = width - target["keypoints"][..., 0]
 
 
-def _inside(target: Target, width: int, height: int) -> Target:
+def inside(target: Target, width: int, height: int) -> Target:
     """Clips boxes to the image, drops the objects that leaves empty, and hides keypoints outside it."""
     limit = torch.tensor([width, height], dtype=torch.float32)
     boxes = target["boxes"] = target["boxes"].clamp(min=0).minimum(limit.repeat(2))

@@ -89,12 +89,19 @@ def _plots(truth: Annotations, found: Detections, matched: np.ndarray, threshold
     ]
 
 
-def draw_target(image: torch.Tensor, target: Mapping[str, torch.Tensor], classes: Sequence[str]) -> Image.Image:
+def draw_target(
+    image: torch.Tensor, target: Mapping[str, torch.Tensor], classes: Sequence[str], named: bool = True
+) -> Image.Image:
     """Draws a training image's labels."""
     boxes = box_convert(target["boxes"], "xyxy", "xywh").tolist()
     objects = []
     for row, label in enumerate(target["labels"].tolist()):
-        found = {"label": classes[label - 1], "caption": classes[label - 1], "score": 1, "bbox": boxes[row]}
+        found = {
+            "label": classes[label - 1],
+            "caption": classes[label - 1] if named else "",
+            "score": 1,
+            "bbox": boxes[row],
+        }
         if "masks" in target:
             found["segmentation"] = masks.encode(target["masks"][row].bool().cpu().numpy())
         if "keypoints" in target:
@@ -127,7 +134,7 @@ def draw_objects(
                 pen.line([*points[start], *points[end]], fill=colour, width=line)
         for point in points.values():
             pen.circle(point, 1.5 * line, fill="white", outline="black")
-        caption = found.get("caption") or f"{found['label']} {found['score']:.2f}"
+        caption = found.get("caption", f"{found['label']} {found['score']:.2f}") if len(shown) <= _MOST_CAPTIONS else ""
         _draw_box(picture, np.multiply(found["bbox"], scale), caption, colour, line)
     return picture
 

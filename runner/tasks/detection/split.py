@@ -1,9 +1,9 @@
 """Splits of images with boxes, masks and keypoints."""
 
-import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,24 +12,25 @@ import torch
 
 from runner.coco.annotations import Annotations
 from runner.coco.reading import parse_coco
-from runner.coco.scoring import crowding, limit_for, most_objects
+from runner.coco.scoring import COCO_LIMIT, crowding, limit_for, most_objects
 from runner.config.tree import Settings, get
 from runner.data.datasets import View
 from runner.data.images import read_image, size_mismatch, upright_size
 from runner.data.preprocessing import Preprocessing, Sizes
-from runner.data.splits import Implied, Split, class_mapping, digest, numbered
+from runner.data.splits import Implied, Samples, Split, class_mapping, digest, numbered
 from runner.data.stores import DiskStore, Store, joined_stores
 from runner.errors import Problem, UserError
 from runner.packed import Names
 from runner.tasks.classes import SplitWithClasses
-from runner.tasks.detection.dataset import ObjectDataset, fitting_scales
+from runner.tasks.detection.dataset import ObjectDataset
+from runner.tasks.detection.tiles import TiledImages, TrainingTiles, training_windows, window_labels
+from runner.tasks.detection.tiling import most_in_a_tile, size_advice
 
 _SIDE = re.compile(
     r"left|right|Left|Right|LEFT|RIGHT|(?<![A-Za-z])[lr](?![a-z])|(?<![A-Z])[LR](?![a-z])|(?<![A-Za-z])[LR](?=[A-Z])"
 )
 _OTHER_SIDE = {"left": "right", "Left": "Right", "LEFT": "RIGHT", "l": "r", "L": "R"}
 _OTHER_SIDE |= {right: left for left, right in _OTHER_SIDE.items()}
-_SMALL_BOX = 8  # This many pixels make one cell of the light detectors' finest feature map.
 
 
 def mirrored_keypoints(names: Sequence[str]) -> list[int] | None:
@@ -136,10 +137,22 @@ class ObjectSplit(SplitWithClasses):
 
     def preprocessing(self, sizes: Sizes) -> Preprocessing:
         side = sizes.image_size or 800
-        return Preprocessing(self.label_kind, 3, side, max_size=sizes.max_size or side * 5 // 3, model_normalises=True)
+        whole = Preprocessing(self.label_kind, 3, side, max_size=sizes.max_size or side * 5 // 3, model_normalises=True)
+        if not isinstance(sizes.tile, int):
+            return whole
+        limit = limit_for(most_in_a_tile(self.annotations, sizes.tile, COCO_LIMIT)) or COCO_LIMIT
+        return replace(whole, max_size=side, tile=sizes.tile, tile_detections=limit)
 
     def dataset(self, view: View) -> ObjectDataset:
-        return ObjectDataset(self, view)
+        if not view.preprocessing.tile:
+            return ObjectDataset(self, view)
+        return TrainingTiles(self, view) if view.training else TiledImages(self, view)
+
+    def samples(self, sizes: Sizes) -> Samples:
+        if not isinstance(sizes.tile, int):
+            return super().samples(sizes)
+        images, windows = training_windows(self.annotations, sizes.tile)
+        return Samples(images, partial(window_labels, self.annotations, images, windows), lambda: None)
 
     def implied_settings(self, splits: Mapping[str, Split]) -> Implied:
         most = _most_objects(splits)
@@ -148,26 +161,12 @@ class ObjectSplit(SplitWithClasses):
     def advice(self, splits: Mapping[str, Split], sizes: Sizes, settings: Settings) -> list[Problem]:
         limit = get(settings, "task.max_detections")  # A task of the user's own may hold anything there.
         crowded = crowding(_most_objects(splits), limit if isinstance(limit, int) else None, "task.max_detections")
-        return crowded + _small_boxes(self.annotations, self.preprocessing(sizes))
+        whole = self.preprocessing(replace(sizes, tile=None))
+        return crowded + size_advice(self.annotations, self.preprocessing(sizes), whole)
 
 
 def _most_objects(splits: Mapping[str, Split]) -> int:
     return most_objects(*(split.annotations for split in splits.values() if isinstance(split, ObjectSplit)))
-
-
-def _small_boxes(truth: Annotations, prep: Preprocessing) -> list[Problem]:
-    if not len(truth.boxes) or not prep.size:
-        return []
-    scales = fitting_scales(truth.sizes, prep)[truth.image_of_objects()]
-    side = float(np.median(np.sqrt(truth.boxes[:, 2:].prod(axis=1)) * scales))
-    if side >= _SMALL_BOX:
-        return []
-    message = (
-        f"At data.image_size={prep.size} half of the boxes are under {side:.1f} px across, which a detector can hardly "
-        f"find. data.image_size={math.ceil(prep.size * 2 * _SMALL_BOX / side / 32) * 32} would make them "
-        f"{2 * _SMALL_BOX} px; or cut the images into tiles."
-    )
-    return [Problem("warning", message)]
 
 
 SPLIT = ObjectSplit

@@ -17,12 +17,12 @@ from runner.coco.annotations import Detections
 from runner.coco.matching import Curve, confusions, matches
 from runner.coco.results import result_records
 from runner.coco.subsets import average_precisions, class_matches
-from runner.data.datasets import View
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.storage.files import csv_bytes
 from runner.tasks.builtin import BuiltinTask, Exported, Review, threshold_folds
+from runner.tasks.detection.crops import object_crops
 from runner.tasks.detection.dataset import ObjectDataset
 from runner.tasks.detection.export import exported_detector
 from runner.tasks.detection.predictions import (
@@ -36,6 +36,9 @@ from runner.tasks.detection.predictions import (
 )
 from runner.tasks.detection.review import NOTHING, by_score, draw_objects, draw_target, review_of
 from runner.tasks.detection.split import ObjectSplit
+from runner.tasks.detection.tile_predictions import predict_on_tiles
+from runner.tasks.detection.tiles import TiledImage
+from runner.tasks.detection.tiling import fitting_tile
 from runner.tasks.drawing import Tile, confusion_picture
 from runner.tasks.task import Context, Task
 
@@ -68,9 +71,15 @@ class Detection(BuiltinTask):
         self._evaluator = scoring.choose_evaluator(evaluator)
         self._pictures = pictures
 
-    def adapt_model(self, model: nn.Module) -> None:
+    def adapt_model(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> None:
         if self.max_detections:
-            allow_detections(model, self.max_detections)
+            per_tile = preprocessing and preprocessing.tile_detections
+            allow_detections(model, min(self.max_detections, per_tile or self.max_detections))
+
+    def tile_for(self, train: Any, whole: Preprocessing, before: Preprocessing | None) -> int | None:
+        if type(self).predict is not Detection.predict:  # It expects whole images.
+            return None
+        return fitting_tile(train.annotations, whole, before)
 
     def following(self, split: Split) -> Self:
         most = scoring.most_objects(split.annotations) if isinstance(split, ObjectSplit) else 0
@@ -90,6 +99,9 @@ class Detection(BuiltinTask):
 
     def predict(self, model: nn.Module, batch: Any) -> list[Detections]:
         images, targets = batch
+        if isinstance(images[0], TiledImage):
+            limit, pairs = self.max_detections or scoring.COCO_LIMIT, zip(images, targets, strict=True)
+            return [predict_on_tiles(model, image, target["index"], self._iou_type, limit) for image, target in pairs]
         outputs = zip(model(images), images, targets, strict=True)
         return [in_original(output, image, target, self._iou_type) for output, image, target in outputs]
 
@@ -145,11 +157,20 @@ class Detection(BuiltinTask):
 
     def class_rows(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> list[dict[str, Any]]:
         iou_types, scores = dict.fromkeys(["bbox", self._iou_type]), context["scores"]
-        return [
+        rows = [
             {"class": name, "objects": count}
             | {f"{iou_type}_AP": scores.get(f"{iou_type}_AP/{name}") for iou_type in iou_types}
             for name, count in zip(context["classes"], dataset.split.class_counts().tolist(), strict=True)
         ]
+        if not are_detections(predictions):
+            return rows
+        truth, found = dataset.split.annotations, joined(predictions)
+        at_half = scoring.score(truth, found, "bbox", self._evaluator, limit=self.max_detections).per_class_50
+        matched, threshold = matches(truth, found), self._threshold_for(dataset, predictions)
+        for label, row in enumerate(rows):
+            counted = Curve.of(truth, found, matched, label).at(threshold)
+            row |= {"bbox_AP50": at_half[row["class"]], "precision": counted["precision"], "recall": counted["recall"]}
+        return rows
 
     def report_files(self, predictions: Batches, dataset: ObjectDataset, context: Context) -> dict[str, bytes]:
         if not are_detections(predictions):
@@ -172,10 +193,10 @@ class Detection(BuiltinTask):
         pairs = zip(images, labels, strict=True)
         return [(draw_target(image, target, classes), f"{len(target['boxes'])} object(s)") for image, target in pairs]
 
-    def draw_samples(self, split: Any, indices: list[int], preprocessing: Preprocessing) -> list[Tile]:
-        dataset = split.dataset(View(preprocessing, training=True))
-        samples = (dataset[index] for index in indices)
-        return [(draw_target(image, target, split.classes), "") for image, target in samples]
+    def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Tile], str]:
+        rows = np.flatnonzero((split.annotations.labels == label) & ~split.annotations.crowd)
+        chosen = rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
+        return list(object_crops(split, chosen)), f"{len(rows):,} objects in {len(images):,} training images"
 
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
         return exported_detector(model, EXTRA_OUTPUTS.get(self._iou_type), self._threshold, context, raw)
