@@ -9,5 +9,6 @@ options:
   rpn_post_nms_top_n_train: 400
   rpn_pre_nms_top_n_test: 400
   rpn_post_nms_top_n_test: 200
-  box_batch_size_per_image: 192
+  box_batch_size_per_image: 128
   box_positive_fraction: 0.5
+  box_score_thresh: 0.01

@@ -63,7 +63,8 @@ def foreign_code(value: Any, key: str = "") -> Iterator[str]:
         or (isinstance(value, str) and key != "notes" and re.search(r"\$\{[^}]*[:$]", value))
         # timm reads a model's definition from the hub or a folder when its name has a source prefix.
         or (key in ("model.name", "model.backbone") and ":" in str(value))
-        or (key.startswith("model.options.") and re.search(r"pretrained|checkpoint|weights|cache_dir", key))
+        # A detector's bbox_reg_weights are numbers that scale its targets.
+        or (key.startswith("model.options.") and re.search(r"pretrained|checkpoint|(?<!_reg_)weights|cache_dir", key))
     ):
         yield f"{key}: {value}"
 

@@ -18,6 +18,7 @@ from torchvision.ops.poolers import LevelMapper
 
 from runner.errors import UserError, nearest
 from runner.models.backbones import Pyramid, make_body
+from runner.models.box_voting import vote_on_boxes
 from runner.models.classifiers import torchvision_state, weights_member
 from runner.models.weights import Description, Normalisation, State, Weights, file_weights, with_weights
 
@@ -86,6 +87,7 @@ def backbone_detector(
     options: dict[str, Any],
     num_classes: int,
     num_keypoints: int,
+    box_voting: float | None = None,
 ) -> nn.Module:
     two_stage = detector.endswith("rcnn")
     strides = [stride for stride in (4, 8, 16, 32) if stride >= (min_stride if two_stage else 8)]
@@ -101,6 +103,8 @@ def backbone_detector(
     with _refusing_options(detector, options):
         model = _CLASSES[detector](Pyramid(body, fpn_channels, two_stage), **(arguments | options))
     _fix_pooling_scales(model, strides)
+    if two_stage and box_voting:
+        vote_on_boxes(model.roi_heads, box_voting)
     return with_weights(_without_resizing(model), weights and _placed(weights))
 
 

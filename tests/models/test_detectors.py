@@ -1,3 +1,4 @@
+import copy
 import math
 from pathlib import Path
 
@@ -100,6 +101,22 @@ def test_two_stage_geometry_is_fp32_and_convolutions_are_not(name):
         (output,) = model([torch.rand(3, 64, 64)])
     assert seen == {"convolution": torch.bfloat16, "anchors": torch.float32, "proposals": torch.float32}
     assert {value.dtype for key, value in output.items() if key != "labels"} == {torch.float32}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_box_moves_to_the_mean_of_its_own_class_s_close_candidates(autocast):
+    heads = copy.deepcopy(backbone_detector("fasterrcnn", "test_resnet", False, 8, 8, 8, {}, 2, 0, 0.6)).roi_heads
+    # The second and third have IoUs of 0.8 and 0.55 with the first. The last is close too, but of the other class.
+    proposals = torch.tensor([[0.0, 0, 100, 100], [0, 0, 100, 80], [0, 0, 100, 55], [0, 0, 90, 100]]) + 701
+    chances = torch.tensor([[0.1, 0.9, 0], [0.4, 0.6, 0], [0.2, 0.8, 0], [0.3, 0, 0.7]])
+    with torch.autocast("cpu", enabled=autocast):
+        boxes, scores, labels = heads.postprocess_detections(
+            chances.log().repeat(2, 1), torch.zeros(8, 12), [proposals, proposals - 701], [(900, 900)] * 2
+        )
+    bottom = (0.9 * 0.4 * 100 + 0.6 * 0.2 * 80) / (0.9 * 0.4 + 0.6 * 0.2)
+    expected = torch.tensor([[0, 0, 100, bottom], [0, 0, 90, 100]])
+    torch.testing.assert_close(boxes, [expected + 701, expected])
+    assert (scores[0].tolist(), labels[0].tolist()) == (pytest.approx([0.9, 0.7]), [1, 2])
 
 
 @pytest.mark.parametrize("backbone", ["test_vit", "swin_tiny_patch4_window7_224", "test_efficientnet"])

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.quick
         "data.root=C:\\photos of mine",
         "notes=costs ${price}",
         "model.options={box_score_thresh:0.1}",
+        "model.options.bbox_reg_weights=[20,20,10,10]",
         "task.class_weights={cat:2}",
         "tune.space.lr_scale=[0.1,10]",
         "data.transforms=[],[{_target_:torchvision.transforms.v2.RandomGrayscale}]",

@@ -22,6 +22,7 @@ data.unlabelled: usual
 
 model.loss: transformers
 model.multiscale: 0.0
+model.box_voting: null
 model.pooling: patches
 model.without_processor: imagenet
 

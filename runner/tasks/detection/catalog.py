@@ -21,7 +21,19 @@ from runner.config.keys import (
 from runner.config.model_keys import TRANSFORMERS, HubKeys, ModelKeys, Options
 from runner.config.task_keys import TaskKeys
 from runner.config.tree import Settings
-from runner.config.values import BelowOne, Count, ListOf, Numeric, Pair, Positive, Text, Whole, Word, described
+from runner.config.values import (
+    BelowOne,
+    Count,
+    ListOf,
+    Numeric,
+    OpenFraction,
+    Pair,
+    Positive,
+    Text,
+    Whole,
+    Word,
+    described,
+)
 from runner.errors import UserError
 
 if TYPE_CHECKING:
@@ -130,11 +142,16 @@ class PyramidKeys(DetectorKeys):
     fpn_channels: Count
     head_width: Count
     min_stride: Numeric[Literal[4, 8]]
+    box_voting: Scoring[OpenFraction | None]
     options: Options
 
     @property
     def iou_type(self) -> str:
         return _predicted_by(self.detector)
+
+    def ineffective(self, config: "Config") -> IneffectiveKeys:
+        is_one_stage = not self.detector.endswith("rcnn")
+        return [*super().ineffective(config), (is_one_stage, "model.box_voting", f"in {self.detector}")]
 
 
 def _predicted_by(architecture: str) -> str:
