@@ -78,20 +78,36 @@ class Run:
         min_score: float | None = None,
         skip_unreadable: bool = False,
         out: PathLike | None = None,
+        format: str | None = None,
+        unsure: PathLike | None = None,
+        every: int = 1,
         draw: PathLike | None = None,
         overwrite: bool = False,
     ) -> list[dict[str, Any]]:
         """Returns what `runner predict --json` prints: a result for each image, in order. The keywords are its options.
 
-        It takes files, folders, PIL images, RGB arrays and tensors, encoded bytes, and lists or batches of those. The
-        `file` of an image in memory is None. An image that is skipped has an `error` in place of its result.
+        It takes files, folders, PIL images, RGB arrays and tensors, encoded bytes, and lists or batches of those, and
+        overrides such as `data.image_size=320`. A video gives a result for each frame. The `file` of an image in memory
+        is None. An image that is skipped has an `error` in place of its result.
         """
-        from runner.inference.inputs import store_of
+        from runner.inference.inputs import find_inputs, without_overrides
         from runner.inference.predict import Options, predict
 
-        options = Options(min_score, top_k, skip_unreadable, _absolute(out), _absolute(draw), overwrite)
+        options = Options(
+            min_score,
+            top_k,
+            skip_unreadable,
+            _absolute(out),
+            _absolute(draw),
+            overwrite,
+            format,
+            _absolute(unsure),
+            every,
+        )
+        given, overrides = without_overrides(paths)
         with _as_a_command():
-            return list(predict(self._trained, store_of(paths, self._trained.levels), options))
+            trained = self._open(overrides) if overrides else self._trained
+            return list(predict(trained, find_inputs(given, trained.levels), options))
 
     def export(
         self,

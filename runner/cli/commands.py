@@ -84,10 +84,13 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     )
 
     predict = command("predict", "inference.predict", example="outputs/mine new_photos --out labels.csv")
-    predict.description = "Predicts on image files and folders."
+    predict.description = "Predicts on images, videos and folders of them. It can write the results as labels."
     predict.add_argument("run", metavar="RUN", type=_path, help=run_help)
-    predict.add_argument("paths", metavar="PATH", nargs="+")
-    predict.add_argument("--out", metavar="FILE", type=_path, help="a .json or .csv file")
+    predict.add_argument("paths", metavar="PATH", nargs="+", help="also overrides, such as data.image_size=320")
+    predict.add_argument("--out", metavar="PATH", type=_path, help="a .json or .csv file, or with --format a folder")
+    predict.add_argument("--format", choices=["yolo", "coco", "labelme"], help="label the images that have no labels")
+    predict.add_argument("--unsure", metavar="FILE", type=_path, help="a .csv file of the images, the least sure first")
+    predict.add_argument("--every", metavar="N", type=_count, default=1, help="take every Nth frame of a video")
     predict.add_argument("--draw", metavar="DIR", type=_path, help="save each image with its prediction drawn on it")
     predict.add_argument("--min-score", type=float, help="from 0 to 1: drop the detections and labels below it")
     predict.add_argument("--top-k", metavar="N", help="also give the N likeliest classes, or all")

@@ -11,7 +11,7 @@ from runner.errors import RunError, UserError
 from runner.inference import export as exporting
 from runner.inference import predict as predicting
 from runner.inference.evaluate import evaluate_trained
-from runner.inference.inputs import store_of
+from runner.inference.inputs import find_inputs, without_overrides
 from runner.inference.load import Trained, open_trained
 from runner.inference.report import report_names, write_divergence_page, write_report
 from runner.inference.writing import json_item, rows_of
@@ -81,19 +81,30 @@ def _folder_in_run(trained: Trained, split: str) -> Path | None:
 
 
 def predict(args: argparse.Namespace) -> tuple[int, Any]:
-    options = predicting.Options(args.min_score, args.top_k, args.skip_unreadable, args.out, args.draw, args.overwrite)
-    store = store_of(args.paths)
-    trained = open_trained(args.run, args.checkpoint, [f"trainer.device={args.device}"], args.trust)
+    options = predicting.Options(
+        args.min_score,
+        args.top_k,
+        args.skip_unreadable,
+        args.out,
+        args.draw,
+        args.overwrite,
+        args.format,
+        args.unsure,
+        args.every,
+    )
+    paths, overrides = without_overrides(args.paths)
+    inputs = find_inputs(paths)
+    trained = open_trained(args.run, args.checkpoint, [f"trainer.device={args.device}", *overrides], args.trust)
     count, whole = 0, False
     rows: list[dict[str, Any]] = []
     try:
-        with closing(predicting.predict(trained, store, options)) as results:
+        with closing(predicting.predict(trained, inputs, options)) as results:
             for result in results:
                 if result.keys() == {"file", "error"}:
                     continue
                 if args.json:
                     args.stdout.write(json_item(result, count))
-                elif not args.out:
+                elif not (args.out or args.unsure):
                     rows += rows_of(trained.task, result)
                 count += 1
                 if len(rows) >= _ROWS_AT_ONCE:
@@ -103,7 +114,7 @@ def predict(args: argparse.Namespace) -> tuple[int, Any]:
         _show_rows(rows)
         if args.json and (whole or count):
             args.stdout.write("]\n" if count else "[]\n")
-    if args.out:
+    if options.results:
         say(f"Wrote the predictions for {count:,} image(s) to {shell_path(args.out)}")
     if args.draw:
         say(f"Drew them in {shell_path(args.draw)}")

@@ -1,17 +1,21 @@
-"""What `predict` takes: files, folders, and images in memory. All go through the one image reader."""
+"""What `predict` takes: images, videos, folders of them, and images in memory."""
 
 import io
 import logging
 import os
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from runner.data.frames import is_video_name, video_library
 from runner.data.images import Levels
-from runner.data.listing import is_image_name, walk_files
+from runner.data.listing import composed, is_image_name, walk_files
 from runner.data.stores import Blob, ListStore
 from runner.errors import UserError, some
 from runner.packed import Names
@@ -21,27 +25,60 @@ log = logging.getLogger(__name__)
 _CHANNELS = (1, 3, 4)
 
 
+@dataclass(frozen=True)
+class Inputs:
+    store: ListStore
+    folders: set[Path]  # those that were given
+
+    def relative_name(self, index: int) -> Path:
+        """Returns an input's path below the folder that it was found in, or else its bare name."""
+        path = Path(self.store.names[index])
+        folder = next((parent for parent in reversed(path.parents) if parent in self.folders), path.parent)
+        return Path(f"image_{index}") if index in self.store.blobs else path.relative_to(folder)
+
+
+def without_overrides(arguments: Sequence[Any]) -> tuple[list[Any], list[str]]:
+    """Returns the inputs, and the settings such as data.image_size=320. A file of such a name is an input."""
+    inputs, overrides = [], []
+    for one in arguments:
+        if isinstance(one, str) and re.match(r"\+*\w+(\.\w+)+=", one) and not os.path.exists(one):
+            overrides.append(one)
+        else:
+            inputs.append(one)
+    if overrides and not inputs:
+        raise UserError("predict needs an image, a video or a folder, and was given only settings.")
+    return inputs, overrides
+
+
 def store_of(inputs: Iterable[Any], levels: Levels | None = None) -> ListStore:
-    """Returns the images in their order, repeats included. `levels` are those of a run on deep images."""
+    return find_inputs(inputs, levels).store
+
+
+def find_inputs(inputs: Iterable[Any], levels: Levels | None = None) -> Inputs:
+    """Returns the inputs in their order, repeats included. `levels` are those of a run on deep images."""
     blobs: dict[int, Blob] = {}
+    folders: set[Path] = set()
 
     def names() -> Iterator[str]:
-        for index, one in enumerate(_flat(inputs)):
+        for index, one in enumerate(_flat(inputs, folders)):
             if not isinstance(one, str):
                 blobs[index] = Blob(f"image {index}", _encoded(one, f"Image {index}", levels))
             yield one if isinstance(one, str) else blobs[index].name
 
-    return ListStore(Names(names()), blobs)
+    return Inputs(ListStore(Names(names()), blobs), folders)
 
 
-def _flat(inputs: Iterable[Any]) -> Iterator[Any]:
+def _flat(inputs: Iterable[Any], folders: set[Path]) -> Iterator[Any]:
+    """Yields each file's name or image in memory, and adds the folders that it goes through to `folders`."""
     for one in inputs:
         if isinstance(one, str | os.PathLike):
-            yield from _files_at(os.path.expanduser(os.fspath(one)))
+            if os.path.isdir(path := os.path.expanduser(os.fspath(one))):
+                folders.add(Path(path))
+            yield from _files_at(path)
         elif isinstance(one, np.ndarray | torch.Tensor):
             is_many = one.ndim == 4 or (isinstance(one, np.ndarray) and one.dtype.kind in "OU")
             if is_many:
-                yield from _flat(one.tolist() if one.ndim == 1 else one)
+                yield from _flat(one.tolist() if one.ndim == 1 else one, folders)
             else:
                 yield one
         elif isinstance(one, bytes | bytearray | memoryview | Image.Image):
@@ -49,7 +86,7 @@ def _flat(inputs: Iterable[Any]) -> Iterator[Any]:
         elif hasattr(one, "read"):
             yield one.read()
         elif isinstance(one, Iterable):
-            yield from _flat(one)
+            yield from _flat(one, folders)
         else:
             raise UserError(f"predict takes paths, PIL images, arrays, tensors and bytes, not a {type(one).__name__}.")
 
@@ -58,22 +95,37 @@ def _files_at(path: str) -> Iterator[str]:
     if not os.path.exists(path):
         raise UserError(f"There is no file or folder {path}.")
     if not os.path.isdir(path):
+        if is_video_name(path):
+            video_library()
         yield path
         return
-    images, others = 0, []
-    for name in walk_files(path):
-        if is_image_name(name):
-            images += 1
-            yield os.path.join(path, name)
-        else:
-            others.append(name)
-    if not images:
-        raise UserError(f"{path} holds no images.")
-    if others:
+    names = sorted(walk_files(path), key=_natural_key)
+    images, videos = list(filter(is_image_name, names)), list(filter(is_video_name, names))
+    if not images and not videos:
+        raise UserError(f"{path} holds no images or videos.")
+    reads_videos = bool(videos)
+    try:
+        if videos:
+            video_library()
+    except UserError as error:
+        if not images:
+            raise
+        log.warning(f"{len(videos)} video(s) in {path} are left out: {some(videos)}. {error}")
+        reads_videos = False
+    yield from (
+        os.path.join(path, name) for name in names if is_image_name(name) or (reads_videos and is_video_name(name))
+    )
+    if others := [name for name in names if not is_image_name(name) and not is_video_name(name)]:
         log.info(
-            f"{len(others)} file(s) in {path} have no image extension, and are left out: {some(others)}. "
-            "A file that you name is read whatever its extension."
+            f"{len(others)} file(s) in {path} have no image or video extension, and are left out: {some(others)}. "
+            "An image that you name is read whatever its extension."
         )
+
+
+def _natural_key(name: str) -> list[list[Any]]:
+    """Puts frame2 before frame10, in the names of folders too."""
+    parts = (re.split(r"([0-9]+)", part) for part in composed(name).split("/"))
+    return [[int(piece) if place % 2 else piece for place, piece in enumerate(pieces)] for pieces in parts]
 
 
 def _encoded(image: Any, name: str, levels: Levels | None) -> bytes:

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from runner.storage.files import strict_json
+from runner.storage.files import csv_bytes, strict_json
 from runner.storage.outputs import Outputs, writing
 from runner.tasks.task import Task
 from runner.terminal import shell_path
@@ -22,7 +22,8 @@ Prediction = dict[str, Any]
 
 
 def rows_of(task: Task, prediction: Prediction) -> list[dict[str, Any]]:
-    return [{"file": prediction["file"]} | row for row in task.prediction_rows(prediction)]
+    place = {key: prediction[key] for key in ("file", "frame", "time") if key in prediction}
+    return [place | row for row in task.prediction_rows(prediction)]
 
 
 def json_item(prediction: Prediction, place: int) -> str:
@@ -45,7 +46,7 @@ class _ResultFile:
     def _add_rows(self, prediction: Prediction) -> None:
         rows = rows_of(self._task, prediction)
         if new := [name for name in dict.fromkeys(name for row in rows for name in row) if name not in self._header]:
-            # A task of the user's own may bring a new column late, so the rows so far are widened.
+            # A video or a task of the user's own may bring a new column late, so the rows so far are widened.
             self._stream.seek(0)
             content = self._stream.readall()
             _, *old = csv.reader(io.StringIO(content.decode(), newline=""))
@@ -93,3 +94,22 @@ def file_of_results(out: Path, task: Task, outputs: Outputs) -> Iterator[Callabl
             else:
                 partial.unlink(missing_ok=True)
             raise
+
+
+@contextmanager
+def ranking(out: Path, outputs: Outputs) -> Iterator[Callable[[dict[str, Any], float | None], None]]:
+    """Gives a function that takes an image's cells and uncertainty. The table is written when it has them all."""
+    rows: dict[object, dict[str, Any]] = {}
+
+    def add(cells: dict[str, Any], uncertainty: float | None) -> None:
+        # With labels, a frame is a file of its own, which may also be among the inputs.
+        key = (cells["file"], None if "status" in cells else cells.get("frame"))
+        rows[key] = rows.get(key, {}) | cells | {"uncertainty": uncertainty}
+
+    yield add
+    # Nobody needs to start with an image that someone has labelled already.
+    ranked = sorted(rows.values(), key=lambda row: (row.get("status") == "existing", -row["uncertainty"]))
+    columns = [name for name in ("frame", "time", "status") if any(name in row for row in ranked)]
+    table = (row | {"rank": rank} for rank, row in enumerate(ranked, 1))
+    outputs.write({out: csv_bytes(["rank", "file", "uncertainty", *columns], table)})
+    log.info(f"{shell_path(out)} ranks the images, with those that the model is least sure of first.")

@@ -179,6 +179,17 @@ class BuiltinTask(Task):
         """Returns a task whose prediction records list the `count` likeliest classes."""
         raise UserError("--top-k is for classifiers.")
 
+    def label_threshold(self, context: Context) -> float:
+        """Returns the score from which `predict --format` writes one of a record's `detections` as a label."""
+        raise UserError(
+            "--format writes the labels of a detector. For this run, --out labels.csv writes a table of labels, and "
+            "--unsure unsure.csv ranks the images."
+        )
+
+    def uncertainties(self, prediction: Any, context: Context) -> list[float]:
+        """Returns, for each image of a batch, how many of its answers the model expects to be wrong."""
+        raise UserError(f"--unsure and --format need an uncertainties method in {type(self).__name__}.")
+
 
 def threshold_folds(images: int, dataset: Any) -> np.ndarray:
     """Returns a fold for each image, which is scored at thresholds from the other folds. A group stays in one fold."""

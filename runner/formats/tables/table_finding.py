@@ -13,11 +13,13 @@ from runner.formats.split_finding import is_split_file, split_named_in, split_of
 from runner.formats.tables.columns import box_columns
 
 TABLES = (".csv", ".tsv", ".jsonl")
+# This is the header of `predict`'s ranking. With a further column, someone has made a table of labels of it.
+_RANKING = re.compile(rb"\W*rank\W+file\W+uncertainty([^\w\n]+(frame|time|status))*[^\w\n]*\n")
 
 
 def tables_in(listing: Listing, fits: Callable[[Path], bool], endings: tuple[str, ...] = TABLES) -> list[str]:
     """Returns the tables that `fit`, and any others that are plainly meant to be of the same set."""
-    names = listing.standalone(*endings)
+    names = [name for name in listing.standalone(*endings) if not _RANKING.match(listing.start_of(name, 100))]
     own = [
         name for name in names if not foreign_format_of(name, listing.start_of(name)) and fits(listing.folder / name)
     ]

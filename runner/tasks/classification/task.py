@@ -153,6 +153,11 @@ class Classification(Labelling):
 
         return list(map(record, prediction.predicted, prediction.confidence.tolist(), prediction.probabilities))
 
+    def uncertainties(self, prediction: Any, context: Context) -> list[float]:
+        if not isinstance(prediction, Answers):
+            return super().uncertainties(prediction, context)
+        return (1 - prediction.confidence).tolist()
+
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
         return [{key: value for key, value in record.items() if key != "top"} | top_cells(record)]
 

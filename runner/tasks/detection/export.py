@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from torchvision.ops import box_convert, box_iou
 
 from runner.tasks.builtin import Exported, Outputs, RunFile
+from runner.tasks.detection.keypoints import keypoints_with_confidence
 from runner.tasks.detection.predictions import EXTRA_OUTPUTS
 from runner.tasks.task import Context
 
@@ -18,7 +19,7 @@ _SAME_BOX_IOU = 0.9
 
 
 def exported_detector(
-    model: nn.Module, extra: str | None, threshold: float | None, context: Context, raw: bool
+    model: nn.Module, extra: str | None, threshold: float | None, keypoint_threshold: float, context: Context, raw: bool
 ) -> Exported:
     """`extra` names what the model predicts besides boxes: masks or keypoints."""
     outputs = {name: {0: "objects"} for name in ("boxes", "scores", "labels", extra) if name}
@@ -26,7 +27,7 @@ def exported_detector(
         outputs["masks"] |= {1: "height", 2: "width"}
     details = {key: context[key] for key in ("category_ids", "keypoints") if key in context}
     return Exported(
-        _RankedObjects(model, extra),
+        _RankedObjects(model, extra, keypoint_threshold),
         outputs,
         partial(_same_objects, context["classes"], threshold or 0),
         "confident boxes",
@@ -47,9 +48,9 @@ def _in_prepared_pixels(batch: Any) -> Any:
 class _RankedObjects(nn.Module):
     """Gives the objects with the most confident first, in the pixels of `image`, or else of the prepared image."""
 
-    def __init__(self, model: nn.Module, extra: str | None) -> None:
+    def __init__(self, model: nn.Module, extra: str | None, keypoint_threshold: float) -> None:
         super().__init__()
-        self.model, self._extra = model, extra
+        self.model, self._extra, self._keypoint_threshold = model, extra, keypoint_threshold
 
     def forward(self, pixels: torch.Tensor, image: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
         (found,) = self.model([pixels[0]])
@@ -64,7 +65,9 @@ class _RankedObjects(nn.Module):
         if self._extra == "masks":
             results.append(F.interpolate(found["masks"][rows], [size[0], size[1]], mode="bilinear")[:, 0] > 0.5)
         if self._extra == "keypoints":
-            results.append(found["keypoints"][rows] * torch.stack([x, y, torch.ones(())]))
+            points = keypoints_with_confidence(found, pixels.shape[3], pixels.shape[2])[rows]
+            is_visible = points[..., 2:] > self._keypoint_threshold
+            results.append(torch.cat([points[..., :2] * torch.stack([x, y]), is_visible.float()], dim=2))
         return tuple(results)
 
 

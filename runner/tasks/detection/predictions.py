@@ -14,6 +14,7 @@ from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
 from runner.coco.matching import IGNORED, Curve, matches
 from runner.errors import UserError
+from runner.tasks.detection.keypoints import keypoints_with_confidence
 
 EXTRA_OUTPUTS = {"segm": "masks", "keypoints": "keypoints"}  # what a model predicts besides boxes, by its IoU type
 
@@ -58,7 +59,8 @@ def in_original(
         )
         shapes = [masks.encode((mask[0, 0] > 0.5).cpu().numpy()) for mask in resized]
     if needed == "keypoints":
-        keypoints = output["keypoints"][keep].cpu().double().nan_to_num().numpy() * [*scale, 1]
+        points = keypoints_with_confidence(output, image.shape[2], image.shape[1])
+        keypoints = points[keep].cpu().double().nan_to_num().numpy() * [*scale, 1]
     return Detections(
         images=np.full(len(corners), target["index"]),
         labels=output["labels"][keep].cpu().numpy() - 1,

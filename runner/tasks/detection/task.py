@@ -25,6 +25,7 @@ from runner.tasks.builtin import BuiltinTask, Exported, Review, threshold_folds
 from runner.tasks.detection.crops import object_crops
 from runner.tasks.detection.dataset import ObjectDataset
 from runner.tasks.detection.export import exported_detector
+from runner.tasks.detection.keypoints import DEFAULT_THRESHOLD, best_keypoint_threshold, naming_visible, with_visibility
 from runner.tasks.detection.predictions import (
     EXTRA_OUTPUTS,
     Batches,
@@ -41,6 +42,7 @@ from runner.tasks.detection.tiles import TiledImage
 from runner.tasks.detection.tiling import fitting_tile
 from runner.tasks.drawing import Tile, confusion_picture
 from runner.tasks.task import Context, Task
+from runner.tasks.uncertainty import expected_mistakes
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ class Detection(BuiltinTask):
     attribute_keys = (*BuiltinTask.attribute_keys, "max_detections")
     max_detections: int | None = None
     _threshold: float | None = None  # A detection counts from this score on. None takes the split's best.
+    _keypoint_threshold: float | None = None  # A keypoint is visible above this confidence.
 
     def __init__(
         self,
@@ -116,6 +119,8 @@ class Detection(BuiltinTask):
         curve = _curve(dataset, predictions)
         threshold = self._threshold or curve.best_threshold()
         metrics["threshold"] = threshold
+        if self._iou_type == "keypoints":
+            metrics["keypoint_threshold"] = self._keypoint_threshold_for(dataset, predictions, threshold)
         if not self.cross_fit_thresholds or (self._threshold and not self.is_validating):
             return metrics | curve.at(threshold)
         truth = dataset.split.annotations
@@ -124,6 +129,7 @@ class Detection(BuiltinTask):
     def calibrated(self, scores: Mapping[str, float | None]) -> Task:
         task = copy.copy(self)
         task._threshold = scores.get("threshold")
+        task._keypoint_threshold = scores.get("keypoint_threshold")
         return task
 
     def subset_scores(
@@ -148,6 +154,9 @@ class Detection(BuiltinTask):
         with_objects = np.flatnonzero(np.diff(truth.starts))
         chosen = with_objects[:: max(1, len(with_objects) // max(1, self._pictures))][: self._pictures]
         threshold = self._threshold_for(dataset, predictions) if len(chosen) else None
+        if threshold and self._iou_type == "keypoints":
+            confidence = self._keypoint_threshold_for(dataset, predictions, threshold)
+            found = [with_visibility(image, confidence) for image in found]
         return {
             split.name(index): draw_objects(
                 split.pixels(index), found[index].records(truth.classes, truth.category_ids), truth.skeleton, threshold
@@ -199,14 +208,24 @@ class Detection(BuiltinTask):
         return list(object_crops(split, chosen)), f"{len(rows):,} objects in {len(images):,} training images"
 
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
-        return exported_detector(model, EXTRA_OUTPUTS.get(self._iou_type), self._threshold, context, raw)
+        extra, confidence = EXTRA_OUTPUTS.get(self._iou_type), self._keypoint_threshold or DEFAULT_THRESHOLD
+        return exported_detector(model, extra, self._threshold, confidence, context, raw)
 
     def prediction_records(self, prediction: list[Detections], context: Context) -> list[dict[str, Any] | None]:
         if not are_detections([prediction]):
             return super().prediction_records(prediction, context)
-        found = (image.records(context["classes"], context["category_ids"]) for image in prediction)
+        flagged = (with_visibility(image, self._keypoint_threshold or DEFAULT_THRESHOLD) for image in prediction)
+        found = (map(naming_visible, image.records(context["classes"], context["category_ids"])) for image in flagged)
         min_score = context["min_score"] or 0
         return [{"detections": [one for one in objects if one["score"] >= min_score]} for objects in found]
+
+    def label_threshold(self, context: Context) -> float:
+        return (self._threshold or 0.5) if context["min_score"] is None else context["min_score"]
+
+    def uncertainties(self, prediction: Any, context: Context) -> list[float]:
+        if not are_detections([prediction]):
+            return super().uncertainties(prediction, context)
+        return [float(expected_mistakes(image.scores, self.label_threshold(context))) for image in prediction]
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Returns a row for each object. An image with none keeps one row, with empty cells."""
@@ -223,6 +242,10 @@ class Detection(BuiltinTask):
 
     def _threshold_for(self, dataset: ObjectDataset, predictions: Batches) -> float:
         return self._threshold or _curve(dataset, predictions).best_threshold()
+
+    def _keypoint_threshold_for(self, dataset: ObjectDataset, predictions: Batches, threshold: float) -> float:
+        truth = dataset.split.annotations
+        return self._keypoint_threshold or best_keypoint_threshold(truth, joined(predictions), threshold)
 
     def _by_iou_type(self, predictions: Batches) -> dict[str, Detections]:
         found = joined(predictions)

@@ -17,6 +17,7 @@ from runner.tasks.builtin import Exported, Outputs, Review, Scores, logits_from_
 from runner.tasks.drawing import draw_labels
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
 from runner.tasks.task import Context, Task
+from runner.tasks.uncertainty import expected_mistakes
 
 
 @dataclass(frozen=True)
@@ -143,7 +144,7 @@ class Multilabel(Labelling):
     def prediction_records(self, prediction: Any, context: Context) -> list[dict[str, Any] | None]:
         if not isinstance(prediction, Guesses):
             return super().prediction_records(prediction, context)
-        thresholds = self._fixed_thresholds() if context.get("min_score") is None else context["min_score"]
+        thresholds = self._thresholds_in(context)
 
         def record(probabilities: np.ndarray) -> dict[str, Any] | None:
             if not np.isfinite(probabilities).all():
@@ -154,6 +155,11 @@ class Multilabel(Labelling):
             return {"labels": labels, "scores": scores} | self.ranked(probabilities)
 
         return list(map(record, prediction.probabilities))
+
+    def uncertainties(self, prediction: Any, context: Context) -> list[float]:
+        if not isinstance(prediction, Guesses):
+            return super().uncertainties(prediction, context)
+        return expected_mistakes(prediction.probabilities, self._thresholds_in(context)).tolist()
 
     def prediction_rows(self, record: Mapping[str, Any]) -> list[dict[str, Any]]:
         scores = {f"score {name}": score for name, score in record["scores"].items()}
@@ -172,6 +178,9 @@ class Multilabel(Labelling):
             thresholds = list(map(_best_threshold, found.truth[~held].T, found.probabilities[~held].T))
             given[held] = found.probabilities[held] >= thresholds
         return given
+
+    def _thresholds_in(self, context: Context) -> np.ndarray | float:
+        return self._fixed_thresholds() if context.get("min_score") is None else context["min_score"]
 
     def _fixed_thresholds(self) -> np.ndarray:
         return np.full(len(self.class_names), 0.5) if self._thresholds is None else self._thresholds
