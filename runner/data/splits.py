@@ -76,7 +76,7 @@ class Split(ABC):
     @abstractmethod
     def dataset(self, view: View) -> Any: ...
 
-    def samples(self, sizes: Sizes) -> Samples:
+    def training_samples(self, sizes: Sizes) -> Samples:
         """Returns what the items of the training dataset are."""
         return Samples(np.arange(len(self)), self.labels, self.aspect_ratios)
 

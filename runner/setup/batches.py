@@ -32,7 +32,7 @@ class Feeder:
 
     def training(self, split: Split, order: Order, cache_mb: float = 0) -> TrainBatches:
         config, world = self.config, self.place.world
-        loader, images = self._loader(split, True, cache_mb), split.samples(data_options(Sizes, config)).images
+        loader, images = self._loader(split, True, cache_mb), split.training_samples(data_options(Sizes, config)).images
 
         def name(sample: int) -> str:
             return split.name(int(images[sample]))
@@ -80,7 +80,7 @@ def build_clock(config: Config, pass_length: int) -> Clock:
 
 def build_order(config: Config, train: Split) -> Order:
     node = {key: value for key, value in config.node("sampler").items() if key != "group_by_aspect"}
-    samples = train.samples(data_options(Sizes, config))
+    samples = train.training_samples(data_options(Sizes, config))
     arguments = {"size": len(samples.images), "batch_size": config.data.batch_size, "seed": config.seed}
     sampler = targets.build(node, "sampler", labels=targets.Lazy(samples.labels), images=samples.images, **arguments)
     if not hasattr(sampler, "order") or not hasattr(sampler, "__len__") or not len(sampler):

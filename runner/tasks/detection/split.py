@@ -148,9 +148,9 @@ class ObjectSplit(SplitWithClasses):
             return ObjectDataset(self, view)
         return TrainingTiles(self, view) if view.training else TiledImages(self, view)
 
-    def samples(self, sizes: Sizes) -> Samples:
+    def training_samples(self, sizes: Sizes) -> Samples:
         if not isinstance(sizes.tile, int):
-            return super().samples(sizes)
+            return super().training_samples(sizes)
         images, windows = training_windows(self.annotations, sizes.tile)
         return Samples(images, partial(window_labels, self.annotations, images, windows), lambda: None)
 
