@@ -132,8 +132,8 @@ def command(setup: Setup) -> Rows:
     from benchmarks.timm_command import BATCH, EPOCHS, SIDE
 
     folder = setup.photos or photographs(setup.scratch / "photos")
-    ours = [*RUNNER, "experiment=finetune", "model.pretrained=false", f"data.root={folder}", f"trainer.epochs={EPOCHS}"]
-    ours += AS_THE_PEERS
+    ours = [*RUNNER, "experiment=finetune", "model=resnet18", "model.pretrained=false", *AS_THE_PEERS]
+    ours += [f"data.root={folder}", f"trainer.epochs={EPOCHS}"]
     ours += [f"data.image_size={SIDE}", f"data.batch_size={BATCH}", f"output_root={setup.scratch}"]
     (best,) = at_best_workers("", partial(contenders.timm_loop, RESNET, folder)).values()
     workers = best.keywords["workers"]

@@ -38,6 +38,7 @@ param_groups:
   no_decay: []             # name patterns with no weight decay, such as [pos_embed] or [model_no_decay]
   lr_factors: {}           # name pattern to lr factor, such as {fc: 10} or {task_head: 10}
   freeze: []               # name patterns that are not trained, such as [all_but_head]
+  freeze_blocks: null      # this many first blocks of pretrained weights are not trained, or this fraction if below 1
   layer_decay: null        # such as 0.75: each block's lr is this times the next one's
 
 hydra:

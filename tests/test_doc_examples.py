@@ -27,7 +27,12 @@ HUB = {"facebook/dinov2-small": "dinov2", "google/vit-base-patch16-224": "vit", 
 # The overrides that a command gets if it has a word that starts so.
 SHRINKERS = {
     "experiment=detect": [*SMALL_DETECTOR, "model.pretrained=false"],
-    "experiment=finetune ": ["model.pretrained=false", "data.image_size=32", "data.batch_size=2"],
+    "experiment=finetune ": [
+        "model.name=test_convnext",
+        "model.pretrained=false",
+        "data.image_size=32",
+        "data.batch_size=2",
+    ],
     "experiment=finetune_vit": ["data.batch_size=2"],
     "experiment=fashion_mnist": ["data.root=fashion", "data.batch_size=4"],
     "data=fashion_mnist": ["data.root=fashion", "data.batch_size=4", "sampler.subset_size=8"],

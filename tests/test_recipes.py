@@ -59,6 +59,8 @@ def small_model(model):
     if model["_target_"].endswith("huggingface_detector"):
         return [f"model.name={stand_in_for(model['name'])}", "trainer.accumulate=1"]
     overrides = ["model.pretrained=false"] if "pretrained" in model else []
+    if model.get("name", "").startswith("convnext"):
+        overrides.append("model.name=test_convnext")
     if "head_width" in model:
         overrides.append("model.head_width=16")
     if "widths" in model:

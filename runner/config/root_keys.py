@@ -6,6 +6,7 @@ from runner.config.keys import Budget, Harmless, OneTime, Open, Scoring, Section
 from runner.config.trainer_keys import TrainerKeys
 from runner.config.values import (
     AbsolutePath,
+    BelowOne,
     Count,
     Factors,
     Fraction,
@@ -16,6 +17,7 @@ from runner.config.values import (
     Text,
     Whole,
     Word,
+    described,
 )
 
 
@@ -32,6 +34,7 @@ class ParamGroupKeys(Section):
     no_decay: ListOf[Text]
     lr_factors: Annotated[Factors, Trait.ANY_KEYS]
     freeze: ListOf[Text]
+    freeze_blocks: Annotated[Whole | BelowOne | None, described("a number of blocks, a fraction below 1, or null")]
     layer_decay: Fraction | None
 
 

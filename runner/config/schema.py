@@ -36,6 +36,11 @@ class Config(RootKeys):
     def entries(self) -> Entries:
         return Entries.of(self.settings)
 
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the run starts from trained weights."""
+        return bool(self.init_from or self.node("model").get("pretrained"))
+
     def node(self, group: str) -> Settings:
         """Returns a component's `_target_` and arguments."""
         return dict(self.settings.get(group) or {})

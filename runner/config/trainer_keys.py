@@ -56,6 +56,7 @@ class TrainerKeys(Section):
     ema_decay: BelowOne | None
     freeze_bn: Word[Literal["auto", "none", "stats", "all"]]
     sync_bn: bool
+    head_fit_images: Count | None
     probe: Fixed[bool]
     feature_cache_mb: Harmless[Whole]
     processes: Hardware[Count]
@@ -138,5 +139,7 @@ class TrainerKeys(Section):
             (self.amp != "fp16", "trainer.initial_loss_scale", "without trainer.amp=fp16"),
             (self.sync_bn and self.ranks == 1, "trainer.sync_bn", "in a single process"),
             (self.device in ("cpu", "mps"), "trainer.tf32 trainer.cudnn_benchmark", "without CUDA"),
+            (not config.is_pretrained, "trainer.head_fit_images param_groups.freeze_blocks", "with random weights"),
+            (config.init_from or self.probe, "trainer.head_fit_images", "with init_from or trainer.probe"),
             (not self.probe, "trainer.feature_cache_mb", "without trainer.probe"),
         ]

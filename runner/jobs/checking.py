@@ -150,6 +150,8 @@ class Checker:
                 config = rehearsed(resolved, place).config
             # One process takes every rank's part in turn, so that a micro-batch has its real size.
             alone = {"trainer.accumulate": config.trainer.micro_batches * trainer.processes, "trainer.compile": False}
+            if trainer.head_fit_images:  # One batch shows whether the fit works.
+                alone["trainer.head_fit_images"] = config.data.batch_size
             experiment = build_experiment(replace(resolved, config=config.with_values(alone)), place)
             if draw:  # Each arm has its own sheets, because the arms may augment differently.
                 sheets = {draw / name: content for name, content in draw_sheets(experiment).items()}

@@ -11,6 +11,7 @@ from runner.errors import UserError
 from runner.loading.batches import EvalBatches, TrainBatches
 from runner.loading.workers import Workers
 from runner.setup.batches import Feeder, build_order, build_workers
+from runner.setup.head_fit import fit_head
 from runner.setup.layout import channels_last, passes_the_trial, place_model
 from runner.setup.length import account_for_length, build_cadence
 from runner.setup.model import initial_model, prepare_batchnorm
@@ -85,6 +86,8 @@ def build_experiment(resolved: Resolved, place: Placement) -> Experiment:
         layout = False
     feeder = replace(feeder, channels_last=layout)
     place_model(built.model, place.device, feeder.channels_last)
+    if trainer.head_fit_images and config.is_pretrained and not (config.init_from or trainer.probe or resolved.resumed):
+        fit_head(built.model, built.head(), feeder, train, order, trainer.head_fit_images)
 
     cache_mb = config.node("data").get("cache_mb")
     cache_mb = hardware.choose_cache_mb(place) if cache_mb is None else cache_mb

@@ -81,6 +81,7 @@ class Rehearsal:
             "data.batch_size": config.data.batch_size // config.trainer.ranks,
             "data.eval_batch_size": eval_batch_size(config),
             "data.workers": 0,
+            "trainer.head_fit_images": None,
             "trainer.initial_loss_scale": 1.0,  # In a step that fp16 skips, the optimizer makes no state.
             "trainer.compile": False,  # The compiler would remember these shapes, and then choose other kernels.
         }

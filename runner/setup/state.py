@@ -91,7 +91,10 @@ def build_state(
     if config.node("task").get("class_weights") == "balanced" and config.entries.sampler.file == "balanced":
         both = "task.class_weights=balanced and sampler=balanced each make up for the rare classes"
         doubt(f"{both}, so together they favour them. Set only one.", config.allow_doubts, log)
-    groups = group_parameters(model, node.get("weight_decay"), **dict(config.param_groups), head=head)
+    rules = dict(config.param_groups)
+    if not config.is_pretrained:  # A recipe's frozen blocks would stay random.
+        rules["freeze_blocks"] = None
+    groups = group_parameters(model, node.get("weight_decay"), **rules, head=head)
     if trainer.freeze_bn == "auto":
         freeze_statistics_with_weights(model)
     optimizer = build_optimizer(config, groups, place.device)

@@ -55,10 +55,11 @@ def group_parameters(
     no_decay: Sequence[str],
     lr_factors: Mapping[str, float],
     freeze: Sequence[str],
+    freeze_blocks: float | None = None,
     layer_decay: float | None = None,
     head: Callable[[], Collection[str]] = tuple,
 ) -> list[Group]:
-    """Freezes what `freeze` matches and groups the rest.
+    """Freezes what `freeze` matches and the first `freeze_blocks` blocks, and groups the rest.
 
     `weight_decay` is the optimizer's own, and `head` gives the names whose shapes depend on the classes.
     """
@@ -67,10 +68,13 @@ def group_parameters(
         aliases.setdefault(parameter, []).append(name)
     every_name = [name for names in aliases.values() for name in names]
     matched = {pattern: _matched(pattern, every_name, model, head) for pattern in (*no_decay, *lr_factors, *freeze)}
-    depths = depths_of(model) if layer_decay else {}
+    depths = depths_of(model) if layer_decay or freeze_blocks else {}
     top = max(depths.values(), default=0)
+    first_trained = _first_trained_depth(freeze_blocks or 0, top)
     if layer_decay and len(set(depths.values())) < 2:
         log.info("param_groups.layer_decay has no effect: this model has no list of blocks. Use lr_factors.")
+    if freeze_blocks and len(set(depths.values())) < 2:
+        log.info("param_groups.freeze_blocks has no effect: this model has no list of blocks. Use freeze.")
     for key, patterns in [("no_decay", no_decay), ("lr_factors", lr_factors), ("freeze", freeze)]:
         for pattern in patterns:
             if not matched[pattern] and pattern != "model_no_decay":
@@ -84,7 +88,7 @@ def group_parameters(
     groups: dict[tuple[float, float | None], Group] = {}
     for parameter, names in aliases.items():
         hits = {pattern for pattern, found in matched.items() if found.intersection(names)}
-        if hits.intersection(freeze):
+        if hits.intersection(freeze) or depths.get(names[0], top) < first_trained:
             parameter.requires_grad_(False)
         if not parameter.requires_grad:
             continue
@@ -112,6 +116,11 @@ def group_parameters(
     if not groups:
         raise UserError("The model has nothing to train: every parameter is frozen. Check param_groups.freeze.")
     return sorted(groups.values(), key=lambda group: group.name != "default")
+
+
+def _first_trained_depth(freeze_blocks: float, top: int) -> float:
+    """The stem, at depth 0, counts as a block. What follows the last block, at depth `top`, always trains."""
+    return freeze_blocks * top if freeze_blocks < 1 else min(freeze_blocks, top)
 
 
 def _is_norm(module: nn.Module) -> bool:

@@ -16,7 +16,7 @@ STILL = ("lr_scale=1e-30", "trainer.max_steps=1", "trainer.freeze_bn=stats", "da
 def test_hub_weights_bring_their_id_and_normalisation_and_are_fetched_once():
     published = timm.create_model("resnet18").state_dict()
     file = cache_on_hub("timm/resnet18.a1_in1k", published)
-    base = (*PHOTOS[:-2], f"data.root={photo_folder('set')}", "experiment=finetune", *STILL)
+    base = (*PHOTOS[:-2], f"data.root={photo_folder('set')}", "experiment=finetune", "model=resnet18", *STILL)
     run = train(base=base)
     file.unlink()
     saved = run.checkpoint()

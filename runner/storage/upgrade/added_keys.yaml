@@ -2,6 +2,7 @@
 allow_doubts: true
 notes: null
 redo_stale: false
+param_groups.freeze_blocks: null
 param_groups.layer_decay: null
 
 data.drop_leaks: false
@@ -37,6 +38,7 @@ trainer.cudnn_benchmark: null
 trainer.eval_every_steps: null
 trainer.feature_cache_mb: 4096
 trainer.find_unused_parameters: null
+trainer.head_fit_images: null
 trainer.keep: all
 trainer.plain_steps: true  # A built-in optimizer is the same either way, and gets false.
 trainer.probe: false
