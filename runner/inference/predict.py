@@ -77,14 +77,17 @@ def predict(trained: Trained, inputs: Inputs, options: Options) -> Generator[Pre
     """Yields one result for each image or frame, in order. A file that is skipped has only its `file` and `error`."""
     trained, store = _suited_to(trained, options), inputs.store
     outputs = trained.outputs("predict", options.overwrite, store.names)
-    outputs.check(filter(None, [options.results, options.ranking]))
+    # No reader takes the ranking for data, so unlike the results it may be replaced inside a run's data folder.
+    ranking_outputs = trained.outputs("predict --unsure", options.overwrite, store.names)
+    outputs.check([options.results] if options.results else [])
+    ranking_outputs.check([options.ranking] if options.ranking else [])
     context = trained.context(min_score=options.min_score)
     answers = Answers(trained, store, context, options.every, options.skip_unreadable, ranks=bool(options.ranking))
     stems = list(_picture_stems(store)) if options.draw else []
     if options.draw:
         outputs.check(_drawings(options.draw, stems, answers.clips))
     with ExitStack() as stack:
-        rank = options.ranking and stack.enter_context(ranking(options.ranking, outputs))
+        rank = options.ranking and stack.enter_context(ranking(options.ranking, ranking_outputs))
         write = options.results and stack.enter_context(file_of_results(options.results, trained.task, outputs))
         label = None
         if options.format and options.out:

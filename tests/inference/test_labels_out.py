@@ -29,6 +29,8 @@ every_format = pytest.mark.parametrize("kind", ["yolo", "coco", "labelme"])
 
 A = {"rectangle": [5, 7, 30, 20], "triangle": [60, 30, 36, 34]}
 B = {"ellipse": [0, 0, 11, 50]}
+ON_FILES = [line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train", "data.val"))]
+ON_FILES += ["data.near_copies=false", "trainer.max_steps=1"]
 
 
 def yolo_labels(root):
@@ -138,9 +140,7 @@ def test_a_real_models_boxes_come_back_and_train_the_next_run(kind):
         assert expected and truth.boxes[truth.objects(index)] == pytest.approx(
             np.array([one["bbox"] for one in expected]), abs=0.02
         )
-    base = [line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train", "data.val", "model"))]
-    base += ["data.near_copies=false", "model.pretrained=false"]
-    assert f"(data={kind})" in cli("check", *base, "data.root=set").text or kind == "coco"
+    assert cli("check", *ON_FILES, "data.root=set", "--json").json["classes"]
 
 
 @every_format
@@ -258,12 +258,22 @@ def test_a_coco_file_keeps_its_ids_and_all_that_it_holds(finder):  # noqa: F811
 
 def test_the_coco_file_of_a_run_is_never_changed():
     write_coco("set/labels.json", images="set")
-    base = [line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train", "data.val"))]
-    run = train("data=coco", "data.root=set", "data.near_copies=false", "trainer.max_steps=1", base=base)
+    run = train("data=coco", "data.root=set", base=ON_FILES)
     before = contents("set")
     cli("predict", run.path, "set", "--format", "coco", "--out", "set")
     assert "never" in refused("predict", run.path, picture("a.jpg"), "--format", "coco", "--out", "set", "--overwrite")
     assert contents("set") == before
+
+
+def test_new_images_in_a_runs_own_yolo_set_are_labelled(finder):  # noqa: F811
+    for index in range(3):
+        save_painted(f"set/{index}.png", A | {"ellipse": [index, 0, 4, 4]})
+    cli("predict", finder(), "set", "--format", "yolo", "--out", "set")
+    run = train("data=yolo", "data.root=set", base=ON_FILES)
+    for index in range(5):  # With so many unlabelled images, the run's reader now refuses the set.
+        save_painted(f"set/new{index}.png", B)
+    cli("predict", run.path, "set", "--format", "yolo", "--out", "set", "--min-score", 0.5)
+    assert by_the_runner("set")["new4.png"] == B and len(table("set/unsure.csv")) == 8
 
 
 @every_format

@@ -158,7 +158,7 @@ class YoloSet(SidecarSet):
         self._needs_list = False
 
     def finish(self) -> None:
-        """Says if training would pass over the new labels."""
+        """Says if the labels are not where the user would look, or where training would."""
         if not self._new:
             return
         layout = layout_of(str(self._layout.folder))
@@ -168,10 +168,11 @@ class YoloSet(SidecarSet):
                 f"{len(unlisted):,} of the images are in no split of {layout.folder}: {some(unlisted, 3)}. To train on "
                 "them, add them to its train split."
             )
-        for folder in sorted({image.parent for image in self._new}):
-            if (ours := self._label_folder(folder)) != (theirs := _mirror(folder) or folder):
-                log.info(f"The labels are in {ours}. Ultralytics would look for them in {theirs}.")
-                break
+        folders = {self._label_folder(one.parent): _mirror(one.parent) or one.parent for one in sorted(self._new)}
+        if outside := [ours for ours in folders if not ours.is_relative_to(self.folder)]:
+            log.info(f"The labels are in {some(outside, 3)}, where the set keeps its others.")
+        if unusual := [ours for ours, theirs in folders.items() if ours != theirs]:
+            log.info(f"The labels are in {unusual[0]}, but Ultralytics would look in {folders[unusual[0]]}.")
 
 
 def _mirror(folder: Path) -> Path | None:

@@ -73,7 +73,8 @@ def _placed(rle: dict[str, Any], view: np.ndarray, scale: np.ndarray, size: tupl
 
 
 def _best_seen(points: np.ndarray, views: np.ndarray) -> np.ndarray:
-    """Returns each keypoint from the part that has it as visible, and farthest from its tile's edges."""
+    """Returns each keypoint from the part that is surest of it, and then has it farthest from its tile's edges."""
     room = np.minimum(points[..., :2] - views[:, None, :2], views[:, None, 2:] - points[..., :2]).min(axis=2)
+    points[..., 2] *= room >= 0  # The padding lies outside the picture.
     best = np.lexsort((room, points[..., 2]), axis=0)[-1]
     return points[best, np.arange(points.shape[1])]
