@@ -14,9 +14,10 @@ from pathlib import Path
 import pytest
 from torch.distributed.run import get_args_parser as torchrun_parser
 
-from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, cli, once, python, train
+from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, cli, once, python, train, trained
 from support.data import COLOURS, PHOTOS, coco_document, fashion_files, photo_folder, picture, write_coco, write_files
 from support.docs import PAGES, blocks, commands_in
+from support.painted import painted, video
 from support.projects import own_modules  # noqa: F401
 from support.repositories import publish, repository
 from support.sweeps import skip_report
@@ -93,6 +94,8 @@ STAND_INS = {
     **dict.fromkeys(["fashion", "fashion_mnist"], fashion_files),
     "new_photos": lambda name: picture(f"{name}/a.jpg"),
     "photo.jpg": picture,
+    "clip.mp4": lambda name: video(name, [painted({})] * 12),
+    "outputs/first_detector": lambda name: trained(base=TINY_DETECTOR, name=Path(name).name),
     "examples/two_views": lambda name: shutil.copytree(ROOT / name, name),
 }
 

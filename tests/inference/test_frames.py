@@ -1,9 +1,7 @@
 import csv
 import os
-from fractions import Fraction
 from pathlib import Path
 
-import av
 import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
@@ -14,7 +12,7 @@ from runner.data.frames import has_frames, read_frames
 from runner.data.images import read_image
 from runner.formats.boxes.yolo import yolo
 from support import cli, refused, trained
-from support.painted import PaintFinder, finder, painted, save_painted  # noqa: F401
+from support.painted import PaintFinder, finder, painted, save_painted, video  # noqa: F401
 
 pytestmark = pytest.mark.quick
 
@@ -22,21 +20,6 @@ pytestmark = pytest.mark.quick
 def moving(count):
     """Returns frames whose box lies two pixels further right in each."""
     return [painted({"ellipse": [2 * index % 70, 10, 20, 30]}) for index in range(count)]
-
-
-def video(path, frames, codec="libx264", times=None, turn=None, pixel_format="yuv444p", **options):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with av.open(os.path.abspath(path), "w", options=options) as container:
-        stream = container.add_stream(codec, 10)
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
-        if turn:
-            stream.set_display_rotation(turn[0], hflip=turn[1])
-        for index, pixels in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else pixel_format)
-            frame.pts, frame.time_base = times[index] if times else index, Fraction(1, 10)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
 
 
 def stack(path, frames, **options):

@@ -1,7 +1,10 @@
 """Pictures of painted boxes, and a model that finds them exactly, so that a test knows every prediction."""
 
+import os
+from fractions import Fraction
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -27,6 +30,21 @@ def save_painted(path, boxes, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(painted(boxes)).save(path, "PNG", **options)
     return Path(path)
+
+
+def video(path, frames, codec="libx264", times=None, turn=None, pixel_format="yuv444p", **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with av.open(os.path.abspath(path), "w", options=options) as container:
+        stream = container.add_stream(codec, 10)
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
+        if turn:
+            stream.set_display_rotation(turn[0], hflip=turn[1])
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, "rgb24" if pixels.ndim == 3 else pixel_format)
+            frame.pts, frame.time_base = times[index] if times else index, Fraction(1, 10)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
 
 
 class PaintFinder(nn.Module):

@@ -16,7 +16,7 @@ template: |
     runner diff A B                    find the step and module at which two runs part
     runner ls [DIR]                    list runs and sweeps
     runner eval RUN                    score a run, and write a page of its mistakes
-    runner predict RUN PATH...         predict on image files and folders
+    runner predict RUN PATH...         predict on images and videos, or label them
     runner export RUN --out FILE.onnx  write an ONNX model
     runner score ANNOTATIONS RESULTS   score a COCO results file
     runner compare DIR...              compare runs and give a verdict
