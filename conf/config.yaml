@@ -21,6 +21,7 @@ notes: null           # free text, for `runner ls`, the report and W&B
 seed: 0               # decides initial weights, order, augmentation and dropout
 lr_scale: 1.0         # multiplies the optimizer's own lr
 init_from: null       # a run or checkpoint to take the weights from
+keep_classes: true    # a class that the starting weights know by name keeps its trained rows of the head
 allow_changes: false  # go on although a setting, your code or a weight file changed, and record the change
 allow_doubts: false   # go on, with a warning, where the labels or the settings probably give a wrong result
 restart: false        # set the old run aside and start over

@@ -1,5 +1,6 @@
 # The keys that every data option has.
 root: null         # where the files are
+classes: null      # renames, merges or drops classes, as in {rose: roses, junk: null}
 batch_size: 64     # of one optimizer step, over all ranks and micro-batches
 eval_batch_size: null  # null: batch_size / trainer.accumulate, at most 128
 workers: null      # loader processes for each rank; null chooses from the spare cores, the free memory and the work

@@ -65,12 +65,14 @@ class Annotations:
         counts = np.diff(self.starts)[images]
         starts = np.concatenate([[0], np.cumsum(counts)])
         rows = np.repeat(self.starts[images] - starts[:-1], counts) + np.arange(starts[-1])
+        files, ids = self.files.take(images), self.image_ids.take(images)
+        return replace(self.with_objects(rows), files=files, image_ids=ids, sizes=self.sizes[images], starts=starts)
+
+    def with_objects(self, rows: np.ndarray) -> Self:
+        """Returns the same images with only these objects, which must be in order."""
         return replace(
             self,
-            files=self.files.take(images),
-            image_ids=self.image_ids.take(images),
-            sizes=self.sizes[images],
-            starts=starts,
+            starts=np.searchsorted(rows, self.starts),
             labels=self.labels[rows],
             boxes=self.boxes[rows],
             areas=self.areas[rows],

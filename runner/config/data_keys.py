@@ -16,12 +16,14 @@ from runner.config.keys import (
     Scoring,
     Section,
     SelectsData,
+    Spelling,
     Splits,
     Trait,
 )
 from runner.config.tree import Settings
 from runner.config.values import (
     Auto,
+    ClassNames,
     Count,
     CountOrFraction,
     Fraction,
@@ -54,6 +56,7 @@ class DataKeys(Section):
     one_shape: ClassVar[bool] = True  # All images reach the model in the same shape.
 
     root: Place
+    classes: AnyReader[SelectsData[Fixed[Annotated[ClassNames, Spelling.MAPPING, Trait.ANY_KEYS]]]]
     batch_size: AnyReader[Budget[Fixed[Count]]]
     eval_batch_size: AnyReader[Count | None]
     workers: Harmless[Whole | None]

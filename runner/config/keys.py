@@ -38,6 +38,7 @@ class Spelling(Enum):
 
     TEXT = auto()  # It is taken as typed, whatever punctuation it holds.
     FREE_TEXT = auto()  # It is taken as typed, and is neither a list nor an interpolation.
+    MAPPING = auto()  # It is taken as typed if it has braces, so that the names in it stay text.
     INPUT_PATH = auto()  # It is taken as typed, and made absolute.
     OUTPUT_PATH = auto()  # It is taken as typed, and is never a list.
 

@@ -13,6 +13,7 @@ from hydra.errors import HydraException
 
 from runner.config.builtin import OPEN_MAPPINGS, known_keys
 from runner.config.catalog import keys_with
+from runner.config.class_map import alternatives
 from runner.config.keys import Spelling
 from runner.config.sweep_sections import SWEEP_KEYS
 from runner.config.tree import flatten, under
@@ -76,6 +77,8 @@ def _prepare(override: str, sweeping: bool) -> str:
     if key in keys_with(Spelling.FREE_TEXT) and value != "null":
         text = value[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", value) else value
         value = quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
+    elif key in keys_with(Spelling.MAPPING) and value.removeprefix("null,").startswith("{"):
+        value = ",".join(part if part == "null" else quoted(part) for part in alternatives(value))
     elif key in (*INPUT_PATHS, *OUTPUT_PATHS, *_TEXT) and not re.fullmatch(r"'.*'|\".*\"|choice\(.*\)", value):
         is_list = sweeping and key not in OUTPUT_PATHS and not os.path.exists(os.path.expanduser(value))
         keywords = ("null", "true", "false") if key == "model.pretrained" else ("null",)

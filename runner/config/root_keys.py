@@ -45,6 +45,7 @@ class RootKeys(Section):
     seed: Whole
     lr_scale: Positive
     init_from: Annotated[AbsolutePath | None, Spelling.INPUT_PATH]
+    keep_classes: bool
     allow_changes: OneTime[bool]
     allow_doubts: Harmless[bool]
     restart: OneTime[bool]

@@ -63,8 +63,19 @@ def may_take(node: Settings, key: str, argument: str) -> bool:
 
 def runners_data_keys(data: Settings) -> Settings:
     """Returns the `data` keys as the runner reads them: those that the user's reader takes for itself are unset."""
-    unset = data.get("own_keys", {})
-    return data | {name: unset[name] for name in unset if name in data and may_take(data, "data", name)}
+    given = {name: unset for name, unset in readers_own_keys(data).items() if data.get(name, unset) != unset}
+    return data | {name: unset for name, unset in given.items() if may_take(data, "data", name)}
+
+
+def readers_own_keys(data: Settings) -> Settings:
+    """Returns the runner's keys that a user's reader has to itself if it takes them, each with the value that is unset.
+
+    Many readers have a `classes` argument of their own.
+    """
+    keys, classes = data.get("own_keys", {}), data.get("classes")
+    if catalog.entry_of("data", data) or (isinstance(classes, str | dict) and not accepts(data, "data", "classes")):
+        return keys
+    return keys | {"classes": None}
 
 
 def builtin_parent(node: Settings, key: str) -> Entry | None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WrapValidator
 
+from runner.config.class_map import as_text, class_map
 from runner.config.tree import flatten
 
 T = TypeVar("T")
@@ -129,6 +130,7 @@ Device = Annotated[Word[str], matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, 
 Pretrained = Annotated[bool | str, BeforeValidator(_pretrained)]
 Metric = Annotated[Text, AfterValidator(_metric)]
 Transform = Annotated[dict[str, Any], BeforeValidator(_with_target)]
+ClassNames = Annotated[str | None, BeforeValidator(lambda value: as_text(class_map(value)))]
 # `param_groups.lr_factors.backbone.body=0.1` arrives nested, and means the pattern backbone.body.
 Factors = Annotated[
     dict[str, Number],

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from runner.config.class_map import ClassMap, class_map
 from runner.data.checks import damaged_images
 from runner.data.depth import clipping, mixed_depths, set_levels
 from runner.data.groups import copy_keys, sizes_of, with_groups
 from runner.data.leaks import have_the_same_images, leaked_keys, shared_groups, shared_images, without_leaks
 from runner.data.likeness import CopySearch
+from runner.data.renaming import account_of, known_part, new_name, renamed
 from runner.data.splits import Implied, Source, Split, digest, numbered
 from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out, with_groups_held_out
 from runner.errors import Problem, UserError, refusal_of_doubt
@@ -24,7 +26,7 @@ _SHOWN_ERRORS = 10
 
 @dataclass(frozen=True)
 class Splitting:
-    """The data keys that say which of the images each split uses."""
+    """The data keys that say which of the images and classes each split uses."""
 
     val_fraction: float
     eval_subset: float | None
@@ -38,6 +40,7 @@ class Splitting:
     near_copies: bool = False
     drop_leaks: bool = False
     allow_doubts: bool = True
+    classes: str | None = None
 
 
 @dataclass
@@ -53,6 +56,8 @@ class Data:
     search: CopySearch | None = None  # This is None if near copies are not looked for.
     drops_leaks: bool = False
     left_out: dict[str, LeftOut] = field(default_factory=dict)  # the images that the weights had been trained on
+    read_classes: list[str] = field(default_factory=list)  # the names in the files, before data.classes
+    unknown_classes: dict[str, int] = field(default_factory=dict)  # the labels left out of a model's score, by class
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -123,8 +128,8 @@ def assemble(
 ) -> Data:
     """Holds out validation data if there is none, matches classes by name and runs the checks.
 
-    To score a trained model, give its `classes` and the `only` split that is wanted. What the search for near copies
-    finds is kept in the `cache` folder.
+    To score a trained model, give its `classes` and the `only` split that is wanted. Other classes are then left out.
+    What the search for near copies finds is kept in the `cache` folder.
     """
     source = with_distinct_splits(source, options)
     splits, problems = dict(source.splits), list(source.problems)
@@ -135,19 +140,28 @@ def assemble(
     implied = source.implied | set_levels(source, options.pixel_min, options.pixel_max, problems)
     problems = _settled(problems, options)
     search = CopySearch(cache) if options.near_copies else None
-    pool = None
+    pool, renames = None, class_map(options.classes)
     if "train" in splits and only != "test":
         if options.folds:
             pool = splits["train"]
             if "val" in splits:
-                pool = pool.joined(splits.pop("val").with_classes(pool.classes, "val"))
+                pool = _pooled(pool, splits.pop("val"), renames)
             splits["train"] = pool
         splits |= _training_and_validation(splits, options, search, problems, trains=only != "val")
     has_own_validation = "val" in source.splits and not options.folds
     if only is not None and only not in splits:
         raise UserError(f"The data has no {only} split, only {' and '.join(splits)}.")
-    classes = classes or splits["train"].classes
     names = [name for name in ("train", "val", "test") if name in splits and only in (None, name)]
+    # The classes change after the images are divided, so that no image changes sides with them.
+    read_classes = list(dict.fromkeys(label for split in source.splits.values() for label in split.classes))
+    splits = {name: renamed(splits[name], renames) for name in names}
+    if account := account_of(read_classes, renames):
+        problems.append(Problem("info", f"data.classes {account}."))
+    unknown: dict[str, int] = {}
+    if classes and only:
+        splits[only], unknown = known_part(splits[only], classes)
+    if not (classes := classes or splits[names[0]].classes) and renames:
+        raise UserError("data.classes drops every class.")
     matched = {name: splits[name].with_classes(classes, name) for name in names}
     splits = {name: _readable(split, name, options, thorough, problems) for name, split in matched.items()}
     skipped = sum(map(len, matched.values())) - sum(map(len, splits.values()))
@@ -173,8 +187,17 @@ def assemble(
     if options.eval_subset and "val" in splits:
         splits["val"] = fixed_subset(splits["val"], options.eval_subset)
     unsplit = source.splits["train"].fingerprint() if only is None and list(source.splits) == ["train"] else None
-    pooled = pool.fingerprint() if pool else None
-    return Data(classes, splits, problems, skipped, unsplit, options.folds, pooled, implied, search, options.drop_leaks)
+    pooled = renamed(pool, renames).fingerprint() if pool else None
+    data = Data(classes, splits, problems, skipped, unsplit, options.folds, pooled, implied, search, options.drop_leaks)
+    return replace(data, read_classes=read_classes, unknown_classes=unknown)
+
+
+def _pooled(train: Split, val: Split, renames: ClassMap) -> Split:
+    """Joins the splits. A class of validation alone is refused, unless `renames` drops it or gives it a known name."""
+    known = {None, *(new_name(name, renames) for name in train.classes)}
+    if more := [name for name in val.classes if name not in train.classes and new_name(name, renames) in known]:
+        train = train.with_classes([*train.classes, *more], "train")
+    return train.joined(val.with_classes(train.classes, "val"))
 
 
 def with_distinct_splits(source: Source, options: Splitting) -> Source:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from runner.data.datasets import View
 from runner.data.preprocessing import Preprocessing, Sizes
-from runner.data.splits import Source, Split, digest
+from runner.data.splits import Members, Source, Split, digest, new_indices
 from runner.errors import UserError, some
 from runner.seeds import seed_globals
 
@@ -33,6 +33,22 @@ def custom_data(train: Any, val: Any, test: Any = None) -> Source:
 
 
 @dataclass
+class _Relabelled:
+    """A user's dataset, with another class index in each item."""
+
+    samples: Any
+    targets: np.ndarray
+    classes: list[str]
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> Any:
+        item, label = self.samples[index], int(self.targets[index])
+        return item | {"label": label} if isinstance(item, dict) else (item[0], label, *item[2:])
+
+
+@dataclass
 class CustomSplit(Split):
     samples: Any
     classes: list[str]
@@ -49,8 +65,8 @@ class CustomSplit(Split):
             return np.array([operator.index(label) for label in known], dtype=np.int64)
         except TypeError as error:
             raise UserError(
-                "To weigh classes, the dataset needs a `targets` attribute with each sample's class index. With "
-                "several labels for a sample, give task.class_weights by name."
+                "To weigh, merge or drop classes, the dataset needs a `targets` attribute with each sample's class "
+                "index. With several labels for a sample, give task.class_weights by name."
             ) from error
 
     def take(self, indices: np.ndarray) -> Self:
@@ -63,6 +79,14 @@ class CustomSplit(Split):
                 f"({some(classes, 10)}), in the same order, or its labels would mean other classes."
             )
         return self
+
+    def relabelled(self, members: Members) -> Self:
+        classes, indices = list(members), new_indices(members, len(self.classes))
+        if np.array_equal(indices, np.arange(len(indices))):
+            return replace(self, classes=classes)
+        targets = indices[self.labels()]
+        kept = np.flatnonzero(targets >= 0)
+        return replace(self, samples=_Relabelled(self.take(kept).samples, targets[kept], classes), classes=classes)
 
     def fingerprint(self) -> str:
         probes = sorted({0, len(self) // 2, len(self) - 1})

@@ -41,7 +41,7 @@ class PastTraining:
         """Returns the data without the scored images that were trained on, or warns of them if it keeps leaks."""
         splits, left_out = dict(data.splits), {}
         for name in [name for name in data.content_keys if name != "train"]:
-            if not (seen := self._seen(data, name)).any():
+            if not (seen := self.seen(data, name)).any():
                 continue
             split = splits[name]
             what = f"{seen.sum():,} of the {len(split):,} {name} images were training images of {self.origin}"
@@ -58,7 +58,8 @@ class PastTraining:
             left_out[name] = LeftOut(data.fingerprints[name], np.packbits(seen).tobytes().hex())
         return replace(data, splits=splits, left_out=left_out) if left_out else data
 
-    def _seen(self, data: Data, name: str) -> np.ndarray:
+    def seen(self, data: Data, name: str) -> np.ndarray:
+        """Marks the images of that split which were trained on, or belong with such images."""
         keys, store = data.content_keys[name], data.splits[name].store
         if self.same_rules and data.fingerprints[name] == self.description.as_read.get(name):
             # The same images leave as then, although what they were compared with may be gone.

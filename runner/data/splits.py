@@ -21,6 +21,7 @@ from runner.data.stores import DiskStore, Store
 from runner.errors import Problem, UserError, nearest, some
 
 Implied = dict[str, tuple[Any, str]]  # a value and its reason for each of some dotted keys
+Members = dict[str, list[int]]  # for each new class, the indices of the former classes that make it up
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,10 @@ class Split(ABC):
     def with_classes(self, classes: list[str], name: str) -> Self:
         """Returns the split with its labels matched to `classes` by name. Its own `name` is for the error message."""
 
+    @abstractmethod
+    def relabelled(self, members: Members) -> Self:
+        """Returns the split with these classes. Labels of any other go, with their image if it must have a class."""
+
     def class_counts(self) -> np.ndarray:
         return np.bincount(self.labels(), minlength=len(self.classes))
 
@@ -187,8 +192,17 @@ def class_mapping(own: Sequence[str], used: np.ndarray, classes: Sequence[str], 
         raise UserError(
             f"The {name} split has classes that the training set lacks: {some([repr(u) for u in unknown])}."
             f"{nearest(unknown[0], classes)} Classes are matched by name, and the known ones are {some(classes, 10)}."
+            " data.classes renames or drops a class."
         )
     return np.array([index.get(label, -1) for label in own], dtype=np.int64)
+
+
+def new_indices(members: Members, count: int) -> np.ndarray:
+    """Returns the new index of each of `count` former classes, or -1 for one that is dropped."""
+    indices = np.full(count, -1, dtype=np.int64)
+    for index, former in enumerate(members.values()):
+        indices[former] = index
+    return indices
 
 
 def digest(*parts: Any) -> str:

@@ -3,14 +3,19 @@
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
+from runner.config.class_map import ClassMap
 from runner.data.listing import is_image_name
+from runner.data.renaming import new_name
 from runner.errors import UserError, some
 from runner.formats.builder import SourceBuilder
 
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}|-?\d([.,]\d+)?[eE]\+\d\d")
 _NUMBER = re.compile(r"[-+]?(\d*[.,]\d+|\d+)([eE][-+]?\d+)?")
 _FEW_CLASSES = 20
+_renames: ContextVar[ClassMap] = ContextVar("renames")
 
 
 def whole_number(cell: str) -> str:
@@ -67,24 +72,39 @@ def _without_unit(labels: Collection[str]) -> Collection[str]:
     return [match.group() for match in matches] if has_one_unit else labels
 
 
+@contextmanager
+def about_to_rename(names: ClassMap) -> Iterator[None]:
+    """Within the block, near twins are looked for among the names that `data.classes` will leave."""
+    token = _renames.set(names)
+    try:
+        yield
+    finally:
+        _renames.reset(token)
+
+
 def refuse_near_twins(labels: Iterable[tuple[str, str]]) -> None:
     """Refuses labels that people typed one by one, each with its place, if two seem to be the same word."""
     for label, place, twin, twin_place in _near_twins(labels):
         raise UserError(
             f"{place}: the label {label!r} differs only in case, spacing, punctuation or letter width from {twin!r} "
-            f"({twin_place}). Spell it one way, or give different classes different names."
+            f"({twin_place}). Spell it one way, or give different classes different names. data.classes can do both."
         )
 
 
 def doubt_near_twins(builder: SourceBuilder, classes: Iterable[str]) -> None:
     """Doubts such pairs among classes in use that may each have been made on purpose, as a folder or in a list."""
     if pairs := [f"{twin!r} and {label!r}" for label, _, twin, _ in _near_twins((name, "") for name in classes)]:
-        builder.doubt(f"These classes have nearly the same name: {some(pairs)}. If they are one class, merge them.")
+        builder.doubt(
+            f"These classes have nearly the same name: {some(pairs)}. If they are one class, merge them with "
+            "data.classes."
+        )
 
 
 def _near_twins(labels: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, str, str]]:
     first: dict[str, tuple[str, str]] = {}
-    for label, place in labels:
+    for written, place in labels:
+        if (label := new_name(written, _renames.get({}))) is None:
+            continue
         # Single characters that look alike are how sets of letters and symbols are labelled.
         twin, twin_place = first.setdefault(_skeleton(label) or label, (label, place))
         if twin != label and max(len(label), len(twin)) > 1:

@@ -136,6 +136,7 @@ class Checker:
         for problem in data.problems:
             self.note(problem.level, problem.message)
         if first:
+            self.report.classes = data.classes
             self.report.used = {name: {"images": len(split)} | split.summary() for name, split in data.splits.items()}
             self.report.groups = {name: found for name, split in data.splits.items() if (found := members_of(split))}
         return None if any(problem.level == "error" for problem in data.problems) else data

@@ -72,7 +72,8 @@ def _detector_weights(name: str, pretrained: bool | str, arguments: dict[str, An
         return Weights(str(backbone), fetch, None, "backbone."), backbone, None
     wanted = "DEFAULT" if from_file or pretrained is True else str(pretrained)
     whole = weights_member(models.get_model_weights(name), wanted, name)
-    weights = from_file or Weights(str(whole), partial(torchvision_state, name, weights=whole), None)
+    _background, *classes = whole.meta["categories"]
+    weights = from_file or Weights(str(whole), partial(torchvision_state, name, weights=whole), None, classes=classes)
     # SSDLite's COCO weights are for the shorter tail that it builds when given no backbone weights.
     return weights, None if name.startswith("ssdlite") else backbones.DEFAULT, whole
 

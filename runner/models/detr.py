@@ -1,7 +1,6 @@
 """Hugging Face's transformer detectors, with the inputs and outputs of torchvision's."""
 
 import inspect
-import logging
 from dataclasses import asdict, replace
 from functools import partial
 from types import SimpleNamespace
@@ -15,12 +14,11 @@ from torchvision.ops import box_convert
 from runner.errors import UserError
 from runner.models.detr_losses import AUTHORS_LOSSES
 from runner.models.geometry import in_fp32
-from runner.models.huggingface import Wrapped, built, describe_huggingface, in_wrapper, with_repository
+from runner.models.heads import carried_head
+from runner.models.huggingface import Wrapped, as_published, built, describe_huggingface, in_wrapper, with_repository
 from runner.models.repository import Repository, library, open_repository
 from runner.models.sides import Sides
-from runner.models.weights import Description, State, head_entries
-
-log = logging.getLogger(__name__)
+from runner.models.weights import Description, State, shapes_of
 
 
 class Detector(Wrapped):
@@ -179,23 +177,13 @@ def huggingface_detector(
     def convert(state: State | None = None) -> State:
         if state:
             return in_wrapper(model, repository, model.net.config, state)
-        published = in_wrapper(model, repository, repository.configured(options, len(repository.labels)), None)
+        # Even if the weights know no class, the head starts from theirs, whose mean has learned to find objects.
+        published = as_published(model, repository, options)
+        rows = {name.casefold(): row for row, name in enumerate(repository.labels)}
+        sources = [[rows[name.casefold()]] if name.casefold() in rows else [] for name in classes]
         with torch.random.fork_rng([]), torch.device("meta"):
-            head = head_entries(model, build(len(classes) + 1))
-        return published | _head_by_name(published, repository.labels, model.state_dict(), classes, head)
+            larger = shapes_of(build(len(classes) + 1))
+        head = carried_head(model, larger, published, len(repository.labels), sources, cautious=False)
+        return published | (head or {})
 
-    return with_repository(model, repository, pretrained, convert, lambda: build(len(classes) + 1))
-
-
-def _head_by_name(published: State, labels: list[str], own: State, classes: list[str], head: set[str]) -> State:
-    """A class that the weights know by name keeps its row. The others start from the mean, which knows objects."""
-    known = {label.casefold(): row for row, label in enumerate(labels)}
-    rows = {row: known[name.casefold()] for row, name in enumerate(classes) if name.casefold() in known}
-    if rows:
-        log.info(f"The weights know {len(rows)} of the {len(classes)} classes by name, and those keep their head.")
-    result = {name: published[name][: len(labels)].mean(dim=0).expand_as(own[name]).clone() for name in head}
-    for name, value in result.items():
-        # A further row stands for no object, or for padding.
-        last = {len(classes): len(labels)} if len(value) > len(classes) else {}
-        value[list(rows | last)] = published[name][list((rows | last).values())]
-    return result
+    return with_repository(model, repository, pretrained, convert, lambda: build(len(classes) + 1), options)

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -117,7 +118,7 @@ def huggingface_classifier(
         }
         return new | loaded
 
-    return with_repository(model, repository, pretrained, convert, lambda: build(num_classes + 1))
+    return with_repository(model, repository, pretrained, convert, lambda: build(num_classes + 1), options)
 
 
 def describe_huggingface(
@@ -142,12 +143,18 @@ def in_wrapper(model: Wrapped, repository: Repository, config: Any, state: State
     return {f"net.{name}": value for name, value in repository.weights(type(model.net), config, inner).items()}
 
 
+def as_published(model: Wrapped, repository: Repository, options: dict[str, Any]) -> State:
+    """Returns the published weights with their own head, whatever the model's classes are."""
+    return in_wrapper(model, repository, repository.configured(options, len(repository.labels)), None)
+
+
 def with_repository(
-    model: nn.Module,
+    model: Wrapped,
     repository: Repository,
     pretrained: bool | str,
     convert: Callable[..., State],
     with_another_class: Callable[[], nn.Module],
+    options: dict[str, Any],
 ) -> nn.Module:
     def head() -> set[str]:
         with torch.device("meta"):
@@ -157,5 +164,9 @@ def with_repository(
     if pretrained and weights is None:
         if pretrained is not True:
             raise UserError(f"model.pretrained is true, false or a file here. For {pretrained}, set model.name.")
-        weights = Weights(repository.name, convert, None)
+        # A bare backbone has labels too, but no head for them.
+        kinds = repository.config.get("architectures") or ()
+        has_head = any(kind.endswith(("ForImageClassification", "ForObjectDetection")) for kind in kinds)
+        labels, with_head = repository.labels if has_head else (), partial(as_published, model, repository, options)
+        weights = Weights(repository.name, convert, None, classes=labels, with_head=with_head)
     return with_weights(model, weights, convert=convert, normalisation=repository.normalisation, head=head)

@@ -4,12 +4,14 @@ import json
 import logging
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from runner.config.changes import differences
+from runner.config.class_map import class_map
 from runner.data.preprocessing import Preprocessing
 from runner.errors import UserError, doubt, some
 from runner.models.probe import Probe, without_probe
@@ -19,7 +21,7 @@ from runner.storage.records import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_LEAVES_THE_FUNCTION = re.compile(r"^model\.(pretrained|revision)$|drop|stochastic_depth")
+_LEAVES_THE_FUNCTION = re.compile(r"^model\.(pretrained|revision|loss|multiscale)$|drop|stochastic_depth")
 
 
 def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:
@@ -35,6 +37,14 @@ class InitialRun:
         self.folder = home_of(self.file)
         self.preprocessing = Preprocessing(**self.checkpoint.preprocessing)
         self.is_probe = bool(self.checkpoint.config["trainer"]["probe"])
+        self.renames: dict[str, str | None] = {}
+        with suppress(ValueError):  # A user's reader may have had the key to itself.
+            self.renames = class_map(self.checkpoint.config["data"].get("classes"))
+
+    @property
+    def class_names(self) -> list[str]:
+        """Every name by which the run knew a class, before and after its own `data.classes`."""
+        return [*self.checkpoint.classes, *self.renames]
 
     def has_classes(self, classes: list[str], details: dict[str, Any]) -> bool:
         """Returns whether the run was trained on the same classes and keypoints, in the same order."""
@@ -57,21 +67,25 @@ class InitialRun:
             log.info(f"{self.path} was trained with other model settings: {some(changes)}.")
 
     def load_into(
-        self, model: nn.Module, head: Callable[[], set[str]], keeps_head: bool, convert: Callable[[State], State] | None
+        self,
+        model: nn.Module,
+        head: Callable[[], set[str]],
+        carry: Callable[[State], State] | None,
+        convert: Callable[[State], State] | None,
     ) -> None:
         """Loads the run's weights into the model.
 
-        `head` returns the state dict's keys that depend on the classes. Unless `keeps_head` is true, those keep the
-        model's own initial values.
+        `head` returns the state dict's keys that depend on the classes. If the classes differ, `carry` gives those
+        of them that it can fill from the weights, and the others keep the model's own initial values.
         """
-        new_head = set() if keeps_head else head()
-        if new_head:
-            log.info(f"The classes differ from those of {self.path}, so the head starts anew.")
-        weights, own = self.checkpoint.selected_weights, model.state_dict()
+        weights, own, new_head = self.checkpoint.selected_weights, model.state_dict(), set[str]()
         if self.is_probe and not isinstance(model, Probe):
             weights = without_probe(weights, model, head())
-            if not new_head and (new_head := head() - weights.keys()):
+            if new_head := head() - weights.keys():
                 log.info("A probe's head does not fit this model's last layers, so they start anew.")
+        if carry and not new_head:
+            carried = carry(weights)
+            weights, new_head = weights | carried, head() - carried.keys()
         if unused := [name for name in weights if name not in own and not name.endswith("num_batches_tracked")]:
             raise UserError(
                 f"init_from={self.path} has weights that this model lacks, such as {unused[0]}. It was trained with "

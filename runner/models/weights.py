@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -41,11 +41,13 @@ class Weights:
     fetch: Callable[[], State]
     normalisation: Normalisation | None
     scope: str = ""  # They must fill the model's entries that have this prefix.
+    classes: Sequence[str] = ()  # These are the names of their head's classes, where those are published.
+    with_head: Callable[[], State] | None = None  # This fetches them with that head, if `fetch` replaces it.
 
-    def download(self) -> State:
+    def download(self, with_head: bool = False) -> State:
         log.info(f"Loading the weights {self.id}.")
         try:
-            return self.fetch()
+            return self.with_head() if with_head and self.with_head else self.fetch()
         except (UserError, RunError):
             raise
         except Exception as error:  # Each hub client has its own error types.
@@ -130,10 +132,14 @@ def _read_state(path: Path) -> State:
     return {re.sub(r"^(_orig_mod\.|module\.)+", "", name): value for name, value in state.items()}
 
 
+def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
+    return {name: value.shape for name, value in model.state_dict().items()}
+
+
 def head_entries(model: nn.Module, with_other_classes: nn.Module) -> set[str]:
     """Returns the entries whose shape depends on the classes. That definition of a head fits any model."""
-    other = with_other_classes.state_dict()
-    return {name for name, value in model.state_dict().items() if name not in other or other[name].shape != value.shape}
+    other = shapes_of(with_other_classes)
+    return {name for name, shape in shapes_of(model).items() if other.get(name) != shape}
 
 
 def fits(model: nn.Module, state: State, names: Collection[str] | None = None) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from runner.coco.json_file import collector_paused
 from runner.config import builtin, targets
 from runner.config.changes import DATA_PATHS, data_place
+from runner.config.class_map import ClassMap, class_map
 from runner.config.entries import Reader
 from runner.config.schema import Config
 from runner.config.tree import Settings, get
@@ -19,6 +20,7 @@ from runner.data.overlap import PastTraining
 from runner.data.preprocessing import Sizes
 from runner.data.splits import Source
 from runner.errors import Problem, RunError, UserError
+from runner.formats.class_names import about_to_rename
 from runner.formats.downloads import download_folder
 from runner.formats.own import source_from
 from runner.formats.recognition import packed_set, read_as_found, refuse_rival_table
@@ -35,12 +37,17 @@ def reader_node(config: Config) -> Settings:
     data = config.node("data") | from_the_task
     ours = {*builtin.known_keys(), *(f"data.{name}" for name in from_the_task)}
     node = {name: data[name] for name in data if f"data.{name}" not in ours or targets.accepts(data, "data", name)}
-    for name, unset in data.get("own_keys", {}).items():
+    for name, unset in targets.readers_own_keys(data).items():
         if data.get(name, unset) != unset and targets.may_take(data, "data", name):
             node[name] = data[name]
         elif name not in targets.required_arguments(data, "data"):
             node.pop(name, None)  # The reader's own default applies.
     return node
+
+
+def renames_of(settings: Settings) -> ClassMap:
+    """Returns the mapping in `data.classes`, which is empty if the user's reader takes that key for itself."""
+    return class_map(targets.runners_data_keys(settings["data"]).get("classes"))
 
 
 def read_source(config: Config) -> Source:
@@ -70,7 +77,8 @@ def read_source(config: Config) -> Source:
 def _read(config: Config) -> Source:
     # A user's dataset may split itself at random, and runs with different seeds must get the same split.
     seed_globals(derive("data"))
-    found = targets.build(reader_node(config), "data")
+    with about_to_rename(renames_of(config.settings)):
+        found = targets.build(reader_node(config), "data")
     if isinstance(found, Source):
         found.format = config.entries.data.file if config.entries.data.is_builtin else None
         return found

@@ -23,17 +23,19 @@ from runner.models.lazy import shape_lazy_layers, unshaped
 from runner.models.probe import Probe
 from runner.models.weights import (
     Origin,
+    State,
     Weights,
     fits,
-    head_entries,
     load_weights,
     normalise_as,
     own_normalisation,
+    shapes_of,
     take_origin,
 )
 from runner.seeds import derive, seed_globals
 from runner.setup.batches import Feeder
 from runner.setup.data import data_options
+from runner.setup.known_classes import Grown, head_from_run, published_with_head
 from runner.setup.resolve import Resolved
 from runner.setup.sizes import point_out_sizes, require_eval_size
 from runner.storage.records import Checkpoint
@@ -48,9 +50,16 @@ class Built:
     model: nn.Module
     origin: Origin
     head: Callable[[], set[str]]  # This returns the state dict's keys whose shapes depend on the classes.
+    grown: Grown
 
     def as_probe(self, classes: list[str]) -> "Built":
-        return Built(Probe(self.model, self.head(), len(classes)), Origin(), lambda: {"head.weight", "head.bias"})
+        probe = Probe(self.model, self.head(), len(classes))
+
+        def grown(more_classes: int, more_keypoints: int) -> dict[str, torch.Size]:
+            head = nn.Linear(probe.head.in_features, len(classes) + more_classes, device="meta")
+            return shapes_of(probe) | {"head.weight": head.weight.shape, "head.bias": head.bias.shape}
+
+        return Built(probe, Origin(), lambda: {"head.weight", "head.bias"}, grown)
 
 
 def random_model(
@@ -84,11 +93,18 @@ def random_model(
     if unshaped(model):
         shape(model)
 
-    def head() -> set[str]:
-        larger = random_model(config, preprocessing, [*classes, ""], keypoints and keypoints + 1, definition, shape)
-        return head_entries(model, larger.model)
+    @cache
+    def grown(more_classes: int, more_keypoints: int) -> dict[str, torch.Size]:
+        names = [*classes, *[""] * more_classes]
+        return shapes_of(
+            random_model(config, preprocessing, names, keypoints + more_keypoints, definition, shape).model
+        )
 
-    return Built(model, origin, cache(origin.head or head))
+    def head() -> set[str]:
+        larger = grown(1, 1 if keypoints else 0)
+        return {name for name, own in shapes_of(model).items() if larger.get(name) != own}
+
+    return Built(model, origin, cache(origin.head or head), grown)
 
 
 def initial_model(resolved: Resolved, task: Task) -> tuple[Built, Preprocessing]:
@@ -116,7 +132,7 @@ def initial_model(resolved: Resolved, task: Task) -> tuple[Built, Preprocessing]
         if initial.preprocessing.normalises_like(plain):
             normalisation = initial.preprocessing
     elif built.origin.weights:
-        _load_pretrained(built, built.origin.weights)
+        _load_pretrained(built, built.origin.weights, resolved)
         point_out_sizes(config, plain, built.origin.normalisation)
     if config.trainer.probe and not isinstance(built.model, Probe):
         built = built.as_probe(data.classes)
@@ -130,18 +146,25 @@ def initial_model(resolved: Resolved, task: Task) -> tuple[Built, Preprocessing]
 
 def _from_initial_run(built: Built, initial: InitialRun, resolved: Resolved) -> Built:
     classes = resolved.data.classes
-    keeps_head = initial.has_classes(classes, resolved.data.splits["train"].details())
     if initial.is_probe and resolved.config.trainer.probe:
-        probe = built.as_probe(classes)
-        initial.load_into(probe.model, lambda: {*probe.head(), "mean", "std"}, keeps_head, None)
-        return probe
-    initial.load_into(built.model, built.head, keeps_head, built.origin.convert)
+        built = built.as_probe(classes)
+    # A probe's head means nothing without the standardisation that it was trained with.
+    statistics = {"mean", "std"} if isinstance(built.model, Probe) else set()
+
+    def carry(state: State) -> State:
+        head = head_from_run(built.model, built.grown, state, initial, resolved)
+        return head and head | {name: state[name] for name in statistics}
+
+    is_same = initial.has_classes(classes, resolved.data.splits["train"].details())
+    initial.load_into(built.model, lambda: built.head() | statistics, None if is_same else carry, built.origin.convert)
     return built
 
 
-def _load_pretrained(built: Built, weights: Weights) -> None:
-    model, state = built.model, weights.download()
-    keep = set() if fits(model, state) or fits(model, state, built.head()) else built.head()
+def _load_pretrained(built: Built, weights: Weights, resolved: Resolved) -> None:
+    model = built.model
+    state, head = published_with_head(model, built.grown, weights, resolved)
+    state |= head
+    keep = set() if fits(model, state) or fits(model, state, built.head()) else built.head() - head.keys()
     load_weights(model, state, f"model.pretrained={weights.id}", keep, weights.scope, built.origin.convert)
 
 

@@ -14,12 +14,13 @@ from runner.config.tree import Settings, get
 from runner.config.validate import validate
 from runner.data.assembly import Data
 from runner.data.preprocessing import Sizes
+from runner.data.renaming import require_classes
 from runner.data.splits import Split
 from runner.metrics import natural_mode
 from runner.models.init_from import InitialRun, is_of
 from runner.models.sides import Sides
 from runner.models.weights import Description, Normalisation
-from runner.setup.data import data_options
+from runner.setup.data import data_options, renames_of
 from runner.setup.state import build_task
 from runner.storage.records import Checkpoint
 from runner.tasks.builtin import BuiltinTask
@@ -72,6 +73,8 @@ def resolve(
         _follow_initial_run(choices, initial)
     choices.settle({"data.split_by": "content"}, "An image then stays on its side of the split when files are renamed.")
     data = read(choices.config)
+    if not resumed:  # A class may also be renamed for the sake of the weights, which know it by its former name.
+        require_classes(renames_of(config.settings), [*data.read_classes, *(initial.class_names if initial else ())])
     train = data.splits["train"]
     _follow_data(choices, data)
     description = _describe_model(choices.config, resumed or (initial.checkpoint if initial else None))

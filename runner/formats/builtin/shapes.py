@@ -1,11 +1,13 @@
 """Generates a detection set of coloured shapes on noise, with boxes, masks and keypoints."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
+from runner.coco.annotations import Annotations
 from runner.coco.reading import parse_coco
 from runner.data.splits import Source, Split
 from runner.seeds import numpy_stream
@@ -25,11 +27,14 @@ def shapes(train_images: int, val_images: int, test_images: int, iou_type: str) 
     for split, count in [("train", train_images), ("val", val_images), ("test", test_images)]:
         if count:
             annotations = parse_coco(_document(split, count), "shapes", iou_type).annotations
-            splits[split] = ShapeSplit(annotations)
+            splits[split] = ShapeSplit(annotations, drawn=annotations)
     return Source(splits)
 
 
+@dataclass
 class ShapeSplit(ObjectSplit):
+    drawn: Annotations = field(kw_only=True)  # every image as it was generated, whatever becomes of its labels
+
     def name(self, index: int) -> str:
         return self.annotations.files[index]
 
@@ -37,8 +42,9 @@ class ShapeSplit(ObjectSplit):
         width, height = self.stated_size(index)
         random = numpy_stream("shape colours", self.name(index))
         picture = Image.fromarray(random.randint(0, 70, (height, width, 3), dtype=np.uint8))
-        for row in self.annotations.objects(index):
-            box, outline = self.annotations.boxes[row], _OUTLINES[self.classes[self.annotations.labels[row]]]
+        drawn, (_, _, number) = self.drawn, self.name(index).partition("/")
+        for row in drawn.objects(int(number)):
+            box, outline = drawn.boxes[row], _OUTLINES[drawn.classes[drawn.labels[row]]]
             ImageDraw.Draw(picture).polygon(
                 (box[:2] + outline * box[2:]).reshape(-1).tolist(), tuple(random.randint(110, 256, 3).tolist())
             )

@@ -1,10 +1,12 @@
 # Each config key that some stored run lacks, with the value that behaves as the runner did without it.
 allow_doubts: true
+keep_classes: false
 notes: null
 redo_stale: false
 param_groups.freeze_blocks: null
 param_groups.layer_decay: null
 
+data.classes: null
 data.drop_leaks: false
 data.drop_repeats: false
 data.fold: null

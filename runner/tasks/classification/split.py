@@ -8,7 +8,7 @@ import numpy as np
 
 from runner.config.tree import Settings, get
 from runner.data.photos import ImageFileSplit
-from runner.data.splits import Implied, Split, class_mapping
+from runner.data.splits import Implied, Members, Split, class_mapping, new_indices
 from runner.errors import Problem
 from runner.tasks.classes import SplitWithClasses
 
@@ -28,6 +28,11 @@ class OneClassEach(SplitWithClasses):
         targets = class_mapping(self.classes, self.targets, classes, name)[self.targets]
         return replace(self, targets=targets, classes=classes)  # type: ignore[type-var]
 
+    def relabelled(self, members: Members) -> Self:
+        targets = new_indices(members, len(self.classes))[self.targets]
+        split = replace(self, targets=targets, classes=list(members))  # type: ignore[type-var]
+        return split.take(np.flatnonzero(targets >= 0))
+
     def implied_settings(self, splits: Mapping[str, Split]) -> Implied:
         return {"data.labels": ("single", "The labels show it.")}
 
@@ -35,7 +40,7 @@ class OneClassEach(SplitWithClasses):
     def label_problems(cls, splits: Mapping[str, Split], has_own_validation: bool) -> list[Problem]:
         if "train" in splits and len(classes := splits["train"].classes) < 2:
             message = f"Classification needs two classes or more, but the data has only {classes[0]!r}."
-            return [Problem("error", f"{message} Check data.root.")]
+            return [Problem("error", f"{message} Check data.root and data.classes.")]
         return super().label_problems(splits, has_own_validation)
 
     def suggestions(self, settings: Settings) -> list[Problem]:

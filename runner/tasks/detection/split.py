@@ -17,7 +17,7 @@ from runner.config.tree import Settings, get
 from runner.data.datasets import View
 from runner.data.images import read_image, size_mismatch, upright_size
 from runner.data.preprocessing import Preprocessing, Sizes
-from runner.data.splits import Implied, Samples, Split, class_mapping, digest, numbered
+from runner.data.splits import Implied, Members, Samples, Split, class_mapping, digest, new_indices, numbered
 from runner.data.stores import DiskStore, Store, joined_stores
 from runner.errors import Problem, UserError
 from runner.packed import Names
@@ -118,6 +118,13 @@ class ObjectSplit(SplitWithClasses):
         return replace(
             self, annotations=replace(truth, classes=classes, labels=labels, category_ids=[ids.get(c) for c in classes])
         )
+
+    def relabelled(self, members: Members) -> Self:
+        truth = self.annotations
+        labels = new_indices(members, len(truth.classes))[truth.labels]
+        ids = [truth.category_ids[former[0]] if former else None for former in members.values()]
+        truth = replace(truth, classes=list(members), category_ids=ids, labels=labels)
+        return replace(self, annotations=truth.with_objects(np.flatnonzero(labels >= 0)))
 
     def fingerprint(self) -> str:
         truth = self.annotations

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from runner.data.photos import ImageFileSplit
-from runner.data.splits import Implied, Split, class_mapping
+from runner.data.splits import Implied, Members, Split, class_mapping
 from runner.data.stores import Store
 from runner.tasks.classes import SplitWithClasses
 
@@ -42,6 +42,12 @@ class TagSplit(ImageFileSplit, SplitWithClasses):
         targets = np.zeros((len(self), len(classes)), dtype=bool)
         targets[:, places[places >= 0]] = self.targets[:, places >= 0]
         return replace(self, targets=targets, classes=classes)
+
+    def relabelled(self, members: Members) -> Self:
+        targets = np.zeros((len(self), len(members)), dtype=bool)
+        for index, former in enumerate(members.values()):
+            targets[:, index] = self.targets[:, former].any(axis=1)
+        return replace(self, targets=targets, classes=list(members))
 
     def implied_settings(self, splits: Mapping[str, Split]) -> Implied:
         return {"data.labels": ("multi", "The labels show it.")}
