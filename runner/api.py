@@ -267,6 +267,7 @@ def _verdict_of(result: "SweepResult") -> Verdict:
 
 def compare(
     *directories: PathLike | Run,
+    on: PathLike | None = None,
     by: str | Sequence[str] = (),
     metric: str | None = None,
     mode: str | None = None,
@@ -280,21 +281,24 @@ def compare(
     latex: PathLike | None = None,
     figures: PathLike | None = None,
     overwrite: bool = False,
+    trust: bool = False,
 ) -> Verdict:
     """Compares the runs in these folders. The keywords are the options of `runner compare`.
 
-    `label` also takes a dict, of new names by their old ones.
+    `label` also takes a dict, of new names by their old ones. With `on`, a run that names code from outside the runner
+    needs `trust`, unless each is a `Run` that was trained here or opened with trust.
     """
-    from runner.jobs.comparing import Exports, compare_and_export
+    from runner.inference.comparing import Exports, compare_and_export
     from runner.reports.question import Question
 
     if not directories or not all(isinstance(one, str | os.PathLike | Run) for one in directories):
         raise UserError("compare() takes one or more folders or runs, each as an argument of its own.")
     folders = list(map(_folder_of, directories))
     exports = Exports(_absolute(html), _absolute(csv), _absolute(latex), _absolute(figures), overwrite)
+    trust = trust or all(isinstance(one, Run) and one._trust for one in directories)
     with _as_a_command():
         question = Question(by, metric, mode, at, baseline, margin, across, label)
-        comparison, _ = compare_and_export(folders, question, exports)
+        comparison, _ = compare_and_export(folders, question, exports, None if on is None else os.fspath(on), trust)
     return Verdict(comparison)
 
 

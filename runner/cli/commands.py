@@ -126,12 +126,15 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     compare = command("compare", "compare.compare", example="outputs --html report.html")
     compare.description = "Compares runs and gives a verdict."
     compare.add_argument("directories", metavar="DIR", nargs="+", type=_path, help="runs, or folders that hold them")
+    compare.add_argument("--on", metavar="DATA", help="score the runs anew on this set, in the classes that they share")
     compare.add_argument("--by", metavar="KEY", action="append", help="form arms by this key or group alone")
     compare.add_argument("--across", metavar="KEY", action="append", help="give a verdict for each value of this key")
     compare.add_argument("--label", metavar="OLD=NEW", action="append", help="rename an arm or a workload")
     compare.add_argument("--metric", metavar="NAME", help="default: the monitored one")
     compare.add_argument("--mode", choices=["max", "min"], help="whether the metric is better high or low")
-    compare.add_argument("--at", choices=["last", "best"], help="the step whose score counts (default: last)")
+    compare.add_argument(
+        "--at", choices=["last", "best"], help="the step whose score counts (default: last; with --on, best)"
+    )
     compare.add_argument("--baseline", metavar="ARM", help="take differences from this arm, such as fp32")
     compare.add_argument("--margin", metavar="X", type=float, help="what counts as equal (default: one point, 0.01)")
     compare.add_argument("--latex", metavar="FILE", type=_path, help="booktabs tables, and the method")
@@ -154,7 +157,7 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     for parser in (resume, rerun, fork, evaluate, export, check):
         parser.add_argument("overrides", metavar="OVERRIDES", nargs="*", default=[], help="key=value")
         parser.add_argument("--config-dir", "-cd", metavar="DIR", help="a folder of your own group files")
-    for parser in (resume, rerun, fork, diff, evaluate, predict, export):
+    for parser in (resume, rerun, fork, diff, evaluate, predict, export, compare):
         parser.add_argument(
             "--trust", action="store_true", help="let the run's config name code from outside the runner"
         )

@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from runner.jobs.comparing import Exports, compare_and_export
+from runner.inference.comparing import Exports, compare_and_export
 from runner.reports.document import as_document
 from runner.reports.printout import print_comparison
 from runner.reports.question import Question
@@ -15,7 +15,7 @@ def compare(args: argparse.Namespace) -> tuple[int, Any]:
     question = Question(
         args.by or (), args.metric, args.mode, args.at, args.baseline, args.margin, args.across or (), args.label or ()
     )
-    comparison, figures = compare_and_export(args.directories, question, exports)
+    comparison, figures = compare_and_export(args.directories, question, exports, args.on, args.trust)
     print_comparison(comparison)
     for file in exports.files.values():
         say(f"Wrote {shell_path(file)}")

@@ -58,6 +58,7 @@ def evaluate(args: argparse.Namespace) -> tuple[int, Any]:
         "step": step,
         "weights": weights,
         "per_class": evaluation.per_class,
+        "unknown_classes": evaluation.unknown_classes,
         "files": list(map(str, files)),
     }
 

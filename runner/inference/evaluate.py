@@ -1,22 +1,25 @@
 """Scores a trained run on a split."""
 
 import logging
-from dataclasses import dataclass, replace
+import shlex
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
 from runner.config.changes import DATA_PATHS
+from runner.config.class_map import as_text
 from runner.config.saved import require_secrets
 from runner.config.schema import Config
 from runner.config.tree import get
-from runner.data.assembly import Splitting, assemble, with_distinct_splits
+from runner.data.assembly import Data, Splitting, assemble, with_distinct_splits
 from runner.data.preprocessing import Preprocessing, Sizes
+from runner.data.renaming import require_classes, respelled
 from runner.data.splits import Source, Split
-from runner.errors import UserError
+from runner.errors import UserError, doubt, some
 from runner.formats.downloads import download_folder
 from runner.inference.load import Trained
 from runner.metrics import Metrics
-from runner.setup.data import data_options, past_training, read_source
+from runner.setup.data import data_options, past_training, read_source, renames_of
 from runner.setup.sizes import require_eval_size
 from runner.storage.checkpoints import home_of
 from runner.tasks.kinds import require_fit
@@ -35,6 +38,7 @@ class Evaluation:
     dataset: Any
     predictions: list[Any]
     scores: Metrics
+    unknown_classes: dict[str, int] = field(default_factory=dict)  # the labels that the model cannot know, by class
 
     @property
     def metrics(self) -> Metrics:
@@ -52,8 +56,10 @@ class Evaluation:
 def evaluate_trained(trained: Trained, split_name: str) -> Evaluation:
     if split_name not in ("train", "val", "test"):
         raise UserError(f"The split is train, val or test, not {split_name!r}.")
-    loaded = load_split(trained, split_name)
-    return _scored(trained if split_name == "val" else calibrated(trained), split_name, *loaded)
+    data, is_other = _load_data(trained, split_name)
+    trained = trained if split_name == "val" else calibrated(trained)
+    evaluation = scored(trained, split_name, data.splits[split_name], is_other)
+    return replace(evaluation, unknown_classes=data.unknown_classes)
 
 
 def calibrated(trained: Trained) -> Trained:
@@ -62,14 +68,14 @@ def calibrated(trained: Trained) -> Trained:
         return trained
     log.info("This run has recorded no threshold, so one is chosen on validation first.")
     try:
-        scores = _scored(trained, "val", *load_split(trained, "val")).scores
+        scores = scored(trained, "val", *load_split(trained, "val")).scores
     except UserError as error:
         log.warning(f"The threshold is 0.5, since validation failed: {error}")
         scores = dict.fromkeys(trained.uncalibrated, 0.5)
     return replace(trained, task=trained.task.calibrated(scores))
 
 
-def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> Evaluation:
+def scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> Evaluation:
     require_fit(trained.task, split)
     trained = trained.for_split(name, split, is_other_data)
     predictions = []
@@ -86,11 +92,16 @@ def _scored(trained: Trained, name: str, split: Split, is_other_data: bool) -> E
 
 def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     """Returns the split, and whether it differs from the run's own."""
+    data, is_other = _load_data(trained, split_name)
+    return data.splits[split_name], is_other
+
+
+def _load_data(trained: Trained, split_name: str) -> tuple[Data, bool]:
     config, recorded = trained.config, trained.checkpoint.data
     require_secrets(config.settings, "data")
     elsewhere = any(get(config.settings, key) != get(trained.checkpoint.config, key) for key in DATA_PATHS)
     try:
-        source = _other_source(config, trained) if elsewhere else read_source(config)
+        source = other_source(config, trained) if elsewhere else read_source(config)
     except UserError as error:
         hint = "" if elsewhere or not config.data.root else " If the data has moved, add data.root=PATH."
         raise UserError(f"{error}{hint}") from error
@@ -109,6 +120,9 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     is_own = data.fingerprints[split_name] == recorded.as_read.get(split_name)
     if not is_own and elsewhere and options.folds and "val" in source.splits:
         data = split(replace(options, folds=None))  # Other data keeps its own validation split.
+    if trained.former_names:
+        require_classes(renames_of(config.settings), [*data.read_classes, *trained.former_names])
+    _name_unknown_classes(data, split_name, config.allow_doubts)
     data.raise_errors()
     data.log_problems()
     data = past_training(config, trained.checkpoint, home_of(trained.file)).unseen(data)
@@ -116,15 +130,31 @@ def load_split(trained: Trained, split_name: str) -> tuple[Split, bool]:
     if is_other:
         # On other data that is the point. Where the user named none, the files have changed under the run.
         log.log(
-            logging.INFO if elsewhere else logging.WARNING,
+            logging.INFO if elsewhere or trained.former_names else logging.WARNING,
             f"This {split_name} data differs from the run's own (its fingerprint changed), so the score is not "
             "comparable with the recorded one.",
         )
     data.splits[split_name].require_details(trained.checkpoint.class_details)
-    return data.splits[split_name], is_other
+    return data, is_other
 
 
-def _other_source(config: Config, trained: Trained) -> Source:
+def _name_unknown_classes(data: Data, split_name: str, allow_doubts: bool) -> None:
+    if not (unknown := data.unknown_classes):
+        return
+    absent = [
+        name for name, count in zip(data.classes, data.splits[split_name].class_counts(), strict=True) if not count
+    ]
+    if pair := respelled(unknown, absent):
+        override = f"data.classes={as_text({pair[0]: pair[1]})}"
+        message = f"The data's {pair[0]!r} may be the model's {pair[1]!r}, of which it has no sample."
+        doubt(f"{message} If it is, add {shlex.quote(override)}.", allow_doubts, log)
+    log.info(
+        f"The model cannot know {some(list(unknown), 10)}, since it was trained on other classes. The score leaves out "
+        f"their {sum(unknown.values()):,} label(s)."
+    )
+
+
+def other_source(config: Config, trained: Trained) -> Source:
     """Reads data in another place, which need not have the column that grouped the run's own."""
     column = get(config.settings, "data.group_column")
     if column in (None, "auto", "none") or column != get(trained.checkpoint.config, "data.group_column"):

@@ -14,6 +14,7 @@ from torch import nn
 from runner.config import builtin
 from runner.config.catalog import entry_of
 from runner.config.changes import DATA_PATHS, RESOLVED, data_place
+from runner.config.class_map import ClassMap, as_text
 from runner.config.overrides import key_of, prepare
 from runner.config.saved import reopen, require_secrets
 from runner.config.schema import Config
@@ -22,14 +23,16 @@ from runner.config.trust import foreign_code, require_trust
 from runner.data.depth import levels_of
 from runner.data.images import Levels
 from runner.data.preprocessing import Preprocessing, Sizes
+from runner.data.renaming import account_of, for_trained_classes, new_name
 from runner.data.splits import Split
 from runner.errors import UserError
+from runner.inference.renaming import rename_outputs
 from runner.loading.batches import EvalBatches
 from runner.machine import available_cores
 from runner.metrics import of_split
 from runner.models.probe import Probe
 from runner.setup.batches import Feeder, build_workers
-from runner.setup.data import data_options
+from runner.setup.data import data_options, renames_of
 from runner.setup.features import FeatureMaker, feature_loader, takes_features
 from runner.setup.layout import channels_last, place_model
 from runner.setup.model import trained_model
@@ -75,6 +78,7 @@ class Trained:
     resized: bool  # The user asked for another image size.
     typed: list[str]  # the keys that the user has overridden
     trusted: bool
+    former_names: Sequence[str] = ()  # the run's own names of classes, if the user has typed data.classes
 
     @property
     def classes(self) -> list[str]:
@@ -101,6 +105,16 @@ class Trained:
     def context(self, **options: Any) -> dict[str, Any]:
         """Returns what the task needs to put its outputs in the data's own terms."""
         return {"classes": self.classes, **self.checkpoint.class_details, **options}
+
+    def renamed(self, names: ClassMap) -> "Trained":
+        """Returns the run with its classes renamed, merged or dropped. The model itself changes."""
+        if all(new_name(name, names) == name for name in self.classes):
+            return self
+        checkpoint = rename_outputs(self.model, self.task, self.checkpoint, names)
+        # The class weights serve only training, and go by the former names.
+        unweighted = {"task.class_weights": None} if get(self.config.settings, "task.class_weights") else {}
+        task = build_task(self.config.with_values(unweighted), checkpoint.classes)
+        return replace(self, checkpoint=checkpoint, task=task.calibrated(_validation_scores(checkpoint)))
 
     def for_split(self, name: str, split: Split, is_other_data: bool) -> "Trained":
         """Returns the run with a task that scores this split in full, and with no threshold that was fitted to it."""
@@ -169,7 +183,21 @@ def open_trained(
     place_model(model, device, layout)
     task = build_task(config, checkpoint.classes).calibrated(_validation_scores(checkpoint))
     adapt_model(task, model, None if resized else Preprocessing(**checkpoint.preprocessing))
-    return Trained(file, checkpoint, config, model.eval(), task, Placement(device), layout, resized, typed, trust)
+    trained = Trained(file, checkpoint, config, model.eval(), task, Placement(device), layout, resized, typed, trust)
+    return _with_typed_classes(trained) if any(under(key, "data.classes") for key in typed) else trained
+
+
+def _with_typed_classes(trained: Trained) -> Trained:
+    """Applies a typed data.classes after the run's own, to the data and to the model's classes alike."""
+    own, typed = renames_of(trained.checkpoint.config), renames_of(trained.config.settings)
+    if not typed:
+        return trained
+    further = for_trained_classes(typed, own)
+    if account := account_of(trained.classes, further):
+        log.info(f"In the model's answers, data.classes {account}.")
+    whole = {old: new and further.get(new, new) for old, new in own.items()} | dict(typed)
+    config = trained.config.with_values({"data.classes": as_text(whole)})
+    return replace(trained, config=config, former_names=[*trained.classes, *own]).renamed(further)
 
 
 def _overridden(saved: Settings, overrides: Sequence[str], typed: list[str], config_dirs: Sequence[str]) -> Config:

@@ -15,6 +15,8 @@ from runner.storage.directory import SWEEP_FILE
 from runner.storage.ingredients import Sources, differing
 from runner.terminal import command, shell_path
 
+ON_ONE_SET = "`compare --on DATA` scores trained models on the same images and classes."
+
 
 class Unlike(UserError):
     """The runs were made from different data, weight files or code."""
@@ -42,7 +44,7 @@ def require_same_data(runs: Sequence[RunResult]) -> None:
                 why += "cannot be compared."
                 if first.meta.runner_code != run.meta.runner_code:
                     why += " Different versions of the runner read it, which may be the cause."
-                raise Unlike(_refusal(first, run, why))
+                raise Unlike(f"{_refusal(first, run, why)} {ON_ONE_SET}")
 
 
 def require_same_sources(runs: Sequence[RunResult]) -> None:

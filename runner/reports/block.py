@@ -10,7 +10,7 @@ from runner.errors import UserError, some
 from runner.reports.arms import Arm, Parts, by_value, label_of, listed
 from runner.reports.columns import parts_of, varying_keys
 from runner.reports.question import Question
-from runner.reports.runs import RunResult
+from runner.reports.runs import RunResult, SharedSet
 from runner.reports.samples import sample_of
 from runner.reports.scores import MORE_CHANCES, Measure
 from runner.reports.twins import differ_in_scoring, twins_among
@@ -119,6 +119,11 @@ class Block:
     def counts_images(self) -> bool:
         """Whether the intervals include the sampling error of the images."""
         return any(arm.sample.groups for arm in self.arms)
+
+    @property
+    def shared_set(self) -> SharedSet | None:
+        """The set on which `compare --on` scored the runs, if it did."""
+        return next((run.rescoring.on for run in self.runs if run.rescoring), None)
 
     @property
     def finished(self) -> list[RunResult]:
@@ -247,11 +252,11 @@ def _balanced(arms: list[Arm], by: Sequence[str]) -> list[list[RunResult]]:
 def shared_rounds(deciding: list[RunResult]) -> Rounds:
     """Returns the plan of rounds that the runs' sweep saved before its first run.
 
-    If the runs have different plans, the result keeps only the largest number of rounds, with no seed counts. The arms
-    are then compared on all their seeds, but the error rate is still divided among that many rounds.
+    If the runs have different plans, or were scored anew, the result keeps only the largest number of rounds, with no
+    seed counts. The arms are then compared on all their seeds, but the error rate is still divided among those rounds.
     """
     saved = [run.sweep.rounds for run in deciding]
-    if saved and saved[0] and all(rounds == saved[0] for rounds in saved):
+    if saved and saved[0] and not deciding[0].rescoring and all(rounds == saved[0] for rounds in saved):
         return saved[0]
     most = max((len(rounds.seeds) for rounds in saved if rounds), default=0)
     return Rounds(margin=None, seeds=[0] * most, baseline=None, first_seed=0)

@@ -16,6 +16,7 @@ from runner.reports.columns import parts_of
 from runner.reports.comparison import Comparison
 from runner.reports.runs import RunResult
 from runner.reports.scores import MORE_CHANCES
+from runner.reports.shared_set import chosen_on_the_set
 from runner.status import Status
 from runner.tasks.traits import traits_of
 
@@ -107,7 +108,8 @@ def _of_score(block: Block, runs: list[RunResult]) -> Iterator[str]:
         yield "Choosing between arms by a test metric uses up the test split."
     if measure.split != "val":
         return
-    counts = [measure.chances(arm.finished) for arm in block.arms if arm.finished]
+    yield from chosen_on_the_set(block)
+    counts = [measure.chances(arm.finished) for arm in block.arms if arm.finished and not block.shared_set]
     if measure.is_chosen_best and counts and max(counts) > MORE_CHANCES * min(counts):
         yield (
             f"The arms were evaluated from {min(counts):.0f} to {max(counts):.0f} times, and the best of more "

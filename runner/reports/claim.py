@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from runner.reports.alike import ON_ONE_SET
 from runner.reports.arms import listed
 from runner.reports.block import Block, Standing, budget_words
 from runner.reports.comparison import Comparison
@@ -51,6 +52,8 @@ def _standings(comparison: Comparison) -> Iterator[str]:
             f"No verdict: no two arms ran under the same conditions ({listed([block.label for block in blocks])}), and "
             "scores are ranked only within one. Add an axis, as in optimizer=sgd,adamw, to compare arms in each."
         )
+        if len({run.fingerprints.get("val") for block in blocks for run in block.finished}) > 1:
+            yield ON_ONE_SET
         return
     every = f"in {'both' if len(blocks) == 2 else f'each of the {len(blocks)}'} blocks"
     if finding is Finding.WINNER:

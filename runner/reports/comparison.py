@@ -121,14 +121,16 @@ def _workloads(runs: Sequence[RunResult], question: Question) -> list[Workload]:
         started,
         question.arm_keys,
         list(dict.fromkeys([*planned, *question.block_keys])),
-        split="test" if str(question.metric).startswith("test/") else "val",
+        split=None if any(run.rescoring for run in runs) else question.split,
         crossing=not plans or any(rounds.across is not None for rounds in plans),
     )
 
 
 def _compare(runs: Sequence[RunResult], question: Question, workloads: list[Workload]) -> Comparison:
     arms = [arm for workload in workloads for arm in workload.arms]
-    require_same_data(_runs_of(arms))
+    is_rescored = any(run.rescoring for run in runs)  # What is then compared is the models, however they were made.
+    if not is_rescored:
+        require_same_data(_runs_of(arms))
     _rename(workloads, question.labels)
     baseline = _baseline(workloads, question.baseline, runs)
     labels = dict.fromkeys(arm.label for arm in arms)
@@ -138,7 +140,8 @@ def _compare(runs: Sequence[RunResult], question: Question, workloads: list[Work
     blocks = []
     for workload in workloads:
         members = _runs_of(workload.arms)
-        require_same_sources(members)
+        for alike in [arm.runs for arm in workload.arms] if is_rescored else [members]:
+            require_same_sources(alike)
         measure = choose_measure(members or [run for run in runs if run.settings], question)
         for budget, own in workload.budgets:
             block = judge_block(own, [*_runs_of(own), *_likely_in(own, arms, loose)], measure, question)

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from runner.config.catalog import entry_of, keys_with
 from runner.config.changes import DATA_PATHS
@@ -95,7 +95,7 @@ def sort_runs(
                     (arm.trials if runs[index].is_trial else arm.runs).append(runs[index])
             workloads[home].budgets.append((own, list(arms.values())))
     if not by:
-        _name_single_runs([arm for workload in workloads.values() for arm in workload.arms])
+        _name_after_folders([arm for workload in workloads.values() for arm in workload.arms])
     return sorted(workloads.values(), key=lambda workload: _order(workload.parts))
 
 
@@ -255,18 +255,26 @@ def _order(parts: Parts) -> list[object]:
     return [by_value(value) for value in parts.values()]
 
 
-def _name_single_runs(arms: Sequence[Arm]) -> None:
-    """Names the arms after their folders, if each is one run and they are not the jobs of one sweep.
+def _folder_of(arm: Arm) -> Path | None:
+    """Returns the folder of an arm's only run. With --on, a sweep's folder stands for its seeds too."""
+    if len(arm.runs) == 1:
+        return arm.runs[0].path
+    return arm.runs[0].path.parent if arm.runs and arm.runs[0].rescoring and _are_one_sweep(arm.runs) else None
+
+
+def _name_after_folders(arms: Sequence[Arm]) -> None:
+    """Names the arms after their folders, if each has one of its own and they are not the jobs of one sweep.
 
     A name that the runner generated says less than a short list of settings, which is then kept.
     """
-    if len(arms) < 2 or len({arm.label for arm in arms}) < len(arms) or any(len(arm.runs) != 1 for arm in arms):
+    paths = list(dict.fromkeys(filter(None, map(_folder_of, arms))))
+    if len(arms) < 2 or len({arm.label for arm in arms}) < len(arms) or len(paths) < len(arms):
         return
     runs = [arm.runs[0] for arm in arms]
-    paths = [run.path for run in runs]
     if _are_one_sweep(runs):
         return
-    is_generated = any(run.meta.sweep or _GENERATED_NAME.fullmatch(run.path.name) for run in runs)
+    jobs = {run.path for run in runs if run.meta.sweep}
+    is_generated = any(path in jobs or _GENERATED_NAME.fullmatch(path.name) for path in paths)
     if is_generated and all(len(arm.label) <= _SHORT_LABEL for arm in arms):
         return
     names = [path.name for path in paths]

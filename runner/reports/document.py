@@ -45,6 +45,7 @@ def as_document(comparison: Comparison) -> Fields:
         "counts_images": all(block["counts_images"] for block in blocks),
         "effects": blocks[0]["effects"] if len(blocks) == 1 else [],
         "blocks": blocks,
+        "on": _fields(comparison.blocks[0].shared_set),
         "failed": [str(run.path) for run in comparison.runs if run.status in broken],
         "unfinished": [str(run.path) for run in comparison.runs if run.status not in (*ENDED, *broken)],
         "troubled": [str(run.path) for run in comparison.runs if run.summary.trouble and not run.is_trial],

@@ -44,6 +44,10 @@ def _training(blocks: list[Block]) -> Iterator[str]:
 
 
 def _inference(blocks: list[Block]) -> Iterator[str]:
+    if on := blocks[0].shared_set:
+        yield f"All runs were scored on their {len(on.classes)} shared classes, and on images that none was trained on."
+    if any(arm.sample.is_fixed for block in blocks for arm in block.arms):
+        yield "An arm with one seed counts as a fixed model, whose score has no noise but that of the images."
     yield "Differences are paired by seed where the arms share seeds."
     without = [block.title for block in blocks if not block.counts_images]
     if len(without) < len(blocks):

@@ -27,6 +27,10 @@ class Question:
             raise UserError("`at` is last or best, and `mode` is max or min.")
 
     @property
+    def split(self) -> str:
+        return "test" if str(self.metric).startswith("test/") else "val"
+
+    @property
     def arm_keys(self) -> list[str]:
         return _keys(self.by)
 

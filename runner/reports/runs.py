@@ -21,6 +21,26 @@ LR_KEYS = ("lr_scale", "optimizer.lr")  # A run's lr is their product.
 
 
 @dataclass(frozen=True)
+class SharedSet:
+    """The images and classes on which `compare --on` has scored every run."""
+
+    data: str
+    split: str
+    fingerprint: str
+    images: int
+    seen: int  # how many more it has, which are left out because a run was trained on them
+    classes: list[str]
+    unshared: list[str]  # the classes, of the data or of a run, that not every run knows
+
+
+@dataclass(frozen=True)
+class Rescoring:
+    on: SharedSet
+    jackknife: dict[str, list[float]]
+    was_chosen_on_it: bool  # whether that set also chose the scored checkpoint
+
+
+@dataclass(frozen=True)
 class RunResult:
     """What a comparison knows about one run. A job that has not started, or cannot be read, has no settings."""
 
@@ -31,6 +51,7 @@ class RunResult:
     role: str = "run"  # A "run" or a "final" is compared, and a "trial" only tunes its arm.
     notes: str | None = None
     auto_accumulate: int | None = None  # the number of micro-batches, if trainer.accumulate=auto chose it
+    rescoring: Rescoring | None = None  # With this, the summary holds the new scores, and not the run's own.
 
     @property
     def status(self) -> Status:
@@ -86,12 +107,15 @@ class RunResult:
     @cached_property
     def jackknife(self) -> dict[str, Any]:
         """The scores with each group of images left out. It is empty unless they were saved at the last step."""
+        if self.rescoring:
+            return dict.fromkeys(("best", "last"), self.rescoring.jackknife)
         saved = RunDirectory(self.path).jackknife()
         return saved if saved.get("step") == self.summary.step else {}
 
     @cached_property
     def history(self) -> list[Metrics]:
-        return RunDirectory(self.path).rows()
+        """The logged rows. A run that was scored anew has none, since its curves are of other images and classes."""
+        return [] if self.rescoring else RunDirectory(self.path).rows()
 
 
 def load_runs(folders: Sequence[Path]) -> list[RunResult]:

@@ -56,6 +56,7 @@ def sample_of(runs: Sequence[RunResult], measure: Measure, folds: Collection[int
         images="".join(image_sets),
         resolution=1 / count if count and moves_by_one_image else 0.0,
         diverged=frozenset(run.seed for run in runs if measure.has_diverged(run) and run.seed in by_seed),
+        is_fixed=len(means) == len(groups) == 1 and all(run.rescoring for run in runs),
     )
 
 

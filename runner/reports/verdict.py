@@ -11,6 +11,7 @@ from runner.reports.block import Block, favoured_over
 from runner.reports.columns import varying_keys
 from runner.reports.remarks import remarks_of
 from runner.reports.runs import RunResult
+from runner.reports.shared_set import scope_of
 from runner.reports.timing import emulator, in_tf32, speed_ratio, typical_seconds, typical_steps
 from runner.stats.rounds import Finding
 from runner.stats.statistics import Estimate, difference
@@ -146,7 +147,15 @@ def _undecided(block: Block) -> Iterator[str]:
     start = f"Undecided: {_name(leader)} leads, but is not distinguishable from {_names(rivals)}"
     if abs(seen[leader.label].mean - seen[rivals[0].label].mean) < 1e-12:
         start = f"Undecided: {_name(leader)} is level with {_name(rivals[0])}"
-    if (most := block.most_better(block.rule.alpha)) is None:  # It is the end of an interval in the table.
+    most = block.most_better(block.rule.alpha)  # It is the end of an interval in the table.
+    if most is None and block.shared_set and not block.counts_images:
+        yield f"{start}: an interval takes three groups of images, and a metric with a jackknife, such as the main one."
+    elif any(sample.is_fixed for sample in seen.values()) and most is not None:
+        gap = difference(leader.sample, rivals[0].sample)
+        yield f"{start}. Its lead over {_name(rivals[0])} is {_lead(block, gap)}."
+        yield from _beaten(block)
+        yield _Advice("More images would narrow the interval.")
+    elif most is None:
         are_forks = all(run.meta.origin for run in leader.runs + rivals[0].runs)
         advice = (
             "Fork with seed=0,1,2 too, or fork a sweep of seeds"
@@ -224,6 +233,7 @@ def _seeds_for(gap: Estimate, room: float, alpha: float) -> float:
 
 def caveats_of(block: Block) -> Iterator[str]:
     """Yields what limits the block's verdict, and so any verdict that rests on it."""
+    yield from scope_of(block)
     yield from remarks_of(block)
     if block.decision.finding is Finding.NONE:
         return

@@ -133,7 +133,7 @@ def _compare_once(samples: dict[str, Sample], arms: int, rule: DecisionRule) -> 
 
     among = (
         [gaps.get(pair) or difference(*map(samples.__getitem__, pair)) for pair in itertools.combinations(survivors, 2)]
-        if all(len(samples[arm].scores) > 1 for arm in survivors)
+        if all(len(samples[arm].scores) > 1 or samples[arm].is_fixed for arm in survivors)
         else []
     )
     if not among:
@@ -143,7 +143,8 @@ def _compare_once(samples: dict[str, Sample], arms: int, rule: DecisionRule) -> 
     decision.within = max(gap.value + gap.half_width(two_sided) for gap in among)
     if rule.margin is None:
         return decision
-    if decision.within < rule.margin and min(gap.seeds for gap in among) >= rule.equivalence_seeds:
+    has_seeds = all(one.is_fixed or len(one.scores) >= rule.equivalence_seeds for one in decision.samples.values())
+    if decision.within < rule.margin and has_seeds:
         return replace(decision, finding=Finding.EQUIVALENT)
     never_equal = any(gap.image_term(two_sided) >= rule.margin for gap in among)
     never_wins = any(gaps[leader, arm].value <= gaps[leader, arm].image_term(alpha) for arm in survivors[1:])

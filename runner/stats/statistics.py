@@ -17,6 +17,7 @@ class Sample:
     images: str = ""  # This is equal for two samples exactly when their groups hold the same images.
     resolution: float = 0.0  # the step in which the scores move
     diverged: frozenset[int] = frozenset()
+    is_fixed: bool = False  # It stands for one trained model and not for a way of training, so the seed is no noise.
 
     @property
     def mean(self) -> float:
@@ -104,7 +105,7 @@ def pooled_effects(parts: Sequence[np.ndarray], sizes: Sequence[int]) -> np.ndar
 def level(sample: Sample) -> Estimate:
     """Returns the estimate of one arm's mean score."""
     count = len(sample.scores)
-    seed_variance = math.inf
+    seed_variance = 0.0 if sample.is_fixed and sample.groups else math.inf
     if count > 1:  # The variance is at least that of rounding, so that equal scores still get a width.
         seed_variance = max(_mean_square(_stacked(sample.scores)), sample.resolution**2 / 12) / count
     return Estimate(sample.mean, count, seed_variance, max(1, count - 1), *_own_image_noise(sample))
@@ -116,6 +117,8 @@ def difference(first: Sample, second: Sample) -> Estimate:
     Shared seeds and shared images are paired, which removes the noise that the two samples have in common.
     """
     value, seeds = first.mean - second.mean, min(len(first.scores), len(second.scores))
+    if (first.is_fixed or second.is_fixed) and first.groups and second.groups:
+        return _against_fixed(first, second)
     if seeds < 2:
         return Estimate(value, seeds, math.inf)
     variance, freedom = _noise(first.scores, second.scores)
@@ -131,6 +134,17 @@ def difference(first: Sample, second: Sample) -> Estimate:
         own = _own_image_noise(first), _own_image_noise(second)
         image_noise = own[0][0] + own[1][0], max(own[0][1], own[1][1])
     return Estimate(value, seeds, variance, freedom, *image_noise)
+
+
+def _against_fixed(first: Sample, second: Sample) -> Estimate:
+    """Returns the difference of two samples on the same images, of which one or both are fixed models."""
+    other = second if first.is_fixed else first  # Any noise of the seeds is this one's.
+    groups = _stacked(other.groups)
+    effects = _stacked(first.groups).mean(axis=0) - _stacked(second.groups).mean(axis=0)
+    variance, freedom = _image_noise(effects, _mean_square(groups) / len(groups) if len(groups) > 1 else 0.0)
+    # Two models may disagree on very few images. As in Agresti and Min's interval, one more disagreement is counted.
+    variance += max(first.resolution, second.resolution) ** 2
+    return replace(level(other), value=first.mean - second.mean, image_variance=variance, image_freedom=freedom)
 
 
 def average(samples: Sequence[Sample]) -> Sample:

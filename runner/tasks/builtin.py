@@ -12,7 +12,7 @@ from PIL.Image import Image
 from torch import nn
 
 from runner.data.preprocessing import Preprocessing
-from runner.data.splits import Split
+from runner.data.splits import Members, Split
 from runner.errors import UserError
 from runner.seeds import numpy_stream
 from runner.tasks.drawing import Tile, thumbnail
@@ -129,6 +129,13 @@ class BuiltinTask(Task):
 
     is_validating = False
     """If this is true, the thresholds of `calibrated` were chosen on the images that are scored."""
+
+    dropped_class: str | None = None
+    """If every image gets an answer, this is the name of the wrong one that stands for the model's dropped classes."""
+
+    @abstractmethod
+    def merged_output(self, output: Any, members: Members, count: int) -> Any:
+        """Returns the output of a model with `count` classes, in the classes that `members` makes of them."""
 
     @abstractmethod
     def review_images(self, predictions: Sequence[Any], dataset: Any, context: Context) -> Review | None:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision.transforms import v2
 
+from runner.data.splits import Members
 from runner.errors import UserError, nearest, some
 from runner.tasks.builtin import BuiltinTask, Review
 from runner.tasks.drawing import Tile, thumbnail
@@ -54,6 +55,11 @@ class Labelling(BuiltinTask):
 
     def logits_of(self, model: nn.Module, images: Any) -> torch.Tensor:
         return checked_logits(model(images), self._num_classes)
+
+    def merged_output(self, output: Any, members: Members, count: int) -> torch.Tensor:
+        """A merged class takes the highest of its logits, so the answer is the one that the model gives, renamed."""
+        logits = checked_logits(output, count)
+        return torch.stack([logits[:, former].amax(dim=1) for former in members.values()], dim=1)
 
     def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
         def caption(label: torch.Tensor) -> str:

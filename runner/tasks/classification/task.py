@@ -38,6 +38,7 @@ class Classification(Labelling):
     monitor = "val/top1"
     label_kind = "class"
     report_names = (EvalFile.CONFUSION,)
+    dropped_class = "(dropped)"
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, torch.Tensor]:
         images, labels = batch
@@ -76,15 +77,20 @@ class Classification(Labelling):
             "loss": sum(found.loss_sums.tolist()) / len(found.labels),
             "top1": float((found.predicted == found.labels).mean()),
             "top5": float(found.in_top5.mean()),
-        } | class_means(found.labels, found.predicted)
+        } | self._class_means(found.labels, found.predicted)
 
     def subset_scores(self, predictions: Sequence[Any], dataset: Any, subsets: np.ndarray) -> dict[str, list[float]]:
         if not (found := joined(predictions, Answers)):
             return {}
         by_image = {"loss": found.losses, "top1": found.labels == found.predicted, "top5": found.in_top5}
         means = {name: [float(values[kept].mean()) for kept in subsets] for name, values in by_image.items()}
-        by_class = [class_means(found.labels[kept], found.predicted[kept]) for kept in subsets]
+        by_class = [self._class_means(found.labels[kept], found.predicted[kept]) for kept in subsets]
         return means | {name: [scores[name] for scores in by_class] for name in by_class[0]}
+
+    def _class_means(self, labels: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+        """A dropped class is a wrong answer, but no class with an F1 of its own."""
+        dropped = [index for index, name in enumerate(self.class_names) if name == self.dropped_class]
+        return class_means(labels, np.where(np.isin(predicted, dropped), -1, predicted))
 
     def class_rows(self, predictions: Sequence[Any], dataset: Any, context: Context) -> list[dict[str, Any]]:
         if not (answers := self.answers(predictions)):

@@ -19,13 +19,14 @@ from runner.coco.results import result_records
 from runner.coco.subsets import average_precisions, class_matches
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
-from runner.data.splits import Split
+from runner.data.splits import Members, Split
 from runner.storage.files import csv_bytes
 from runner.tasks.builtin import BuiltinTask, Exported, Review, threshold_folds
 from runner.tasks.detection.crops import object_crops
 from runner.tasks.detection.dataset import ObjectDataset
 from runner.tasks.detection.export import exported_detector
 from runner.tasks.detection.keypoints import DEFAULT_THRESHOLD, best_keypoint_threshold, naming_visible, with_visibility
+from runner.tasks.detection.merging import merged_detections
 from runner.tasks.detection.predictions import (
     EXTRA_OUTPUTS,
     Batches,
@@ -107,6 +108,9 @@ class Detection(BuiltinTask):
             return [predict_on_tiles(model, image, target["index"], self._iou_type, limit) for image, target in pairs]
         outputs = zip(model(images), images, targets, strict=True)
         return [in_original(output, image, target, self._iou_type) for output, image, target in outputs]
+
+    def merged_output(self, output: Any, members: Members, count: int) -> Any:
+        return [merged_detections(objects, members, count) for objects in output]
 
     def score(self, predictions: Batches, dataset: ObjectDataset) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}

@@ -1,7 +1,7 @@
 """Compares runs, and writes the files that are asked for."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from runner.reports.document import as_csv
 from runner.reports.latex import as_latex
 from runner.reports.question import Question
 from runner.reports.runs import load_runs
+from runner.reports.shared_set import told_apart
 from runner.storage.authorship import real_place
 from runner.storage.outputs import Outputs, require_writable
 
@@ -48,12 +49,22 @@ class Exports:
             raise UserError("Two outputs have the same name. Give each its own.")
 
 
-def compare_and_export(folders: Sequence[Path], question: Question, exports: Exports) -> tuple[Comparison, list[Path]]:
-    """Returns the comparison and the figures that were written."""
+def compare_and_export(
+    folders: Sequence[Path], question: Question, exports: Exports, on: str | None = None, trust: bool = False
+) -> tuple[Comparison, list[Path]]:
+    """Returns the comparison and the figures that were written. With `on`, the runs are first scored on that data."""
     runs = load_runs(folders)
     homes = {*folders, *(run.path for run in runs), *(run.path.parent for run in runs)}
-    outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes)))
+    outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes), ()))
     outputs.check(exports.files.values())
+    if on is not None:
+        from runner.inference.rescoring import Rescorer, data_named  # It imports torch.
+
+        # The best checkpoint is the model that `predict` and `export` use.
+        which = question.at if question.at and question.split == "val" else "best"
+        rescored, data_files = Rescorer(data_named(on), question.split, which, trust).rescore(runs)
+        runs, question = told_apart(rescored, folders), replace(question, at=which)
+        outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes), data_files))
     comparison = compare_runs(runs, question)
 
     contents: dict[Path, bytes] = {}
@@ -74,7 +85,7 @@ def compare_and_export(folders: Sequence[Path], question: Question, exports: Exp
     return comparison, figures
 
 
-def _read_by(runs: Sequence[Path], files: Sequence[Path]) -> list[Path]:
+def _read_by(runs: Sequence[Path], given: Sequence[str | Path], files: Sequence[Path]) -> list[Path]:
     from runner.setup.sources import read_among  # It imports torch, which only an existing file makes necessary.
 
-    return read_among(files, runs=runs)
+    return read_among(files, runs=runs, given=given)
