@@ -1,7 +1,9 @@
 """The head that starts from a fit, the frozen first blocks, and the recipe that uses both."""
 
 import json
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from sklearn.linear_model import Ridge
 
+from runner.storage.upgrade.composer import composer_at
 from runner.training.param_groups import group_parameters
 from support import assert_same_run, cli, train
 
@@ -79,6 +82,23 @@ def test_a_fitted_run_resumes_and_forks_exactly_and_init_from_keeps_its_head(pix
 
     second = train(*STILL, f"init_from={whole.path}", base=SMALL, name="second")
     torch.testing.assert_close(second.weights["head.fc.weight"], whole.checkpoint("best")["model"]["head.fc.weight"])
+
+
+def test_a_stored_run_of_the_former_recipe_continues_when_its_command_is_repeated(pixels, shallow_resnets):
+    base = (
+        *RECIPE,
+        "model.pretrained=false",
+        "data.batch_size=2",
+        "trainer.steps_per_epoch=1",
+        "trainer.eval_every_epochs=5",
+    )
+    with mock.patch("runner.cli.train.Composer", partial(composer_at, 1)):  # These are release 1af8034's files.
+        train("trainer.stop_after_steps=1", base=base)
+    run = train(base=base)
+    config = run.checkpoint()["config"]
+    assert (config["model"]["name"], config["lr_scale"], config["trainer"]["epochs"]) == ("resnet18", 0.5, 5)
+    assert config["param_groups"]["freeze_blocks"] is config["trainer"]["head_fit_images"] is None
+    assert (run.summary["step"], len(run.meta["resumes"]), run.meta["changes"]) == (5, 1, [])
 
 
 def test_random_weights_are_neither_frozen_nor_fitted(pixels):

@@ -31,7 +31,8 @@ FOLDER = (
 _KEYS_OF_REVISION_1 = [
     *["notes", "param_groups.layer_decay", "task.class_weights", "task.max_detections"],
     *(f"data.{name}" for name in ("fold", "folds", "labels", "pixel_max", "resize", "split_by", "transforms")),
-    *(key for key in ADDED_KEYS if key.startswith("trainer.") and not key.endswith("_steps")),
+    *(f"trainer.{name}" for name in ("cudnn_benchmark", "feature_cache_mb", "find_unused_parameters", "keep")),
+    *(f"trainer.{name}" for name in ("probe", "tf32", "timeout_minutes")),
     *(f"logger.wandb.{name}" for name in ("job_type", "log_model", "name")),
 ]
 _LACKED_KEYS = [list(ADDED_KEYS), [key for key in ADDED_KEYS if key not in _KEYS_OF_REVISION_1]]
