@@ -208,7 +208,9 @@ def _table(record: dict[str, Any], checks: dict[str, Part], speeds: dict[str, di
     if not record["gpus"]:
         lines.append("There is no GPU. This small form tries the command itself, and its speeds mean nothing.")
     lines += ["", "| Check | Result |", "|---|---|"]
-    lines += [f"| {name} | {': '.join(filter(None, [p['result'], p.get('detail')]))} |" for name, p in checks.items()]
+    for name, part in checks.items():
+        detail = part.get("detail", "").partition("\n")[0]  # The file has all of it.
+        lines.append(f"| {name} | {part['result']}{detail and f': {detail}'} |")
     lines += ["", "| Work | Images/s | Times the bare loop | Range | Rounds |", "|---|---|---|---|---|"]
     for name, own in speeds.items():
         ratios = [ours / bare for ours, bare in zip(own["runner"], own["bare loop"], strict=True)]

@@ -68,7 +68,7 @@ def try_recipe(recipe: str, scratch: Path, small: bool) -> dict[str, Any]:
     summary = run.summary
     detail = f"{summary['step']} steps"
     if peak := summary["perf"].get("peak_gpu_memory_mb"):
-        detail += f", {peak:,.0f} MB of GPU memory"
+        detail += f", {peak:,.1f} MB of GPU memory"
     return {"result": "passed" if summary["status"] == "finished" else "failed", "detail": detail}
 
 

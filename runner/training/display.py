@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
@@ -15,8 +16,10 @@ from runner.metrics import Metrics
 from runner.storage.records import Best, Perf, Summary
 from runner.tasks.traits import traits_of
 from runner.terminal import figure, say, show_table, terminal_width
-from runner.training.forecast import Forecast
 from runner.training.progress import Progress
+
+if TYPE_CHECKING:  # It imports torch, which `--help` must not wait for.
+    from runner.training.forecast import Forecast
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +47,7 @@ def progress_bar(total: int, done: int = 0, wanted: bool = True) -> Iterator[bar
 
 
 class Display:
-    def __init__(self, clock: Clock, metric: str, bar: bars.Progress, forecast: Forecast | None = None) -> None:
+    def __init__(self, clock: Clock, metric: str, bar: bars.Progress, forecast: "Forecast | None" = None) -> None:
         self._forecast = forecast
         self._has_announced = False
         self._clock = clock
