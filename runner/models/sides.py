@@ -45,5 +45,5 @@ class Sides:
         close = sorted({self.nearest(below), self.nearest(below + self.step)})
         raise UserError(
             f"This model cannot take data.image_size={side}. It needs a multiple of {self.step} that is at least "
-            f"{self.least}, such as {' or '.join(map(str, close))}."
+            f"{self.least}. Use {' or '.join(map(str, close))}."
         )

@@ -20,7 +20,7 @@ from runner.errors import UserError
 from runner.storage.upgrade.defaults import ADDED_KEYS
 from support import ROOT, TINY, TINY_DETECTOR, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, write_coco, write_files
-from support.repositories import detector_like, repository
+from support.repositories import stand_in_for
 
 SMALL_GROUPS = ["optimizer", "trainer", "sampler", "scheduler", "logger"]
 
@@ -42,10 +42,9 @@ def test_every_model_takes_a_step(name):
     if "detector" in builtin.option("model", name)["_target_"]:
         base = (*TINY_DETECTOR[:7], "data.val_images=1", *(options if "rcnn" in name or "detector" in name else []))
     if "huggingface" in (target := builtin.option("model", name)["_target_"]):  # even their definitions download
-        kind = detector_like(builtin.option("model", name)["name"]) if "detector" in target else "dinov2"
         base = (
             *(line for line in base if "options" not in line),
-            f"model.name={repository(kind)}",
+            f"model.name={stand_in_for(builtin.option('model', name)['name'] if 'detector' in target else 'dinov2')}",
             "data.image_size=64",
         )
     assert cli("check", *base, f"model={name}", "--json").json["step"]["loss"] > 0

@@ -125,7 +125,7 @@ def test_the_size_is_chosen_varied_in_training_and_changed_only_to_a_valid_one(m
     cli("eval", run.path, "data.image_size=96")
     assert shapes[False] == {(64, 64), (96, 96)}
     assert "64 or 80" in cli("eval", run.path, "data.image_size=72", code=2).text
-    assert "at least 32, such as 32." in refused(*base, "data.image_size=16")
+    assert "at least 32. Use 32." in refused(*base, "data.image_size=16")
 
 
 def test_anchors_that_a_config_fixes_follow_the_size():
