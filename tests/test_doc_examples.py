@@ -25,9 +25,11 @@ from support.sweeps import skip_report
 TWO_STEPS = ["trainer.max_steps=2", "trainer.device=cpu"]
 SMALL_DETECTOR = [line for line in TINY_DETECTOR if line.startswith(("model", "data.image_size"))]
 HUB = {"facebook/dinov2-small": "dinov2", "google/vit-base-patch16-224": "vit", "facebook/detr-resnet-50": "detr"}
+HUB |= {"Roboflow/rf-detr-small": "rf_detr"}
 # The overrides that a command gets if it has a word that starts so.
 SHRINKERS = {
-    "experiment=detect": [*SMALL_DETECTOR, "model.pretrained=false"],
+    "experiment=detect_rfdetr": ["data.batch_size=2", "trainer.accumulate=1"],
+    "experiment=detect ": [*SMALL_DETECTOR, "model.pretrained=false"],
     "experiment=finetune ": [
         "model.name=test_convnext",
         "model.pretrained=false",
