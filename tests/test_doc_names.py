@@ -26,6 +26,7 @@ EXAMPLES |= {"legL1", "image_path", "is_valid", "IsGroupOf", "Dog", "mymodule.py
 EXAMPLES |= {"NA", "patient_nbr", "pt_id", "source_"}
 FOREIGN = {"--nnodes", "--max-restarts", "--shm-size", "train.py", "WANDB_DIR", "WANDB_RESUME", "max_num_timeout"}
 NEEDS = {"monitor.metric=val_ema/top1": ["trainer.ema_decay=0.9"], ("task=detection",): ["data=shapes"]}
+NEEDS |= {"model.loss=transformers": ["data=shapes"]}
 SPANS = [span for span in spans() if span not in EXAMPLES | FOREIGN]
 
 
