@@ -103,18 +103,16 @@ def _files_at(path: str) -> Iterator[str]:
     images, videos = list(filter(is_image_name, names)), list(filter(is_video_name, names))
     if not images and not videos:
         raise UserError(f"{path} holds no images or videos.")
-    reads_videos = bool(videos)
-    try:
-        if videos:
+    taken = {*images, *videos}
+    if videos:
+        try:
             video_library()
-    except UserError as error:
-        if not images:
-            raise
-        log.warning(f"{len(videos)} video(s) in {path} are left out: {some(videos)}. {error}")
-        reads_videos = False
-    yield from (
-        os.path.join(path, name) for name in names if is_image_name(name) or (reads_videos and is_video_name(name))
-    )
+        except UserError as error:
+            if not images:
+                raise
+            log.warning(f"{len(videos)} video(s) in {path} are left out: {some(videos)}. {error}")
+            taken = set(images)
+    yield from (os.path.join(path, name) for name in names if name in taken)
     if others := [name for name in names if not is_image_name(name) and not is_video_name(name)]:
         log.info(
             f"{len(others)} file(s) in {path} have no image or video extension, and are left out: {some(others)}. "

@@ -119,8 +119,9 @@ def test_labels_are_read_back_by_their_tools_and_by_the_runner(finder, kind, out
     (exif := Image.Exif())[274] = 6
     Image.fromarray(painted(A)).transpose(Image.Transpose.ROTATE_90).save("new/turned.png", exif=exif)
     empty = {save_painted(f"new/empty{index}.png", {}).name: {} for index in range(5)}
+    write_files({"beside/data.yaml": "train: .\nnames: [unrelated]"})
     before = contents("new")
-    cli("predict", finder(), "new", "--format", kind, "--out", out)
+    assert "no split" not in cli("predict", finder(), "new", "--format", kind, "--out", out).err
     expected = {"a.png": A, "day 2/é/a.png": B, "turned.png": A} | empty
     assert by_their_tool(kind, out) == by_the_runner(out) == expected
     assert before.items() <= contents("new").items() and (out == "new" or before == contents("new"))

@@ -42,8 +42,10 @@ class LabelSet(ABC):
     format: str  # It is the option of `data` that reads the set.
 
     def __init__(self, folder: Path, run: Vocabulary, given: Sequence[Path], outputs: Outputs) -> None:
-        """Refuses, before anything is written, a folder that cannot take labels for the `given` image files."""
+        """Refuses, before any file is written, a folder that cannot take labels for the `given` image files."""
         self.folder, self._run, self._outputs = folder, run, outputs
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
         self.written = self.kept = self.copied = self.objects = 0
         self._images = [folder / name for name in Listing(folder).images]
         self._stems = Counter(map(stem_key, self._images))
@@ -115,7 +117,7 @@ class LabelSet(ABC):
 
     def _refuse_other_formats(self) -> None:
         """A second format would hide the folder's labels from training, or be hidden by them."""
-        readers = formats_at(self.folder) if self.folder.is_dir() else []
+        readers = formats_at(self.folder)
         found = {reader.file: str(reader.format) for reader in readers if task_for(reader).file == "detection"}
         if found and self.format not in found:
             raise UserError(

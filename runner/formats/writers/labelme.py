@@ -21,10 +21,9 @@ class LabelMeSet(SidecarSet):
 
     def _open(self, given: Sequence[Path]) -> None:
         self._copies = training_folder(self._images, self.folder) or self.folder
-        if self.folder.is_dir():
-            files = LabelMeFiles(str(self.folder))
-            files.read_labels()
-            self._note_labels({self.folder / image: self.folder / label for image, label in files.owners.items()})
+        files = LabelMeFiles(str(self.folder))
+        files.read_labels()
+        self._note_labels({self.folder / image: self.folder / label for image, label in files.owners.items()})
         for image in self._unlabelled(given):
             if os.path.lexists(other := image.with_suffix(".json")):
                 raise UserError(

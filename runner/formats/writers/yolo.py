@@ -63,12 +63,12 @@ class YoloSet(SidecarSet):
 
     def _find_layout(self, is_in_use: bool) -> Layout:
         """Returns the folder's layout, or that of the set whose images/, labels/ or train/ it is."""
-        layout = layout_of(str(self.folder)) if self.folder.is_dir() else Layout(str(self.folder))
+        layout = layout_of(str(self.folder))
         if layout.classes is not None or not (is_in_use or layout.files):
             return layout
         for parent in self.folder.parents[:3]:
             is_part = self.folder.relative_to(parent).parts[0].lower() in ("images", "labels", *SPLIT_NAMES)
-            if is_part and parent.is_dir() and any(_lists_classes(parent / name) for name in contents(parent).files):
+            if is_part and any(_lists_classes(parent / name) for name in contents(parent).files):
                 log.info(f"{self.folder} is a part of the YOLO set {parent}, which is the data.root that reads it.")
                 return layout_of(str(parent))
         return layout
