@@ -16,7 +16,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from runner.tasks.detection.stitching import stitch
-from runner.tasks.detection.tiling import OVERLAP, windows_of
+from runner.tasks.detection.tiling import windows_of
 
 Document = dict[str, Any]
 
@@ -52,7 +52,7 @@ def merged_ap(document: Document, tile: int) -> float:
     for image in document["images"]:
         objects = [own for own in document["annotations"] if own["image_id"] == image["id"]]
         boxes, labels = np.reshape([own["bbox"] for own in objects], (-1, 4)), [own["category_id"] for own in objects]
-        windows = windows_of(image["width"], image["height"], tile, OVERLAP)
+        windows = windows_of(image["width"], image["height"], tile)
         ends = np.minimum(windows[:, :2] + windows[:, 2:], [image["width"], image["height"]])
         views = np.hstack([windows[:, :2], ends]).astype(float)
         corners = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])

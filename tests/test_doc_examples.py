@@ -4,6 +4,7 @@ A command gets further overrides that shrink it. `check` stands in for a sweep w
 for what a cluster would start. A block or a program that this file cannot run fails the test.
 """
 
+import json
 import os
 import re
 import shutil
@@ -36,6 +37,7 @@ SHRINKERS = {
         "data.image_size=32",
         "data.batch_size=2",
     ],
+    "data.root=panels": ["data.near_copies=false", "task.pictures=0"],
     "experiment=finetune_vit": ["data.batch_size=2"],
     "experiment=fashion_mnist": ["data.root=fashion", "data.batch_size=4"],
     "data=fashion_mnist": ["data.root=fashion", "data.batch_size=4", "sampler.subset_size=8"],
@@ -147,6 +149,14 @@ def run_python(arguments, page):
     match arguments:
         case ["run.py", *rest]:
             run_runner(rest, page)
+        case ["-m", "benchmarks.panels", _, out]:  # Its source is laid out as the public set is.
+            for seed, split in enumerate(["train", "val"]):
+                image = {"id": 1, "file_name": f"{split}.jpg", "width": 40, "height": 30}
+                one = {"id": 1, "image_id": 1, "category_id": 1, "bbox": [2 + seed, 2, 26, 26]}
+                picture(f"to-paste/images/{split}.jpg", (250 * seed,) * 3)
+                document = {"images": [image], "annotations": [one], "categories": [{"id": 1, "name": "cell"}]}
+                write_files({f"to-paste/{split}.json": json.dumps(document)})
+            assert "1.0000" in python("-m", "benchmarks.panels", "to-paste", out).out
         case ["-m", "benchmarks", *rest]:
             known = python("-m", "benchmarks", "--help").out
             assert [word for word in rest if word not in STAND_INS and word not in known] == []

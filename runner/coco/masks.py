@@ -97,9 +97,15 @@ def encode_at(bitmap: np.ndarray, left: int, top: int, width: int, height: int) 
 
 def sampled(rle: dict[str, Any], xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     """Returns the mask on a grid of pixels, without decoding all of it. It is false outside the image."""
-    height, width = rle["size"]
-    run = np.searchsorted(np.cumsum(_runs(rle["counts"])), xs[:, None] * height + ys, side="right").T
-    return (run % 2 == 1) & (xs < width) & (ys < height)[:, None]
+    left, top, width, height = box(rle)
+    rows, columns = (
+        np.flatnonzero((ys >= top) & (ys < top + height)),
+        np.flatnonzero((xs >= left) & (xs < left + width)),
+    )
+    places = xs[columns, None] * rle["size"][0] + ys[rows]
+    bitmap = np.zeros((len(ys), len(xs)), dtype=bool)
+    bitmap[np.ix_(rows, columns)] = np.searchsorted(np.cumsum(_runs(rle["counts"])), places, side="right").T % 2
+    return bitmap
 
 
 def union(rles: list[dict[str, Any]]) -> dict[str, Any]:

@@ -18,7 +18,6 @@ import torch
 log = logging.getLogger(__name__)
 
 _HEADER = 16
-_DISK_FRACTION = 0.5  # of the free space
 
 
 class ImageCache:
@@ -27,17 +26,23 @@ class ImageCache:
     Memory is only committed as it is written, and two workers that race for a slot write the same bytes.
     """
 
-    def __init__(self, sizes: np.ndarray, budget_mb: float, spill: bool = False) -> None:
-        """`sizes` holds the most bytes that each image can need. With `spill`, the rest go to a temporary file."""
+    def __init__(self, sizes: np.ndarray, budget_mb: float, disk: float = 0) -> None:
+        """`sizes` holds the most bytes that each image can need.
+
+        Images past the budget go to a temporary file, which may take the fraction `disk` of the free space.
+        """
         starts = np.concatenate([[0], np.cumsum((sizes + _HEADER + 15) // 16 * 16)])
         self._in_memory = int(np.count_nonzero(starts[1:] <= budget_mb * 2**20))
         held = int(starts[self._in_memory])
-        room = _DISK_FRACTION * shutil.disk_usage(tempfile.gettempdir()).free if spill else 0
+        room = disk * shutil.disk_usage(tempfile.gettempdir()).free if disk else 0
         self._starts = starts[starts <= held + room]
         spilt = int(self._starts[-1]) - held
         self._memory = _SharedBytes(held) if held else None
-        self._disk = _SharedBytes(spilt, on_disk=True) if spilt else None
-        if spill and len(self._starts) < len(starts):
+        try:
+            self._disk = _SharedBytes(spilt, on_disk=True) if spilt else None
+        except OSError:  # A quota may allow less than the disk has free.
+            self._disk, self._starts = None, starts[: self._in_memory + 1]
+        if disk and len(self._starts) < len(starts):
             log.warning(
                 f"{len(starts) - len(self._starts):,} of {len(sizes):,} decoded images fit neither data.cache_mb nor "
                 f"{tempfile.gettempdir()}, so they are decoded at every use. TMPDIR names a larger disk."
@@ -81,23 +86,24 @@ class _SharedBytes:
             self._handle = handle or uuid.uuid4().hex
             self.map = mmap.mmap(-1, size, self._handle)
             return
-        self._handle = handle.detach() if handle else _empty_file(size, on_disk)
+        self._handle = handle.detach() if handle else _empty_file(on_disk)
         weakref.finalize(self, os.close, self._handle)
+        if not handle:
+            os.ftruncate(self._handle, size)
+        if on_disk and hasattr(os, "posix_fallocate"):  # Writing to a mapped file on a full disk kills the process.
+            os.posix_fallocate(self._handle, 0, size)
         self.map = mmap.mmap(self._handle, size)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SharedBytes, (self._size, self._handle if sys.platform == "win32" else reduction.DupFd(self._handle))
 
 
-def _empty_file(size: int, on_disk: bool) -> int:
+def _empty_file(on_disk: bool) -> int:
     if hasattr(os, "memfd_create") and not on_disk:
         descriptor = os.memfd_create("image-cache")
     else:
         descriptor, name = tempfile.mkstemp()
         os.unlink(name)
-    os.ftruncate(descriptor, size)
-    if on_disk and hasattr(os, "posix_fallocate"):  # Writing to a mapped file kills the process if the disk is full.
-        os.posix_fallocate(descriptor, 0, size)
     return descriptor
 
 

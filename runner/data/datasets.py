@@ -31,6 +31,7 @@ class View:
     scale_range: tuple[float, float] = (1.0, 1.0)
     transforms: Sequence[Callable[..., Any]] = ()
     cache_mb: float = 0
+    cache_disk: float = 0  # the fraction of the free temporary space that a cache may take, if it needs to
 
 
 class Prepared(ABC):

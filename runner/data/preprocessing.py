@@ -7,6 +7,7 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 # Enlarging all of a very thin image could take gigabytes, so only its middle is taken, up to this many times its width.
 LONGEST_STRIP = 20
+TILE_OVERLAP = 0.25  # In evaluation, neighbouring tiles share at least this fraction of their side.
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Exports a trained run to ONNX, and keeps the file only if it gives the model's answers."""
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 
 from runner import extras
+from runner.data.preprocessing import TILE_OVERLAP, Sizes
 from runner.data.splits import Split
 from runner.errors import RunError, UserError
 from runner.inference.evaluate import calibrated, load_split
@@ -66,6 +68,9 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
         )
     if trained.resized:
         raise UserError("A run is exported at the image size that it was trained for.")
+    tile, side = trained.preprocessing.tile, trained.preprocessing.size
+    if tile and shape and shape[0] != shape[1]:
+        raise UserError(f"This run's file takes one square tile, so give a square --shape, such as {side}x{side}.")
     outputs = trained.outputs("export", request.overwrite)
     outputs.check([request.out])
     split, _ = load_split(trained, "val")
@@ -73,10 +78,11 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
     task = require_builtin(trained.task, "Exporting")
     exported = task.for_export(trained.model, trained.context(min_score=None), raw)
     exported.module.eval().requires_grad_(False)
-    samples = _samples(trained, evenly_spaced(split, _CHECKED_IMAGES), request)
+    samples = _samples(trained, evenly_spaced(split, _CHECKED_IMAGES), request, _CHECKED_IMAGES)
     calibration = _calibration_inputs(trained, split, request) if precision == "int8" else []
 
-    log.info(f"Exporting, and checking the file on {sum(one.is_real for one in samples)} validation images.")
+    checked = sum(one.is_real for one in samples)
+    log.info(f"Exporting, and checking the file on {checked} validation {'tiles' if tile else 'images'}.")
     model, steps = _in_fp32(trained, exported, samples[0], request)
     content = model.SerializeToString()
     check, file = Check(trained, exported, samples, raw), Session(content)
@@ -85,7 +91,8 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
     if agreement["compared"] and agreement["agreement"] < _DOUBTFUL_AGREEMENT:
         log.info("Many of this model's answers are near ties, which the rounding of a pixel can change.")
 
-    scorer = Scorer(trained, exported, evenly_spaced(split, _SCORED_IMAGES), raw, shape)
+    per_image = len(split.training_samples(Sizes(tile=tile)).images) / len(split)
+    scorer = Scorer(trained, exported, evenly_spaced(split, math.ceil(_SCORED_IMAGES / per_image)), raw, shape)
     log.info(f"Scoring it on {len(scorer.split):,} of the {len(split):,} validation images.")
     score = scorer.of_file(file)
     fp32 = {"bytes": len(content), "milliseconds": time, "score": score.value}
@@ -115,8 +122,8 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
     }
 
 
-def _samples(trained: Trained, split: Split, request: Request) -> list[Sample]:
-    samples = list(samples_of(trained, split, request.shape))
+def _samples(trained: Trained, split: Split, request: Request, tiles: int) -> list[Sample]:
+    samples = list(samples_of(trained, split, request.shape, tiles))
     prepared = {tuple(sample.pixels.shape[2:]) for sample in samples}
     if request.raw and request.shape and (other := prepared - {request.shape}):
         raise UserError(
@@ -136,7 +143,7 @@ def _calibration_inputs(trained: Trained, validation: Split, request: Request) -
             "int8 is calibrated on training images and scored on others, but this data has only one set. Give "
             "data.root a folder with a training and a validation split."
         )
-    samples = _samples(trained, split, request)
+    samples = _samples(trained, split, request, _CALIBRATION_IMAGES)
     return [sample.given(request.raw) for sample in samples if sample.is_real]
 
 
@@ -152,6 +159,12 @@ def _in_fp32(trained: Trained, exported: Exported, example: Sample, request: Req
         metadata["preprocessing"] |= dict(zip(("pixel_min", "pixel_max"), trained.levels, strict=True))
         black, white = trained.levels
         log.info(f"The file takes 8-bit pixels, so scale deep images first: {black:,g} to 0, and {white:,g} to 255.")
+    if prep.tile:
+        metadata["preprocessing"] |= {"tile": prep.tile, "tile_overlap": TILE_OVERLAP}
+        log.info(
+            f"The file takes one tile of {prep.tile} px, and not a whole image. docs/tiles.md has the code that cuts "
+            "the tiles and merges their objects."
+        )
     steps = None if request.raw else preparing(prep, shape)
     model = onnx_model(exported, example.pixels, example.image, prep.keeps_shape, bool(shape), steps, metadata)
     if shape:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
+from runner.data.datasets import View
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
 from runner.errors import UserError
@@ -55,8 +56,11 @@ class Sample:
         return self.pixels if raw else self.image
 
 
-def samples_of(trained: Trained, split: Split, shape: Shape | None) -> Iterator[Sample]:
-    """Yields the split's images, in the file's shape if it has one, and then a few that are made from them."""
+def samples_of(trained: Trained, split: Split, shape: Shape | None, tiles: int) -> Iterator[Sample]:
+    """Yields the split's images, in the file's shape if it has one, and then a few that are made from them.
+
+    The file of a tiled run takes one tile, so up to that many `tiles` stand for the images.
+    """
     prep = trained.preprocessing
     if not prep.is_known:
         with trained.running(split, prep) as batches:
@@ -65,15 +69,20 @@ def samples_of(trained: Trained, split: Split, shape: Shape | None) -> Iterator[
                     raise UserError("This model cannot be exported: its input is not one tensor.")
                 yield Sample(batch[0], batch)
         return
-    images = [fitted(picture_of(split, index, prep, shape), shape, prep)[0] for index in range(len(split))]
+    if prep.tile:
+        dataset, prep = split.dataset(View(prep, training=True)), replace(prep, tile=None)
+        pictures = (dataset[index][0] for index in np.unique(np.linspace(0, len(dataset) - 1, tiles).astype(int)))
+    else:
+        pictures = (picture_of(split, index, prep, shape) for index in range(len(split)))
+    images = [fitted(picture, shape, prep)[0] for picture in pictures]
     # A set may have one size throughout, and objects everywhere. The file must not depend on either.
-    first = images[0]
+    first, real = images[0], len(images)
     if not shape:
         images += [first[:, : 1 + first.shape[1] * 2 // 3], first[:, :, : 1 + first.shape[2] // 2]]
     images.append(first * 0)
     with trained.running(unlabelled_split(store_of(images), prep, trained.classes), prep) as batches:
         for index, (image, batch) in enumerate(zip(images, batches.shard(), strict=True)):
-            yield Sample(image.permute(1, 2, 0).contiguous(), batch, is_real=index < len(split))
+            yield Sample(image.permute(1, 2, 0).contiguous(), batch, is_real=index < real)
 
 
 def picture_of(split: Split, index: int, prep: Preprocessing, shape: Shape | None) -> Any:

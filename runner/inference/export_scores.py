@@ -70,7 +70,12 @@ class Scorer:
     def _run(self, file: Session, index: int, pixels: torch.Tensor) -> tuple[Outputs, Shape]:
         """Runs the file on the image that was prepared as `pixels`. The file prepares it anew, unless it is raw."""
         prep = self.trained.preprocessing
-        image = pixels if self.raw else picture_of(self.split, index, prep, self.shape)
+        if self.raw:
+            image = pixels
+        elif prep.tile:
+            image = (pixels * 255).round().to(torch.uint8)
+        else:
+            image = picture_of(self.split, index, prep, self.shape)
         image, size = fitted(image, self.shape, prep) if self.shape else (image, image.shape[-2:])
         return file.run((image[None] if self.raw else image.permute(1, 2, 0)).contiguous()), size
 

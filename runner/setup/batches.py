@@ -18,6 +18,8 @@ from runner.tasks.task import Task
 from runner.training import hardware
 from runner.training.hardware import Placement
 
+_CACHE_DISK = 0.5  # The rest of the disk stays free for checkpoints.
+
 
 @dataclass(frozen=True)
 class Feeder:
@@ -55,6 +57,7 @@ class Feeder:
             augment=self.config.data.augment if training else "none",
             transforms=build_transforms(listed) if training else [],
             cache_mb=cache_mb,
+            cache_disk=_CACHE_DISK / self.place.processes,
         )
         collate = None if type(self.task).collate is Task.collate else self.task.collate
         return Loader(split.dataset(view), collate, self.place.device, self.workers)

@@ -163,6 +163,8 @@ def _follow_objects(choices: _Choices, data: Data, initial: InitialRun | None) -
         pool = train.joined(data.splits["val"]) if data.folds else train  # All folds must get the same tile.
         whole = train.preprocessing(data_options(Sizes, config))
         tile = task.tile_for(pool, whole, initial.preprocessing if initial else None)
+    if initial and tile == initial.preprocessing.tile:
+        choices.settle({"data.tile": tile}, "The model of init_from's run knows the objects at that scale.")
     choices.settle({"data.tile": tile}, "The objects would be too small in a whole image at data.image_size.")
     choices.settle({"data.tile": "none"}, "Tiles would not help with these objects, or the task takes whole images.")
 

@@ -68,6 +68,7 @@ def reader_of(settings: Settings) -> Reader:
     usual, *others = (entry for entry in _ALL if isinstance(entry, Reader) and not entry.is_builtin)
     for reader in others:
         own_keys = reader.keys.model_fields.keys() - usual.keys.model_fields.keys()
+        own_keys -= {"tile"}  # A reader of slides for a classifier may well have an argument of that name.
         if own_keys & data.keys() or (task.is_builtin and issubclass(reader.keys, task.readers)):
             return reader
     return usual

@@ -46,8 +46,8 @@ class ObjectDataset(Prepared):
         # An image is cached at the largest size that any draw needs, and never above its own.
         cached_scales = np.minimum(self._fit * max(self._scales), 1)
         self._cached_sizes = np.maximum(np.rint(sizes * cached_scales[:, None]), 1).astype(np.int64)
-        has_many_uses = view.training and bool(view.preprocessing.tile)  # An epoch needs an image once for each tile.
-        self._cache = ImageCache(3 * self._cached_sizes.prod(axis=1), view.cache_mb, spill=has_many_uses)
+        disk = view.cache_disk if view.training and view.preprocessing.tile else 0  # Each tile needs its image again.
+        self._cache = ImageCache(3 * self._cached_sizes.prod(axis=1), view.cache_mb, disk)
 
     def __len__(self) -> int:
         return len(self.split)

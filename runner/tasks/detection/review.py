@@ -122,8 +122,10 @@ def draw_objects(
     line = max(2, max(picture.size) // 400)
     for found in shown:
         if "segmentation" in found:
-            opacity = Image.fromarray(np.ascontiguousarray(masks.decode(found["segmentation"])) * 110)
-            picture.paste(colour_of(found["label"]), mask=opacity.resize(picture.size))
+            mask = found["segmentation"]  # It may have many times the picture's pixels.
+            sides = zip(picture.size, mask["size"][::-1], strict=True)
+            xs, ys = (((np.arange(drawn) + 0.5) * own / drawn).astype(int) for drawn, own in sides)
+            picture.paste(colour_of(found["label"]), mask=Image.fromarray(masks.sampled(mask, xs, ys) * np.uint8(110)))
     pen = ImageDraw.Draw(picture)
     for found in shown:
         colour = colour_of(found["label"])

@@ -12,7 +12,8 @@ _NEAR = 0.02  # A box that ends within this fraction of a tile's side from a sea
 _SAME_IOU = 0.5
 _SAME_IOU_OF_PARTS = 0.2  # Two parts of a slanted object have boxes that share little.
 _WHOLE = 0.9  # A tile must hold this much of an object for its box to stand for all of it.
-_INSIDE = 0.8
+_MOST = 0.8
+_SURE = 0.5
 _LARGE = 0.75  # A coarse tile answers only for objects that are longer than this fraction of the next finer ones.
 
 
@@ -22,15 +23,22 @@ class Stitched:
 
     boxes: np.ndarray  # x1, y1, x2, y2
     scores: np.ndarray
-    parts: list[np.ndarray]  # the given boxes that each is made of: one, unless no tile saw it whole
+    parts: list[np.ndarray]  # the given boxes that each is made of: one, or several that seams cut apart
 
 
 def stitch(
-    boxes: np.ndarray, scores: np.ndarray, labels: np.ndarray, tiles: np.ndarray, views: np.ndarray, sides: np.ndarray
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    labels: np.ndarray,
+    tiles: np.ndarray,
+    views: np.ndarray,
+    sides: np.ndarray,
+    limit: float = np.inf,
 ) -> Stitched:
     """Merges the boxes that were found on the `tiles`, which are indices into `views` and `sides`.
 
     `views` holds what each tile shows, and `sides` its window's side. Boxes and views are x1, y1, x2, y2 in the image.
+    Past the `limit` only sure objects are kept, since an image may be much larger than the limit was made for.
     """
     levels = np.unique(sides)
     finer = np.append(0, levels)[np.searchsorted(levels, sides)]
@@ -40,8 +48,7 @@ def stitch(
     boxes, scores, labels, tiles = boxes[rows], scores[rows], labels[rows], tiles[rows]
 
     # A tile's edge that is also the image's cuts nothing.
-    image = np.concatenate([views[:, :2].min(axis=0), views[:, 2:].max(axis=0)])
-    seams = np.where(views == image, [-np.inf, -np.inf, np.inf, np.inf], views)
+    seams = np.where(views == _union(views), [-np.inf, -np.inf, np.inf, np.inf], views)
     room = _room(boxes, seams[tiles]) / sides[tiles]
     groups = _groups(boxes, scores, labels, tiles, seams, room < _NEAR)
 
@@ -51,25 +58,43 @@ def stitch(
     is_whole = (room >= _NEAR) & (_area(_clipped(unions[groups], seams[tiles])) >= _WHOLE * _area(unions[groups]))
     order = np.lexsort((-room, -scores, ~is_whole, groups))
     members = np.split(order, np.flatnonzero(np.diff(groups[order])) + 1)
-    best = np.array([own[0] for own in members])
-    # Of the tiles that saw an object whole, the finest draw the most exact box.
-    chosen = np.array([own[np.argmin(np.where(is_whole[own], sides[tiles[own]], np.inf))] for own in members])
-    merged = np.where(is_whole[best, None], boxes[chosen], unions)
+    parts = [own if len(own) == 1 else _best_parts(own, boxes, is_whole, sides[tiles[own]]) for own in members]
+    merged = np.array([boxes[own[0]] if len(own) == 1 else _union(boxes[own]) for own in parts])
+    areas, best = _area(merged), np.array([own[0] for own in members])
+    confidences = np.maximum(scores[best], scores[[own[0] for own in parts]])
 
-    kept = np.ones(len(members), dtype=bool)
-    for group in np.flatnonzero(~is_whole[best]).tolist():
+    def is_stray(group: int) -> bool:
+        """Returns whether a better view of the place speaks against this object, which no tile saw whole."""
         own, box = members[group], merged[group]
         holders = np.flatnonzero((_room(box, seams) >= _NEAR * sides) & (sides == sides[tiles[own]].min()))
-        # A tile that sees all of this supposed part, and finds no object there, has the better view.
-        if len(holders) and not np.isin(holders, tiles[own]).any():
-            kept[group] = False
-        elif len(own) == 1:  # A part that matched no other may still belong to a large object around it.
-            larger = (labels[best] == labels[own]) & (scores[best] >= scores[own] / 2) & (tiles[best] != tiles[own])
-            around = merged[larger & (_area(merged) > 2 * _area(box))]
-            kept[group] = not (_area(_clipped(box, around)) >= _INSIDE * _area(box)).any()
-    ranked = [group for group in np.argsort(-scores[best], kind="stable").tolist() if kept[group]]
-    parts = [rows[chosen[group : group + 1] if is_whole[best[group]] else members[group]] for group in ranked]
-    return Stitched(merged[ranked], scores[best][ranked], parts)
+        if len(holders) and not np.isin(holders, tiles[own]).any():  # A tile sees all of it, and finds nothing there.
+            return True
+        if len(own) > 1:
+            return False
+        # A part that matched no other may still belong to a large object around it.
+        larger = np.flatnonzero(areas > 2 * areas[group])
+        larger = larger[(labels[best[larger]] == labels[own]) & (tiles[best[larger]] != tiles[own])]
+        around = merged[larger[confidences[larger] >= confidences[group] / 2]]
+        return bool((_area(_clipped(box, around)) >= _MOST * areas[group]).any())
+
+    kept: list[int] = []
+    for group in np.argsort(-confidences, kind="stable").tolist():
+        if len(kept) >= limit and confidences[group] < _SURE:
+            break
+        if is_whole[best[group]] or not is_stray(group):
+            kept.append(group)
+    return Stitched(merged[kept], confidences[kept], [rows[parts[group]] for group in kept])
+
+
+def _best_parts(own: np.ndarray, boxes: np.ndarray, is_whole: np.ndarray, sides: np.ndarray) -> np.ndarray:
+    """Returns those of an object's boxes that describe it best. They are given in the order of merit."""
+    if not is_whole[own[0]]:
+        return own
+    whole = own[np.argmin(np.where(is_whole[own], sides, np.inf))]
+    finest = own[sides == sides.min()]
+    if whole not in finest and _iou(_union(boxes[finest]), boxes[whole]) >= _MOST:
+        return finest  # Fine parts that add up to the object are more exact than a coarse view of it.
+    return np.array([whole])
 
 
 def _groups(
@@ -85,8 +110,7 @@ def _groups(
         for other in later[(shared[:, 2:] > shared[:, :2]).all(axis=1)].tolist():
             ours, theirs = rows_of[one], rows_of[other]
             here, there = _clipped(boxes[ours], seams[other]), _clipped(boxes[theirs], seams[one])
-            both = _area(_clipped(here[:, None], there)) * (labels[ours, None] == labels[theirs])
-            ious = both / np.maximum(_area(here)[:, None] + _area(there) - both, 1e-9)
+            ious = _iou(here[:, None], there) * (labels[ours, None] == labels[theirs])
             crosses_here = is_cut[ours] & (here != boxes[ours]).any(axis=1)
             crosses_there = is_cut[theirs] & (there != boxes[theirs]).any(axis=1)
             i, j = np.nonzero(ious >= np.where(crosses_here[:, None] & crosses_there, _SAME_IOU_OF_PARTS, _SAME_IOU))
@@ -116,3 +140,12 @@ def _clipped(boxes: np.ndarray, frames: np.ndarray) -> np.ndarray:
 
 def _area(boxes: np.ndarray) -> np.ndarray:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
+
+
+def _union(boxes: np.ndarray) -> np.ndarray:
+    return np.concatenate([boxes[:, :2].min(axis=0), boxes[:, 2:].max(axis=0)])
+
+
+def _iou(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    shared = _area(_clipped(boxes, others))
+    return shared / np.maximum(_area(boxes) + _area(others) - shared, 1e-9)

@@ -15,11 +15,10 @@ from runner.tasks.detection.stitching import stitch
 from runner.tasks.detection.tiles import TiledImage
 
 _TILES_AT_ONCE = 4
-_SURE = 0.5
 
 
 def predict_on_tiles(model: nn.Module, image: TiledImage, index: int, iou_type: str, limit: int) -> Detections:
-    """Returns the `limit` most confident objects, and any further sure ones, since an image may be of any size."""
+    """Returns the `limit` most confident objects, and any further sure ones, in the whole image's pixels."""
     per_tile, corners, factors, cutter = [], [], [], image.tiles()
     while batch := list(itertools.islice(cutter, _TILES_AT_ONCE)):
         inputs = [tile.pixels.to(image.view.device).float().div_(255) for tile in batch]
@@ -30,20 +29,18 @@ def predict_on_tiles(model: nn.Module, image: TiledImage, index: int, iou_type: 
     found = Detections.joined(per_tile)
     assert found.boxes is not None
     views, scales = np.array(corners)[found.images], np.array(factors)[found.images]
-    starts = (views[:, :2] + found.boxes[:, :2] / scales, views[:, :2], views[:, 2:])
-    ends = (starts[0] + found.boxes[:, 2:] / scales, views[:, :2], views[:, 2:])
-    boxes = np.hstack([np.clip(*starts), np.clip(*ends)])
+    on_tiles = np.stack([found.boxes[:, :2], found.boxes[:, :2] + found.boxes[:, 2:]])
+    boxes = np.hstack([*(views[:, :2] + on_tiles / scales).clip(views[:, :2], views[:, 2:])])
     shown = np.flatnonzero((boxes[:, 2:] > boxes[:, :2]).all(axis=1))  # The others lie on the padding.
 
-    columns = (column[shown] for column in (boxes, found.scores, found.labels, found.images))
-    objects = stitch(*columns, np.array(corners), image.windows[:, 2])  # type: ignore[call-arg]
-    count = max(limit, np.count_nonzero(objects.scores >= _SURE))
-    parts, merged = [shown[own] for own in objects.parts[:count]], objects.boxes[:count]
+    scores, labels, tiles = found.scores[shown], found.labels[shown], found.images[shown]
+    objects = stitch(boxes[shown], scores, labels, tiles, np.array(corners), image.windows[:, 2], limit)
+    parts = [shown[own] for own in objects.parts]
     whole = Detections(
         images=np.full(len(parts), index),
         labels=found.labels[[own[0] for own in parts]],
-        scores=objects.scores[:count],
-        boxes=np.hstack([merged[:, :2], merged[:, 2:] - merged[:, :2]]),
+        scores=objects.scores,
+        boxes=np.hstack([objects.boxes[:, :2], objects.boxes[:, 2:] - objects.boxes[:, :2]]),
     )
     if found.masks is not None:
         placed = ([_placed(found.masks[row], views[row], scales[row], image.size) for row in own] for own in parts)

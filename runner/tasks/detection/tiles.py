@@ -15,7 +15,7 @@ from runner.data.cache import interleaved
 from runner.data.datasets import View
 from runner.seeds import numpy_stream
 from runner.tasks.detection.dataset import ObjectDataset, Target
-from runner.tasks.detection.tiling import OVERLAP, objects_in, windows_of
+from runner.tasks.detection.tiling import objects_in, windows_of
 
 if TYPE_CHECKING:
     from runner.tasks.detection.split import ObjectSplit
@@ -60,7 +60,7 @@ class TiledImage:
 
     @property
     def windows(self) -> np.ndarray:
-        return windows_of(*self.size, self.view.preprocessing.tile, OVERLAP)
+        return windows_of(*self.size, self.view.preprocessing.tile)
 
     def tiles(self) -> Iterator[Tile]:
         assert self.view.preprocessing.size

@@ -11,11 +11,10 @@ from functools import lru_cache
 import numpy as np
 
 from runner.coco.annotations import Annotations
-from runner.data.preprocessing import Preprocessing
+from runner.data.preprocessing import TILE_OVERLAP, Preprocessing
 from runner.errors import Problem
 
-OVERLAP = 0.25  # In evaluation, neighbours share at least this fraction of their side.
-ZOOM_OUT = 4  # Each level of windows has this many times the side of the one before.
+_ZOOM_OUT = 4  # Each level of windows has this many times the side of the one before.
 
 # These are sizes of objects in the model's pixels.
 _TOO_SMALL = 16  # Detectors' smallest anchors have 32 px, and their finest features 4 or 8.
@@ -27,23 +26,23 @@ _SMALL_QUANTILE = 0.2
 _FULL_CLASS = 20  # A class with fewer objects has less of a say, since they may be slips of the hand.
 
 
-def window_sides(tile: int, longest: int) -> list[int]:
+def _window_sides(tile: int, longest: int) -> list[int]:
     """Returns the side of each level's windows. One window of the last level holds the whole image."""
     sides = [tile]
-    while 2 * ZOOM_OUT * sides[-1] < longest:
-        sides.append(ZOOM_OUT * sides[-1])
+    while 2 * _ZOOM_OUT * sides[-1] < longest:
+        sides.append(_ZOOM_OUT * sides[-1])
     return [*sides, longest] if longest > tile else sides
 
 
 @lru_cache(maxsize=256)
-def windows_of(width: int, height: int, tile: int, overlap: float) -> np.ndarray:
+def windows_of(width: int, height: int, tile: int, overlap: float = TILE_OVERLAP) -> np.ndarray:
     """Returns evenly spaced windows that cover the image at each level, the smallest first."""
 
     def starts(length: int, side: int) -> list[int]:
         spare = max(length - side, 0)
         return np.linspace(0, spare, math.ceil(spare / (side * (1 - overlap))) + 1).round().astype(int).tolist()
 
-    sides = window_sides(tile, max(width, height))
+    sides = _window_sides(tile, max(width, height))
     return np.array([(x, y, side) for side in sides for y in starts(height, side) for x in starts(width, side)])
 
 
@@ -58,7 +57,7 @@ def most_in_a_tile(truth: Annotations, tile: int, above: int) -> int:
     """Returns the most objects that a tile of evaluation holds, or `above` if none holds more."""
     most = above
     for image in np.flatnonzero(np.diff(truth.starts) > above).tolist():
-        windows = windows_of(*truth.sizes[image].tolist(), tile, OVERLAP)
+        windows = windows_of(*truth.sizes[image].tolist(), tile)
         most = max(most, *map(len, objects_in(windows[windows[:, 2] == tile], truth.boxes[truth.objects(image)])))
     return most
 
