@@ -170,7 +170,7 @@ def test_metrics():
     runs = [
         trained("trainer.ema_decay=0.9"),
         train("trainer.max_steps=1", base=tagged(), name="tags"),
-        trained("data.test_images=1", base=TINY_DETECTOR, name="boxes"),
+        trained("data.test_images=1", "model.detector=keypointrcnn", base=TINY_DETECTOR, name="boxes"),
     ]
     logged = {name for run in runs for name in run.summary["metrics"]}
     documented = [span for span in SPANS if re.fullmatch(r"(train|val|val_ema|test|perf|lr)/[\w<>/]*(\.\.\.)?", span)]
