@@ -16,12 +16,13 @@ import numpy as np
 from torch.utils._pytree import tree_flatten_with_path
 
 from runner.data.datasets import InMemory
-from runner.data.splits import Split
+from runner.data.preprocessing import Sizes
 from runner.errors import describe, is_out_of_memory, not_deterministic
 from runner.loading.batches import Loader, Request
 from runner.models.batchnorm import tracking_batchnorm
 from runner.seeds import derive, seed_globals
 from runner.setup.batches import eval_batch_size
+from runner.setup.data import data_options
 from runner.setup.experiment import Experiment, build_experiment
 from runner.setup.resolve import Resolved
 from runner.training import hardware
@@ -125,9 +126,20 @@ class Rehearsal:
     def _samples_of(self, split: str, loader: Loader) -> Request:
         if split not in self._samples:
             searches = self._with_the_largest and not isinstance(loader.dataset, InMemory)
-            found = _largest_samples(self._resolved.data.splits[split], loader.dataset) if searches else []
+            found = _largest_samples(loader.dataset, self._likely_largest(split)) if searches else []
             self._samples[split] = found or [(0, 0)]
         return self._samples[split]
+
+    def _likely_largest(self, name: str) -> list[int]:
+        """Returns the items that the labels show to be the tallest, the widest and the one with the most objects."""
+        split = self._resolved.data.splits[name]
+        if split.aspect_ratios() is None:  # The model sees every image in one shape.
+            return []
+        items = split.training_samples(data_options(Sizes, self._resolved.config)) if name == "train" else split
+        likely = [int(np.argmax([np.size(own) for own in items.labels()]))]
+        if (ratios := items.aspect_ratios()) is not None:
+            likely += [int(ratios.argmin()), int(ratios.argmax())]
+        return likely * _DRAWS if name == "train" else likely
 
 
 def _take_a_watched_step(experiment: Experiment, micro_batches: list[Any]) -> None:
@@ -143,17 +155,14 @@ def _take_a_watched_step(experiment: Experiment, micro_batches: list[Any]) -> No
                 raise
 
 
-def _largest_samples(split: Split, dataset: Any) -> Request:
+def _largest_samples(dataset: Any, likely: list[int]) -> Request:
     """Returns the samples whose tensors are the longest along some axis, such as the tallest image and the widest.
 
     A detector pads a batch to the size of both, and needs memory for each object too.
     """
-    likely: list[int] = []
-    if (ratios := split.aspect_ratios()) is not None and len(dataset) == len(split):  # Otherwise its items are tiles.
-        likely = [int(ratios.argmin()), int(ratios.argmax()), int(np.argmax([np.size(own) for own in split.labels()]))]
     spread = np.unique(np.linspace(0, len(dataset) - 1, _SPREAD).astype(int)).tolist()
     longest: dict[tuple[str, int], tuple[int, tuple[int, int]]] = {}
-    for draw, index in enumerate([*spread, *likely * _DRAWS]):
+    for draw, index in enumerate([*spread, *likely]):
         seed_globals(seed := derive("rehearsal", draw))
         for path, leaf in tree_flatten_with_path(dataset[index])[0]:
             for axis, length in enumerate(getattr(leaf, "shape", ())):

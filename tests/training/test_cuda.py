@@ -238,3 +238,11 @@ def test_without_deterministic_kernels_a_divergence_advises_a_fork_that_needs_no
     advised = shlex.split(re.search(r" (fork .*)", run.read("divergence.json")["advice"])[1])
     assert run.summary["step"] == 4 and advised[2:4] == ["--at", "2"]
     assert "replayed" not in cli(*advised, code=1).text
+
+
+@pytest.mark.parametrize("detector", ["maskrcnn", "keypointrcnn"])
+def test_tiles_are_trained_on_and_merged(detector):
+    tiled = ("data.tile=128", f"model.detector={detector}", "data.val_images=1", "trainer.max_steps=1")
+    few = ("model.options.box_batch_size_per_image=4", "model.options.box_detections_per_img=1")
+    run = train("trainer.device=cuda", "trainer.amp=bf16", "trainer.accumulate=auto", *tiled, *few, base=TINY_DETECTOR)
+    assert cli("eval", run.path, "--json").json["metrics"].keys() == run.summary["best"]["metrics"].keys()
