@@ -125,5 +125,7 @@ def test_with_deterministic_kernels_a_recipe_runs_or_is_refused_at_once(recipe, 
         if recipe in NOT_DETERMINISTIC:
             run = train(base=base, code=2)
             assert NOT_DETERMINISTIC[recipe] in run.text and not run.path.exists()
+            if recipe == "finetune_vit":
+                cli("check", *base, "param_groups.freeze=[position_embeddings]")
         else:
             cli("check", *base)  # It takes a step, and evaluates a batch.
