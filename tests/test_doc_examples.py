@@ -18,6 +18,7 @@ from torch.distributed.run import get_args_parser as torchrun_parser
 from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, cli, once, python, train, trained
 from support.data import COLOURS, PHOTOS, coco_document, fashion_files, photo_folder, picture, write_coco, write_files
 from support.docs import PAGES, blocks, commands_in
+from support.downloads import run_locally
 from support.painted import painted, video
 from support.projects import own_modules  # noqa: F401
 from support.repositories import publish, repository
@@ -90,7 +91,7 @@ def digits_run(name):
 # What the pages take for granted, and what makes it when an example names it.
 STAND_INS = {
     **dict.fromkeys(["photos", "flowers"], class_folders),
-    **dict.fromkeys(["cells.zip", "export.zip", "squirrels.zip"], yolo_zip),
+    **dict.fromkeys(["export.zip", "squirrels.zip"], yolo_zip),
     **dict.fromkeys(["bccd", "coco-sample"], coco_set),
     **dict.fromkeys(["outputs/precision", "outputs/grid"], sweep),
     **dict.fromkeys(["outputs/a", "outputs/b"], digits_run),
@@ -206,6 +207,9 @@ PROGRAMS = {
 
 def shell_block(language, text, page):
     for program, *arguments in commands_in(language, text):
+        if program in ("curl", "tar", "git", "mkdir", "mv"):  # These make the data themselves.
+            run_locally([program, *arguments])
+            continue
         provide(" ".join(arguments))
         PROGRAMS[Path(program).name](arguments, page)
 
@@ -244,20 +248,14 @@ def yaml_block(text, page):
 
 
 def text_block(text, page):
-    """It is a table of labels, whose one row is repeated for more images and classes, or a tree of class folders."""
-    header, *rows = text.splitlines()
-    if header.endswith("/"):
-        root = Path(header)
-        splits = {split: re.findall(r"(\w+)/", rest) for split, rest in (row.strip().split("/", 1) for row in rows)}
-        for split, classes in splits.items():
-            photo_folder(root, [(split, 1)], dict.fromkeys(classes, (40 * len(split),) * 3))
-    else:
-        root, (name, rest) = Path(f"table-of-{header.count(',')}"), rows[0].split(",", 1)
-        names = [name.replace(".", f"{index}.") for index in range(8)]
-        lines = [f"{name},{rest.replace('cat', 'dog') if index % 2 else rest}" for index, name in enumerate(names)]
-        write_files({root / "labels.csv": "\n".join([header, *lines])})
-        for seed, name in enumerate(names):
-            picture(root / name, size=(640, 480), seed=seed)
+    """It is a table of labels, whose one row is repeated for more images and classes."""
+    header, row = text.splitlines()
+    root, (name, rest) = Path(f"table-of-{header.count(',')}"), row.split(",", 1)
+    names = [name.replace(".", f"{index}.") for index in range(8)]
+    lines = [f"{name},{rest.replace('cat', 'dog') if index % 2 else rest}" for index, name in enumerate(names)]
+    write_files({root / "labels.csv": "\n".join([header, *lines])})
+    for seed, name in enumerate(names):
+        picture(root / name, size=(640, 480), seed=seed)
     detects = ["experiment=detect"] if "xmin" in header else ["data.image_size=16"]
     assert (
         len(cli("check", *shrunk([*detects, f"data.root={root}", "data.batch_size=2"]), "--json").json["classes"]) > 1
