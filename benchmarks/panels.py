@@ -1,4 +1,4 @@
-"""Pastes a COCO set's images into large panels, whose objects are small, and checks the merging of tiles on them.
+"""Pastes a set's images into large panels, whose objects are small, and checks the merging of tiles on them.
 
 python -m benchmarks.panels bccd bccd-panels
 """
@@ -15,39 +15,40 @@ from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from runner.config.compose import Composer
+from runner.errors import UserError
+from runner.jobs.single import make_job
+from runner.setup.data import read_source
+from runner.tasks.detection.split import ObjectSplit
 from runner.tasks.detection.stitching import stitch
 from runner.tasks.detection.tiling import windows_of
 
 Document = dict[str, Any]
 
 
-def write_panels(document: Document, images: Path, out: Path, split: str, across: int) -> Document:
+def write_panels(split: ObjectSplit, out: Path, name: str, across: int) -> Document:
     """Writes the panels of one split and their labels. The last panel is black where no image is left."""
-    width, height = (max(image[side] for image in document["images"]) for side in ("width", "height"))
-    panels, places = [], {}
-    for number, first in enumerate(range(0, len(document["images"]), across**2), 1):
-        panel = Image.new("RGB", (across * width, across * height))
-        for place, image in enumerate(document["images"][first : first + across**2]):
-            corner = place % across * width, place // across * height
-            places[image["id"]] = number, corner
-            panel.paste(Image.open(images / image["file_name"]), corner)
-        panels.append(
-            {"id": number, "file_name": f"{split}-{number}.jpg", "width": panel.width, "height": panel.height}
-        )
-        panel.save(out / "images" / panels[-1]["file_name"], quality=95)
-    objects = []
-    for number, own in enumerate(document["annotations"], 1):
-        (image, (left, top)), (x, y, w, h) = places[own["image_id"]], own["bbox"]
-        moved = {"id": number, "image_id": image, "bbox": [x + left, y + top, w, h], "area": w * h}
-        objects.append(moved | {"category_id": own["category_id"], "iscrowd": own.get("iscrowd", 0)})
-    result = {"info": {}, "images": panels, "annotations": objects, "categories": document["categories"]}
-    (out / f"{split}.json").write_text(json.dumps(result))
-    return result
+    truth, panels, objects = split.annotations, [], list[dict[str, Any]]()
+    width, height = truth.sizes.max(axis=0).tolist()
+    for number, first in enumerate(range(0, len(split), across**2), 1):
+        panel, file = Image.new("RGB", (across * width, across * height)), f"{name}-{number}.jpg"
+        for place, image in enumerate(range(len(split))[first : first + across**2]):
+            left, top = place % across * width, place // across * height
+            panel.paste(Image.fromarray(split.pixels(image).permute(1, 2, 0).numpy()), (left, top))
+            for row in truth.objects(image):
+                x, y, w, h = truth.boxes[row].tolist()
+                moved = {"id": len(objects) + 1, "image_id": number, "bbox": [x + left, y + top, w, h], "area": w * h}
+                objects.append(moved | {"category_id": int(truth.labels[row]) + 1, "iscrowd": int(truth.crowd[row])})
+        panels.append({"id": number, "file_name": file, "width": panel.width, "height": panel.height})
+        panel.save(out / "images" / file, quality=95)
+    categories = [{"id": number, "name": label} for number, label in enumerate(truth.classes, 1)]
+    document = {"info": {}, "images": panels, "annotations": objects, "categories": categories}
+    (out / f"{name}.json").write_text(json.dumps(document))
+    return document
 
 
 def merged_ap(document: Document, tile: int) -> float:
     """Returns pycocotools' AP of the merged tiles, if each tile finds just what it shows of every object."""
-    document = document | {"annotations": [own for own in document["annotations"] if min(own["bbox"][2:]) > 0]}
     results = []
     for image in document["images"]:
         objects = [own for own in document["annotations"] if own["image_id"] == image["id"]]
@@ -76,17 +77,24 @@ def merged_ap(document: Document, tile: int) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.panels", description=__doc__.splitlines()[0])
-    parser.add_argument("source", type=Path, help="a folder with images/, and train.json, val.json or test.json")
+    parser.add_argument("source", type=Path, help="a set with boxes, in any format that the runner reads")
     parser.add_argument("out", type=Path, help="a new folder for the panels")
     parser.add_argument("--across", type=int, default=5, help="the images along each side of a panel")
     parser.add_argument("--tiles", type=int, nargs="*", default=[256, 512, 1024], help="the sides to check")
     args = parser.parse_args()
+    if args.out.exists():
+        parser.error(f"{args.out} exists already.")
+    composer, lines = Composer([]), ["data=coco", f"data.root={args.source}"]
+    try:
+        source = read_source(make_job(composer, composer.compose(lines), lines).config)
+    except UserError as error:
+        parser.error(str(error))
     (args.out / "images").mkdir(parents=True)
-    for split in ("train", "val", "test"):
-        if (file := args.source / f"{split}.json").exists():
-            panels = write_panels(json.loads(file.read_text()), args.source / "images", args.out, split, args.across)
-            scores = ", ".join(f"{merged_ap(panels, tile):.4f} at {tile} px" for tile in args.tiles)
-            print(f"{split}: {len(panels['images'])} panels. AP of perfect tiles, merged: {scores}")
+    for name, split in source.splits.items():
+        assert isinstance(split, ObjectSplit)
+        panels = write_panels(split, args.out, name, args.across)
+        scores = ", ".join(f"{merged_ap(panels, tile):.4f} at {tile} px" for tile in args.tiles)
+        print(f"{name}: {len(panels['images'])} panels. AP of perfect tiles, merged: {scores}")
 
 
 if __name__ == "__main__":
