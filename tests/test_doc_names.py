@@ -128,7 +128,7 @@ def test_the_tables_of_options_keys_and_methods():
         elif title == "step.":
             members = {*dir(WatchedStep), *re.findall(r"self\.(\w+)", inspect.getsource(WatchedStep.__init__))}
             missing = [name for name in names if name.removesuffix("()") not in members]
-        elif title.endswith("."):
+        elif title.endswith(".") and title != "runner.":  # test_doc_python.py checks that one.
             missing = [name for name in names if not is_key(title + name)]
         elif header[0].startswith("`") and title in runner.__all__:
             # An interface need not define an optional member, but something must look for it.
