@@ -16,14 +16,14 @@ from runner.errors import UserError
 from runner.seeds import derive, seed_globals
 from runner.setup.experiment import Experiment
 from runner.tasks.builtin import BuiltinTask, require_builtin
-from runner.tasks.drawing import Tile, as_jpeg, contact_sheet
+from runner.tasks.drawing import Captioned, as_jpeg, contact_sheet
 from runner.text import file_stem
 
 log = logging.getLogger(__name__)
 
 _CLASSES, _BATCHES = 100, 3
 _CLASS_GRID = (4, 8)
-_Sheet = tuple[str, str, list[Tile]]  # the file's name, the title and the tiles
+_Sheet = tuple[str, str, list[Captioned]]  # the file's name, the title and the pictures
 
 
 def sheets_in(folder: Path) -> list[Path]:
@@ -38,9 +38,9 @@ def draw_sheets(experiment: Experiment) -> dict[str, bytes]:
     task = require_builtin(experiment.state.task, "--draw")
     kinds = [(_class_sheets(experiment, task), _CLASS_GRID), (_batch_sheets(experiment, task), task.sheet_grid)]
     return {
-        f"{name}{SHEET}": as_jpeg(contact_sheet(title, tiles, columns), quality=88)
+        f"{name}{SHEET}": as_jpeg(contact_sheet(title, pictures, columns), quality=88)
         for sheets, (_, columns) in kinds
-        for name, title, tiles in sheets
+        for name, title, pictures in sheets
     }
 
 
@@ -54,15 +54,15 @@ def _class_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]
     if len(members) > _CLASSES:
         log.info(f"Only the first {_CLASSES} of the {len(members):,} classes are drawn.")
     for label, own in sorted(members.items())[:_CLASSES]:
-        name, (tiles, total) = train.classes[label], task.draw_class(train, label, own, math.prod(_CLASS_GRID))
-        yield f"class-{label}-{file_stem(name)}", f"{name}: {len(tiles)} of {total}", tiles
+        name, (pictures, total) = train.classes[label], task.draw_class(train, label, own, math.prod(_CLASS_GRID))
+        yield f"class-{label}-{file_stem(name)}", f"{name}: {len(pictures)} of {total}", pictures
 
 
 def _batch_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]:
     """Yields a few sheets of augmented training images."""
     count = math.prod(task.sheet_grid)
 
-    def tiles(steps: Iterator[list]) -> Iterator[Tile]:
+    def drawn_samples(steps: Iterator[list]) -> Iterator[Captioned]:
         for batch in itertools.chain.from_iterable(steps):
             images, labels = task.augment(batch, 0)
             pixels = [_as_pixels(image, experiment.preprocessing.before_model()) for image in images[:count]]
@@ -70,7 +70,7 @@ def _batch_sheets(experiment: Experiment, task: BuiltinTask) -> Iterator[_Sheet]
 
     seed_globals(derive(experiment.config.seed, "sheets"))
     with closing(experiment.train_batches.from_step(0, in_process=True)) as steps:
-        drawn = tiles(steps)
+        drawn = drawn_samples(steps)
         for number in range(1, _BATCHES + 1):
             if sheet := list(itertools.islice(drawn, count)):
                 yield f"augmented-{number}", "Training batches, as the model gets them", sheet

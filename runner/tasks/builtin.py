@@ -15,7 +15,7 @@ from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Members, Split
 from runner.errors import UserError
 from runner.seeds import numpy_stream
-from runner.tasks.drawing import Tile, thumbnail
+from runner.tasks.drawing import Captioned, thumbnail
 from runner.tasks.task import Context, Task
 
 Line = tuple[Sequence[float], Sequence[float]]
@@ -142,21 +142,20 @@ class BuiltinTask(Task):
         """Returns the review of the scored images, or None if a subclass's `predict` returns a form of its own."""
 
     @abstractmethod
-    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
+    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Captioned]:
         """Returns a picture and a caption for each of a training batch's uint8 images."""
 
     @abstractmethod
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported: ...
 
-    def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Tile], str]:
+    def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Captioned], str]:
         """Draws up to `count` evenly spaced examples of the class that those images have, and says of how many."""
         chosen = images[:: max(1, len(images) // count)][:count]
         pictures = [split.picture(index, 256) for index in chosen]
-        drawn = zip(
-            chosen, self.draw_batch(pictures, torch.from_numpy(split.targets[chosen]), split.classes), strict=True
-        )
-        tiles = [(picture, f"{split.name(index)}\n{caption}") for index, (picture, caption) in drawn]
-        return tiles, f"{len(images):,} training images"
+        drawn = self.draw_batch(pictures, torch.from_numpy(split.targets[chosen]), split.classes)
+        pairs = zip(chosen, drawn, strict=True)
+        named = [(picture, f"{split.name(index)}\n{caption}") for index, (picture, caption) in pairs]
+        return named, f"{len(images):,} training images"
 
     def adapt_model(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> None:
         """Applies those of the task's settings that live in the model. Without `preprocessing`, they suit any."""

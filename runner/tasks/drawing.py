@@ -21,7 +21,7 @@ _SIDES = (384, 1600)  # A picture's longer side stays in this range, which leave
 _SHEET_WIDTH = 1600
 
 Colour = tuple[int, int, int]
-Tile = tuple[Image.Image, str]  # a picture and its caption
+Captioned = tuple[Image.Image, str]  # a picture and its caption
 _MOST_CLASSES = 40
 
 
@@ -43,14 +43,14 @@ def draw_labels(image: torch.Tensor, scores: Mapping[str, float]) -> Image.Image
     return picture
 
 
-def contact_sheet(title: str, tiles: Sequence[Tile], columns: int) -> Image.Image:
+def contact_sheet(title: str, pictures: Sequence[Captioned], columns: int) -> Image.Image:
     """Returns the pictures in a grid, each above up to two lines of text."""
     width, top, gap, font = _SHEET_WIDTH // columns, 44, 6, _font(12)
-    height = round(min(width, max(width * picture.height / picture.width for picture, _ in tiles)))
-    sheet = Image.new("RGB", (_SHEET_WIDTH + gap, top + math.ceil(len(tiles) / columns) * (height + 34)), "white")
+    height = round(min(width, max(width * picture.height / picture.width for picture, _ in pictures)))
+    sheet = Image.new("RGB", (_SHEET_WIDTH + gap, top + math.ceil(len(pictures) / columns) * (height + 34)), "white")
     pen = ImageDraw.Draw(sheet)
     pen.text((gap, 10), printable(title).replace("\n", " ")[:130], fill="black", font=_font(20))
-    for place, (picture, caption) in enumerate(tiles):
+    for place, (picture, caption) in enumerate(pictures):
         x, y = gap + place % columns * width, top + place // columns * (height + 34)
         sheet.paste(ImageOps.pad(picture, (width - gap, height), color="#f1f3f5"), (x, y))
         for row, line in enumerate(printable(caption).splitlines()[:2]):

@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 from runner.data.splits import Members
 from runner.errors import UserError, nearest, some
 from runner.tasks.builtin import BuiltinTask, Review
-from runner.tasks.drawing import Tile, thumbnail
+from runner.tasks.drawing import Captioned, thumbnail
 from runner.tasks.task import Context, Task
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ class Labelling(BuiltinTask):
         logits = checked_logits(output, count)
         return torch.stack([logits[:, former].amax(dim=1) for former in members.values()], dim=1)
 
-    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
+    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Captioned]:
         def caption(label: torch.Tensor) -> str:
             weights = dict(enumerate(label.float().tolist())) if label.ndim else {int(label): 1.0}
             names = (

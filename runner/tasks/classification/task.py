@@ -13,10 +13,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from runner.data.eval_files import EvalFile
-from runner.data.preprocessing import Preprocessing
 from runner.stats.class_means import class_means
 from runner.tasks.builtin import Exported, Outputs, Review, Scores, commonest_pairs, logits_from_file
-from runner.tasks.drawing import Tile, confusion_picture, draw_labels, thumbnail
+from runner.tasks.drawing import confusion_picture, draw_labels
 from runner.tasks.labelling import Labelling, joined, recall_and_precision, top_cells
 from runner.tasks.task import Context
 
@@ -133,10 +132,6 @@ class Classification(Labelling):
             ],
             pairs=commonest_pairs(labels, predicted, names),
         )
-
-    def draw_samples(self, split: Any, indices: list[int], preprocessing: Preprocessing) -> list[Tile]:
-        """The tiles have no captions, because their sheet's title names their class."""
-        return [(thumbnail(split.picture(index, 256)), "") for index in indices]
 
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
         output = "logits" if raw else "probabilities"

@@ -10,14 +10,14 @@ from runner.tasks.detection.dataset import inside
 from runner.tasks.detection.review import draw_target
 from runner.tasks.detection.split import ObjectSplit
 from runner.tasks.detection.tiles import cut, target_of
-from runner.tasks.drawing import Tile
+from runner.tasks.drawing import Captioned
 
 _SIZE = 384
 _CONTEXT = 2  # A crop has this many times the object's longer side.
 _LEAST_SIDE = 24
 
 
-def object_crops(split: ObjectSplit, rows: np.ndarray) -> Iterator[Tile]:
+def object_crops(split: ObjectSplit, rows: np.ndarray) -> Iterator[Captioned]:
     """Yields a picture of each of these objects, with its own label alone, and its file and size as the caption."""
     truth = split.annotations
     for image, group in itertools.groupby(rows.tolist(), truth.image_of_objects().item):

@@ -41,7 +41,7 @@ from runner.tasks.detection.split import ObjectSplit
 from runner.tasks.detection.tile_predictions import predict_on_tiles
 from runner.tasks.detection.tiles import TiledImage
 from runner.tasks.detection.tiling import fitting_tile
-from runner.tasks.drawing import Tile, confusion_picture
+from runner.tasks.drawing import Captioned, confusion_picture
 from runner.tasks.task import Context, Task
 from runner.tasks.uncertainty import expected_mistakes
 
@@ -202,11 +202,11 @@ class Detection(BuiltinTask):
             return None
         return review_of(dataset.split.annotations, joined(predictions), self._threshold_for(dataset, predictions))
 
-    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Tile]:
+    def draw_batch(self, images: Sequence[torch.Tensor], labels: Any, classes: Sequence[str]) -> list[Captioned]:
         pairs = zip(images, labels, strict=True)
         return [(draw_target(image, target, classes), f"{len(target['boxes'])} object(s)") for image, target in pairs]
 
-    def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Tile], str]:
+    def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Captioned], str]:
         rows = np.flatnonzero((split.annotations.labels == label) & ~split.annotations.crowd)
         chosen = rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
         return list(object_crops(split, chosen)), f"{len(rows):,} objects in {len(images):,} training images"
