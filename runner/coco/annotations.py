@@ -34,6 +34,11 @@ class Annotations:
     def objects(self, image: int) -> range:
         return range(self.starts[image], self.starts[image + 1])
 
+    def single_objects(self, image: int) -> np.ndarray:
+        """Returns the rows of the image's objects, without its crowds."""
+        first, end = self.starts[image : image + 2]
+        return first + np.flatnonzero(~self.crowd[first:end])
+
     def image_of_objects(self) -> np.ndarray:
         return np.repeat(np.arange(len(self)), np.diff(self.starts))
 

@@ -14,7 +14,7 @@ from runner.config import builtin, catalog
 from runner.config.overrides import key_of
 from runner.config.source import SAVED, ConfigFile
 from runner.config.sweep_sections import SWEEP_KEYS
-from runner.config.tree import flatten, get
+from runner.config.tree import Settings, flatten, get
 from runner.errors import UserError, some
 
 # Hydra's other settings can name code or shell commands.
@@ -74,6 +74,11 @@ def _is_builtin_target(key: str, value: Any) -> bool:
         return bool(re.fullmatch(r"torchvision\.transforms\.(v2\.)?[A-Z][A-Za-z0-9]*", str(value)))
     place = re.fullmatch(r"(task|model|data|optimizer|sampler|(logger|watch)\.[^.]+)\._target_", key)
     return bool(place and catalog.entry_of(place.group(1).partition(".")[0], {"_target_": value}))
+
+
+def trust_option(*settings: Settings) -> list[str]:
+    """Returns the --trust that a suggested command needs to open runs with these settings, or nothing."""
+    return ["--trust"] if any(any(foreign_code(one)) for one in settings) else []
 
 
 def foreign_in_file(name: str, file: ConfigFile) -> Iterator[str]:

@@ -129,14 +129,14 @@ def _deep_values(image: ImageOnDisk, file: ImageFile) -> np.ndarray | None:
 def upright_size(file: ImageFile) -> tuple[int, int]:
     """Returns the width and height from the image's header."""
     with opened_image(file) as image:
-        return (image.height, image.width) if _orientation(image) >= 5 else image.size
+        return _turned_size(image)
 
 
 def verify(file: ImageFile, thorough: bool, levels: Levels | None = None) -> tuple[int, int]:
     """Returns the upright size of a readable image. Unless `thorough`, a file that ends properly is not decoded."""
     with opened_image(file) as image:
         ending = _ENDINGS.get(image.format or "")
-        size = (image.height, image.width) if _orientation(image) >= 5 else image.size
+        size = _turned_size(image)
         complete = ending is not None and _last_bytes(file).endswith(ending)
     if thorough or not complete:
         read_image(file, at_least=8, levels=levels)
@@ -200,6 +200,11 @@ def _last_bytes(file: ImageFile) -> bytes:
     with file.open("rb") as stream:
         stream.seek(max(0, stream.seek(0, os.SEEK_END) - 16))
         return stream.read()
+
+
+def _turned_size(image: Image.Image) -> tuple[int, int]:
+    """Returns the width and height of the upright image. EXIF's orientations from 5 on swap them."""
+    return (image.height, image.width) if _orientation(image) >= 5 else image.size
 
 
 def _orientation(image: Image.Image) -> int:

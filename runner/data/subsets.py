@@ -12,6 +12,11 @@ from runner.errors import UserError
 from runner.seeds import derive, numpy_stream
 
 
+def spaced_indices(total: int, count: int) -> np.ndarray:
+    """Returns `count` evenly spaced indices below `total`, or all of them if there are fewer."""
+    return np.linspace(0, total - 1, min(count, total)).astype(int)
+
+
 def strata(labels: Any) -> np.ndarray:
     """Returns one class for each sample. An image with several counts for its rarest, and one with none for -1."""
     if isinstance(labels, np.ndarray) or not len(labels) or np.ndim(labels[0]) == 0:

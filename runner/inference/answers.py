@@ -40,6 +40,11 @@ class Answer:
     frame: Frame | None = None
     is_error: bool = False  # The input is skipped, and the record says why.
 
+    @property
+    def frame_cells(self) -> dict[str, Any]:
+        """The frame's number and time, or nothing for a still image."""
+        return {"frame": self.frame.number, "time": self.frame.time} if self.frame else {}
+
 
 class Answers:
     """Examines the inputs when it is made, and runs the model when it is iterated over."""

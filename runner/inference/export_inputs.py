@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
@@ -13,6 +12,7 @@ from torchvision.transforms.v2 import functional as TF
 from runner.data.datasets import View
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Split
+from runner.data.subsets import spaced_indices
 from runner.errors import UserError
 from runner.inference.inputs import store_of
 from runner.inference.load import Trained
@@ -39,7 +39,7 @@ def parsed_shape(shape: Any) -> Shape | None:
 
 def evenly_spaced(split: Split, count: int) -> Split:
     """Returns at most that many of the split's images."""
-    return split if len(split) <= count else split.take(np.linspace(0, len(split) - 1, count).astype(int))
+    return split if len(split) <= count else split.take(spaced_indices(len(split), count))
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def samples_of(trained: Trained, split: Split, shape: Shape | None, tiles: int) 
         return
     if prep.tile:
         dataset, prep = split.dataset(View(prep, training=True)), replace(prep, tile=None)
-        pictures = (dataset[index][0] for index in np.unique(np.linspace(0, len(dataset) - 1, tiles).astype(int)))
+        pictures = (dataset[index][0] for index in spaced_indices(len(dataset), tiles))
     else:
         pictures = (picture_of(split, index, prep, shape) for index in range(len(split)))
     images = [fitted(picture, shape, prep)[0] for picture in pictures]

@@ -42,9 +42,8 @@ def labels_out(
     def label(answer: Answer) -> dict[str, Any]:
         image = _image_in(labels, inputs, answer)
         objects = [one for one in answer.record["detections"] if one["score"] >= threshold]
-        is_predicted = labels.add(image, objects)
-        frame = {"frame": answer.frame.number, "time": answer.frame.time} if answer.frame else {}
-        return {"file": name_in(labels.folder, image), **frame, "status": "predicted" if is_predicted else "existing"}
+        status = "predicted" if labels.add(image, objects) else "existing"
+        return {"file": name_in(labels.folder, image), **answer.frame_cells, "status": status}
 
     try:
         yield label

@@ -95,8 +95,7 @@ def predict(trained: Trained, inputs: Inputs, options: Options) -> Generator[Pre
         bar = stack.enter_context(progress_bar(len(store)))
         for answer in stack.enter_context(closing(iter(answers))):
             index, frame = answer.index, answer.frame
-            place: Prediction = {"file": None if index in store.blobs else store.names[index]}
-            place |= {"frame": frame.number, "time": frame.time} if frame else {}
+            place: Prediction = {"file": None if index in store.blobs else store.names[index], **answer.frame_cells}
             result = place | answer.record
             if answer.is_error:
                 yield result

@@ -10,10 +10,9 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.cm import ScalarMappable
 from matplotlib.colors import LogNorm, Normalize
-from matplotlib.ticker import NullFormatter
 
 from runner.metrics import Metrics, is_finite
-from runner.reports.charts import COLOURS, Chart
+from runner.reports.charts import COLOURS, Chart, plain_numbers
 from runner.text import printable
 
 _BUILT_IN = {
@@ -112,7 +111,7 @@ def _draw_lines(series: Series, axes: Any) -> None:
     axes.plot(bad, [0.98] * len(bad), "x", color=_NOT_FINITE, markersize=4, transform=axes.get_xaxis_transform())
     if is_log:
         axes.set_yscale("log")  # A zero leaves the chart at the bottom.
-        _plain_numbers(axes.yaxis)
+        plain_numbers(axes.yaxis)
     axes.set_xlabel("step (a red cross marks a value that is not finite)" if len(bad) else "step")
     if len(lines) > 1:
         labels = map(_label, series.names)
@@ -137,7 +136,7 @@ def _draw_map(series: Series, axes: Any) -> None:
     axes.set_xlabel("step (red is not finite, and grey is zero)")
     axes.grid(visible=False)
     bar = axes.figure.colorbar(ScalarMappable(scale, palette), ax=axes)
-    _plain_numbers(bar.ax.yaxis)
+    plain_numbers(bar.ax.yaxis)
     # Not every row has a label, so the one that stands out is named.
     row, column = np.unravel_index(
         np.nan_to_num(series.values, nan=-np.inf, posinf=-np.inf).argmax(), series.values.shape
@@ -145,11 +144,6 @@ def _draw_map(series: Series, axes: Any) -> None:
     if is_finite(peak := float(series.values[row, column])):
         title = f"highest: {peak:.3g} in {_label(series.names[row], 48)}, at step {series.steps[column]}"
         axes.set_title(title, fontsize=8, loc="right")
-
-
-def _plain_numbers(axis: Any) -> None:
-    axis.set_major_formatter(lambda value, _: f"{value:g}")  # The default formatter needs mathtext, which is off.
-    axis.set_minor_formatter(NullFormatter())
 
 
 def _label(name: str, limit: int = _LABEL_LENGTH) -> str:

@@ -20,7 +20,7 @@ from runner.config.hydra_internals import result_of
 from runner.config.overrides import key_of
 from runner.config.saved import reopen, require_secrets
 from runner.config.tree import merged
-from runner.config.trust import foreign_code, refuse_links, require_trust
+from runner.config.trust import foreign_code, refuse_links, require_trust, trust_option
 from runner.config.validate import validate
 from runner.errors import UserError
 from runner.jobs.callbacks import JobCallbacks
@@ -157,9 +157,7 @@ def _resume_command(run: RunDirectory) -> str:
     settings, ranks = run.settings(), run.meta().ranks
     replayed = [former.values for former in run.meta().past] if run.awaits_its_past() else []
     under_torchrun = [f"trainer.processes={ranks}"] if ranks != settings["trainer"]["processes"] else []
-    return command(
-        "resume", run.path, *under_torchrun, *(["--trust"] if any(foreign_code([settings, *replayed])) else [])
-    )
+    return command("resume", run.path, *under_torchrun, *trust_option(settings, *replayed))
 
 
 def _show_outcome(outcome: Outcome) -> Outcome:

@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from runner.config.catalog import keys_with
@@ -104,11 +105,15 @@ def conditions_of(settings: Settings, meta: Meta, across: Sequence[str]) -> list
     return names
 
 
+def keys_across(folder: Path) -> list[str]:
+    """Returns the keys that the sweep in this folder treats as conditions."""
+    sweep = load_sweep(folder)
+    return sweep.rounds.across if sweep and sweep.rounds and sweep.rounds.across else []
+
+
 def own_conditions(run: RunDirectory) -> list[str]:
     meta = run.meta()
-    sweep = load_sweep(run.path.parent) if meta.sweep else None
-    across = sweep.rounds.across if sweep and sweep.rounds else None
-    return conditions_of(significant(run.settings()), meta, across or [])
+    return conditions_of(significant(run.settings()), meta, keys_across(run.path.parent) if meta.sweep else [])
 
 
 def _own_score(settings: Settings, summary: Summary) -> float | None:

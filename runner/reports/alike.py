@@ -7,7 +7,7 @@ from itertools import combinations, product
 from runner.config.catalog import KEYS, entry_of, keys_with
 from runner.config.keys import Role, Trait
 from runner.config.tree import under
-from runner.config.trust import foreign_code
+from runner.config.trust import trust_option
 from runner.errors import UserError, some
 from runner.reports.runs import RunResult
 from runner.status import SCORED
@@ -91,7 +91,7 @@ def _selecting_keys(reader: str | None) -> set[str]:
 def _refusal(first: RunResult, second: RunResult, why: str) -> str:
     # A sweep's job is trained again through its sweep.
     homes = [path.parent if (path.parent / SWEEP_FILE).is_file() else path for path in (first.path, second.path)]
-    trust = ["--trust"] if any(foreign_code(first.settings)) or any(foreign_code(second.settings)) else []
+    trust = trust_option(first.settings, second.settings)
     commands = " and ".join(f"`{command('resume', home, 'redo_stale=true', *trust)}`" for home in dict.fromkeys(homes))
     return (
         f"{shell_path(first.path)} and {shell_path(second.path)} {why} Compare only the runs that belong together, or "

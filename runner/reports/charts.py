@@ -118,6 +118,10 @@ def log_scale(axis: Any, set_scale: Callable[[str], None], ticks: Sequence[float
         axis.set_minor_locator(NullLocator())
     elif high < 300 * low:  # Powers of ten alone would leave such an axis with hardly a number.
         axis.set_major_locator(LogLocator(subs=(1, 3) if high > 20 * low else (1, 2, 5)))
+    plain_numbers(axis)
+
+
+def plain_numbers(axis: Any) -> None:
     axis.set_major_formatter(lambda value, _: f"{value:g}")  # The default formatter needs mathtext, which is off.
     axis.set_minor_formatter(NullFormatter())
 

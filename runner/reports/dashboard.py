@@ -15,14 +15,14 @@ from runner.errors import RunError, UserError
 from runner.loggers import wandb_client
 from runner.loggers.wandb_client import Patience, Server
 from runner.loggers.wandb_identity import identity_of, is_copy
-from runner.loggers.wandb_labels import Labels, conditions_of, peak_lr
+from runner.loggers.wandb_labels import Labels, conditions_of, keys_across, peak_lr
 from runner.loggers.wandb_sweep import UNREACHABLE_MARK, SweepOnWandb, editing_sweep, read_sweep
 from runner.loggers.wandb_upload import relabel
 from runner.loggers.wandb_view import Selection, open_view, save_view
 from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.runs import RunResult, load_runs
 from runner.status import ENDED
-from runner.storage.directory import SWEEP_FILE, RunDirectory, load_sweep
+from runner.storage.directory import SWEEP_FILE, RunDirectory
 from runner.storage.occupancy import occupant
 from runner.storage.records import WandbRun
 from runner.terminal import command, say
@@ -232,8 +232,7 @@ def _label_jobs(
     server: Server,
 ) -> _Labelling:
     """A sweep's jobs label themselves. They take the verdict's names only if the sweep's own would mix two arms."""
-    saved, judged = load_sweep(folder), list(_judged(comparison))
-    across = saved.rounds.across or [] if saved and saved.rounds else []
+    across, judged = keys_across(folder), list(_judged(comparison))
     conditions = {run.path: conditions_of(run.settings, run.meta, across) for run in runs if run.path in copies}
     pairs = {(one.run.sweep.arm, one.arm) for one in judged if not one.run.is_trial}
     names_tell = len(pairs) == len({swept for swept, _ in pairs}) == len({arm for _, arm in pairs})

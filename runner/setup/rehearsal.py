@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_flatten_with_path
 
 from runner.data.datasets import InMemory
 from runner.data.preprocessing import Sizes
+from runner.data.subsets import spaced_indices
 from runner.errors import describe, is_out_of_memory, not_deterministic
 from runner.loading.batches import Loader, Request
 from runner.models.batchnorm import tracking_batchnorm
@@ -160,7 +161,7 @@ def _largest_samples(dataset: Any, likely: list[int]) -> Request:
 
     A detector pads a batch to the size of both, and needs memory for each object too.
     """
-    spread = np.unique(np.linspace(0, len(dataset) - 1, _SPREAD).astype(int)).tolist()
+    spread = spaced_indices(len(dataset), _SPREAD).tolist()
     longest: dict[tuple[str, int], tuple[int, tuple[int, int]]] = {}
     for draw, index in enumerate([*spread, *likely]):
         seed_globals(seed := derive("rehearsal", draw))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runner.config.schema import Config
-from runner.config.trust import foreign_code
+from runner.config.trust import foreign_code, trust_option
 from runner.data.splits import Split
 from runner.metrics import Metrics, is_finite
 from runner.storage.checkpoints import Checkpoints
@@ -33,14 +33,11 @@ class Remedies:
         if device != "cpu" and not self.config.trainer.deterministic:  # No replay would repeat its steps.
             stored = [] if self.has_finished else Checkpoints(self.path).at_or_before(step)
             step = stored[0].step if stored else 0
-        return f"{advice} {command('fork', self.path, '--at', step, *overrides, *self._trust)}"
+        return f"{advice} {command('fork', self.path, '--at', step, *overrides, *trust_option(self.config.settings))}"
 
     def resume(self, advice: str, override: str) -> str:
-        return f"{advice} {command('resume', self.path, override, 'allow_changes=true', *self._trust)}"
-
-    @property
-    def _trust(self) -> list[str]:
-        return ["--trust"] if any(foreign_code(self.config.settings)) else []
+        trust = trust_option(self.config.settings)
+        return f"{advice} {command('resume', self.path, override, 'allow_changes=true', *trust)}"
 
     def lower_lr(self, calm_step: int) -> str:
         """`calm_step` is the last step before the trouble."""

@@ -26,6 +26,12 @@ def hull(points: Sequence[float]) -> list[float]:
     return [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
 
 
+def as_polygon(box: Sequence[float]) -> list[float]:
+    """Returns the box's four corners, as x and y in turn."""
+    x, y, width, height = box
+    return [x, y, x + width, y, x + width, y + height, x, y + height]
+
+
 def turned_hull(x: float, y: float, width: float, height: float, radians: float) -> list[float]:
     """Returns the upright box around one that is turned about its centre (x, y)."""
     cos, sin = math.cos(radians), math.sin(radians)

@@ -17,7 +17,7 @@ from runner.data.splits import Source, sorted_classes
 from runner.data.stores import Blob
 from runner.errors import UserError, using_cache
 from runner.formats.boxes.box_builder import NO_IMAGE, ROTATED, Annotation, LabelledImage, annotation
-from runner.formats.boxes.geometry import hull
+from runner.formats.boxes.geometry import as_polygon, hull
 from runner.formats.boxes.sidecars import Sidecars
 from runner.formats.downloads import download_folder
 from runner.formats.foreign_formats import files_with
@@ -149,8 +149,7 @@ def _settle_points(files: Sidecars, are_keypoints: bool) -> None:
 
 def _outline(kind: str, points: list[float]) -> list[float]:
     if kind in ("rectangle", "mask") and len(points) in (4, 8):
-        x, y, width, height = hull(points)
-        return [x, y, x + width, y, x + width, y + height, x, y + height]
+        return as_polygon(hull(points))
     if kind == "circle" and len(points) == 4:  # The two points are its centre and one on its edge.
         radius, angles = math.dist(points[:2], points[2:]), np.linspace(0, 2 * np.pi, _CIRCLE_POINTS, endpoint=False)
         return (points[:2] + radius * np.column_stack([np.cos(angles), np.sin(angles)])).ravel().tolist()

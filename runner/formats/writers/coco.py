@@ -12,6 +12,7 @@ from runner.coco.json_file import id_key, load_json
 from runner.coco.reading import parse_coco, record_lists
 from runner.errors import UserError
 from runner.formats.boxes.coco import PREDICTED, Locator, label_files, recognises
+from runner.formats.boxes.geometry import as_polygon
 from runner.formats.builder import SourceBuilder
 from runner.formats.writers.label_set import Found, LabelSet, Size, keypoints_of, training_folder
 from runner.storage.authorship import real_place
@@ -120,11 +121,11 @@ def _next_id(records: Iterable[dict[str, Any]]) -> int:
 
 
 def _annotation(found: Found, keypoints: int, size: Size) -> dict[str, Any]:
-    x, y, width, height = box = [round(value, 2) for value in found["bbox"]]
-    annotation = {"bbox": box, "area": round(width * height, 2), "iscrowd": 0, "segmentation": []}
+    box = [round(value, 2) for value in found["bbox"]]
+    annotation = {"bbox": box, "area": round(box[2] * box[3], 2), "iscrowd": 0, "segmentation": []}
     if mask := found.get("segmentation"):
         if not masks.area(mask):  # A mask model cannot train on an object with no mask.
-            mask = masks.to_rle([[x, y, x + width, y, x + width, y + height, x, y + height]], *size)
+            mask = masks.to_rle([as_polygon(box)], *size)
         annotation |= {"segmentation": mask, "area": masks.area(mask)}
     if points := keypoints_of(found, keypoints):
         triples = [(round(point[0], 2), round(point[1], 2), 2) if point else (0, 0, 0) for point in points]

@@ -8,6 +8,7 @@ from contourpy import contour_generator
 from scipy.spatial import KDTree
 
 from runner.coco import masks
+from runner.formats.boxes.geometry import as_polygon
 
 _TOLERANCE = 0.6  # in pixels. It is just enough to straighten the stairs of a slanted edge.
 
@@ -16,8 +17,7 @@ def outlines(found: dict[str, Any]) -> list[np.ndarray]:
     """Returns a polygon for each part of the object's mask, or its box if the mask is empty."""
     left, top, width, height = map(int, masks.box(found["segmentation"]))
     if not width:
-        x, y, width, height = found["bbox"]
-        return [np.array([[x, y], [x + width, y], [x + width, y + height], [x, y + height]])]
+        return [np.reshape(as_polygon(found["bbox"]), (4, 2))]
     patch = np.pad(masks.decode(found["segmentation"])[top : top + height, left : left + width], 1)
     parts: Any = contour_generator(z=patch, fill_type="OuterOffset").filled(0.5, 2)
     # A part is its outer ring and then its holes. The contours count from the centre of the padding's first pixel.

@@ -94,7 +94,7 @@ class ObjectDataset(Prepared):
 
     def _target(self, index: int, width: int, height: int) -> Target:
         truth, original = self.split.annotations, self.split.stated_size(index)
-        rows = [row for row in truth.objects(index) if not truth.crowd[row]]
+        rows = truth.single_objects(index).tolist()
         scale = np.array([width / original[0], height / original[1]])
         corner, extent = truth.boxes[rows, :2], truth.boxes[rows, 2:]
         target = {

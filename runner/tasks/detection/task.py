@@ -20,6 +20,7 @@ from runner.coco.subsets import average_precisions, class_matches
 from runner.data.eval_files import EvalFile
 from runner.data.preprocessing import Preprocessing
 from runner.data.splits import Members, Split
+from runner.data.subsets import spaced_indices
 from runner.storage.files import csv_bytes
 from runner.tasks.builtin import BuiltinTask, Exported, Review, threshold_folds
 from runner.tasks.detection.crops import object_crops
@@ -208,7 +209,7 @@ class Detection(BuiltinTask):
 
     def draw_class(self, split: Any, label: int, images: list[int], count: int) -> tuple[list[Captioned], str]:
         rows = np.flatnonzero((split.annotations.labels == label) & ~split.annotations.crowd)
-        chosen = rows[np.linspace(0, len(rows) - 1, min(count, len(rows))).astype(int)]
+        chosen = rows[spaced_indices(len(rows), count)]
         return list(object_crops(split, chosen)), f"{len(rows):,} objects in {len(images):,} training images"
 
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:

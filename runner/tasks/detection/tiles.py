@@ -92,7 +92,7 @@ def training_windows(truth: Annotations, tile: int) -> tuple[np.ndarray, np.ndar
     filled = sum(
         len(rows) > 0
         for image, grid in enumerate(grids)
-        for rows in objects_in(grid[grid[:, 2] == tile], truth.boxes[_counted(truth, image)])
+        for rows in objects_in(grid[grid[:, 2] == tile], truth.boxes[truth.single_objects(image)])
     )
     images, windows = np.repeat(np.arange(len(truth)), list(map(len, grids))), np.concatenate(grids)
     lacking = (np.count_nonzero(windows[:, 2] == tile) - filled) // _EMPTY_PER_FILLED - filled
@@ -110,16 +110,10 @@ def window_labels(truth: Annotations, images: np.ndarray, windows: np.ndarray) -
     """Returns the classes of each window's objects."""
     labels = []
     for image, window in zip(images.tolist(), windows, strict=True):
-        rows = _counted(truth, image)
+        rows = truth.single_objects(image)
         (inside,) = objects_in(window[None], truth.boxes[rows])
         labels.append(truth.labels[rows[inside]].tolist())
     return labels
-
-
-def _counted(truth: Annotations, image: int) -> np.ndarray:
-    """Returns the image's objects, without its crowds."""
-    first, end = truth.starts[image : image + 2]
-    return first + np.flatnonzero(~truth.crowd[first:end])
 
 
 class TrainingTiles(ObjectDataset):
@@ -144,7 +138,7 @@ class TrainingTiles(ObjectDataset):
         pixels = self._cache.view(image, self._decode)
         tile = cut(pixels, self.split.stated_size(image), np.append(corner, zoomed), self._size)
         truth = self.split.annotations
-        rows = _counted(truth, image)
+        rows = truth.single_objects(image)
         if side > self._tile:
             rows = rows[(truth.boxes[rows, 2:] * tile.scale).max(axis=1) >= _LEAST_SIDE]
         return self._augmented(tile.pixels, target_of(truth, image, rows, tile), draw_flip)
