@@ -94,15 +94,15 @@ class Run:
         from runner.inference.predict import Options, predict
 
         options = Options(
-            min_score,
-            top_k,
-            skip_unreadable,
-            _absolute(out),
-            _absolute(draw),
-            overwrite,
-            format,
-            _absolute(unsure),
-            every,
+            min_score=min_score,
+            top_k=top_k,
+            skip_unreadable=skip_unreadable,
+            out=_absolute(out),
+            draw=_absolute(draw),
+            overwrite=overwrite,
+            format=format,
+            unsure=_absolute(unsure),
+            every=every,
         )
         given, overrides = without_overrides(paths)
         with _as_a_command():

@@ -83,15 +83,15 @@ def _folder_in_run(trained: Trained, split: str) -> Path | None:
 
 def predict(args: argparse.Namespace) -> tuple[int, Any]:
     options = predicting.Options(
-        args.min_score,
-        args.top_k,
-        args.skip_unreadable,
-        args.out,
-        args.draw,
-        args.overwrite,
-        args.format,
-        args.unsure,
-        args.every,
+        min_score=args.min_score,
+        top_k=args.top_k,
+        skip_unreadable=args.skip_unreadable,
+        out=args.out,
+        draw=args.draw,
+        overwrite=args.overwrite,
+        format=args.format,
+        unsure=args.unsure,
+        every=args.every,
     )
     paths, overrides = without_overrides(args.paths)
     inputs = find_inputs(paths)

@@ -98,10 +98,8 @@ def encode_at(bitmap: np.ndarray, left: int, top: int, width: int, height: int) 
 def sampled(rle: dict[str, Any], xs: np.ndarray, ys: np.ndarray) -> np.ndarray:
     """Returns the mask on a grid of pixels, without decoding all of it. It is false outside the image."""
     left, top, width, height = box(rle)
-    rows, columns = (
-        np.flatnonzero((ys >= top) & (ys < top + height)),
-        np.flatnonzero((xs >= left) & (xs < left + width)),
-    )
+    rows = np.flatnonzero((ys >= top) & (ys < top + height))
+    columns = np.flatnonzero((xs >= left) & (xs < left + width))
     places = xs[columns, None] * rle["size"][0] + ys[rows]
     bitmap = np.zeros((len(ys), len(xs)), dtype=bool)
     bitmap[np.ix_(rows, columns)] = np.searchsorted(np.cumsum(_runs(rle["counts"])), places, side="right").T % 2

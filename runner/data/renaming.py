@@ -37,7 +37,7 @@ def account_of(classes: Sequence[str], names: ClassMap) -> str:
         if others := [classes[index] for index in indices if classes[index] != new]:
             parts.append(f"merges {some(others)} into {new}" if len(indices) > 1 else f"renames {others[0]} to {new}")
     dropped = [name for name in classes if new_name(name, names) is None]
-    return "; ".join(filter(None, [some(parts, 6), dropped and f"drops {some(dropped)}"]))
+    return "; ".join(filter(None, [some(parts, 6), f"drops {some(dropped)}" if dropped else ""]))
 
 
 def require_classes(names: Iterable[str], known: Sequence[str]) -> None:

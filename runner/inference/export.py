@@ -86,7 +86,7 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
     model, steps = _in_fp32(trained, exported, samples[0], request)
     content = model.SerializeToString()
     check, file = Check(trained, exported, samples, raw), Session(content)
-    torch_time = check.require_equal(file, steps and Session(steps.SerializeToString()))
+    torch_time = check.require_equal(file, Session(steps.SerializeToString()) if steps else None)
     agreement, time = check.measure(file)
     if agreement["compared"] and agreement["agreement"] < _DOUBTFUL_AGREEMENT:
         log.info("Many of this model's answers are near ties, which the rounding of a pixel can change.")
@@ -108,7 +108,7 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
         "file": str(request.out),
         "bytes": len(content),
         "outputs": list(exported.outputs),
-        "shape": shape and list(shape),
+        "shape": list(shape) if shape else None,
         "precision": precision,
         **agreement,
         "milliseconds": {"onnxruntime": time, "torch": torch_time},
@@ -168,10 +168,11 @@ def _in_fp32(trained: Trained, exported: Exported, example: Sample, request: Req
     steps = None if request.raw else preparing(prep, shape)
     model = onnx_model(exported, example.pixels, example.image, prep.keeps_shape, bool(shape), steps, metadata)
     if shape:
-        return without_antialiasing(model, example.given(request.raw)), steps and without_antialiasing(
-            steps, example.image
-        )
-    return model if request.precision == "fp32" else folded(model), steps
+        model = without_antialiasing(model, example.given(request.raw))
+        steps = without_antialiasing(steps, example.image) if steps else None
+    elif request.precision != "fp32":
+        model = folded(model)
+    return model, steps
 
 
 def _score_without_shape(scorer: Scorer, fixed: Score) -> float | None:

@@ -41,10 +41,9 @@ class Score:
             return False
         if loss > 0.25 or not (self.left_out and reference.left_out):
             return True
-        return (
-            interval_over_images(loss, np.subtract(reference.left_out, self.left_out).tolist(), self.images, False)[0]
-            > 0
-        )
+        losses_left_out = np.subtract(reference.left_out, self.left_out).tolist()
+        least_loss, _ = interval_over_images(loss, losses_left_out, self.images, False)
+        return least_loss > 0
 
 
 @dataclass(frozen=True)

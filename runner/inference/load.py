@@ -195,7 +195,7 @@ def _with_typed_classes(trained: Trained) -> Trained:
     further = for_trained_classes(typed, own)
     if account := account_of(trained.classes, further):
         log.info(f"In the model's answers, data.classes {account}.")
-    whole = {old: new and further.get(new, new) for old, new in own.items()} | dict(typed)
+    whole = {old: None if new is None else further.get(new, new) for old, new in own.items()} | dict(typed)
     config = trained.config.with_values({"data.classes": as_text(whole)})
     return replace(trained, config=config, former_names=[*trained.classes, *own]).renamed(further)
 

@@ -58,10 +58,12 @@ class Options:
             raise UserError(f"--unsure must name a .csv file of its own, not {self.unsure.name}.")
         if self.draw and self.draw.is_file():
             raise UserError(f"--draw must name a folder, but {self.draw} is a file.")
-        places = {"--out": self.results or (self.out and self.out / "label"), "--unsure": self.unsure}
-        for option, path in (places | {"--draw": self.draw and self.draw / "picture"}).items():
-            if path:
-                require_writable(path, option)
+        if self.out:
+            require_writable(self.out / "label" if self.format else self.out, "--out")
+        if self.unsure:
+            require_writable(self.unsure, "--unsure")
+        if self.draw:
+            require_writable(self.draw / "picture", "--draw")
 
     @property
     def results(self) -> Path | None:
@@ -87,9 +89,11 @@ def predict(trained: Trained, inputs: Inputs, options: Options) -> Generator[Pre
     if options.draw:
         outputs.check(_drawings(options.draw, stems, answers.clips))
     with ExitStack() as stack:
-        rank = options.ranking and stack.enter_context(ranking(options.ranking, ranking_outputs))
-        write = options.results and stack.enter_context(file_of_results(options.results, trained.task, outputs))
-        label = None
+        rank, write, label = None, None, None
+        if options.ranking:
+            rank = stack.enter_context(ranking(options.ranking, ranking_outputs))
+        if options.results:
+            write = stack.enter_context(file_of_results(options.results, trained.task, outputs))
         if options.format and options.out:
             label = stack.enter_context(labels_out(trained, inputs, context, options.format, options.out))
         bar = stack.enter_context(progress_bar(len(store)))

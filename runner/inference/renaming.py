@@ -40,11 +40,11 @@ def rename_outputs(model: nn.Module, task: Task, checkpoint: Checkpoint, names: 
         return scores | {keys[key]: value for key, value in scores.items() if key in keys}
 
     best, progress = checkpoint.best, checkpoint.progress
-    changes: dict[str, Any] = {
-        "best": best and replace(best, metrics=renamed(best.metrics)),
-        "progress": progress and replace(progress, latest=renamed(progress.latest)),
-    }
-    return replace(checkpoint, classes=list(members), class_details=details, **changes)
+    if best:
+        best = replace(best, metrics=renamed(best.metrics))
+    if progress:
+        progress = replace(progress, latest=renamed(progress.latest))
+    return replace(checkpoint, classes=list(members), class_details=details, best=best, progress=progress)
 
 
 def _merged(forward: Callable[..., Any], merge: Callable[[Any], Any], *inputs: Any) -> Any:

@@ -11,7 +11,7 @@ _LISTS = (nn.Sequential, nn.ModuleList)
 
 def depths_of(model: nn.Module) -> dict[str, int]:
     """Returns 0 for the stem or the embeddings, one more for each block, and the most for what follows the last."""
-    if own := getattr(model, "parameter_depths", dict)():
+    if hasattr(model, "parameter_depths") and (own := model.parameter_depths()):  # type: ignore[operator]
         return own
     timm = sys.modules.get("timm.models")
     if timm and hasattr(model, "group_matcher"):  # timm's models say it themselves.

@@ -152,8 +152,8 @@ class Block:
 
     def gap_interval(self, gap: Estimate | None) -> tuple[float, float] | None:
         """Returns the interval of a difference at the level that the decision uses, so that the two agree."""
-        found = gap and gap.interval(self.rule.alpha)
-        return (max(-1.0, found[0]), min(1.0, found[1])) if found and self.measure.is_fraction else found or None
+        found = gap.interval(self.rule.alpha) if gap else None
+        return (max(-1.0, found[0]), min(1.0, found[1])) if found and self.measure.is_fraction else found
 
     @cached_property
     def bound(self) -> float | None:

@@ -102,9 +102,8 @@ class Measure:
             has_auto_length = run.settings["trainer.epochs"] == "auto" and not run.settings["trainer.max_steps"]
             return run.settings["trainer.auto_length.epochs"] if has_auto_length else epochs
 
-        return sum(max(1, math.ceil(evaluations(run))) if self.step_of(run) == "best" else 1 for run in runs) / len(
-            runs
-        )
+        counts = [max(1, math.ceil(evaluations(run))) if self.step_of(run) == "best" else 1 for run in runs]
+        return sum(counts) / len(counts)
 
     def prefers_average(self, runs: Sequence[RunResult]) -> bool:
         """Returns whether the arm does better with its EMA weights. Choosing run by run would bias its score."""

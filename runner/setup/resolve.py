@@ -155,6 +155,7 @@ def _follow_resize(choices: _Choices) -> None:
 
 
 def _follow_objects(choices: _Choices, data: Data, initial: InitialRun | None) -> None:
+    """Settles `data.tile` from the sizes of the objects. It needs the final `data.image_size`."""
     config, train = choices.config, data.splits["train"]
     if "data.tile" not in config.keys_with(*Role) or not choices.is_open("data.tile"):
         return
@@ -163,10 +164,13 @@ def _follow_objects(choices: _Choices, data: Data, initial: InitialRun | None) -
         pool = train.joined(data.splits["val"]) if data.folds else train  # All folds must get the same tile.
         whole = train.preprocessing(data_options(Sizes, config))
         tile = task.tile_for(pool, whole, initial.preprocessing if initial else None)
-    if initial and tile == initial.preprocessing.tile:
-        choices.settle({"data.tile": tile}, "The model of init_from's run knows the objects at that scale.")
-    choices.settle({"data.tile": tile}, "The objects would be too small in a whole image at data.image_size.")
-    choices.settle({"data.tile": "none"}, "Tiles would not help with these objects, or the task takes whole images.")
+    if tile is None:
+        reason = "Tiles would not help with these objects, or the task takes whole images."
+    elif initial and tile == initial.preprocessing.tile:
+        reason = "The model of init_from's run knows the objects at that scale."
+    else:
+        reason = "The objects would be too small in a whole image at data.image_size."
+    choices.settle({"data.tile": tile or "none"}, reason)
 
 
 def _follow_task(choices: _Choices, train: Split) -> None:

@@ -145,9 +145,8 @@ class Manifest:
 
     def save(self) -> None:
         """Writes sweep.json first, because that makes the folder a sweep's."""
-        self.sweep.config_files |= dict.fromkeys(sorted(self._files.builtin), False) | dict.fromkeys(
-            self._files.own, True
-        )
+        self.sweep.config_files |= dict.fromkeys(sorted(self._files.builtin), False)
+        self.sweep.config_files |= dict.fromkeys(self._files.own, True)
         write_record(self._directory / SWEEP_FILE, self.sweep)
         write_copies(self._directory, self._files)
 

@@ -58,7 +58,7 @@ class Display:
 
     def advance(self, progress: Progress) -> None:
         if not self._has_announced:
-            self._seconds_left()
+            self._seconds_left()  # This announces the first estimate as soon as there is one.
         if self._bar.disable or not progress.recent:
             return
         loss = progress.recent[-1]["loss"]
@@ -87,7 +87,8 @@ class Display:
         """The first estimate is also said in a line of its own."""
         if not self._forecast or not (parts := self._forecast.seconds_left()):
             return None
-        left, evaluation = sum(parts), parts[1]
+        steps, evaluation = parts
+        left = steps + evaluation
         if not self._has_announced:
             text = f"The run will take about {_duration(left)} more, {_duration(evaluation)} of it for evaluation."
             log.info(text, extra={"file_only": left < _WORTH_ANNOUNCING})

@@ -71,9 +71,10 @@ def group_parameters(
     depths = depths_of(model) if layer_decay or freeze_blocks else {}
     top = max(depths.values(), default=0)
     first_trained = _first_trained_depth(freeze_blocks or 0, top)
-    if layer_decay and len(set(depths.values())) < 2:
+    has_blocks = len(set(depths.values())) > 1
+    if layer_decay and not has_blocks:
         log.info("param_groups.layer_decay has no effect: this model has no list of blocks. Use lr_factors.")
-    if freeze_blocks and len(set(depths.values())) < 2:
+    if freeze_blocks and not has_blocks:
         log.info("param_groups.freeze_blocks has no effect: this model has no list of blocks. Use freeze.")
     for key, patterns in [("no_decay", no_decay), ("lr_factors", lr_factors), ("freeze", freeze)]:
         for pattern in patterns:

@@ -40,9 +40,8 @@ def best_keypoint_threshold(truth: Annotations, found: Detections, min_score: fl
     if not is_labelled.any():
         return DEFAULT_THRESHOLD
     order = np.argsort(-confidence, kind="stable")
-    return Curve(
-        confidence[order], np.append(0, np.cumsum(is_labelled[order])), int(is_labelled.sum())
-    ).best_threshold()
+    hits = np.append(0, np.cumsum(is_labelled[order]))
+    return Curve(confidence[order], hits, int(is_labelled.sum())).best_threshold()
 
 
 def with_visibility(found: Detections, threshold: float) -> Detections:

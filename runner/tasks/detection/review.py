@@ -136,7 +136,9 @@ def draw_objects(
                 pen.line([*points[start], *points[end]], fill=colour, width=line)
         for point in points.values():
             pen.circle(point, 1.5 * line, fill="white", outline="black")
-        caption = found.get("caption", f"{found['label']} {found['score']:.2f}") if len(shown) <= _MOST_CAPTIONS else ""
+        caption = ""
+        if len(shown) <= _MOST_CAPTIONS:
+            caption = found.get("caption", f"{found['label']} {found['score']:.2f}")
         _draw_box(picture, np.multiply(found["bbox"], scale), caption, colour, line)
     return picture
 

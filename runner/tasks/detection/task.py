@@ -78,7 +78,7 @@ class Detection(BuiltinTask):
 
     def adapt_model(self, model: nn.Module, preprocessing: Preprocessing | None = None) -> None:
         if self.max_detections:
-            per_tile = preprocessing and preprocessing.tile_detections
+            per_tile = preprocessing.tile_detections if preprocessing else None
             allow_detections(model, min(self.max_detections, per_tile or self.max_detections))
 
     def tile_for(self, train: Any, whole: Preprocessing, before: Preprocessing | None) -> int | None:
