@@ -95,7 +95,7 @@ class PastTraining:
 def trained_images(data: Data, past: PastTraining | None) -> tuple[bytes, bytes]:
     """Returns the content and group keys and the signatures of all that the weights will have been trained on."""
     inherited = np.empty(0, dtype=np.uint64)
-    same = past and past.description.fingerprint["train"] == data.fingerprints["train"]
+    same = past is not None and past.description.fingerprint["train"] == data.fingerprints["train"]
     if past and (past.images or not (same and past.is_whole)):  # Otherwise today's training set is the missing list.
         inherited = past.keys
     keys = np.union1d(inherited, data.content_keys.get("train", inherited))

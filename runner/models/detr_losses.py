@@ -114,10 +114,8 @@ def _iou_aware_loss(layer: _Layer, matches: _Matches, alpha: float) -> Tensor:
     """A matched query's score is drawn to a blend of itself and its IoU. All other scores get a focal loss."""
     scores, matched = layer.logits.sigmoid(), (*matches.queries, matches.classes)
     targets = (scores[matched].detach() ** alpha * matches.ious(layer) ** (1 - alpha)).clamp(min=0.01)
-    positive, negative = (
-        torch.zeros_like(scores).index_put(matched, targets),
-        (scores**2).index_put(matched, 1 - targets),
-    )
+    positive = torch.zeros_like(scores).index_put(matched, targets)
+    negative = (scores**2).index_put(matched, 1 - targets)
     return -(positive * F.logsigmoid(layer.logits) + negative * F.logsigmoid(-layer.logits)).sum()
 
 

@@ -38,7 +38,7 @@ def fit_head(model: nn.Module, head: Collection[str], feeder: Feeder, train: Spl
     # They are those of the first steps, because the sampler may keep the run to a subset.
     steps = range(ceil_div(min(most, len(train)), order.clock.batch_size))
     images = train.take(np.unique(np.concatenate([order.indices(step) for step in steps])[:most]))
-    log.info(f"Fitting the head to the features of {len(images):,} training image(s).")
+    log.info(f"Fitting the whole head anew to the features of {len(images):,} training image(s).")
     targets = torch.full((len(images), len(train.classes)), -_MARGIN / 2, dtype=torch.float64)
     for row, labels in zip(targets, images.labels(), strict=True):
         row[labels] = _MARGIN / 2

@@ -52,7 +52,8 @@ def breaks_on_channels_last(config: Config) -> bool:
         weight.grad = torch.ones_like(weight)
         with suppress(Exception), torch.random.fork_rng(devices=[]):  # The real step will raise any other error again.
             inner = targets.build(config.node("optimizer"), "optimizer", [{"params": [weight]}])
-            getattr(inner, "train", tuple)()
+            if hasattr(inner, "train"):  # A schedule-free optimizer steps only in that mode.
+                inner.train()
             inner.step(**({"closure": lambda: _loss_with_gradient(weight)} if _may_use_a_closure(inner) else {}))
             return True
         return False

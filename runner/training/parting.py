@@ -63,17 +63,11 @@ def _cause(a: StepTrace, b: StepTrace) -> tuple[Stage, str | None, str]:
     if a.micro_batches != b.micro_batches:
         split = f" The batch is taken in {a.micro_batches} and in {b.micro_batches} part(s), which changes rounding."
     if module := _first_unmatched(a.outputs, b.outputs):
-        return (
-            "forward",
-            module,
-            f"The batch is the same, and this module's output is the first to differ. {losses}{split}",
-        )
+        evidence = f"The batch is the same, and this module's output is the first to differ. {losses}{split}"
+        return "forward", module, evidence
     if not are_equal(a.buffers, b.buffers):
-        return (
-            "forward",
-            _first_unequal(a.buffers, b.buffers),
-            f"Its buffers, such as running statistics, differ.{split}",
-        )
+        evidence = f"Its buffers, such as running statistics, differ.{split}"
+        return "forward", _first_unequal(a.buffers, b.buffers), evidence
     if not math.isclose(a.loss, b.loss, rel_tol=1e-5 if split else 0):
         seen = (
             "The model's outputs are the same" if a.outputs and b.outputs else "A compiled model's modules are hidden"

@@ -213,13 +213,13 @@ class Detection(BuiltinTask):
         return list(object_crops(split, chosen)), f"{len(rows):,} objects in {len(images):,} training images"
 
     def for_export(self, model: nn.Module, context: Context, raw: bool) -> Exported:
-        extra, confidence = EXTRA_OUTPUTS.get(self._iou_type), self._keypoint_threshold or DEFAULT_THRESHOLD
-        return exported_detector(model, extra, self._threshold, confidence, context, raw)
+        extra = EXTRA_OUTPUTS.get(self._iou_type)
+        return exported_detector(model, extra, self._threshold, self._visible_above, context, raw)
 
     def prediction_records(self, prediction: list[Detections], context: Context) -> list[dict[str, Any] | None]:
         if not are_detections([prediction]):
             return super().prediction_records(prediction, context)
-        flagged = (with_visibility(image, self._keypoint_threshold or DEFAULT_THRESHOLD) for image in prediction)
+        flagged = (with_visibility(image, self._visible_above) for image in prediction)
         found = (map(naming_visible, image.records(context["classes"], context["category_ids"])) for image in flagged)
         min_score = context["min_score"] or 0
         return [{"detections": [one for one in objects if one["score"] >= min_score]} for objects in found]
@@ -244,6 +244,11 @@ class Detection(BuiltinTask):
     def draw_prediction(self, image: torch.Tensor, record: Mapping[str, Any], context: Context) -> Image:
         min_score = self._threshold if context["min_score"] is None else context["min_score"]
         return draw_objects(image, record["detections"], context.get("skeleton", ()), min_score)
+
+    @property
+    def _visible_above(self) -> float:
+        """The confidence above which `predict` and an exported file call a keypoint visible."""
+        return self._keypoint_threshold or DEFAULT_THRESHOLD
 
     def _threshold_for(self, dataset: ObjectDataset, predictions: Batches) -> float:
         return self._threshold or _curve(dataset, predictions).best_threshold()
