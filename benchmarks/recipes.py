@@ -31,7 +31,7 @@ def write_objects(folder: Path, count: int) -> Path:
             width, height = _SHAPES[index % len(_SHAPES)]
             image = Image.fromarray(random.randint(256, size=(12, 12, 3), dtype=np.uint8)).resize((width, height))
             for category in range(1, index % 3 + 2):
-                x, y, w, h = [*random.randint(200, size=2).tolist(), *random.randint(150, 250, size=2).tolist()]
+                x, y, w, h = random.randint([0, 0, 150, 150], [200, 200, 250, 250]).tolist()
                 image.paste(["red", "green", "blue"][category - 1], (x, y, x + w, y + h))
                 objects.append(
                     {"id": len(objects) + 1, "image_id": index, "category_id": category, "bbox": [x, y, w, h]}

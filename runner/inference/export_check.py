@@ -105,8 +105,8 @@ def _difference(found: dict[str, np.ndarray], expected: dict[str, np.ndarray], h
         if found[name].shape != right.shape:
             return f"{name} has the shape {found[name].shape} and not {right.shape}"
         if right.dtype == bool:
-            if (count := np.count_nonzero(found[name] != right)) > _TOLERANCE * right.size:
-                return f"{count / right.size:.1%} of {name} differs"
+            if (differing := np.count_nonzero(found[name] != right)) > _TOLERANCE * right.size:
+                return f"{differing / right.size:.1%} of {name} differs"
         elif not (gap := np.abs(found[name] - right).max(initial=0)) <= _allowed_gap(right):
             return f"{name} is off by {gap:.3g}, in values of up to {np.abs(right).max():.3g}"
     return None

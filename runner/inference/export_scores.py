@@ -75,7 +75,7 @@ class Scorer:
             image = (pixels * 255).round().to(torch.uint8)
         else:
             image = picture_of(self.split, index, prep, self.shape)
-        image, size = fitted(image, self.shape, prep) if self.shape else (image, image.shape[-2:])
+        image, size = fitted(image, self.shape, prep) if self.shape else (image, (image.shape[1], image.shape[2]))
         return file.run((image[None] if self.raw else image.permute(1, 2, 0)).contiguous()), size
 
     def _score(self, model_for: Callable[[int], Any]) -> Score:

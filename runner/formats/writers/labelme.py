@@ -32,7 +32,7 @@ class LabelMeSet(SidecarSet):
                 )
 
     def _write(self, image: Path, size: Size, objects: list[Found]) -> bool:
-        document = {
+        document: dict[str, object] = {
             "version": _VERSION,
             "flags": {},
             "shapes": [shape for group, found in enumerate(objects, 1) for shape in self._shapes(found, group)],

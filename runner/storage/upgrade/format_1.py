@@ -22,8 +22,8 @@ Document = dict[str, Any]
 _LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps", "monitor.patience")
 # A user's reader that named one of these keys had it to itself. The values leave the runner's feature unused.
 _READERS_OWN_KEYS = {
-    **dict.fromkeys(["folds", "fold", "pixel_max", "group_column"]),
-    **{"transforms": [], "resize": "crop", "labels": "single"},
+    **dict.fromkeys(["folds", "fold", "pixel_min", "pixel_max", "group_column"]),
+    **{"transforms": [], "resize": "crop", "labels": "single", "tile": "none", "unlabelled": "usual"},
 }
 _STUDY_METHOD = (
     "The trials were scrambled Sobol points on a log scale around each arm's default. All ran a third of the schedule, "

@@ -19,7 +19,8 @@ _TILES_AT_ONCE = 4
 
 def predict_on_tiles(model: nn.Module, image: TiledImage, index: int, iou_type: str, limit: int) -> Detections:
     """Returns the `limit` most confident objects, and any further sure ones, in the whole image's pixels."""
-    per_tile, corners, factors, cutter = [], [], [], image.tiles()
+    per_tile: list[Detections] = []
+    corners, factors, cutter = [], [], image.tiles()
     while batch := list(itertools.islice(cutter, _TILES_AT_ONCE)):
         inputs = [tile.pixels.to(image.view.device).float().div_(255) for tile in batch]
         for tile, given, output in zip(batch, inputs, model(inputs), strict=True):
