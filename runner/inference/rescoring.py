@@ -60,7 +60,8 @@ class Rescorer:
         data = self._assembled(config, source, renames, shared)
         split = self._unseen(data, config, headers)
         seen = len(data.splits[self.split]) - len(split)
-        others = list(dict.fromkeys([*unshared, *data.unknown_classes]))
+        dropped = [name for name in data.read_classes if new_name(name, renames) is None]
+        others = list(dict.fromkeys([*unshared, *data.unknown_classes, *dropped]))
         on = SharedSet(self.data, self.split, split.fingerprint(), len(split), seen, shared, others)
         rescored = {}
         for run in finished:
@@ -75,9 +76,8 @@ class Rescorer:
     def _header(self, run: RunResult) -> Checkpoint:
         """Returns the checkpoint without its tensors, so that a sweep's weights are never in memory together."""
         checkpoint = read_checkpoint(find_checkpoint(run.path, self.which))
-        require_trust(
-            foreign_code(checkpoint.config["data"] | {"transforms": []}, "data"), run.path, self.trust, run.meta.cwd
-        )
+        reader = checkpoint.config["data"] | {"transforms": []}  # Its signature says whose key data.classes is.
+        require_trust(foreign_code(reader, "data"), run.path, self.trust, run.meta.cwd)
         checkpoint.model = checkpoint.ema = checkpoint.optimizer = checkpoint.training_model = None
         return checkpoint
 
@@ -120,10 +120,8 @@ class Rescorer:
         if self.split not in data.content_keys:
             log.info("These images are not files, so they could not be compared with the runs' training images.")
             return split
-        reading = config.with_values(
-            {f"data.{key}": value for key, value in _READING.items() if key in config.node("data")}
-        )
-        pasts = (past_training(reading, header, path) for path, header in headers.items())
+        rules = {f"data.{key}": value for key, value in _READING.items() if key in config.node("data")}
+        pasts = (past_training(config.with_values(rules), header, path) for path, header in headers.items())
         seen = np.any([past.seen(data, self.split) for past in pasts], axis=0)
         if seen.all():
             raise UserError(

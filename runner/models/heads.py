@@ -20,7 +20,7 @@ from runner.models.weights import State
 
 Sources = list[list[int]]  # for each class, the trained classes that it starts from; none if it is new
 
-_ODDS = 20  # A new class starts with odds of at most one to this many against the trained classes.
+_ODDS = 100  # A new class starts with odds of at most one to this many against the trained classes.
 # Some weights for COCO, such as RT-DETR's and D-FINE's, have Pascal VOC's names for these classes.
 _SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
 

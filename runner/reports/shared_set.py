@@ -71,7 +71,8 @@ def scope_of(block: Block) -> Iterator[str]:
     yield f"The scores are of {on.images:,} images of {Path(on.data).name}{without}."
     if on.unshared:
         yield f"They cover {some(on.classes)}, and leave out {some(on.unshared)}, which not every run knows."
-    if fixed := [arm.label for arm in block.scored if arm.sample.is_fixed]:
+    fixed = [arm.label for arm in block.scored if arm.sample.is_fixed]
+    if fixed and len(block.scored) > 1:
         which = "these trained models" if len(fixed) == len(block.scored) else f"the trained model of {listed(fixed)}"
         yield f"The verdict is about {which}, and not about training again with another seed."
 

@@ -63,8 +63,8 @@ def _carried(
     if not used:
         log.info(f"{origin} knows none of the classes by name, so the head starts anew.{hint}")
         return {}
-    if (head := carried_head(model, larger, state, len(trained), sources)) is None:
-        log.warning(f"{origin} has other classes, and the head starts anew: its shapes do not show where a class lies.")
+    if not (head := carried_head(model, larger, state, len(trained), sources)):
+        log.warning(f"{origin} has other classes. None is matched by name: the model's shapes do not show their rows.")
         return {}
     known = f"{origin} knows {len(classes) - len(new):,} of the {len(classes):,} classes by name"
     log.info(f"{known}, and those keep their head." + (f" New: {some(new)}.{hint}" if new else ""))

@@ -95,10 +95,8 @@ def random_model(
 
     @cache
     def grown(more_classes: int, more_keypoints: int) -> dict[str, torch.Size]:
-        names = [*classes, *[""] * more_classes]
-        return shapes_of(
-            random_model(config, preprocessing, names, keypoints + more_keypoints, definition, shape).model
-        )
+        names, points = [*classes, *[""] * more_classes], keypoints + more_keypoints
+        return shapes_of(random_model(config, preprocessing, names, points, definition, shape).model)
 
     def head() -> set[str]:
         larger = grown(1, 1 if keypoints else 0)

@@ -144,6 +144,7 @@ def _against_fixed(first: Sample, second: Sample) -> Estimate:
     variance, freedom = _image_noise(effects, _mean_square(groups) / len(groups) if len(groups) > 1 else 0.0)
     # Two models may disagree on very few images. As in Agresti and Min's interval, one more disagreement is counted.
     variance += max(first.resolution, second.resolution) ** 2
+    variance = variance or len(effects) ** -2  # Nor does agreeing in every group make the difference certain.
     return replace(level(other), value=first.mean - second.mean, image_variance=variance, image_freedom=freedom)
 
 

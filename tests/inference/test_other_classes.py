@@ -106,6 +106,13 @@ def test_two_rounds_are_compared_on_the_images_and_classes_that_they_share():
     assert runner.compare("outputs/old", "outputs/new", on="later", baseline="old").document["arms"] == found["arms"]
 
 
+def test_a_class_that_one_run_dropped_is_left_out_for_all():
+    rounds()
+    train("data.root=first", "data.classes={a: null, b: bee}", base=BASE, name="mapped")
+    found = runner.compare("outputs/old", "outputs/mapped", on="later").document["on"]
+    assert (found["classes"], sorted(found["unshared"]), found["images"]) == (["bee", "c"], ["a", "d"], 30)
+
+
 def test_without_a_shared_set_no_score_is_taken_from_another():
     rounds()
     found = cli("compare", "outputs/old", "outputs/new", "--json").json

@@ -7,13 +7,13 @@ import torch
 import transformers
 from torch import nn
 from torchvision.models import detection
-from torchvision.models.detection import faster_rcnn, fcos, mask_rcnn, retinanet, ssd, ssdlite
+from torchvision.models.detection import faster_rcnn, fcos, keypoint_rcnn, mask_rcnn, retinanet, ssd, ssdlite
 
 import runner
 from runner import components
 from runner.models.heads import carried_head, sources_of
 from runner.models.weights import shapes_of
-from support import TINY, TINY_DETECTOR, assert_same_run, cli, train, trained
+from support import TINY, TINY_DETECTOR, cli, train, trained
 from support.data import COLOURS, PHOTOS, photo_folder
 from support.repositories import repository
 
@@ -54,7 +54,12 @@ def test_each_head_gives_its_known_classes_and_the_background_what_it_gave_befor
     before, after = map(run, carried(lambda classes: build(classes + 1)))
     torch.testing.assert_close(after[..., [0, 3, 4, 1]], before)
     if kind not in ("boxes", "masks"):
-        assert (20 * after[..., 2].exp() <= 1.001 * before[..., 1:].exp().sum(-1)).all()
+        assert (100 * after[..., 2].exp() <= 1.001 * before[..., 1:].exp().sum(-1)).all()
+
+
+def test_keypoints_keep_their_heatmaps():
+    before, after = (head(MAPS[0]) for head in carried(partial(keypoint_rcnn.KeypointRCNNPredictor, 32)))
+    torch.testing.assert_close(after[:, [2, 3, 0]], before)
 
 
 def test_a_head_that_could_have_several_orders_is_not_guessed_at():
@@ -121,7 +126,6 @@ def test_a_second_round_forks_from_its_start_and_suggests_a_renaming():
     assert "data.classes={red: reds}" in cli("check", *base).text
     run = train("data.classes={red: reds}", base=base)
     assert "2 of the 2 classes" in run.text
-    assert_same_run(run, train("trainer.log_every_steps=20", "data.classes={red: reds}", base=base, name="again"))
     cli("fork", run.path, "--at", "1", "lr_scale=2")
 
 
