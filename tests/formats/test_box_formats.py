@@ -120,6 +120,13 @@ def test_yolo_that_contradicts_itself(files, message):
         read(made({"data.yaml": YAML} | files))
 
 
+def test_the_label_of_an_unlisted_image_is_not_said_to_lack_it():
+    labels = dict.fromkeys(["a.txt", "unlisted.txt", "alone.txt"], "0 .5 .5 .1 .1")
+    lists = {"train.txt": "a.jpg", "train2.txt": "unlisted.jpg"}
+    message = said(read(made(labels | lists, "a.jpg", "unlisted.jpg")))
+    assert "(train.txt): unlisted.jpg" in message and "alone.txt" in message and "unlisted.txt" not in message
+
+
 def test_yolo_repairs_are_said_and_a_download_is_never_run():
     files = {"data.yaml": f"{YAML}val: images\ntest: gone\ndownload: open('ran', 'w')", "labels/c.txt": "0 .5 .5 .1 .1"}
     source = read(made(files | {"labels/a.txt": "1 0,5 0,5 0,2 0,2 0.9"}, "images/a.jpg", "images/b.jpg"))

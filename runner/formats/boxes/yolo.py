@@ -88,7 +88,9 @@ def label_files(layout: Layout, images: list[str]) -> dict[str, str]:
         twin = next(image for image, label in labels.items() if first.setdefault(label, image) != image)
         text = labels[twin]
         raise UserError(f"{layout.folder}: {text} could be for {first[text]} or {twin}. Rename or remove one.")
-    every = (text for _, own in sorted(by_stem.items()) for text in own.values())
+    unlisted = {composed(image.rpartition("/")[2]) for image in set(layout.images).difference(images)}
+    unlisted |= {os.path.splitext(name)[0] for name in unlisted}
+    every = (text for _, own in sorted(by_stem.items()) for stem, text in own.items() if stem not in unlisted)
     spare = [text for text in every if text not in used and not text.endswith(NAME_FILES)]
     layout.note(NO_IMAGE, *files_with(layout, spare, LINE, 400))
     return labels

@@ -74,14 +74,15 @@ def _take_splits_from_lists_and_folders(layout: Layout) -> None:
     """Lists such as train.txt come first. Where training has none, the other images go by their folders."""
     named = [name for name in layout.standalone(".txt") if split_named_in(stem_of(name))]
     lists = list(files_with(layout, named, rb"(?i)\A\s*[^\n]*\.(jpe?g|png|bmp|webp|tiff?)\W*?(\n|\Z)"))
+    read = []
     for split, names in find_splits(lists).items():
-        chosen = list(filter(is_split_file, names)) or names
-        for name in chosen:
+        for name in list(filter(is_split_file, names)) or names:
             _add_images(layout, split, layout.folder / name, [layout.folder])
+            read.append(name)
     listed = {image for own in layout.by_split.values() for image in own}
     unlisted = [image for image in layout.images if image not in listed]
     if "train" in layout.by_split:
-        layout.note("image(s) are in no list, and are left out", *unlisted)
+        layout.note(f"image(s) are left out until you add them to one of the lists in use ({some(read)})", *unlisted)
         return
     for image in unlisted:
         layout.by_split.setdefault(split_of(image) or "", []).append(image)
