@@ -137,7 +137,7 @@ def _cut(text: str, limit: int = _TEXT) -> str:
 def _gallery(evaluation: Evaluation, review: Review) -> Iterator[dict[str, Any]]:
     room = _GALLERY_BYTES
     for index in review.worst(_GALLERY, only_wrong=evaluation.name != "train" or bool(review.legend)):
-        image = evaluation.split.picture(index, 640)
+        image = evaluation.split.picture(index, review.least_side(index))
         content = b"" if image is None else as_jpeg(review.draw(index, image))
         if (room := room - len(content)) < 0:
             return

@@ -93,7 +93,7 @@ class Scorer:
         if not review:
             return
         for index in review.worst(_MISTAKES):
-            if (image := split.picture(index, 640)) is not None:
+            if (image := split.picture(index, review.least_side(index))) is not None:
                 yield split.name(index), "; ".join(review.caption(index)), as_jpeg(review.draw(index, image))
 
     def _jackknife(self, evaluations: dict[str, _Evaluation]) -> dict[str, list[Any]]:

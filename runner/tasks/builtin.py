@@ -41,6 +41,7 @@ class Review:
     severity: np.ndarray  # The higher this is, the surer the model is against the labels.
     caption: Callable[[int], Sequence[str]]
     draw: Callable[[int, torch.Tensor], Image] = lambda _, image: thumbnail(image)
+    least_side: Callable[[int], int] = lambda _: 640  # of the copy of an image that `draw` needs
     legend: Mapping[str, str] = field(default_factory=dict)  # the colours of a drawing, by what they mean
     pairs: Sequence[tuple[str, str, int]] = ()  # the commonest confusions: true, predicted and count
     plots: Sequence[Plot] = ()

@@ -14,6 +14,7 @@ from pycocotools import mask as coco_mask
 
 from benchmarks.panels import merged_ap
 from runner.coco import masks
+from runner.coco.annotations import Detections
 from runner.coco.reading import parse_coco
 from runner.data.datasets import View
 from runner.data.preprocessing import Sizes
@@ -21,6 +22,7 @@ from runner.data.stores import DiskStore
 from runner.loading.samplers import StreamSubsetSampler
 from runner.packed import Names
 from runner.tasks.detection import tiles
+from runner.tasks.detection.review import review_of
 from runner.tasks.detection.split import ObjectSplit
 from runner.tasks.detection.stitching import stitch
 from runner.tasks.detection.task import Detection
@@ -319,3 +321,20 @@ def test_a_class_sheet_shows_each_object_from_close_up():
     for number, (picture, caption) in enumerate(crops, 1):
         mask, _ = shown_in(np.asarray(picture).transpose(2, 0, 1))[number]
         assert 0.15 < mask.mean() < 0.3 and "0.png" in caption
+
+
+@pytest.mark.parametrize("shrunk", [1, 2])
+def test_the_page_shows_a_close_up_of_tiny_missed_objects(shrunk):
+    boxes = [[100, 100, 20, 20], [2900, 1500, 20, 20], [3000, 1600, 20, 20]]
+    truth = parse_coco(document_of([(3200, 2400)], boxes), "scene").annotations
+    image = torch.zeros(3, 2400, 3200, dtype=torch.uint8)
+    for x, y, w, h in boxes:
+        image[2, y : y + h, x : x + w] = 255
+    nothing = Detections(images=np.zeros(0, int), labels=np.zeros(0, int), scores=np.zeros(0), boxes=np.zeros((0, 4)))
+    pixels = np.asarray(review_of(truth, nothing, 0.5).draw(0, image[:, ::shrunk, ::shrunk]))
+    blue = (pixels == (0, 0, 255)).all(axis=2)
+    rows, columns = np.nonzero(blue)
+    # The two objects that lie together have 24 px, less their outlines, and each outline is around its object.
+    assert 2 * 16**2 <= blue.sum() <= 2 * 24**2
+    for row, column, step in [(rows.min() + 8, columns.min(), -1), (rows.max() - 8, columns.max(), 1)]:
+        assert [255, 201, 51] in pixels[row, column : column + 5 * step : step].tolist()

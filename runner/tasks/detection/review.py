@@ -20,6 +20,8 @@ _PLOTTED_CLASSES = 8
 _SCORES = np.linspace(0, 1, 101).round(2).tolist()
 _MIN_SCORE = 0.4  # This serves a run that has no threshold of its own.
 _MOST_CAPTIONS = 80
+_SIDE = 640  # of a picture in the gallery
+_LEGIBLE = 12  # An object needs this many of a picture's pixels.
 
 
 def by_score(curve: Curve) -> list[dict[str, Any]]:
@@ -52,22 +54,52 @@ def review_of(truth: Annotations, found: Detections, threshold: float) -> Review
             for row in mine
             if false[row]
         ]
-        picture, _ = canvas(image, (640, 640))
-        for box, text, colour in boxes:
-            caption, line = text if len(boxes) <= _MOST_CAPTIONS else "", 1 if colour == _COLOURS["true box"] else 2
-            _draw_box(picture, box * (picture.width / truth.sizes[index, 0]), caption, colour, line)
+        mistakes = np.reshape([box for box, text, _ in boxes if text], (-1, 4))
+        start, end = _close_up(truth.sizes[index], _zoom(truth, index), mistakes)
+        held = image.shape[2] / truth.sizes[index, 0]  # The image may be a shrunk copy.
+        (left, top), (right, bottom) = np.floor(start * held).astype(int), np.ceil(end * held).astype(int)
+        picture, scale = canvas(image[:, top:bottom, left:right], (_SIDE, _SIDE))
+        shown = [one for one in boxes if (one[0][:2] <= end).all() and (one[0][:2] + one[0][2:] >= start).all()]
+        for box, text, colour in shown:
+            caption, line = text if len(shown) <= _MOST_CAPTIONS else "", 1 if colour == _COLOURS["true box"] else 2
+            _draw_box(picture, (box * held - [left, top, 0, 0]) * scale, caption, colour, line)
         return picture
+
+    def caption(index: int) -> list[str]:
+        tally = ", ".join(f"{counts[name][index]} {name}" for name in ("found", "missed", "false"))
+        return [tally] if _zoom(truth, index) == 1 else [tally, "The picture shows the part with the most mistakes."]
 
     return Review(
         row=lambda index: {name: int(values[index]) for name, values in counts.items()},
         wrong=counts["missed"] + counts["false"] > 0,
         severity=counts["missed"] + np.bincount(found.images[false], found.scores[false], len(truth)),
-        caption=lambda index: [", ".join(f"{counts[name][index]} {name}" for name in ("found", "missed", "false"))],
+        caption=caption,
         draw=draw,
+        least_side=lambda index: round(_SIDE * _zoom(truth, index)),
         legend=_COLOURS,
         pairs=commonest_pairs(*confusions(truth, found, threshold), [*truth.classes, NOTHING]),
         plots=_plots(truth, found, matched, threshold),
     )
+
+
+def _zoom(truth: Annotations, index: int) -> float:
+    """Returns how many times a picture must enlarge the image for its typical object to be seen, or else 1."""
+    boxes = truth.boxes[truth.objects(index)]
+    if not len(boxes):
+        return 1
+    longest = truth.sizes[index].max()
+    drawn = np.median(boxes[:, 2:].max(axis=1)) * _SIDE / longest
+    zoom = min(2 * _LEGIBLE / drawn, 2 * longest / _SIDE)  # More than two pixels for each of its own show nothing new.
+    return float(zoom) if zoom > 2 else 1
+
+
+def _close_up(size: np.ndarray, zoom: float, mistakes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the first and last corner of the part of the image that shows the most of these boxes at that zoom."""
+    extent = np.minimum(size.max() / zoom, size)
+    centres = mistakes[:, :2] + mistakes[:, 2:] / 2 if len(mistakes) else size[None] / 2
+    starts = np.clip(centres - extent / 2, 0, size - extent)
+    start = max(starts, key=lambda start: ((centres >= start) & (centres <= start + extent)).all(axis=1).sum())
+    return start, start + extent
 
 
 def _plots(truth: Annotations, found: Detections, matched: np.ndarray, threshold: float) -> Sequence[Plot]:
