@@ -12,7 +12,7 @@ from torch import nn
 
 from runner.errors import UserError
 from runner.models.repository import Repository, library, open_repository
-from runner.models.weights import Description, State, Weights, file_weights, head_entries, with_weights
+from runner.models.weights import Description, State, Weights, file_weights, head_entries, shapes_of, with_weights
 
 _NO_DECAY = re.compile(r"_tokens?$|position_embed|pos_embed|class_embedding|relative_position_bias|lambda|layer_scale")
 
@@ -158,7 +158,7 @@ def with_repository(
 ) -> nn.Module:
     def head() -> set[str]:
         with torch.device("meta"):
-            return head_entries(model, with_another_class())
+            return head_entries(model, shapes_of(with_another_class()))
 
     weights = file_weights(pretrained, normalised=False)
     if pretrained and weights is None:

@@ -4,7 +4,7 @@ import argparse
 import logging
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -136,10 +136,9 @@ def shapes_of(model: nn.Module) -> dict[str, torch.Size]:
     return {name: value.shape for name, value in model.state_dict().items()}
 
 
-def head_entries(model: nn.Module, with_other_classes: nn.Module) -> set[str]:
-    """Returns the entries whose shape depends on the classes. That definition of a head fits any model."""
-    other = shapes_of(with_other_classes)
-    return {name for name, shape in shapes_of(model).items() if other.get(name) != shape}
+def head_entries(model: nn.Module, larger: Mapping[str, torch.Size]) -> set[str]:
+    """Returns the entries that have other shapes in the `larger` model with more classes. That defines any head."""
+    return {name for name, shape in shapes_of(model).items() if larger.get(name) != shape}
 
 
 def fits(model: nn.Module, state: State, names: Collection[str] | None = None) -> bool:

@@ -26,6 +26,7 @@ from runner.models.weights import (
     State,
     Weights,
     fits,
+    head_entries,
     load_weights,
     normalise_as,
     own_normalisation,
@@ -99,8 +100,7 @@ def random_model(
         return shapes_of(random_model(config, preprocessing, names, points, definition, shape).model)
 
     def head() -> set[str]:
-        larger = grown(1, 1 if keypoints else 0)
-        return {name for name, own in shapes_of(model).items() if larger.get(name) != own}
+        return head_entries(model, grown(1, 1 if keypoints else 0))
 
     return Built(model, origin, cache(origin.head or head), grown)
 
