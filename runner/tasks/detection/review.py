@@ -57,12 +57,12 @@ def review_of(truth: Annotations, found: Detections, threshold: float) -> Review
         mistakes = np.reshape([box for box, text, _ in boxes if text], (-1, 4))
         start, end = _close_up(truth.sizes[index], _zoom(truth, index), mistakes)
         held = image.shape[2] / truth.sizes[index, 0]  # The image may be a shrunk copy.
-        (left, top), (right, bottom) = np.floor(start * held).astype(int), np.ceil(end * held).astype(int)
-        picture, scale = canvas(image[:, top:bottom, left:right], (_SIDE, _SIDE))
+        (x1, y1), (x2, y2) = np.floor(start * held).astype(int), np.ceil(end * held).astype(int)
+        picture, scale = canvas(image[:, y1:y2, x1:x2], (_SIDE, _SIDE))
         shown = [one for one in boxes if (one[0][:2] <= end).all() and (one[0][:2] + one[0][2:] >= start).all()]
         for box, text, colour in shown:
             caption, line = text if len(shown) <= _MOST_CAPTIONS else "", 1 if colour == _COLOURS["true box"] else 2
-            _draw_box(picture, (box * held - [left, top, 0, 0]) * scale, caption, colour, line)
+            _draw_box(picture, (box * held - [x1, y1, 0, 0]) * scale, caption, colour, line)
         return picture
 
     def caption(index: int) -> list[str]:
