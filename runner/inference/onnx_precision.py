@@ -15,7 +15,7 @@ from runner.inference.onnx_session import watching
 _FLOAT = 1
 # A layer computes in int8 if rounding adds at most this much noise to its typical channel. Each is tried in turn.
 _NOISE_LIMITS = (0.16, 0.08, 0.04, 0.02)
-_MAX_DRIFT = 0.06  # the error that the heads' outputs may have, as a fraction of their standard deviation
+_MAX_DRIFT = 0.08  # the error that the heads' outputs may have, as a fraction of their standard deviation
 # A weight's largest integer. Without VNNI, an x86 CPU sums two products in 16 bits, which larger ones would overflow.
 _MULTIPLIED, _STORED = 64, 127
 
