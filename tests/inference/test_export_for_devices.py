@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import nn
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.v2 import functional as TF
 
@@ -25,6 +26,7 @@ from runner.inference.export_scores import Score
 from runner.inference.onnx_editing import folded
 from runner.inference.onnx_fixed import without_antialiasing
 from runner.inference.onnx_steps import preparing
+from runner.tasks.detection.mask_pasting import pasted_masks
 from support import TINY_DETECTOR, cli, once, refused, train, trained
 from support.data import PHOTOS, photo_folder, picture
 from support.exports import only_trace, opened
@@ -231,6 +233,14 @@ def test_box_arithmetic_stays_in_fp32(monkeypatch):
             operators[name] = node.op_type
             waiting += [] if node.op_type in ("Conv", "Gemm", "Shape") else node.input
     assert {"Exp", "Conv", "Gemm"} <= set(operators.values()) and "DequantizeLinear" not in operators.values()
+
+
+@pytest.mark.parametrize("count", [0, 20])
+def test_masks_are_pasted_as_torchvision_pastes_them(count):
+    torch.manual_seed(0)
+    corners = torch.rand(count, 2, 2).sort(dim=1).values * torch.tensor([70, 50])
+    masks, boxes = torch.rand(count, 1, 28, 28), corners.flatten(1)
+    torch.testing.assert_close(pasted_masks(masks, boxes, (50, 70)), paste_masks_in_image(masks, boxes, (50, 70)))
 
 
 def test_a_resize_inside_the_network_is_replaced_too():

@@ -3,15 +3,18 @@
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torchvision.models.detection import transform
 from torchvision.ops import box_convert, box_iou
 
 from runner.tasks.builtin import Exported, Outputs, RunFile
 from runner.tasks.detection.keypoints import keypoints_with_confidence
+from runner.tasks.detection.mask_pasting import pasted_masks
 from runner.tasks.detection.predictions import EXTRA_OUTPUTS
 from runner.tasks.task import Context
 
@@ -53,7 +56,10 @@ class _RankedObjects(nn.Module):
         self.model, self._extra, self._keypoint_threshold = model, extra, keypoint_threshold
 
     def forward(self, pixels: torch.Tensor, image: torch.Tensor | None = None) -> tuple[torch.Tensor, ...]:
-        (found,) = self.model([pixels[0]])
+        # Untraced, the model pastes as ever, so that the export's check holds the file against torchvision.
+        paste = pasted_masks if torch.jit.is_tracing() else transform.paste_masks_in_image
+        with patch.object(transform, "paste_masks_in_image", paste):
+            (found,) = self.model([pixels[0]])
         # While they are traced the sides are tensors, and any Python arithmetic would fix them for good.
         size = pixels.shape[2:] if image is None else image.shape[:2]
         y, x = (torch.as_tensor(new).float() / old for new, old in zip(size, pixels.shape[2:], strict=True))
