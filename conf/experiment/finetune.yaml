@@ -21,4 +21,4 @@ trainer:
   epochs: auto
   auto_length: {epochs: 2, min_steps: 50, max_steps: 10000}
   eval_every_epochs: auto
-  head_fit_images: 1000
+  head_fit_images: 500

@@ -22,7 +22,7 @@ ema_decay: null   # such as 0.999: also evaluate a moving average of the weights
 freeze_bn: auto   # auto (frozen layers keep their running statistics), none, stats (all layers keep them) or all (and their weights)
 sync_bn: false    # share BatchNorm statistics between CUDA ranks
 
-head_fit_images: null   # such as 1000: a pretrained classifier's head starts from a least-squares fit to that many images
+head_fit_images: null   # such as 500: a pretrained classifier's head starts from a least-squares fit to that many images
 probe: false            # train only a linear head, on the frozen model's features
 feature_cache_mb: 4096  # disk space for those features, shared by all runs; 0 keeps none
 

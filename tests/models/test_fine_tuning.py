@@ -1,6 +1,7 @@
 """The head that starts from a fit, the frozen first blocks, and the recipe that uses both."""
 
 import json
+import re
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -17,6 +18,7 @@ from sklearn.linear_model import Ridge
 from runner.storage.upgrade.composer import composer_at
 from runner.training.param_groups import group_parameters
 from support import assert_same_run, cli, train
+from support.repositories import repository
 
 SIDE, IMAGES = 32, 18
 RECIPE = ("experiment=finetune", "logger=none", "trainer.device=cpu", "data.root=set", f"data.image_size={SIDE}")
@@ -48,9 +50,9 @@ def assert_is_fitted(run, pixels, labels):
     np.testing.assert_allclose(logits, ridge.predict(features), atol=0.01)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_the_head_starts_as_ridge_regression_on_the_features(pixels, ranks):
-    run = train(*STILL, f"trainer.processes={ranks}", base=SMALL)
+@pytest.mark.parametrize("overrides", [[], ["trainer.processes=2"], ["optimizer=sgd", "trainer.amp=bf16"]])
+def test_the_head_starts_as_ridge_regression_on_the_features(pixels, overrides):
+    run = train(*STILL, *overrides, base=SMALL)
     assert_is_fitted(run, pixels, np.eye(3)[np.arange(IMAGES) % 3])
 
 
@@ -107,6 +109,12 @@ def test_random_weights_are_neither_frozen_nor_fitted(pixels):
     everything = sum(one.numel() for one in timm.create_model("test_convnext", num_classes=3).parameters())
     assert pretrained[0]["values"] < random[0]["values"] == everything
     assert "Fitting" not in train(*STILL, "model.pretrained=false", base=SMALL).text
+
+
+def test_the_recipe_fits_and_freezes_a_transformer_of_hugging_faces(pixels):
+    run = train(*STILL, "model=huggingface", f"model.name={repository('dinov2')}", "data.image_size=auto", base=RECIPE)
+    assert "Fitting" in run.text and "keeps its start" not in run.text
+    assert re.search(r"Training [\d,]+ of [\d,]+ parameters", run.text)
 
 
 def test_a_head_that_is_no_linear_layer_keeps_its_start(pixels):
