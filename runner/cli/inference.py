@@ -136,13 +136,14 @@ def export(args: argparse.Namespace) -> tuple[int, Any]:
     files = {"fp32": fp32, args.precision: found | {"milliseconds": times["onnxruntime"]}}
     for name, file in files.items():
         rows.append([f"{name} file", f"{file['bytes'] / 1e6:.1f}", f"{file['milliseconds']:.1f}", file["score"]])
-    show_table(["", "MB", "ms an image", f"{found['metric']} on {found['scored_images']:,} images"], rows, names=1)
+    each, inputs = ("a tile", "tiles") if found["tile"] else ("an image", "images")
+    show_table(["", "MB", f"ms {each}", f"{found['metric']} on {found['scored_images']:,} images"], rows, names=1)
     if args.precision == "int8":
         say(
             f"{found['layers']['integer']} of {found['layers']['all']} layers compute in int8, and the others only "
-            f"store their weights so. It was calibrated on {found['calibration_images']} training images."
+            f"store their weights so. It was calibrated on {found['calibration_images']} training {inputs}."
         )
     compared = f"{agreement:.1%} of {found['compared']:,}" if found["compared"] else "there are no"
-    say(f"Agreement with predict on {found['images']} validation images: {compared} {found['unit']}.")
+    say(f"Agreement with predict on {found['images']} validation {inputs}: {compared} {found['unit']}.")
     say(f"Wrote {shell_path(args.out)} ({found['bytes'] / 1e6:.1f} MB), which gives {', '.join(found['outputs'])}.")
     return 0, found

@@ -96,7 +96,7 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
     log.info(f"Scoring it on {len(scorer.split):,} of the {len(split):,} validation images.")
     score = scorer.of_file(file)
     fp32 = {"bytes": len(content), "milliseconds": time, "score": score.value}
-    torch_score = _score_without_shape(scorer, score) if shape else None
+    torch_score = _score_of_model(scorer, score)
     layers = None
     if precision != "fp32":
         candidates = in_int8(model, calibration) if precision == "int8" else in_fp16(model)
@@ -110,6 +110,7 @@ def export(trained: Trained, request: Request) -> dict[str, Any]:
         "outputs": list(exported.outputs),
         "shape": list(shape) if shape else None,
         "precision": precision,
+        "tile": tile,
         **agreement,
         "milliseconds": {"onnxruntime": time, "torch": torch_time},
         "metric": f"val/{exported.metric}",
@@ -175,13 +176,13 @@ def _in_fp32(trained: Trained, exported: Exported, example: Sample, request: Req
     return model, steps
 
 
-def _score_without_shape(scorer: Scorer, fixed: Score) -> float | None:
+def _score_of_model(scorer: Scorer, file: Score) -> float | None:
     """Returns PyTorch's score on the images as they are, and warns if the file's shape does not suit them."""
     own = scorer.of_model()
-    if fixed.is_far_below(own):
+    if scorer.shape and file.is_far_below(own):
         log.warning(
             f"Fitting the validation images to this shape lowers {scorer.exported.metric} from {own.value:.4f} to "
-            f"{fixed.value:.4f}. Unless the device's images differ from them, choose a --shape that is nearer theirs."
+            f"{file.value:.4f}. Unless the device's images differ from them, choose a --shape that is nearer theirs."
         )
     return own.value
 

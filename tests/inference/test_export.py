@@ -95,7 +95,8 @@ def test_several_labels_and_the_bare_network(request):
     request.getfixturevalue("by_tracing")
     found = run.export("small.onnx", shape=(20, 30), precision="fp16")
     assert found["metric"] == "val/mAP" and found["torch_score"] == run.evaluate()["val/mAP"]
-    assert run.export("model.onnx")["score"] == pytest.approx(found["torch_score"])
+    found = run.export("model.onnx")
+    assert found["score"] == pytest.approx(found["torch_score"])
     (model, metadata), (result,) = opened(), run.predict(picture("a.png"))
     assert model(image=pixels("a.png"))["probabilities"] == pytest.approx(list(result["scores"].values()), abs=0.01)
     assert metadata["thresholds"] == [run.summary["best"]["metrics"][f"val/threshold/{name}"] for name in run.classes]
