@@ -268,6 +268,7 @@ def _verdict_of(result: "SweepResult") -> Verdict:
 def compare(
     *directories: PathLike | Run,
     on: PathLike | None = None,
+    classes: dict[str, str | None] | str | None = None,
     by: str | Sequence[str] = (),
     metric: str | None = None,
     mode: str | None = None,
@@ -298,7 +299,8 @@ def compare(
     trust = trust or all(isinstance(one, Run) and one._trust for one in directories)
     with _as_a_command():
         question = Question(by, metric, mode, at, baseline, margin, across, label)
-        comparison, _ = compare_and_export(folders, question, exports, None if on is None else os.fspath(on), trust)
+        data = None if on is None else os.fspath(on)
+        comparison, _ = compare_and_export(folders, question, exports, data, trust, classes)
     return Verdict(comparison)
 
 

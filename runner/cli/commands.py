@@ -127,6 +127,9 @@ def parsers() -> dict[str, argparse.ArgumentParser]:
     compare.description = "Compares runs and gives a verdict."
     compare.add_argument("directories", metavar="DIR", nargs="+", type=_path, help="runs, or folders that hold them")
     compare.add_argument("--on", metavar="DATA", help="score the runs anew on this set, in the classes that they share")
+    compare.add_argument(
+        "--classes", metavar="MAP", help="with --on: rename, merge or drop classes, as data.classes does"
+    )
     compare.add_argument("--by", metavar="KEY", action="append", help="form arms by this key or group alone")
     compare.add_argument("--across", metavar="KEY", action="append", help="give a verdict for each value of this key")
     compare.add_argument("--label", metavar="OLD=NEW", action="append", help="rename an arm or a workload")

@@ -15,7 +15,7 @@ def compare(args: argparse.Namespace) -> tuple[int, Any]:
     question = Question(
         args.by or (), args.metric, args.mode, args.at, args.baseline, args.margin, args.across or (), args.label or ()
     )
-    comparison, figures = compare_and_export(args.directories, question, exports, args.on, args.trust)
+    comparison, figures = compare_and_export(args.directories, question, exports, args.on, args.trust, args.classes)
     print_comparison(comparison)
     for file in exports.files.values():
         say(f"Wrote {shell_path(file)}")

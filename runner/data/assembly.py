@@ -13,7 +13,15 @@ from runner.data.depth import clipping, mixed_depths, set_levels
 from runner.data.groups import copy_keys, sizes_of, with_groups
 from runner.data.leaks import have_the_same_images, leaked_keys, shared_groups, shared_images, without_leaks
 from runner.data.likeness import CopySearch
-from runner.data.renaming import account_of, known_part, new_name, renamed
+from runner.data.renaming import (
+    account_of,
+    account_of_spellings,
+    known_part,
+    members_after,
+    new_name,
+    other_spellings,
+    renamed,
+)
 from runner.data.splits import Implied, Source, Split, digest, numbered
 from runner.data.subsets import fixed_subset, hold_out, with_fold_held_out, with_groups_held_out
 from runner.errors import Problem, UserError, refusal_of_doubt
@@ -69,6 +77,10 @@ class Data:
 
     def content_digests(self) -> dict[str, str]:
         return {name: found for name, split in self.splits.items() if (found := split.content_digest())}
+
+    def absent_classes(self, name: str) -> list[str]:
+        """Returns the classes of which that split has no label."""
+        return [one for one, count in zip(self.classes, self.splits[name].class_counts(), strict=True) if not count]
 
     def description(self) -> DataDescription:
         absent = None
@@ -159,7 +171,9 @@ def assemble(
         problems.append(Problem("info", f"data.classes {account}."))
     unknown: dict[str, int] = {}
     if classes and only:
-        splits[only], unknown = known_part(splits[only], classes)
+        if spellings := other_spellings(members_after(read_classes, renames), classes):
+            problems.append(Problem("info", account_of_spellings(spellings)))
+        splits[only], unknown = known_part(renamed(splits[only], spellings), classes)
     if not (classes := classes or splits[names[0]].classes) and renames:
         raise UserError("data.classes drops every class.")
     matched = {name: splits[name].with_classes(classes, name) for name in names}

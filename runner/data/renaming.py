@@ -5,9 +5,12 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from runner.config.class_map import ClassMap
-from runner.data.listing import composed, folded
+from runner.data.listing import composed, folded, grouped
 from runner.data.splits import Members, Split
 from runner.errors import UserError, nearest, some
+
+# Some weights for COCO, such as RT-DETR's and D-FINE's, have Pascal VOC's names for these classes.
+_SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
 
 
 def new_name(name: str, names: ClassMap) -> str | None:
@@ -40,12 +43,12 @@ def account_of(classes: Sequence[str], names: ClassMap) -> str:
     return "; ".join(filter(None, [some(parts, 6), f"drops {some(dropped)}" if dropped else ""]))
 
 
-def require_classes(names: Iterable[str], known: Sequence[str]) -> None:
+def require_classes(names: Iterable[str], known: Sequence[str], key: str = "data.classes") -> None:
     """Refuses a name in `data.classes` that is not `known`, because a typing error would leave the class as it was."""
     spellings = set(map(composed, known))
     if unknown := [name for name in names if name not in spellings]:
         raise UserError(
-            f"data.classes names {unknown[0]!r}, which is no class.{nearest(unknown[0], known)} It takes the old name "
+            f"{key} names {unknown[0]!r}, which is no class.{nearest(unknown[0], known)} It takes the old name "
             f"first, and the classes are {some(list(dict.fromkeys(known)), 10)}."
         )
 
@@ -57,6 +60,11 @@ def for_trained_classes(names: ClassMap, trained_with: ClassMap) -> ClassMap:
     """
     further = {old: new for old, new in names.items() if trained_with.get(old, old) != new}
     return further if further.keys().isdisjoint(further.values()) else {}
+
+
+def followed_by(first: ClassMap, second: ClassMap) -> ClassMap:
+    """Returns the mapping that does both."""
+    return {old: None if new is None else second.get(new, new) for old, new in first.items()} | dict(second)
 
 
 def with_only(split: Split, classes: Sequence[str]) -> Split:
@@ -72,6 +80,27 @@ def known_part(split: Split, classes: Sequence[str]) -> tuple[Split, dict[str, i
         return split, {}
     counts = zip(split.classes, split.class_counts().tolist(), strict=True)
     return with_only(split, classes), {name: count for name, count in counts if count and name not in known}
+
+
+def other_spellings(names: Iterable[str], known: Iterable[str]) -> dict[str, str]:
+    """Returns the `known` class for each name that only spells it another way. Every command matches classes by this.
+
+    A spelling counts only if it leaves no choice on either side, since a and A may be two classes.
+    """
+    ours, theirs = dict.fromkeys(map(composed, names)), {composed(name): name for name in known}
+    unmatched = grouped((name for name in ours if name not in theirs), _spelling)
+    free = grouped((name for name in theirs if name not in ours), _spelling)
+    return {own[0]: theirs[free[key][0]] for key, own in unmatched.items() if len(own) == len(free.get(key, ())) == 1}
+
+
+def _spelling(name: str) -> str:
+    """Returns one spelling for names such as Potted Plant, potted_plant and pottedplant."""
+    plain = re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)", "", folded(name))
+    return _SYNONYMS.get(plain, plain)
+
+
+def account_of_spellings(spellings: ClassMap) -> str:
+    return f"Another spelling is the same class: {some([f'{one} is {other}' for one, other in spellings.items()])}."
 
 
 def respelled(new: Iterable[str], gone: Collection[str]) -> tuple[str, str] | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from runner.config.class_map import ClassMap, class_map
 from runner.errors import UserError
 from runner.reports.comparison import Comparison, compare_runs
 from runner.reports.document import as_csv
@@ -50,9 +51,20 @@ class Exports:
 
 
 def compare_and_export(
-    folders: Sequence[Path], question: Question, exports: Exports, on: str | None = None, trust: bool = False
+    folders: Sequence[Path],
+    question: Question,
+    exports: Exports,
+    on: str | None = None,
+    trust: bool = False,
+    classes: ClassMap | str | None = None,
 ) -> tuple[Comparison, list[Path]]:
     """Returns the comparison and the figures that were written. With `on`, the runs are first scored on that data."""
+    if classes and on is None:
+        raise UserError("--classes needs --on DATA, since only new scores can be of other classes.")
+    try:
+        renames = class_map(classes)
+    except ValueError as error:
+        raise UserError(f"--classes {str(error).replace('data.classes=', '')}.") from error
     runs = load_runs(folders)
     homes = {*folders, *(run.path for run in runs), *(run.path.parent for run in runs)}
     outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes), ()))
@@ -62,7 +74,7 @@ def compare_and_export(
 
         # The best checkpoint is the model that `predict` and `export` use.
         which = question.at if question.at and question.split == "val" else "best"
-        rescored, data_files = Rescorer(data_named(on), question.split, which, trust).rescore(runs)
+        rescored, data_files = Rescorer(data_named(on), question.split, which, trust, renames).rescore(runs)
         runs, question = told_apart(rescored, folders), replace(question, at=which)
         outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes), data_files))
     comparison = compare_runs(runs, question)

@@ -141,10 +141,7 @@ def _load_data(trained: Trained, split_name: str) -> tuple[Data, bool]:
 def _name_unknown_classes(data: Data, split_name: str, allow_doubts: bool) -> None:
     if not (unknown := data.unknown_classes):
         return
-    absent = [
-        name for name, count in zip(data.classes, data.splits[split_name].class_counts(), strict=True) if not count
-    ]
-    if pair := respelled(unknown, absent):
+    if pair := respelled(unknown, data.absent_classes(split_name)):
         override = f"data.classes={as_text({pair[0]: pair[1]})}"
         message = f"The data's {pair[0]!r} may be the model's {pair[1]!r}, of which it has no sample."
         doubt(f"{message} If it is, add {shlex.quote(override)}.", allow_doubts, log)

@@ -19,6 +19,7 @@ from runner.formats.writers.label_set import LabelSet, Vocabulary
 from runner.inference.answers import Answer
 from runner.inference.inputs import Inputs
 from runner.inference.load import Trained
+from runner.setup.data import renames_of
 from runner.tasks.builtin import require_builtin
 from runner.terminal import shell_path
 
@@ -32,7 +33,11 @@ def labels_out(
     """Gives a function that labels an answer's image, and returns the cells that name it in the ranking."""
     store, threshold = inputs.store, require_builtin(trained.task, "--format").label_threshold(context)
     vocabulary = Vocabulary(
-        trained.classes, context["category_ids"], context.get("keypoints", []), context.get("skeleton", [])
+        trained.classes,
+        context["category_ids"],
+        context.get("keypoints", []),
+        context.get("skeleton", []),
+        renames_of(trained.config.settings),
     )
     files = [Path(name) for index, name in enumerate(store.names) if index not in store.blobs and is_image_name(name)]
     # No writer replaces a label. A COCO file is written again with more in it, which needs no --overwrite.

@@ -1,7 +1,9 @@
 """Scores runs anew for `compare --on`: on the same images, and on the classes that they all know."""
 
+import itertools
 import logging
-from collections.abc import Sequence
+import shlex
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +18,16 @@ from runner.config.trust import foreign_code, require_trust
 from runner.config.values import absolute
 from runner.data.assembly import Data, Splitting, assemble, with_distinct_splits
 from runner.data.listing import composed
-from runner.data.renaming import for_trained_classes, new_name, with_only
+from runner.data.renaming import (
+    account_of_spellings,
+    followed_by,
+    for_trained_classes,
+    new_name,
+    other_spellings,
+    require_classes,
+    respelled,
+    with_only,
+)
 from runner.data.splits import Source, Split
 from runner.errors import UserError, nearest, some
 from runner.formats.downloads import download_folder
@@ -42,6 +53,7 @@ class Rescorer:
     split: str
     which: str  # the checkpoint: best or last
     trust: bool
+    classes: ClassMap  # what --classes says, after the runs' own data.classes
 
     def rescore(self, runs: Sequence[RunResult]) -> tuple[list[RunResult], list[str | Path]]:
         """Returns the runs with their scores on the data, and the data's files. Tuning trials are left out."""
@@ -51,13 +63,16 @@ class Rescorer:
         # The run whose own data this is knows best how to read it and what its classes are called, so it comes last.
         finished.sort(key=self._is_own_data)
         headers = {run.path: self._header(run) for run in finished}
-        renames = {old: new for header in headers.values() for old, new in renames_of(header.config).items()}
-        names = {path: _names_of(header, renames) for path, header in headers.items()}
-        shared, unshared = _shared_classes(names)
+        own = {old: new for header in headers.values() for old, new in renames_of(header.config).items()}
+        renames = followed_by(own, self.classes)
+        names = _spelled_alike({path: _names_of(header, renames) for path, header in headers.items()})
 
         config, source = self._read(finished[-1], renames)
         _require_one_task(config, headers)
-        data = self._assembled(config, source, renames, shared)
+        lists = [*(one.classes for one in (*headers.values(), *source.splits.values())), filter(None, own.values())]
+        require_classes(self.classes, list(itertools.chain(*lists)), "--classes")
+        shared, unshared = _shared_classes(names)
+        data = self._assembled(config, source, renames, shared, unshared)
         split = self._unseen(data, config, headers)
         seen = len(data.splits[self.split]) - len(split)
         dropped = [name for name in data.read_classes if new_name(name, renames) is None]
@@ -104,15 +119,23 @@ class Rescorer:
                 return read(root)
         return read(f"data={general.file}", root)
 
-    def _assembled(self, config: Config, source: Source, renames: ClassMap, shared: list[str]) -> Data:
+    def _assembled(
+        self, config: Config, source: Source, renames: ClassMap, shared: list[str], unshared: list[str]
+    ) -> Data:
         options = data_options(Splitting, config, **_READING, classes=as_text(renames), allow_doubts=True)
         source = with_distinct_splits(source, options)
         if list(source.splits) == ["train"]:
             source = replace(source, splits={self.split: source.splits["train"]})
-        data = assemble(source, options, classes=shared, only=self.split, cache=download_folder())
+        data = assemble(source, options, classes=shared + unshared, only=self.split, cache=download_folder())
+        _refuse_respelled(data.unknown_classes, data.absent_classes(self.split))
         data.raise_errors()
         data.log_problems()
-        return data
+        if not unshared:
+            return data
+        split = with_only(data.splits[self.split], shared)
+        if not split.class_counts().any():
+            raise UserError(f"{self.data} has no label of the classes that the runs share: {some(shared, 10)}.")
+        return replace(data, classes=shared, splits={self.split: split})
 
     def _unseen(self, data: Data, config: Config, headers: dict[Path, Checkpoint]) -> Split:
         """Returns the split without the images that any of the runs was trained on."""
@@ -160,9 +183,33 @@ def _names_of(header: Checkpoint, renames: ClassMap) -> dict[str, str | None]:
     return {composed(name): new_name(name, further) for name in header.classes}
 
 
+def _spelled_alike(names: dict[Path, dict[str, str | None]]) -> dict[Path, dict[str, str | None]]:
+    """Gives each class the spelling of the last run that knows it."""
+    known: list[str] = []
+    alike = {}
+    for path, own in reversed(names.items()):
+        if spellings := other_spellings(filter(None, own.values()), known):
+            log.info(f"{path.name}: {account_of_spellings(spellings)}")
+        alike[path] = {old: None if new is None else spellings.get(new, new) for old, new in own.items()}
+        known += filter(None, alike[path].values())
+    return {path: alike[path] for path in names}
+
+
+def _refuse_respelled(new: Collection[str], gone: Collection[str]) -> None:
+    """Asks what `eval` asks, since leaving out both names could leave the main class unscored."""
+    if pair := respelled(new, gone):
+        same, different = (shlex.quote(str(as_text({pair[0]: name}))) for name in (pair[1], None))
+        raise UserError(
+            f"The class {pair[0]!r} may be {pair[1]!r}, and would not be scored. If it is, add --classes {same}. If "
+            f"it is not, add --classes {different}."
+        )
+
+
 def _shared_classes(names: dict[Path, dict[str, str | None]]) -> tuple[list[str], list[str]]:
     """Returns the classes that every run knows, and those that only some do."""
-    known = [set(own.values()) for own in names.values()]
+    known = list(dict.fromkeys(frozenset(filter(None, own.values())) for own in names.values()))
+    for earlier, later in itertools.combinations(known, 2):
+        _refuse_respelled(sorted(earlier - later), sorted(later - earlier))
     every = list(dict.fromkeys(name for own in names.values() for name in own.values() if name is not None))
     if not (shared := [name for name in every if all(name in own for own in known)]):
         raise UserError(f"The runs share no class, so no score compares them. Among them they know {some(every, 10)}.")

@@ -4,9 +4,8 @@ A head is whatever grows when the model is built with one class more, and that g
 the same code serves a classifier's last layer, a detector's scores, boxes and masks, and an embedding of the classes.
 """
 
+import itertools
 import math
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -15,14 +14,13 @@ from torch import nn
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor
 
 from runner.config.class_map import ClassMap
-from runner.data.listing import composed, folded
+from runner.data.listing import composed
+from runner.data.renaming import other_spellings
 from runner.models.weights import State
 
 Sources = list[list[int]]  # for each class, the trained classes that it starts from; none if it is new
 
 _ODDS = 100  # A new class starts with odds of at most one to this many against the trained classes.
-# Some weights for COCO, such as RT-DETR's and D-FINE's, have Pascal VOC's names for these classes.
-_SYNONYMS = {"motorbike": "motorcycle", "aeroplane": "airplane", "sofa": "couch", "tvmonitor": "tv"}
 
 
 def sources_of(
@@ -35,25 +33,19 @@ def sources_of(
     renames, then = renames or {}, then or {}
     rows = {composed(name): row for row, name in enumerate(trained)}
     wanted = list(map(composed, classes))
-    # Another spelling counts only if no class has the exact one, since a and A may be two classes.
+    former: dict[str, list[str]] = {}  # the names under which each of the other classes may have been trained
+    for name in wanted:
+        if name not in rows:
+            written = [name, *(old for old, new in renames.items() if new == name)]
+            former[name] = [one for old in written if (one := then.get(old, old)) is not None]
     free = rows.keys() - set(wanted)
-    counts = Counter(map(_spelling, free))
-    alike = {_spelling(name): rows[name] for name in free if counts[_spelling(name)] == 1}
+    alike = other_spellings(itertools.chain(*former.values()), free) | other_spellings(wanted, rows)
 
     def rows_of(name: str) -> list[int]:
-        if name in rows:
-            return [rows[name]]
-        written = [name, *(old for old, new in renames.items() if new == name)]
-        former = [one for old in written if (one := then.get(old, old)) is not None]
-        return sorted({row for one in former if (row := rows.get(one, alike.get(_spelling(one)))) is not None})
+        names = (alike.get(one, one) for one in former.get(name, [name]))
+        return sorted({rows[one] for one in names if one in rows})
 
     return list(map(rows_of, wanted))
-
-
-def _spelling(name: str) -> str:
-    """Returns one spelling for names such as Potted Plant, potted_plant and pottedplant."""
-    plain = re.sub(r"(?<=[^\W\d])[ _-]+(?=\w)", "", folded(name))
-    return _SYNONYMS.get(plain, plain)
 
 
 @dataclass(frozen=True)

@@ -83,3 +83,14 @@ def chosen_on_the_set(block: Block) -> Iterator[str]:
             f"These images also chose the best checkpoint of {some(names, 3)}, which flatters its score. "
             "`--at last`, or a test split, is free of that."
         )
+
+
+def why_images_are_not_counted(block: Block) -> str:
+    """Returns the reason, as a clause, why runs that were scored anew have no interval over the images."""
+    assert block.shared_set
+    images = block.shared_set.images
+    if images < 3:
+        return f"{images} image(s) are too few for an interval"
+    if any(run.rescoring and run.rescoring.jackknife for run in block.finished):
+        return "this metric has no interval over the images, as the task's main one has"
+    return "an interval over the images needs three independent groups of them with labels, and a task that gives one"

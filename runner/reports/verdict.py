@@ -11,7 +11,7 @@ from runner.reports.block import Block, favoured_over
 from runner.reports.columns import varying_keys
 from runner.reports.remarks import remarks_of
 from runner.reports.runs import RunResult
-from runner.reports.shared_set import scope_of
+from runner.reports.shared_set import scope_of, why_images_are_not_counted
 from runner.reports.timing import emulator, in_tf32, speed_ratio, typical_seconds, typical_steps
 from runner.stats.rounds import Finding
 from runner.stats.statistics import Estimate, difference
@@ -149,7 +149,7 @@ def _undecided(block: Block) -> Iterator[str]:
         start = f"Undecided: {_name(leader)} is level with {_name(rivals[0])}"
     most = block.most_better(block.rule.alpha)  # It is the end of an interval in the table.
     if most is None and block.shared_set and not block.counts_images:
-        yield f"{start}: an interval takes three groups of images, and a metric with a jackknife, such as the main one."
+        yield f"{start}: {why_images_are_not_counted(block)}."
     elif any(sample.is_fixed for sample in seen.values()) and most is not None:
         gap = difference(leader.sample, rivals[0].sample)
         yield f"{start}. Its lead over {_name(rivals[0])} is {_lead(block, gap)}."
@@ -245,7 +245,10 @@ def caveats_of(block: Block) -> Iterator[str]:
             yield f"{arm.label} computed its {' and '.join(in_tf32(arm))} in TF32."
     yield from itertools.islice(_disagreements(block), 1)
     if not block.counts_images and block.measure.split in ("val", "test"):
-        yield "This counts the seeds alone: these runs did not save how the score depends on the images."
+        if not block.shared_set:
+            yield "This counts the seeds alone: these runs did not save how the score depends on the images."
+        elif not all(arm.sample.is_fixed for arm in block.scored):
+            yield f"This counts the seeds alone: {why_images_are_not_counted(block)}."
 
 
 def _disagreements(block: Block) -> Iterator[str]:

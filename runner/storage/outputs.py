@@ -106,6 +106,10 @@ class Outputs:
                 "was changed since. Choose another name, or add --overwrite (in Python, overwrite=True)."
             )
 
+    def are_read(self, files: Sequence[Path]) -> bool:
+        """Returns whether the run or the command reads every one of these existing files."""
+        return len(set(self._read_among(files))) == len(set(files))
+
     def write(self, files: Mapping[Path, bytes], durable: bool = True) -> None:
         """Writes each file whole, or none if one is refused. Without `durable` it does not wait for the disk."""
         self.check(files)

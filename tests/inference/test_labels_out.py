@@ -232,12 +232,39 @@ def test_a_list_of_classes_that_does_not_fit_is_refused(finder):  # noqa: F811
     save_painted("new/a.png", A), save_painted("new/old.png", B)
     write_files({"new/old.txt": "3 .5 .5 .5 .5"})
     assert "classes.txt" in refused(*command)
+    write_files({"new/old.txt": "1 .5 .5 .5 .5"})  # The run has a class 1, but nothing says that this is it.
+    assert "classes.txt" in refused(*command) and not Path("new/data.yaml").exists()
+    write_files({"new/old.txt": "3 .5 .5 .5 .5"})
     write_files({"new/classes.txt": "triangle\nrectangle\nx\nother\n"})
     assert "lacks ellipse" in refused(*command) and not Path("new/a.txt").exists()
     write_files({"new/classes.txt": "triangle\nrectangle\nx\nother\nellipse"})
     cli(*command)
     assert by_the_runner("new") == {"a.png": A, "old.png": OLD}
     assert "YOLO" in refused("predict", finder(), "new", "--format", "coco", "--out", "new")
+
+
+@pytest.mark.parametrize("named_by", ["data.classes={0: rectangle, 1: ellipse, 2: triangle}", "data.root=set.yaml"])
+def test_labels_without_a_list_are_added_to_by_a_run_that_was_trained_on_them(finder, named_by):  # noqa: F811
+    write_files({"set.yaml": "train: set\nval: set\nnames: [rectangle, ellipse, triangle]"})
+    for index in range(6):
+        save_painted(f"set/{index}.png", {"ellipse": [index, 0, 4, 4]})
+        write_files({f"set/{index}.txt": f"{index % 3} .5 .5 .5 .5"})
+    run = train("data=yolo", named_by, *([] if "root" in named_by else ["data.root=set"]), base=ON_FILES)
+    finder()
+    cli("predict", run.path, save_painted("new/b.png", B), "--format", "yolo", "--out", "set", "--min-score", 0.5)
+    assert Path("set/b.txt").read_text().split()[0] == "1"
+    assert list(by_the_runner("set")["b.png"]) == ["ellipse" if "root" in named_by else "1"]
+
+
+@every_format
+def test_new_labels_take_the_sets_spelling_of_a_class(finder, kind):  # noqa: F811
+    save_painted("set/old.png", A)
+    cli("predict", finder(), "set", "--format", kind, "--out", "set")
+    for file in [*Path("set").rglob("*.json"), *Path("set").glob("*.yaml")]:
+        file.write_text(file.read_text().replace("triangle", "Tri_Angle"))
+    cli("predict", finder(), save_painted("a.png", A), "--format", kind, "--out", "set")
+    boxes = {"rectangle": A["rectangle"], "Tri_Angle": A["triangle"]}
+    assert by_their_tool(kind, "set") == {"old.png": boxes, "a.png": boxes}
 
 
 def test_a_coco_file_keeps_its_ids_and_all_that_it_holds(finder):  # noqa: F811

@@ -152,3 +152,38 @@ def test_the_interval_against_a_fixed_model_covers_the_true_difference(seeds, gr
         low, high = difference(sample(luck[1:] < skill), sample(luck[:1] < 0.75)).interval(0.05)
         covered += low <= 0.05 <= high
     assert 0.93 <= covered / 600 <= 0.99
+
+
+def test_every_command_takes_another_spelling_for_the_same_class_and_asks_about_a_near_one():
+    train(f"data.root={photo_folder('set')}", base=PHOTOS, name="old")
+
+    def with_green_as(name):
+        photo_folder(name, seed=1)
+        for folder in list(Path(name).glob("*/green")):
+            folder.rename(folder.with_name(name))
+        return train(f"data.root={name}", base=PHOTOS, name=f"on-{name}").path
+
+    def means(*arguments):
+        found = cli("compare", "outputs/old", *arguments, "--json").json
+        assert not found["on"]["unshared"]
+        return sorted(arm["mean"] for arm in found["arms"])
+
+    plain, capital, plural = map(with_green_as, ["green", "Green", "greens"])
+    expected = means(plain, "--on", "green")
+    assert means(capital, "--on", "Green") == means(capital, "--on", "green") == expected
+    assert means(plain, "--on", "Green") == expected
+    assert cli("eval", "outputs/old", "data.root=Green", "--json").json["metrics"]["val/top1"] in expected
+    assert "--classes '{green: greens}'" in refused("compare", "outputs/old", plural, "--on", "greens")
+    assert "--classes '{greens: green}'" in refused("compare", "outputs/old", plain, "--on", "greens")
+    assert means(plural, "--on", "greens", "--classes", "{green: greens}") == expected
+    apart = runner.compare("outputs/old", plural, on="greens", classes={"green": None}).document["on"]
+    assert "greens" in apart["unshared"] and "greens" not in apart["classes"]
+    assert "no class" in refused("compare", "outputs/old", plain, "--on", "green", "--classes", "{gren: red}")
+
+
+def test_too_few_images_are_the_reason_for_no_interval():
+    rounds()
+    for name in "ac":
+        picture(f"few/{name}/0.png", GREYS[name], seed=77 + ord(name))
+    verdict = cli("compare", "outputs/old", "outputs/new", "--on", "few", "--json").json["verdict"]
+    assert "2 image(s) are too few" in verdict and "seeds alone" not in verdict

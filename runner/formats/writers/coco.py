@@ -31,8 +31,10 @@ class CocoSet(LabelSet):
         name = "person_keypoints_default.json" if has_points else "instances_default.json"
         self._file = files.get("train") or self.folder / "annotations" / name
         self._added: list[tuple[Path, Size, list[Found]]] = []
+        classes: list[str] = []
         for split, file in files.items():
             labels = _CocoFile(file, split, self.folder)
+            classes += labels.category_ids
             self._labelled |= labels.labelled
             if file == self._file and labels.base:
                 self._copies = (
@@ -40,6 +42,7 @@ class CocoSet(LabelSet):
                 )
             if file == self._file and labels.document["categories"]:
                 self._require_keypoints(labels.keypoints, file)
+        self._follow_spellings(classes)
         self._is_checked = False
 
     def _write(self, image: Path, size: Size, objects: list[Found]) -> bool:

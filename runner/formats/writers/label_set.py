@@ -4,16 +4,18 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from runner.config.catalog import task_for
+from runner.config.class_map import ClassMap
 from runner.data.images import upright_size
 from runner.data.listing import Listing, folded, grouped
+from runner.data.renaming import account_of_spellings, other_spellings
 from runner.errors import UserError, some
 from runner.formats.recognition import formats_at
 from runner.formats.split_finding import split_named_in
@@ -36,6 +38,7 @@ class Vocabulary:
     category_ids: list[Any]
     keypoints: list[str]
     skeleton: list[list[int]]
+    renames: ClassMap  # its data.classes
 
 
 class LabelSet(ABC):
@@ -53,6 +56,7 @@ class LabelSet(ABC):
         # It says, for the real place of each image that has labels, whether those are an unedited prediction.
         self._labelled: dict[Path, bool] = {}
         self._copies = training_folder(self._images, folder) or folder / "images"
+        self._names: dict[str, str] = {}  # what the set calls a class of the run, if that is another name
         self._refuse_other_formats()
         self._open(given)
 
@@ -106,7 +110,7 @@ class LabelSet(ABC):
         if place not in self._labelled:
             self._require_changeable()
             size = upright_size(image)
-            inside = list(_clipped(objects, size))
+            inside = [one | {"label": self._names.get(one["label"], one["label"])} for one in _clipped(objects, size)]
             self._labelled[place] = self._write(image, size, inside)
             if self._labelled[place]:
                 self.written += 1
@@ -114,6 +118,16 @@ class LabelSet(ABC):
                 return True
         self.kept += 1
         return self._labelled[place]
+
+    def _follow_spellings(self, classes: Iterable[str]) -> None:
+        """Takes the set's spelling of each class, so that the new labels do not split a class in two."""
+        if spellings := other_spellings(self._run.classes, classes):
+            log.info(account_of_spellings(spellings))
+            self._rename(spellings)
+
+    def _rename(self, names: dict[str, str]) -> None:
+        self._names = names
+        self._run = replace(self._run, classes=[names.get(name, name) for name in self._run.classes])
 
     def _refuse_other_formats(self) -> None:
         """A second format would hide the folder's labels from training, or be hidden by them."""

@@ -23,6 +23,7 @@ class LabelMeSet(SidecarSet):
         self._copies = training_folder(self._images, self.folder) or self.folder
         files = LabelMeFiles(str(self.folder))
         files.read_labels()
+        self._follow_spellings(one["label"] for one in files.objects())
         self._note_labels({self.folder / image: self.folder / label for image, label in files.owners.items()})
         for image in self._unlabelled(given):
             if os.path.lexists(other := image.with_suffix(".json")):

@@ -10,6 +10,7 @@ import numpy as np
 import yaml
 
 from runner.data.listing import Listing, contents, name_in
+from runner.data.renaming import new_name
 from runner.data.splits import numbered
 from runner.errors import UserError, some
 from runner.formats.boxes.yolo import LINE, MAX_LABEL_BYTES, label_files
@@ -58,6 +59,7 @@ class YoloSet(SidecarSet):
             self._require_known_numbers(list(dict.fromkeys([*texts, *labels.values()])))
             layout.classes, layout.keypoints = self._run.classes, self._run.keypoints
         else:
+            self._follow_spellings(layout.classes or ())
             self._require_classes()
         self._numbers = {name: number for number, name in enumerate(layout.classes or ())}
 
@@ -86,20 +88,29 @@ class YoloSet(SidecarSet):
         self._require_keypoints(layout.keypoints, file)
 
     def _require_known_numbers(self, labels: list[Path]) -> None:
-        """With no list of classes, labels that are there already can only be taken to count as the run does."""
-        classes, used = self._run.classes, dict[str, Path]()
+        """With no list of classes, refuses labels that are there already, unless the run has learned their numbers."""
+        classes, renames, used = self._run.classes, self._run.renames, dict[str, Path]()
         for label in labels:
             used |= {line.split()[0]: label for line in read_lines(label, MAX_LABEL_BYTES) if not line.startswith("#")}
-        remedy = f"write their names into {self.folder / 'classes.txt'}, one on a line"
-        if unknown := [number for number in used if number not in numbered(len(classes))]:
+        if not used:
+            return
+        numbers = numbered(len(classes))
+        remedy = (
+            f"First write their names into {self.folder / 'classes.txt'}, one on a line, or choose another folder with "
+            "--out."
+        )
+        if unknown := [number for number in used if number not in numbers]:
             raise UserError(
                 f"{used[unknown[0]]} has the class {unknown[0][:40]!r}, but the run's go from 0 to {len(classes) - 1}, "
-                f"and no list says what the numbers mean. First {remedy}, or choose another folder with --out."
+                f"and no list says what the numbers mean. {remedy}"
             )
-        if used and classes != numbered(len(classes)):
-            log.warning(
-                f"The labels in {self.folder} have no list of classes, so their numbers are taken to be the run's: "
-                f"{some([f'{number} {name}' for number, name in enumerate(classes)], 10)}."
+        if [new_name(number, renames) for number in numbers] == classes:
+            # The run was trained on bare numbers. They stay the set's names, since its data.classes refers to them.
+            self._rename(dict(zip(classes, numbers, strict=True)))
+        elif renames or not self._outputs.are_read(list(used.values())):
+            raise UserError(
+                f"The labels in {self.folder} have no list of classes, so their numbers may mean other classes than "
+                f"the run's: {some([f'{number} {name}' for number, name in enumerate(classes)], 10)}. {remedy}"
             )
 
     def _write(self, image: Path, size: Size, objects: list[Found]) -> bool:
