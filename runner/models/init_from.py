@@ -21,7 +21,7 @@ from runner.storage.records import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_LEAVES_THE_FUNCTION = re.compile(r"^model\.(pretrained|revision|loss|multiscale)$|drop|stochastic_depth")
+_LEAVES_THE_FUNCTION = re.compile(r"^model\.(pretrained|revision|loss|multiscale|box_voting)$|drop|stochastic_depth")
 
 
 def is_of(checkpoint: Checkpoint, model: dict[str, Any]) -> bool:

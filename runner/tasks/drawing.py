@@ -17,7 +17,7 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from runner.seeds import derive
 from runner.text import printable
 
-_SIDES = (384, 1600)  # A picture's longer side stays in this range, which leaves room for a caption in a small file.
+SIDES = (384, 1600)  # A picture's longer side stays in this range, which leaves room for a caption in a small file.
 _SHEET_WIDTH = 1600
 
 Colour = tuple[int, int, int]
@@ -98,7 +98,7 @@ def confusion_picture(true: np.ndarray, predicted: np.ndarray, labels: list[str]
     return buffer.getvalue()
 
 
-def canvas(image: torch.Tensor, sides: tuple[int, int] = _SIDES) -> tuple[Image.Image, float]:
+def canvas(image: torch.Tensor, sides: tuple[int, int] = SIDES) -> tuple[Image.Image, float]:
     """Returns a picture to draw on, whose longer side is in that range, and its scale."""
     picture = Image.fromarray(image.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
     scale = min(max(max(picture.size), sides[0]), sides[1]) / max(picture.size)
@@ -106,8 +106,11 @@ def canvas(image: torch.Tensor, sides: tuple[int, int] = _SIDES) -> tuple[Image.
     return picture.resize(size, Image.Resampling.NEAREST if scale >= 4 else None), scale
 
 
-def draw_caption(picture: Image.Image, corner: tuple[float, float], text: str, colour: Colour) -> None:
-    pen, font = ImageDraw.Draw(picture), _font(max(12, max(picture.size) // 50))
+def draw_caption(
+    picture: Image.Image, corner: tuple[float, float], text: str, colour: Colour, largest: float = math.inf
+) -> None:
+    """Writes the text above the corner, in letters that suit the picture, and that need not exceed `largest`."""
+    pen, font = ImageDraw.Draw(picture), _font(max(12, int(min(max(picture.size) // 50, largest))))
     text = printable(text).replace("\n", " ")[-80:]
     _, _, width, height = pen.textbbox((0, 0), text, font=font)
     x, y = max(0, min(corner[0], picture.width - width - 4)), max(0, corner[1] - height - 2)

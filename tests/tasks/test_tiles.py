@@ -22,7 +22,7 @@ from runner.data.stores import DiskStore
 from runner.loading.samplers import StreamSubsetSampler
 from runner.packed import Names
 from runner.tasks.detection import tiles
-from runner.tasks.detection.review import review_of
+from runner.tasks.detection.review import draw_objects, review_of
 from runner.tasks.detection.split import ObjectSplit
 from runner.tasks.detection.stitching import stitch
 from runner.tasks.detection.task import Detection
@@ -263,8 +263,15 @@ def test_a_run_tiles_by_itself_and_scores_whole_images(monkeypatch):
     assert run.summary["step"] == 4 * 3 + 1 and run.column("val/bbox_AP") == pytest.approx([1])
     (found,) = cli("predict", run.path, "set/train/0.png", "--trust", "--json").json
     assert sorted_boxes([one["bbox"] for one in found["detections"]]).tolist() == sorted(boxes)
+    cli("predict", run.path, "set/train/0.png", "--trust", "--format", "labelme", "--out", "labels")
+    (file,) = Path("labels").rglob("0.json")
+    corners = (shape["points"] for shape in json.loads(file.read_text())["shapes"])
+    assert sorted_boxes([[x1, y1, x2 - x1, y2 - y1] for (x1, y1), (x2, y2) in corners]).tolist() == sorted(boxes)
+    untiled = train("trainer.max_steps=1", "data.batch_size=1", "data.tile=none", base=base, name="untiled")
+    arms = cli("compare", run.path, untiled.path, "--on", "set", "--trust", "--json").json["arms"]
     whole = cli("eval", run.path, "data.tile=none", "--trust", "--json").json
     assert whole["metrics"]["val/bbox_AP"] < 0.5
+    assert sorted(arm["mean"] for arm in arms) == pytest.approx([whole["metrics"]["val/bbox_AP"], 1])
     assert "data.tile" in refused(*base, "name=run", "data.batch_size=1", "data.tile=96", "allow_changes=true")
 
 
@@ -338,3 +345,10 @@ def test_the_page_shows_a_close_up_of_tiny_missed_objects(shrunk):
     assert 2 * 16**2 <= blue.sum() <= 2 * 24**2
     for row, column, step in [(rows.min() + 8, columns.min(), -1), (rows.max() - 8, columns.max(), 1)]:
         assert [255, 201, 51] in pixels[row, column : column + 5 * step : step].tolist()
+
+
+def test_a_drawing_does_not_bury_small_objects():
+    found = {"label": "car", "score": 0.9, "bbox": [2000, 1000, 20, 20]}
+    pixels = np.asarray(draw_objects(torch.zeros(3, 2400, 3200, dtype=torch.uint8), [found])).any(axis=2)
+    assert pixels.shape == (2400, 3200) and pixels[1010, 2000] and not pixels[1003:1018, 2003:2018].any()
+    assert np.nonzero(pixels)[0].min() > 1000 - 20  # The caption is lower than the object is.

@@ -12,7 +12,7 @@ from runner.coco import masks
 from runner.coco.annotations import Annotations, Detections
 from runner.coco.matching import FALSE, Curve, confusions, matches
 from runner.tasks.builtin import Line, Plot, Review, commonest_pairs
-from runner.tasks.drawing import canvas, colour_of, draw_caption
+from runner.tasks.drawing import SIDES, canvas, colour_of, draw_caption
 
 NOTHING = "(nothing)"
 _COLOURS = {"true box": "#ffffff", "found": "#00c389", "false": "#ff4d4d", "missed": "#ffc933"}
@@ -148,10 +148,13 @@ def draw_objects(
     skeleton: Sequence[Sequence[int]] = (),
     min_score: float | None = None,
 ) -> Image.Image:
-    picture, scale = canvas(image)
+    """Draws the objects that reach the score. Small ones get a larger picture, thinner lines and smaller letters."""
     min_score = _MIN_SCORE if min_score is None else min_score
     shown = sorted((found for found in objects if found["score"] >= min_score), key=lambda found: found["score"])
-    line = max(2, max(picture.size) // 400)
+    longest = max(image.shape[1:])
+    typical = max(1, np.median([max(found["bbox"][2:]) for found in shown] or [longest]))
+    picture, scale = canvas(image, (SIDES[0], max(SIDES[1], round(longest * min(1, 2 * _LEGIBLE / typical)))))
+    line = max(2, int(min(max(picture.size) // 400, typical * scale // 20)))
     for found in shown:
         if "segmentation" in found:
             mask = found["segmentation"]  # It may have many times the picture's pixels.
@@ -171,12 +174,14 @@ def draw_objects(
         caption = ""
         if len(shown) <= _MOST_CAPTIONS:
             caption = found.get("caption", f"{found['label']} {found['score']:.2f}")
-        _draw_box(picture, np.multiply(found["bbox"], scale), caption, colour, line)
+        _draw_box(picture, np.multiply(found["bbox"], scale), caption, colour, line, typical * scale / 4)
     return picture
 
 
-def _draw_box(picture: Image.Image, box: np.ndarray, caption: str, colour: Any, line: int) -> None:
+def _draw_box(
+    picture: Image.Image, box: np.ndarray, caption: str, colour: Any, line: int, letters: float = np.inf
+) -> None:
     x, y, width, height = box.tolist()
     ImageDraw.Draw(picture).rectangle([x, y, x + max(width, 0), y + max(height, 0)], outline=colour, width=line)
     if caption:
-        draw_caption(picture, (x, y), caption, colour)
+        draw_caption(picture, (x, y), caption, colour, letters)
