@@ -124,7 +124,8 @@ def _of_video(file: ImageFile, every: int) -> _Pictures:
 def _pixels(frame: Any) -> np.ndarray:
     """A thermal camera's or a microscope's grey values keep their depth, for a run on deep images."""
     is_deep_grey = frame.format.name.startswith(("gray10", "gray12", "gray16"))
-    return frame.to_ndarray() if is_deep_grey else frame.to_ndarray(format="rgb24")
+    # PyAV keeps its converter, and a worker that is forked later would wait for ever on the converter's threads.
+    return frame.to_ndarray(format=None if is_deep_grey else "rgb24", threads=1)
 
 
 def _as_shown(pixels: np.ndarray, matrix: Any) -> np.ndarray:

@@ -1,5 +1,7 @@
 import csv
+import multiprocessing
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -150,3 +152,13 @@ def test_another_image_size_is_applied(finder):  # noqa: F811
         [10, 20, 30, 40], abs=1
     )
     assert "data.image_size" in refused("predict", run, file, "data.image_sise=128")
+
+
+def test_a_worker_can_be_forked_after_another_thread_has_read_a_video():
+    clip, worker = Path(video("clip.mp4", moving(2))), multiprocessing.get_context("fork").Process(target=int)
+    with ThreadPoolExecutor(1) as thread:
+        assert len(thread.submit(list, read_frames(clip)).result()) == 2
+        worker.start()
+    worker.join(10)
+    worker.kill()
+    assert worker.exitcode == 0

@@ -37,6 +37,7 @@ def video(path, frames, codec="libx264", times=None, turn=None, pixel_format="yu
     with av.open(os.path.abspath(path), "w", options=options) as container:
         stream = container.add_stream(codec, 10)
         stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pixel_format
+        stream.thread_count = 1  # PyAV keeps its converter's threads, on which a forked child would wait for ever.
         if turn:
             stream.set_display_rotation(turn[0], hflip=turn[1])
         for index, pixels in enumerate(frames):
