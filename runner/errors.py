@@ -172,6 +172,10 @@ def explained(error: BaseException) -> BaseException:
             "A BatchNorm layer got one value for each channel, which has no statistics. Give a micro-batch two images "
             "or more (data.batch_size over trainer.accumulate and the ranks), or set trainer.freeze_bn=stats."
         )
+    if isinstance(error, RuntimeError) and re.search("Kernel size can't be greater|Output size is too small", text):
+        return UserError(
+            "The images are too small for this model, which shrinks them to nothing. Raise data.image_size."
+        )
     if isinstance(error, RuntimeError) and text.startswith("view size is not compatible"):
         return UserError(
             "The model calls .view() on a tensor whose memory layout does not allow it. Use .reshape(), or set "

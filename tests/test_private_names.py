@@ -131,7 +131,7 @@ CHECKS = [
     wandb_settings,
 ]
 # These are documented as they are.
-PUBLIC = {"_fields", "_replace", "_exit", "_target_", "_args_", "_partial_", "_convert_", "_self_"}
+PUBLIC = {"_fields", "_make", "_replace", "_exit", "_target_", "_args_", "_partial_", "_convert_", "_self_"}
 
 
 @pytest.mark.parametrize("check", CHECKS)
@@ -158,11 +158,22 @@ def names_in(tree):
     return used, defined
 
 
+def bases_of(file):
+    """Yields the files of the runner that define a base class of a class in this file."""
+    nodes = list(ast.walk(ast.parse(file.read_text())))
+    bases = {ast.unparse(base) for node in nodes if isinstance(node, ast.ClassDef) for base in node.bases}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and bases & {alias.name for alias in node.names}:
+            yield from ROOT.glob(f"{node.module.replace('.', '/')}.py")
+
+
 def test_no_other_private_name_is_used():
     """Hydra's are all in one file, and held by the pin on its version."""
     checked = "".join(map(inspect.getsource, CHECKS))
-    for file in (ROOT / "runner").rglob("*.py"):
-        used, defined = names_in(ast.parse(file.read_text()))
+    names = {file: names_in(ast.parse(file.read_text())) for file in (ROOT / "runner").rglob("*.py")}
+    for file, (used, defined) in names.items():
+        for base in bases_of(file):
+            defined = defined | names[base][1]
         private = {n for n in used - defined - PUBLIC if n.startswith(("_", "x_")) and not n.endswith("__")}
         if file.name != "hydra_internals.py":
             assert {name for name in private - {"x_axis"} if name not in checked} == set(), file

@@ -69,8 +69,9 @@ class Rescorer:
 
         config, source = self._read(finished[-1], renames)
         _require_one_task(config, headers)
-        lists = [*(one.classes for one in (*headers.values(), *source.splits.values())), filter(None, own.values())]
-        require_classes(self.classes, list(itertools.chain(*lists)), "--classes")
+        known = [name for header in headers.values() for name in header.classes]
+        known += [name for split in source.splits.values() for name in split.classes]
+        require_classes(self.classes, [*known, *filter(None, own.values())], "--classes")
         shared, unshared = _shared_classes(names)
         data = self._assembled(config, source, renames, shared, unshared)
         split = self._unseen(data, config, headers)

@@ -247,7 +247,7 @@ def caveats_of(block: Block) -> Iterator[str]:
     if not block.counts_images and block.measure.split in ("val", "test"):
         if not block.shared_set:
             yield "This counts the seeds alone: these runs did not save how the score depends on the images."
-        elif not all(arm.sample.is_fixed for arm in block.scored):
+        elif any(len(arm.sample.scores) > 1 for arm in block.scored):
             yield f"This counts the seeds alone: {why_images_are_not_counted(block)}."
 
 

@@ -47,6 +47,10 @@ def test_every_model_takes_a_step(name):
             f"model.name={stand_in_for(builtin.option('model', name)['name'] if 'detector' in target else 'dinov2')}",
             "data.image_size=64",
         )
+    if "convnext" in name:
+        base = (*base, "data.batch_size=2", "data.eval_subset=2")
+        assert "data.image_size" in refused("check", *base, f"model={name}")  # Digits have 8 px.
+        base = (*base, "data.image_size=32")
     assert cli("check", *base, f"model={name}", "--json").json["step"]["loss"] > 0
 
 
@@ -75,7 +79,8 @@ def test_the_published_recipes_take_steps_on_small_data():
 def test_recipes_leave_the_optimizer_and_precision_to_the_sweep():
     for file in (ROOT / "conf/experiment").glob("*.yaml"):
         recipe = yaml.safe_load(file.read_text())
-        assert "optimizer" not in recipe and "amp" not in recipe.get("trainer", {}), file
+        from_authors = {"weight_decay"} if file.stem in ("detect_rfdetr", "detect_dfine") else set()
+        assert set(recipe.get("optimizer", {})) == from_authors and "amp" not in recipe.get("trainer", {}), file
 
 
 def test_the_yaml_files_and_the_structs_have_the_same_keys():

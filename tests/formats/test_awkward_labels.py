@@ -353,7 +353,7 @@ def test_a_run_that_knew_its_classes_by_number_goes_on_once_they_have_names():
         *(line for line in TINY_DETECTOR if not line.startswith(("data=", "data.train_", "data.val_"))),
         "data=yolo",
     )
-    command += ("data.root=set", "data.batch_size=1", "data.image_size=32", "trainer.max_steps=2")
+    command += ("data.root=set", "data.batch_size=1", "data.image_size=32", "data.tile=none", "trainer.max_steps=2")
     unbroken = train(base=command, name="unbroken")
     train("trainer.stop_after_steps=1", base=command)
     Path("set/classes.txt").write_text("cat\ndog\n")

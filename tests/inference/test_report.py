@@ -117,6 +117,7 @@ def test_a_page_stays_small_with_many_noisy_images_and_classes():
     run = train(
         "data.root=set",
         "data.drop_leaks=false",
+        "data.tile=none",
         "allow_doubts=true",
         "trainer.max_steps=1",
         base=("data=coco", *TINY_DETECTOR[:2], *TINY_DETECTOR[5:]),

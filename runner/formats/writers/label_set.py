@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from runner.config.catalog import task_for
+from runner.config.catalog import entries, task_for
 from runner.config.class_map import ClassMap
+from runner.config.entries import Reader
 from runner.data.images import upright_size
 from runner.data.listing import Listing, folded, grouped
 from runner.data.renaming import account_of_spellings, other_spellings
@@ -131,8 +132,8 @@ class LabelSet(ABC):
 
     def _refuse_other_formats(self) -> None:
         """A second format would hide the folder's labels from training, or be hidden by them."""
-        readers = formats_at(self.folder)
-        found = {reader.file: str(reader.format) for reader in readers if task_for(reader).file == "detection"}
+        task = task_for(next(reader for reader in entries(Reader) if reader.file == self.format))
+        found = {reader.file: str(reader.format) for reader in formats_at(self.folder) if task_for(reader) is task}
         if found and self.format not in found:
             raise UserError(
                 f"{self.folder} holds {some(list(found.values()))}, and a set can have only one format. Choose that "
