@@ -92,7 +92,7 @@ def digits_run(name):
 STAND_INS = {
     **dict.fromkeys(["photos", "flowers"], class_folders),
     **dict.fromkeys(["export.zip", "squirrels.zip"], yolo_zip),
-    **dict.fromkeys(["bccd", "coco-sample", "labels_v1", "labels_v2"], coco_set),
+    **dict.fromkeys(["bccd", "coco", "labels_v1", "labels_v2"], coco_set),
     **dict.fromkeys(["outputs/precision", "outputs/grid"], sweep),
     **dict.fromkeys(["outputs/a", "outputs/b"], digits_run),
     "outputs/mine": photo_run,
