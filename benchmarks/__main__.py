@@ -17,7 +17,6 @@ CASES = {
     "resnet": throughput.resnet,
     "resnet_floor": throughput.resnet_floor,
     "watching": throughput.watching,
-    "command": throughput.command,
     "detector": throughput.detector,
     "precision": throughput.precision,
     "scoring": overheads.scoring,

@@ -1,7 +1,6 @@
 """Training and loading speed."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import replace
@@ -24,9 +23,7 @@ from benchmarks.measuring import (
     isolated,
     ratio,
     row,
-    seconds,
 )
-from benchmarks.overheads import RUNNER, run
 from runner import components
 from runner.clock import ceil_div
 from runner.machine import available_cores, reusing_memory
@@ -125,28 +122,6 @@ def resnet(setup: Setup) -> Rows:
     entrants |= _peer("a timm-loader loop", contenders.timm_loop, RESNET, folder)
     entrants["runner, later"] = partial(the_runner, later, setup.scratch, f"data.root={folder}")
     return against_others(interleaved(entrants, setup.repeats))
-
-
-def command(setup: Setup) -> Rows:
-    """From the interpreter's start to its end: two epochs of ResNet-18, each with validation and a checkpoint."""
-    from benchmarks.timm_command import BATCH, EPOCHS, SIDE
-
-    folder = setup.photos or photographs(setup.scratch / "photos")
-    ours = [*RUNNER, "experiment=finetune", "model=resnet18", "model.pretrained=false", *AS_THE_PEERS]
-    ours += [f"data.root={folder}", f"trainer.epochs={EPOCHS}"]
-    ours += [f"data.image_size={SIDE}", f"data.batch_size={BATCH}", f"output_root={setup.scratch}"]
-    (best,) = at_best_workers("", partial(contenders.timm_loop, RESNET, folder)).values()
-    workers = best.keywords["workers"]
-    theirs = [sys.executable, "-m", "benchmarks.timm_command", folder, setup.scratch / "timm", workers]
-    commands: dict[str, Any] = {
-        "runner": ours,
-        "timm's loop": theirs,
-        "the same, channels-last": [*theirs, "channels_last"],
-    }
-    entrants = {name: partial(seconds, partial(run, *line)) for name, line in commands.items()}
-    times = interleaved(entrants, setup.repeats, False)
-    yield row("runner, s", own := times.pop("runner"))
-    yield from (ratio(f"times as fast as {name} (workers: {workers})", times[name], own) for name in times)
 
 
 def detector(setup: Setup) -> Rows:

@@ -22,3 +22,4 @@ trainer:
   auto_length: {epochs: 2, min_steps: 50, max_steps: 10000}
   eval_every_epochs: auto
   head_fit_images: 500
+  clip: {mode: norm}  # Without it, SGD can ruin a transformer in a few steps.

@@ -140,6 +140,6 @@ class TrainerKeys(Section):
             (self.sync_bn and self.ranks == 1, "trainer.sync_bn", "in a single process"),
             (self.device in ("cpu", "mps"), "trainer.tf32 trainer.cudnn_benchmark", "without CUDA"),
             (not config.is_pretrained, "trainer.head_fit_images param_groups.freeze_blocks", "with random weights"),
-            (config.init_from or self.probe, "trainer.head_fit_images", "with init_from or trainer.probe"),
+            (self.probe, "trainer.head_fit_images", "with trainer.probe"),
             (not self.probe, "trainer.feature_cache_mb", "without trainer.probe"),
         ]

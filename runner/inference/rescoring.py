@@ -162,8 +162,8 @@ class Rescorer:
             split.store.levels = trained.levels
         found = scored(trained, self.split, split, is_other_data=True)
         left_out = jackknife(found.trained.task, found.predictions, found.dataset, found.scores, split.groups)
-        was_chosen_on_it = self._is_own_data(run) and self.split == "val" and trained.checkpoint.step < run.summary.step
-        return with_new_scores(run, on, found.scores, left_out, was_chosen_on_it)
+        is_chosen = self.split == "val" and trained.checkpoint.step < run.summary.step
+        return with_new_scores(run, on, found.scores, left_out, is_chosen)
 
 
 def data_named(given: str) -> str:

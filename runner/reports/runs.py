@@ -37,7 +37,7 @@ class SharedSet:
 class Rescoring:
     on: SharedSet
     jackknife: dict[str, list[float]]
-    was_chosen_on_it: bool  # whether that set also chose the scored checkpoint
+    is_chosen: bool  # whether that set also chose the scored checkpoint
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ def with_new_scores(
     on: SharedSet,
     scores: Metrics | None = None,
     left_out: Mapping[str, list[float]] | None = None,
-    was_chosen_on_it: bool = False,
+    is_chosen: bool = False,
 ) -> RunResult:
     """Returns the run as if it had been scored on that set alone. `left_out` is the jackknife of the `scores`."""
     monitored = str(run.settings.get("monitor.metric")).partition("/")[0]
@@ -42,7 +42,7 @@ def with_new_scores(
         summary=structs.replace(run.summary, metrics=others | metrics, best=best),
         settings={key: value for key, value in run.settings.items() if key not in ("data.fold", "data.folds")},
         meta=structs.replace(run.meta, data=data),
-        rescoring=Rescoring(on, jackknife, was_chosen_on_it),
+        rescoring=Rescoring(on, jackknife, is_chosen),
     )
 
 
@@ -78,10 +78,10 @@ def scope_of(block: Block) -> Iterator[str]:
 
 
 def chosen_on_the_set(block: Block) -> Iterator[str]:
-    if names := [run.path.name for run in block.finished if run.rescoring and run.rescoring.was_chosen_on_it]:
+    if names := [run.path.name for run in block.finished if run.rescoring and run.rescoring.is_chosen]:
         yield (
-            f"These images also chose the best checkpoint of {some(names, 3)}, which flatters its score. "
-            "`--at last`, or a test split, is free of that."
+            f"The best checkpoint of {some(names, 3)} was chosen on the run's own validation images, which flatters "
+            "its score on any of those. `--at last`, or a test split, is free of that."
         )
 
 

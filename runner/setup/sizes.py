@@ -24,11 +24,12 @@ def point_out_sizes(config: Config, used: Preprocessing, expected: Normalisation
         ours |= {"resize": data.resize} if expected.resize == "squash" else {"eval_crop": data.eval_crop}
     other = {name: theirs for name, value in ours.items() if (theirs := getattr(expected, name)) not in (None, value)}
     if other:
-        published = " ".join(
-            f"data.{name}={value:.3g}" if name == "eval_crop" else f"data.{name}={value}"
-            for name, value in other.items()
+        own, published = (
+            " ".join(f"data.{name}={values[name]:{'.3g' if name == 'eval_crop' else ''}}" for name in other)
+            for values in (ours, other)
         )
-        log.info(f"The weights were published for {published}. The value auto follows them.", extra={"wrap": True})
+        message = f"The run uses {own}. The weights were published for {published}, which the value auto would choose."
+        log.info(message, extra={"wrap": True})
 
 
 def require_eval_size(config: Config, model: nn.Module, used: Preprocessing, built_for: int | None) -> None:

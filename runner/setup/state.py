@@ -14,7 +14,7 @@ from runner.config.tree import without
 from runner.data.splits import Split
 from runner.errors import UserError, doubt
 from runner.loading.batches import TrainBatches
-from runner.models.batchnorm import freeze_statistics_with_weights
+from runner.models.batchnorm import freeze_batchnorm, freeze_statistics_with_weights
 from runner.seeds import derive, seed_globals
 from runner.setup.optimizer import build_optimizer
 from runner.tasks.kinds import require_fit
@@ -97,6 +97,8 @@ def build_state(
     groups = group_parameters(model, node.get("weight_decay"), **rules, head=head)
     if trainer.freeze_bn == "auto":
         freeze_statistics_with_weights(model)
+        if trainer.head_fit_images and config.is_pretrained and not trainer.probe:
+            freeze_batchnorm(model, "stats")  # Other statistics would move the features that the head was fitted to.
     optimizer = build_optimizer(config, groups, place.device)
     precision = Precision(trainer.amp, place.device, trainer.initial_loss_scale)
     if precision.emulated:

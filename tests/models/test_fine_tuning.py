@@ -111,6 +111,24 @@ def test_random_weights_are_neither_frozen_nor_fitted(pixels):
     assert "Fitting" not in train(*STILL, "model.pretrained=false", base=SMALL).text
 
 
+def test_batchnorm_keeps_the_statistics_that_the_head_was_fitted_with(pixels, shallow_resnets):
+    torch.save(torchvision.models.resnet18().state_dict(), "resnet.pt")
+    base = (*RECIPE, "model=resnet18", "data.batch_size=4", "trainer.max_steps=1")
+    first = train("model.pretrained=resnet.pt", base=base)
+    second = train(f"init_from={first.path}", base=base, name="second")
+    random = train("model.pretrained=false", base=base, name="random")
+    has_moved = [bool(run.weights["layer4.0.bn2.running_mean"].any()) for run in (first, second, random)]
+    assert has_moved == [False, False, True]
+
+
+def test_a_large_gradient_moves_the_weights_by_no_more_than_the_lr(pixels):
+    plain = ("optimizer=sgd", "optimizer.nesterov=false", "optimizer.weight_decay=0", "scheduler=constant")
+    start = train(*STILL, base=SMALL, name="start")
+    run = train(*plain, "optimizer.lr=0.1", "lr_scale=1", "trainer.max_steps=1", base=SMALL)
+    moved = torch.cat([(run.weights[name] - start.weights[name]).flatten() for name in run.weights])
+    assert run.column("train/grad_norm")[0] > 1.5 and moved.norm() == pytest.approx(0.1, rel=0.01)
+
+
 def test_the_recipe_fits_and_freezes_a_transformer_of_hugging_faces(pixels):
     run = train(*STILL, "model=huggingface", f"model.name={repository('dinov2')}", "data.image_size=auto", base=RECIPE)
     assert "Fitting" in run.text and "keeps its start" not in run.text
