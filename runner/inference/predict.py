@@ -148,7 +148,9 @@ def _picture_stems(store: ListStore) -> Iterator[str]:
 def _drawings(folder: Path, stems: list[str], clips: Collection[int]) -> Iterator[Path]:
     """Yields the name of each image's drawing. Of frames, whose number is not known yet, it yields those that exist."""
     yield from (folder / f"{stem}{DRAWN}" for index, stem in enumerate(stems) if index not in clips)
+    if not clips or not folder.is_dir():
+        return
     of_clips = {stems[index] for index in clips}
-    for name in os.listdir(folder) if clips and folder.is_dir() else ():
+    for name in os.listdir(folder):
         if (match := re.fullmatch(rf"(.*)@\d+{re.escape(DRAWN)}", name)) and match[1] in of_clips:
             yield folder / name

@@ -37,7 +37,7 @@ class SharedSet:
 class Rescoring:
     on: SharedSet
     jackknife: dict[str, list[float]]
-    is_chosen: bool  # whether that set also chose the scored checkpoint
+    is_chosen: bool  # whether the run's own validation chose the scored checkpoint, and these may be its images
 
 
 @dataclass(frozen=True)

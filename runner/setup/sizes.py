@@ -24,12 +24,15 @@ def point_out_sizes(config: Config, used: Preprocessing, expected: Normalisation
         ours |= {"resize": data.resize} if expected.resize == "squash" else {"eval_crop": data.eval_crop}
     other = {name: theirs for name, value in ours.items() if (theirs := getattr(expected, name)) not in (None, value)}
     if other:
-        own, published = (
-            " ".join(f"data.{name}={values[name]:{'.3g' if name == 'eval_crop' else ''}}" for name in other)
-            for values in (ours, other)
-        )
+        own, published = _as_overrides({name: ours[name] for name in other}), _as_overrides(other)
         message = f"The run uses {own}. The weights were published for {published}, which the value auto would choose."
         log.info(message, extra={"wrap": True})
+
+
+def _as_overrides(sizes: dict[str, object]) -> str:
+    return " ".join(
+        f"data.{name}={value:.3g}" if name == "eval_crop" else f"data.{name}={value}" for name, value in sizes.items()
+    )
 
 
 def require_eval_size(config: Config, model: nn.Module, used: Preprocessing, built_for: int | None) -> None:

@@ -31,7 +31,9 @@ def read_ahead(composer: Composer) -> None:
 
 def _open_groups(name: str, file: ConfigFile) -> Iterator[str]:
     for entry in file.content.get("defaults", []):
-        for key, option in entry.items() if isinstance(entry, dict) else ():
+        if not isinstance(entry, dict):
+            continue
+        for key, option in entry.items():
             if "${" in str(option):
                 group = key.split()[-1].partition("@")[0]
                 yield posixpath.join(posixpath.dirname(name), group).lstrip("/")
