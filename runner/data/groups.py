@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from runner.data.likeness import LOOSE, CopySearch
+from runner.data.likeness import FAINT, LOOSE, STRICT, CopySearch
 from runner.data.listing import composed
 from runner.data.splits import Split
 from runner.errors import Problem
@@ -16,7 +16,7 @@ _ROBOFLOW = re.compile(r"(?:.*/)?(.+)\.rf\.[0-9a-zA-Z]+(\.\w+)?")
 
 LONGEST_CHAIN = 32  # A longer chain of alike images may only show that the data is plain, as in scanned digits.
 _APART = 1.1  # A group stands apart if the next looser level makes it no more than this much larger.
-_FEW = 4  # This many images can be a group in a set of any size.
+FEW = 4  # This many images can be a group in a set of any size.
 
 
 def copy_keys(split: Split, by_name: bool, problems: list[Problem]) -> np.ndarray | None:
@@ -83,8 +83,8 @@ def _with_near_copies(stated: np.ndarray, chains: np.ndarray, classes: np.ndarra
     """
     keys, unsettled = stated.copy(), np.ones(len(stated), dtype=bool)
     firsts = np.unique(stated, return_index=True)[1]
-    looser, unsettled_after = sizes_of(merged_keys(stated, chains[LOOSE - 1])), []
-    for chain in chains[LOOSE:]:
+    looser, unsettled_after = sizes_of(merged_keys(stated, chains[FAINT])), []
+    for chain in chains[LOOSE : STRICT + 1]:
         linked = merged_keys(stated, chain)
         _, numbers, counts = np.unique(linked, return_inverse=True, return_counts=True)
         sizes, links = counts[numbers], np.bincount(numbers[firsts])[numbers]
@@ -101,7 +101,7 @@ def _too_large(numbers: np.ndarray, sizes: np.ndarray, classes: np.ndarray | Non
     if classes is not None:
         holds_most = 2 * sizes_of(numbers * (classes.max() + 1) + classes) > sizes_of(classes)
         large |= np.isin(numbers, numbers[holds_most]) & (2 * sizes * len(np.unique(classes)) > len(sizes))
-    return large & (sizes > _FEW)
+    return large & (sizes > FEW)
 
 
 def sizes_of(values: np.ndarray) -> np.ndarray:

@@ -5,15 +5,26 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from runner.data.groups import LONGEST_CHAIN, roboflow_originals, sizes_of
-from runner.data.likeness import LOOSE, STRICT, CopySearch
+from runner.data.groups import FEW, LONGEST_CHAIN, roboflow_originals, sizes_of
+from runner.data.likeness import CLOSE, EXACT, FAINT, LOOSE, STRICT, CopySearch
 from runner.data.splits import Split
 from runner.errors import Problem, are_many, some
 
 
-def linked(chain: np.ndarray, marked: np.ndarray) -> np.ndarray:
+def _linked(chain: np.ndarray, marked: np.ndarray) -> np.ndarray:
     """Marks the images whose chain of near copies holds a `marked` one. A long chain is no sign of copying."""
     return np.isin(chain, chain[marked]) & (sizes_of(chain) <= LONGEST_CHAIN)
+
+
+def copies_of(chains: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Marks the strict copies of the `marked` images.
+
+    Different parts from one production line can be as alike as a photograph and its brighter copy. So in a crowd of
+    images that resemble each other, a copy must be all but equal, or one of a few that no other image comes close to.
+    """
+    faint, close, strict = (sizes_of(chains[level]) for level in (FAINT, CLOSE, STRICT))
+    stands_out = (faint <= LONGEST_CHAIN) | ((close == strict) & (strict <= FEW)) | _linked(chains[EXACT], marked)
+    return _linked(chains[STRICT], marked) & stands_out
 
 
 def have_the_same_images(first: Split, second: Split) -> bool:
@@ -37,11 +48,12 @@ def leaked_keys(
             leaks[: len(train)] |= np.isin(train.groups, split.groups)
     if search:
         chains = search.chains(np.concatenate([search.signatures(store) for store in stores]))
-        leaks |= linked(chains[STRICT], is_scored)
+        leaks |= copies_of(chains, is_scored)
         names = [name for store in stores for name in store.names]
         originals = np.unique(roboflow_originals(names), return_inverse=True)[1]
-        namesakes = np.flatnonzero(linked(originals, ~leaks) & is_scored)
-        alike = np.union1d(np.flatnonzero(linked(chains[LOOSE], ~leaks) & is_scored), namesakes)
+        namesakes = np.flatnonzero(_linked(originals, ~leaks) & is_scored)
+        resembles = _linked(chains[LOOSE], ~leaks) | _linked(chains[STRICT], ~leaks)
+        alike = np.union1d(np.flatnonzero(resembles & is_scored), namesakes)
         if are_many(len(namesakes), int(is_scored.sum())):  # A few may be other photographs of the same name.
             message = (
                 f"By their names, {len(namesakes):,} scored images are Roboflow's copies of training photographs, "

@@ -29,8 +29,8 @@ T = TypeVar("T")
 _SIDE, _FREQUENCIES = 32, 16
 _TERMS = _FREQUENCIES**2
 SIGNATURE = np.dtype((np.void, _TERMS + 3))  # It holds the terms, and half of the mean red, green and blue.
-LEVELS = (0.85, 0.9, 0.95, 0.98)  # These are correlations. The first only shows whether a group stands apart.
-LOOSE, STRICT = 1, 3
+LEVELS = (0.85, 0.9, 0.95, 0.98, 0.999)  # These are correlations.
+FAINT, LOOSE, CLOSE, STRICT, EXACT = range(len(LEVELS))
 _OTHER_COLOUR = 24  # Images whose halved means differ by more are no strict copies, whatever their pattern.
 _EXHAUSTIVE = 2048  # Up to this many images, every pair is compared.
 _TREES, _LEAF = 20, 256
@@ -66,7 +66,7 @@ class CopySearch:
         """Returns a row for each of the LEVELS, in which images share a number if a chain of such pairs links them."""
         distinct, places = np.unique(signatures, return_inverse=True)  # Sorted, they forget the order of the files.
         rows = distinct.view(np.int8).reshape(len(distinct), SIGNATURE.itemsize)
-        found, name = np.empty((1, len(LEVELS) * len(rows)), np.int32), [digest(rows).encode()]
+        found, name = np.empty((1, len(LEVELS) * len(rows)), np.int32), [f"{digest(rows)} at {LEVELS}".encode()]
         with closing(self._opened()) as cache:
             if not cache.read(name, found)[0]:
                 found[0] = _chains(rows).ravel()
@@ -149,7 +149,7 @@ def _partitions(terms: np.ndarray) -> Iterator[list[np.ndarray]]:
 
 
 def _close_pairs(rows: np.ndarray, leaf: np.ndarray) -> tuple[Any, Any, Any]:
-    """Returns pairs among the leaf's images, each with a distance: 1 at the strict level, and 1 more for each below."""
+    """Returns pairs among the leaf's images, each with a distance: 1 at the exact level, and 1 more for each below."""
     terms, colours = rows[leaf, :_TERMS].astype(np.float32), rows[leaf, _TERMS:]
     products = terms @ terms.T
     lengths = np.sqrt(np.maximum(products.diagonal(), 1))
@@ -157,7 +157,8 @@ def _close_pairs(rows: np.ndarray, leaf: np.ndarray) -> tuple[Any, Any, Any]:
     first, second = np.divmod(np.flatnonzero(correlations >= LEVELS[0]), len(leaf))
     first, second = first[first < second], second[first < second]
     distances = 1.0 + sum(correlations[first, second] < level for level in LEVELS[1:])
-    distances = np.maximum(distances, 1 + (np.abs(colours[first] - colours[second]).max(axis=1) > _OTHER_COLOUR))
+    other_colour = np.abs(colours[first] - colours[second]).max(axis=1) > _OTHER_COLOUR
+    distances[other_colour] = np.maximum(distances[other_colour], len(LEVELS) - STRICT + 1)
     if len(first) > 4 * len(leaf):  # Among plain images, the pairs would fill the memory.
         from scipy import sparse
         from scipy.sparse.csgraph import minimum_spanning_tree

@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from runner.data.assembly import Data
-from runner.data.leaks import linked, named
-from runner.data.likeness import SIGNATURE, STRICT
+from runner.data.leaks import copies_of, named
+from runner.data.likeness import SIGNATURE
 from runner.errors import UserError
 from runner.storage.records import DataDescription, LeftOut
 
@@ -68,8 +68,8 @@ class PastTraining:
             return np.unpackbits(marks, count=len(keys)).astype(bool)
         seen = np.isin(keys, self.keys)
         if data.search and store and len(self.looks):
-            chain = data.search.chains(np.concatenate([data.search.signatures(store), self.looks]))[STRICT]
-            seen |= linked(chain, np.arange(len(chain)) >= len(keys))[: len(keys)]
+            chains = data.search.chains(np.concatenate([data.search.signatures(store), self.looks]))
+            seen |= copies_of(chains, np.arange(chains.shape[1]) >= len(keys))[: len(keys)]
         if data.drops_leaks and store and store.group_keys is not None:
             seen |= np.isin(store.group_keys, self.keys[self.keys != _UNKNOWN])
         if data.drops_leaks and (groups := data.splits[name].groups) is not None:

@@ -121,6 +121,44 @@ def test_the_same_pattern_in_another_colour_is_no_strict_copy():
     assert len(splits["train"]) == 12 and problem.level == "info" and "blue/0.jpg" in problem.message
 
 
+def production_line(root):
+    """Writes 60 different parts of six designs. Parts of one design are as alike as copies of a photograph."""
+    random, pixels = np.random.RandomState(0), {}
+    common = random.normal(size=(16, 16))
+    for design in range(6):
+        pattern = common + 0.3 * random.normal(size=(16, 16))
+        for part in range(10):
+            path = Path(root, "val" if part < 2 else "train", "ab"[part % 2], f"{design}-{part}.png")
+            pixels[path] = (128 + 35 * (pattern + 0.08 * random.normal(size=(16, 16)))).clip(0, 255).astype(np.uint8)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels[path]).resize((96, 96), Image.Resampling.BICUBIC).save(path)
+    first, second = (pixels[Path(root, name)].ravel() for name in ("val/a/0-0.png", "train/a/0-2.png"))
+    assert 0.99 < np.corrcoef(first, second)[0, 1] < 0.997
+    return common
+
+
+def test_parts_that_look_alike_stay_in_training_and_copies_among_them_leave():
+    common = production_line("set")
+    clean, problems = used()
+    assert len(clean["train"]) == 48 and any("12 scored image(s) resemble" in one.message for one in problems)
+    recoded("set/train/a/3-4.png", "set/val/a/recoded.jpg")
+    random = np.random.RandomState(1)
+    rare = common + 0.3 * random.normal(size=(16, 16))
+    for name in ("train/a/rare.png", "val/a/retouched.png"):
+        pixels = (128 + 35 * (rare + 0.08 * random.normal(size=(16, 16)))).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).resize((96, 96), Image.Resampling.BICUBIC).save(f"set/{name}")
+    assert used()[0]["train"] == clean["train"] - {"a/3-4.png"}
+
+
+def test_parts_that_look_like_trained_ones_stay_in_the_score():
+    production_line("set")
+    run = train("data.root=set", base=PHOTOS)
+    shutil.copytree("set/val", "later")
+    assert cli("eval", run.path, "data.root=later", "--json").json["images"] == 12
+    recoded("set/train/a/3-4.png", "later/a/recoded.jpg")  # It leaves, and takes the two of its design with it.
+    assert cli("eval", run.path, "data.root=later", "--json").json["images"] == 10
+
+
 def test_training_leaves_out_a_patient_who_validates():
     rows = [(f"{n}.png", "ab"[n % 2], f"p{n // 2}", "val" if n >= 7 else "train") for n in range(10)]
     for seed, row in enumerate(rows):
