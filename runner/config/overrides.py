@@ -22,7 +22,7 @@ from runner.errors import UserError
 
 INPUT_PATHS = keys_with(Spelling.INPUT_PATH)
 OUTPUT_PATHS = (*keys_with(Spelling.OUTPUT_PATH), "hydra.run.dir", "hydra.sweep.dir")
-_TEXT = keys_with(Spelling.TEXT)
+_TEXT, _FREE_TEXT, _MAPPINGS = map(keys_with, (Spelling.TEXT, Spelling.FREE_TEXT, Spelling.MAPPING))
 
 
 def key_of(override: str) -> str:
@@ -74,10 +74,10 @@ def _prepare(override: str, sweeping: bool) -> str:
     elif key in known_keys() or under(key, *OPEN_MAPPINGS, "tune.space"):
         left = f"++{key}"  # Validation then says which options have the key. Hydra would suggest adding it.
 
-    if key in keys_with(Spelling.FREE_TEXT) and value != "null":
+    if key in _FREE_TEXT and value != "null":
         text = value[1:-1] if re.fullmatch(r"'[^']*'|\"[^\"]*\"", value) else value
         value = quoted(re.sub(r"(\\*)\$\{", r"\1\1\\${", text))
-    elif key in keys_with(Spelling.MAPPING) and value.removeprefix("null,").startswith("{"):
+    elif key in _MAPPINGS and value.removeprefix("null,").startswith("{"):
         value = ",".join(part if part == "null" else quoted(part) for part in alternatives(value))
     elif key in (*INPUT_PATHS, *OUTPUT_PATHS, *_TEXT) and not re.fullmatch(r"'.*'|\".*\"|choice\(.*\)", value):
         is_list = sweeping and key not in OUTPUT_PATHS and not os.path.exists(os.path.expanduser(value))

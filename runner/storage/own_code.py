@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import lru_cache
 from importlib import invalidate_caches
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -97,11 +98,15 @@ def _read(name: str, spec: ModuleSpec) -> _Module:
     source = b""  # A package may have no __init__.py.
     with suppress(OSError):
         source = Path(spec.origin).read_bytes() if spec.origin else b""
+    return _parsed(source, name if spec.submodule_search_locations is not None else name.rpartition(".")[0])
+
+
+@lru_cache(maxsize=4096)  # Each job of a sweep reads all of the user's code again.
+def _parsed(source: bytes, package: str) -> _Module:
     try:
         tree = syntax.parse(source)
     except (SyntaxError, ValueError, RecursionError):  # It is compiled, or cannot be imported as it is.
         return _Module(hashlib.sha256(source).hexdigest()[:16])
-    package = name if spec.submodule_search_locations is not None else name.rpartition(".")[0]
     imports = list(syntax.imports_in(tree, package))
     return _Module(syntax.digest_of(tree), imports, syntax.exported_by(tree), b"sys.path" in source)
 

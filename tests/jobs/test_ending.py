@@ -22,6 +22,7 @@ from runner.errors import RunError, UserError
 from runner.loading.workers import Workers
 from support import Process, SavedRun, alive, assert_same_run, cli, train, wait_for
 from support.data import PHOTOS, photo_folder, write_files
+from support.figures import blank_figures  # noqa: F401
 from support.parts import own
 from support.sweeps import skip_report
 

@@ -10,6 +10,7 @@ import runner
 from runner.reports.alike import Unlike
 from support import Process, SavedRun, assert_same_run, cli, refused, train
 from support.data import photo_folder
+from support.figures import blank_figures  # noqa: F401
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
 from support.sweeps import SWEEP, seeds_by_arm, skip_report, trained_by
 
