@@ -17,7 +17,7 @@ _BARE = r"""[^\s"':,{}](?:[^:,{}]*[^\s:,{}])?"""
 _ENTRY = re.compile(rf"\s*({_QUOTED}|{_BARE})\s*:\s*({_QUOTED}|{_BARE})\s*(?:,\s*|$)")
 _NULL = ("null", "Null", "NULL", "~")
 _FORM = (
-    'should be a mapping such as "data.classes={rose: roses, junk: null}". Quote the whole argument for the shell, and '
+    'should be a mapping such as "{rose: roses, junk: null}". Quote the whole argument for the shell, and '
     "inside it a name that has a comma, a colon or a brace"
 )
 

@@ -64,7 +64,7 @@ def compare_and_export(
     try:
         renames = class_map(classes)
     except ValueError as error:
-        raise UserError(f"--classes {str(error).replace('data.classes=', '')}.") from error
+        raise UserError(f"--classes {error}.") from error
     runs = load_runs(folders)
     homes = {*folders, *(run.path for run in runs), *(run.path.parent for run in runs)}
     outputs = Outputs("compare", exports.overwrite, partial(_read_by, sorted(homes), ()))

@@ -1,9 +1,7 @@
 """Scores runs anew for `compare --on`: on the same images, and on the classes that they all know."""
 
-import itertools
 import logging
-import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,15 +15,10 @@ from runner.config.schema import Config
 from runner.config.trust import foreign_code, require_trust
 from runner.config.values import absolute
 from runner.data.assembly import Data, Splitting, assemble, with_distinct_splits
-from runner.data.listing import composed
 from runner.data.renaming import (
-    account_of_spellings,
     followed_by,
-    for_trained_classes,
     new_name,
-    other_spellings,
     require_classes,
-    respelled,
     with_only,
 )
 from runner.data.splits import Source, Split
@@ -33,6 +26,7 @@ from runner.errors import UserError, nearest, some
 from runner.formats.downloads import download_folder
 from runner.inference.evaluate import other_source, scored
 from runner.inference.load import open_trained
+from runner.inference.shared_classes import names_of, refuse_respelled, shared_classes, spelled_alike
 from runner.reports.runs import RunResult, SharedSet
 from runner.reports.shared_set import with_new_scores
 from runner.setup.data import data_options, past_training, renames_of
@@ -65,14 +59,14 @@ class Rescorer:
         headers = {run.path: self._header(run) for run in finished}
         own = {old: new for header in headers.values() for old, new in renames_of(header.config).items()}
         renames = followed_by(own, self.classes)
-        names = _spelled_alike({path: _names_of(header, renames) for path, header in headers.items()})
+        names = spelled_alike({path: names_of(header, renames) for path, header in headers.items()})
 
         config, source = self._read(finished[-1], renames)
         _require_one_task(config, headers)
         known = [name for header in headers.values() for name in header.classes]
         known += [name for split in source.splits.values() for name in split.classes]
         require_classes(self.classes, [*known, *filter(None, own.values())], "--classes")
-        shared, unshared = _shared_classes(names)
+        shared, unshared = shared_classes(names)
         data = self._assembled(config, source, renames, shared, unshared)
         split = self._unseen(data, config, headers)
         seen = len(data.splits[self.split]) - len(split)
@@ -128,7 +122,7 @@ class Rescorer:
         if list(source.splits) == ["train"]:
             source = replace(source, splits={self.split: source.splits["train"]})
         data = assemble(source, options, classes=shared + unshared, only=self.split, cache=download_folder())
-        _refuse_respelled(data.unknown_classes, data.absent_classes(self.split))
+        refuse_respelled(data.unknown_classes, data.absent_classes(self.split))
         data.raise_errors()
         data.log_problems()
         if not unshared:
@@ -176,45 +170,6 @@ def data_named(given: str) -> str:
             f"--on {given}: there is no such file or folder, and no such option of data.{nearest(given, options)}"
         )
     return given
-
-
-def _names_of(header: Checkpoint, renames: ClassMap) -> dict[str, str | None]:
-    """Returns what each of a model's classes is called, once every run's data.classes has been applied."""
-    further = for_trained_classes(renames, renames_of(header.config))
-    return {composed(name): new_name(name, further) for name in header.classes}
-
-
-def _spelled_alike(names: dict[Path, dict[str, str | None]]) -> dict[Path, dict[str, str | None]]:
-    """Gives each class the spelling of the last run that knows it."""
-    known: list[str] = []
-    alike = {}
-    for path, own in reversed(names.items()):
-        if spellings := other_spellings(filter(None, own.values()), known):
-            log.info(f"{path.name}: {account_of_spellings(spellings)}")
-        alike[path] = {old: None if new is None else spellings.get(new, new) for old, new in own.items()}
-        known += filter(None, alike[path].values())
-    return {path: alike[path] for path in names}
-
-
-def _refuse_respelled(new: Collection[str], gone: Collection[str]) -> None:
-    """Asks what `eval` asks, since leaving out both names could leave the main class unscored."""
-    if pair := respelled(new, gone):
-        same, different = (shlex.quote(str(as_text({pair[0]: name}))) for name in (pair[1], None))
-        raise UserError(
-            f"The class {pair[0]!r} may be {pair[1]!r}, and would not be scored. If it is, add --classes {same}. If "
-            f"it is not, add --classes {different}."
-        )
-
-
-def _shared_classes(names: dict[Path, dict[str, str | None]]) -> tuple[list[str], list[str]]:
-    """Returns the classes that every run knows, and those that only some do."""
-    known = list(dict.fromkeys(frozenset(filter(None, own.values())) for own in names.values()))
-    for earlier, later in itertools.combinations(known, 2):
-        _refuse_respelled(sorted(earlier - later), sorted(later - earlier))
-    every = list(dict.fromkeys(name for own in names.values() for name in own.values() if name is not None))
-    if not (shared := [name for name in every if all(name in own for own in known)]):
-        raise UserError(f"The runs share no class, so no score compares them. Among them they know {some(every, 10)}.")
-    return shared, [name for name in every if name not in shared]
 
 
 def _require_one_task(config: Config, headers: dict[Path, Checkpoint]) -> None:

@@ -304,8 +304,9 @@ def _announcement(experiment: Experiment) -> str:
     total = sum(p.numel() for p in state.model.parameters())
     trained = sum(p.numel() for p in state.model.parameters() if p.requires_grad)
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
+    steps = "1 step" if state.clock.total_steps == 1 else f"{state.clock.total_steps:,} steps"
     return (
         f"Training {trained:,}{'' if trained == total else f' of {total:,}'} parameters on "
         f"{hardware.device_name(state.precision.device)} ({state.world.size} rank(s), {trainer.threads} thread(s), "
-        f"{trainer.amp}): {len(data.classes)} classes; {sizes} images; {state.clock.total_steps:,} steps."
+        f"{trainer.amp}): {len(data.classes)} classes; {sizes} images; {steps}."
     )
