@@ -56,6 +56,17 @@ def pytest_collection_finish():
     gc.freeze()  # The libraries' million objects live on, and searching them for cycles takes long.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol():
+    """Does the same after a test that was the first to import a large library, such as transformers."""
+    before = len(sys.modules)
+    result = yield
+    if len(sys.modules) > before + 50:
+        gc.collect()
+        gc.freeze()
+    return result
+
+
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
