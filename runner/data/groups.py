@@ -66,7 +66,7 @@ def with_groups(
         problems.append(Problem("info", message))
     if crowded:
         message = (
-            f"{crowded:,} {name} images look like too many others to be copies, so each counts alone. If they are "
+            f"{crowded:,} {name} images look like too many others to form groups, so each counts alone. If they are "
             "frames of a few videos, a table can name those in data.group_column."
         )
         problems.append(Problem("info", message))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from runner.data.groups import FEW, LONGEST_CHAIN, roboflow_originals, sizes_of
-from runner.data.likeness import CLOSE, EXACT, FAINT, LOOSE, STRICT, CopySearch
+from runner.data.likeness import FAINT, LOOSE, STRICT, CopySearch
 from runner.data.splits import Split
 from runner.errors import Problem, are_many, some
 
@@ -19,12 +19,17 @@ def _linked(chain: np.ndarray, marked: np.ndarray) -> np.ndarray:
 def copies_of(chains: np.ndarray, marked: np.ndarray) -> np.ndarray:
     """Marks the strict copies of the `marked` images.
 
-    Different parts from one production line can be as alike as a photograph and its brighter copy. So in a crowd of
-    images that resemble each other, a copy must be all but equal, or one of a few that no other image comes close to.
+    Different parts under one camera can be more alike than a photograph and its brighter copy, so no level suits all
+    data. In a crowd of alike images, copies are the few that stand apart: the next looser level adds no image to them.
     """
-    faint, close, strict = (sizes_of(chains[level]) for level in (FAINT, CLOSE, STRICT))
-    stands_out = (faint <= LONGEST_CHAIN) | ((close == strict) & (strict <= FEW)) | _linked(chains[EXACT], marked)
-    return _linked(chains[STRICT], marked) & stands_out
+    sizes = [sizes_of(chain) for chain in chains]
+    is_crowded = sizes[FAINT] > np.clip(len(marked) // 4, FEW, LONGEST_CHAIN)
+    found = _linked(chains[STRICT], marked) & ~is_crowded
+    for level in range(STRICT, len(chains)):
+        are_few = sizes[level] <= FEW
+        if not are_many(int((~are_few).sum()), len(marked)):  # Otherwise it is usual for this data to be so alike.
+            found |= _linked(chains[level], marked) & are_few & (sizes[level] == sizes[level - 1])
+    return found
 
 
 def have_the_same_images(first: Split, second: Split) -> bool:

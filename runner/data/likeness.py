@@ -29,8 +29,9 @@ T = TypeVar("T")
 _SIDE, _FREQUENCIES = 32, 16
 _TERMS = _FREQUENCIES**2
 SIGNATURE = np.dtype((np.void, _TERMS + 3))  # It holds the terms, and half of the mean red, green and blue.
-LEVELS = (0.85, 0.9, 0.95, 0.98, 0.999)  # These are correlations.
-FAINT, LOOSE, CLOSE, STRICT, EXACT = range(len(LEVELS))
+# These are correlations. From 0.95 on, each leaves between a third and two fifths of the difference of the last.
+LEVELS = (0.85, 0.9, 0.95, 0.98, 0.992, 0.997, 0.999, 0.9996, 0.99985, 0.99995)
+FAINT, LOOSE, STRICT = 0, 1, 3
 _OTHER_COLOUR = 24  # Images whose halved means differ by more are no strict copies, whatever their pattern.
 _EXHAUSTIVE = 2048  # Up to this many images, every pair is compared.
 _TREES, _LEAF = 20, 256
@@ -149,14 +150,14 @@ def _partitions(terms: np.ndarray) -> Iterator[list[np.ndarray]]:
 
 
 def _close_pairs(rows: np.ndarray, leaf: np.ndarray) -> tuple[Any, Any, Any]:
-    """Returns pairs among the leaf's images, each with a distance: 1 at the exact level, and 1 more for each below."""
+    """Returns pairs of the leaf's images, each with a distance: 1 at the highest level, and 1 more for each below."""
     terms, colours = rows[leaf, :_TERMS].astype(np.float32), rows[leaf, _TERMS:]
     products = terms @ terms.T
     lengths = np.sqrt(np.maximum(products.diagonal(), 1))
     correlations = products / np.outer(lengths, lengths)
     first, second = np.divmod(np.flatnonzero(correlations >= LEVELS[0]), len(leaf))
     first, second = first[first < second], second[first < second]
-    distances = 1.0 + sum(correlations[first, second] < level for level in LEVELS[1:])
+    distances = len(LEVELS) + 1.0 - np.searchsorted(np.float32(LEVELS), correlations[first, second], side="right")
     other_colour = np.abs(colours[first] - colours[second]).max(axis=1) > _OTHER_COLOUR
     distances[other_colour] = np.maximum(distances[other_colour], len(LEVELS) - STRICT + 1)
     if len(first) > 4 * len(leaf):  # Among plain images, the pairs would fill the memory.

@@ -57,7 +57,8 @@ def test_edits_are_copies_and_other_images_are_not():
 def test_the_quick_search_finds_what_comparing_all_pairs_does_in_any_order():
     random = np.random.RandomState(0)
     terms = random.normal(size=(2500, 256))
-    terms[2000:2300] = terms[:300] + np.geomspace(0.01, 0.7, 300)[:, None] * terms[2000:2300]
+    noise = np.concatenate([np.geomspace(1e-4, 0.05, 150), np.linspace(0.05, 0.7, 150)])
+    terms[2000:2300] = terms[:300] + noise[:, None] * terms[2000:2300]
     terms[2300:] = terms[300] + 0.3 * terms[2300:]  # a crowd, in which every pair is close
     rows = np.pad(np.rint(20 * terms), [(0, 0), (0, 3)]).astype(np.int8)
     unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)

@@ -134,20 +134,31 @@ def production_line(root):
             Image.fromarray(pixels[path]).resize((96, 96), Image.Resampling.BICUBIC).save(path)
     first, second = (pixels[Path(root, name)].ravel() for name in ("val/a/0-0.png", "train/a/0-2.png"))
     assert 0.99 < np.corrcoef(first, second)[0, 1] < 0.997
-    return common
 
 
 def test_parts_that_look_alike_stay_in_training_and_copies_among_them_leave():
-    common = production_line("set")
+    production_line("set")
     clean, problems = used()
     assert len(clean["train"]) == 48 and any("12 scored image(s) resemble" in one.message for one in problems)
     recoded("set/train/a/3-4.png", "set/val/a/recoded.jpg")
-    random = np.random.RandomState(1)
-    rare = common + 0.3 * random.normal(size=(16, 16))
-    for name in ("train/a/rare.png", "val/a/retouched.png"):
-        pixels = (128 + 35 * (rare + 0.08 * random.normal(size=(16, 16)))).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).resize((96, 96), Image.Resampling.BICUBIC).save(f"set/{name}")
     assert used()[0]["train"] == clean["train"] - {"a/3-4.png"}
+
+
+@pytest.mark.parametrize("count", [12, 24, 120])
+@pytest.mark.parametrize("difference", [0.04, 0.1])
+def test_under_a_fixed_camera_copies_leave_and_other_images_stay(count, difference):
+    random = np.random.RandomState(0)
+    scene = random.normal(size=(16, 16))
+    for index in range(count):
+        path = Path("set", "train" if index % 3 else "val", "ab"[index % 2], f"{index}.png")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        pixels = (128 + 35 * (scene + difference * random.normal(size=(16, 16)))).clip(0, 255).astype(np.uint8)
+        Image.fromarray(pixels).resize((96, 96), Image.Resampling.BICUBIC).save(path)
+    clean = used()[0]["train"]
+    assert len(clean) == 2 * count // 3
+    Image.open("set/train/a/2.png").save("set/val/a/same-pixels.bmp")
+    recoded("set/train/b/5.png", "set/val/b/recoded.jpg")
+    assert used()[0]["train"] == clean - {"a/2.png", "b/5.png"}
 
 
 def test_parts_that_look_like_trained_ones_stay_in_the_score():
