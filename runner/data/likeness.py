@@ -157,7 +157,8 @@ def _close_pairs(rows: np.ndarray, leaf: np.ndarray) -> tuple[Any, Any, Any]:
     correlations = products / np.outer(lengths, lengths)
     first, second = np.divmod(np.flatnonzero(correlations >= LEVELS[0]), len(leaf))
     first, second = first[first < second], second[first < second]
-    distances = len(LEVELS) + 1.0 - np.searchsorted(np.float32(LEVELS), correlations[first, second], side="right")
+    reached = np.searchsorted(np.array(LEVELS, np.float32), correlations[first, second], side="right")
+    distances = len(LEVELS) + 1.0 - reached
     other_colour = np.abs(colours[first] - colours[second]).max(axis=1) > _OTHER_COLOUR
     distances[other_colour] = np.maximum(distances[other_colour], len(LEVELS) - STRICT + 1)
     if len(first) > 4 * len(leaf):  # Among plain images, the pairs would fill the memory.
