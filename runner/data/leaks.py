@@ -23,12 +23,13 @@ def copies_of(chains: np.ndarray, marked: np.ndarray) -> np.ndarray:
     data. In a crowd of alike images, copies are the few that stand apart: the next looser level adds no image to them.
     """
     sizes = [sizes_of(chain) for chain in chains]
+    holds_marked = [np.isin(chain, chain[marked]) for chain in chains]
     is_crowded = sizes[FAINT] > np.clip(len(marked) // 4, FEW, LONGEST_CHAIN)
-    found = _linked(chains[STRICT], marked) & ~is_crowded
+    found = holds_marked[STRICT] & ~is_crowded
     for level in range(STRICT, len(chains)):
         are_few = sizes[level] <= FEW
         if not are_many(int((~are_few).sum()), len(marked)):  # Otherwise it is usual for this data to be so alike.
-            found |= _linked(chains[level], marked) & are_few & (sizes[level] == sizes[level - 1])
+            found |= holds_marked[level] & are_few & (sizes[level] == sizes[level - 1])
     return found
 
 

@@ -29,7 +29,7 @@ T = TypeVar("T")
 _SIDE, _FREQUENCIES = 32, 16
 _TERMS = _FREQUENCIES**2
 SIGNATURE = np.dtype((np.void, _TERMS + 3))  # It holds the terms, and half of the mean red, green and blue.
-# These are correlations. From 0.95 on, each leaves between a third and two fifths of the difference of the last.
+# These are correlations. From 0.95 on, the gap to 1 shrinks by a factor of 2.5 to 3 from each to the next.
 LEVELS = (0.85, 0.9, 0.95, 0.98, 0.992, 0.997, 0.999, 0.9996, 0.99985, 0.99995)
 FAINT, LOOSE, STRICT = 0, 1, 3
 _OTHER_COLOUR = 24  # Images whose halved means differ by more are no strict copies, whatever their pattern.

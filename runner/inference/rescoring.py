@@ -15,12 +15,7 @@ from runner.config.schema import Config
 from runner.config.trust import foreign_code, require_trust
 from runner.config.values import absolute
 from runner.data.assembly import Data, Splitting, assemble, with_distinct_splits
-from runner.data.renaming import (
-    followed_by,
-    new_name,
-    require_classes,
-    with_only,
-)
+from runner.data.renaming import followed_by, new_name, require_classes, with_only
 from runner.data.splits import Source, Split
 from runner.errors import UserError, nearest, some
 from runner.formats.downloads import download_folder

@@ -121,6 +121,14 @@ def test_the_same_pattern_in_another_colour_is_no_strict_copy():
     assert len(splits["train"]) == 12 and problem.level == "info" and "blue/0.jpg" in problem.message
 
 
+def save_pattern(path, pattern):
+    """Writes the pattern as a smooth grey image, and returns its pixels from before they were enlarged."""
+    pixels = (128 + 35 * pattern).clip(0, 255).astype(np.uint8)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).resize((96, 96), Image.Resampling.BICUBIC).save(path)
+    return pixels
+
+
 def production_line(root):
     """Writes 60 different parts of six designs. Parts of one design are as alike as copies of a photograph."""
     random, pixels = np.random.RandomState(0), {}
@@ -129,9 +137,7 @@ def production_line(root):
         pattern = common + 0.3 * random.normal(size=(16, 16))
         for part in range(10):
             path = Path(root, "val" if part < 2 else "train", "ab"[part % 2], f"{design}-{part}.png")
-            pixels[path] = (128 + 35 * (pattern + 0.08 * random.normal(size=(16, 16)))).clip(0, 255).astype(np.uint8)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            Image.fromarray(pixels[path]).resize((96, 96), Image.Resampling.BICUBIC).save(path)
+            pixels[path] = save_pattern(path, pattern + 0.08 * random.normal(size=(16, 16)))
     first, second = (pixels[Path(root, name)].ravel() for name in ("val/a/0-0.png", "train/a/0-2.png"))
     assert 0.99 < np.corrcoef(first, second)[0, 1] < 0.997
 
@@ -151,9 +157,7 @@ def test_under_a_fixed_camera_copies_leave_and_other_images_stay(count, differen
     scene = random.normal(size=(16, 16))
     for index in range(count):
         path = Path("set", "train" if index % 3 else "val", "ab"[index % 2], f"{index}.png")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        pixels = (128 + 35 * (scene + difference * random.normal(size=(16, 16)))).clip(0, 255).astype(np.uint8)
-        Image.fromarray(pixels).resize((96, 96), Image.Resampling.BICUBIC).save(path)
+        save_pattern(path, scene + difference * random.normal(size=(16, 16)))
     clean = used()[0]["train"]
     assert len(clean) == 2 * count // 3
     Image.open("set/train/a/2.png").save("set/val/a/same-pixels.bmp")
