@@ -1,4 +1,4 @@
-"""The signals that ask the runner to stop."""
+"""Names the signals that the runner meets, and handles or defers them."""
 
 import signal
 import threading
@@ -10,6 +10,7 @@ STOP_SIGNALS = [
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGHUP") if hasattr(signal, name)
 ]
 HANG_UP = getattr(signal, "SIGHUP", None)
+CHILD_SIGNALS = [signal.SIGCHLD] if hasattr(signal, "SIGCHLD") else []
 
 
 @contextmanager

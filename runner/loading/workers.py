@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, Dataset
 from runner.errors import MAIN_GUARD, RunError, UserError
 from runner.loading.batch_packing import pack, unpack
 from runner.machine import exit_with_parent
-from runner.signals import STOP_SIGNALS, deferred
+from runner.signals import CHILD_SIGNALS, STOP_SIGNALS, deferred, handling
 
 _END = object()
 _COULD_NOT_START = f"A loader process could not start; its own error is above. {MAIN_GUARD}"
@@ -118,7 +118,7 @@ class Workers:
         self._batches: Any = None
         self._processes: list[BaseProcess] = []
         self._has_served = False
-        self._kill_all: Callable[[], object] = lambda: None
+        self._end_all: Callable[[], object] = lambda: None
 
     def add(self, maker: Callable[[Any], Any]) -> int:
         """Registers a function that makes a batch from a request, and returns its number.
@@ -152,10 +152,7 @@ class Workers:
                     batches._shutdown_workers()
         finally:
             deadline.cancel()
-            self._kill_all()
-            for process in self._processes:
-                if process.pid is not None:
-                    process.join()
+            self._end_all()
             self._processes = []
 
     def _turn_to(self, stream: _Stream) -> None:
@@ -175,7 +172,7 @@ class Workers:
         self._makers_sent = len(self._makers)
         # At exit, multiprocessing sends its children SIGTERM, which workers ignore, and then waits for them.
         # Its own finalizers are the one hook that is sure to run before that.
-        self._kill_all = Finalize(None, _kill, [self._processes], exitpriority=0)
+        self._end_all = Finalize(None, _end, [self._processes], exitpriority=0)
         self._loader = DataLoader(
             _Makers(self._makers),
             batch_size=None,
@@ -248,6 +245,18 @@ def _kill(processes: list[BaseProcess]) -> None:
     for process in processes:
         if process.pid is not None:
             process.kill()
+
+
+def _end(processes: list[BaseProcess]) -> None:
+    """Kills the processes and waits for them.
+
+    torch's SIGCHLD handler is off meanwhile, because it would raise at the first death and leave the others alive.
+    """
+    with handling(lambda _: None, CHILD_SIGNALS):
+        _kill(processes)
+        for process in processes:
+            if process.pid is not None:
+                process.join()
 
 
 def _start_worker(worker: int) -> None:

@@ -108,10 +108,26 @@ def test_no_command_keeps_a_worker(stage, monkeypatch):
     assert set(multiprocessing.active_children()) <= others
 
 
-def test_a_script_that_never_closes_its_workers_still_exits(nothing_is_left):
-    script = "from runner.loading.workers import Workers\nworkers = Workers(2)\n"
-    write_files({"script.py": f"{script}batches = workers.made(workers.add(abs), range(99))\nnext(batches)\n1 / 0\n"})
-    assert subprocess.run([sys.executable, "script.py"], capture_output=True, timeout=100).returncode == 1
+# On a busy machine one worker is dead before the next is signalled. The pause makes that certain.
+NEVER_CLOSES = """
+import os, time
+from runner.loading.workers import Workers
+
+kill = os.kill
+os.kill = lambda pid, number: (kill(pid, number), time.sleep(0.3))
+workers = Workers(2)
+batches = workers.made(workers.add(abs), range(99))
+next(batches), next(batches)
+1 / 0
+"""
+
+
+def test_a_script_that_never_closes_its_workers_exits_with_its_own_error_alone(nothing_is_left):
+    write_files({"script.py": NEVER_CLOSES})
+    ended = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=100)
+    assert ended.returncode == 1
+    assert ended.stderr.count("Traceback") == 1
+    assert ended.stderr.endswith("ZeroDivisionError: division by zero\n")
 
 
 def stall_in(target):
