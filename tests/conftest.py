@@ -74,6 +74,15 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
 
 
+@pytest.fixture(autouse=True)
+def _charts_only_on_request(request, monkeypatch):
+    from support.charts import DRAWN, spare_charts
+
+    if request.node.get_closest_marker("charts"):
+        monkeypatch.setenv(DRAWN, "1")
+    spare_charts(monkeypatch.setattr)
+
+
 @pytest.fixture
 def cold_starts(monkeypatch):
     """Has ranks and joblib's workers start as they do for a user, and Hydra read its files for every config."""

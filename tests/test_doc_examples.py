@@ -22,7 +22,6 @@ from support.downloads import run_locally
 from support.painted import painted, video
 from support.projects import own_modules  # noqa: F401
 from support.repositories import publish, repository
-from support.sweeps import skip_report
 
 TWO_STEPS = ["trainer.max_steps=2", "trainer.device=cpu"]
 SMALL_DETECTOR = [line for line in TINY_DETECTOR if line.startswith(("model", "data.image_size"))]
@@ -277,10 +276,10 @@ LANGUAGES = {
 }
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, marks=[pytest.mark.charts] * (page == "README.md")) for page in PAGES if blocks(page)]
+)
 def test_the_examples_run(page, request, monkeypatch, own_modules, shallow_resnets):  # noqa: F811
-    if page != "README.md":
-        skip_report(monkeypatch.setattr)
     monkeypatch.setattr("runner.formats.builtin.fashion_mnist.DEBIAN_FASHION_MNIST", Path("fashion_mnist"))
     code = "".join(text for _, text in blocks(page))
     if re.search("probe|vit|detr", code):

@@ -7,7 +7,6 @@ import pytest
 
 from support import TINY_DETECTOR, assert_same_run, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_coco, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 
 

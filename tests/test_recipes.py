@@ -15,7 +15,6 @@ from runner.training import hardware
 from support import ROOT, cli, train
 from support.cards import RefusingAsCuda
 from support.data import coco_document, fashion_files, photo_folder, write_coco
-from support.figures import blank_figures  # noqa: F401
 from support.machine import large_machine
 from support.repositories import stand_in_for
 

@@ -15,15 +15,10 @@ from support.data import PHOTOS, photo_folder
 from support.forking import ForkedPython
 from support.parts import own
 from support.records import record, save
-from support.sweeps import SHORT, jobs, skip_report, trained_by
+from support.sweeps import SHORT, jobs, trained_by
 from support.wandb_server import offline_run
 
 NOTES = "it's ${not} a list, <b>[x]</b> = 5% \\o/"
-
-
-@pytest.fixture(autouse=True)
-def _without_the_report(monkeypatch):
-    skip_report(monkeypatch.setattr)
 
 
 def test_notes_stay_as_typed_and_change_nothing():

@@ -6,7 +6,6 @@ import pytest
 
 from support import TINY, SavedRun, cli, refused, train
 from support.data import write_files
-from support.figures import blank_figures  # noqa: F401
 
 OWN = ("--config-dir", "own", *TINY, "experiment=mine")
 PROJECT = """

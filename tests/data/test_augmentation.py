@@ -14,7 +14,6 @@ from runner.data.preprocessing import Sizes
 from runner.seeds import seed_globals
 from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, assert_same_run, cli, refused, train
 from support.data import PHOTOS, photo_folder, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.parts import SEEN
 
 V2 = "_target_:torchvision.transforms.v2."

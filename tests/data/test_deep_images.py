@@ -14,7 +14,6 @@ from runner.data.assembly import Splitting, assemble
 from runner.data.images import read_image
 from support import TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused, train
 from support.data import PHOTOS, coco_document, photo_folder, write_coco
-from support.figures import blank_figures  # noqa: F401
 
 
 def deep_png(path, values):

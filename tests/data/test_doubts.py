@@ -8,7 +8,6 @@ import pytest
 from runner.data.assembly import Splitting, assemble
 from support import cli, refused, train
 from support.data import PHOTOS, coco_document, photo_folder, picture, write_coco, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 from support.labels import read
 

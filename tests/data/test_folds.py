@@ -17,7 +17,6 @@ from runner.reports.comparison import compare_runs
 from runner.reports.question import Question
 from support import TINY, TINY_DETECTOR, SavedRun, assert_resumes_and_scores_again, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_coco
-from support.figures import blank_figures  # noqa: F401
 from support.records import record, with_images
 
 
@@ -99,6 +98,7 @@ def test_bad_folds_are_refused():
 
 
 @pytest.mark.parametrize("how", [("data.fold=0,1", "seed=0,1"), ("sweeps=decide", "decide.seeds=[2]")])
+@pytest.mark.charts
 def test_a_sweep_pools_each_seeds_folds(how):
     verdict = runner.sweep(
         *TINY, "trainer.max_steps=1", "data.folds=2", "optimizer=sgd,adamw", *how, "name=study"

@@ -22,7 +22,6 @@ from runner.packed import Names
 from runner.reports.runs import load_runs
 from support import cli, refused, train
 from support.data import PHOTOS, coco_document, photo_folder, write_coco
-from support.figures import blank_figures  # noqa: F401
 from support.labels import read, write_tar
 
 

@@ -13,7 +13,6 @@ from runner import components
 from runner.data.assembly import Splitting, assemble
 from support import ROOT, SavedRun, cli, refused, train, trained
 from support.data import PHOTOS, photo_folder, picture
-from support.figures import blank_figures  # noqa: F401
 
 
 def split_files(root, fraction=0.3, by=None):

@@ -14,7 +14,6 @@ from runner.data.assembly import Splitting, assemble
 from runner.data.custom import custom_data
 from support import assert_same_run, cli, refused, train
 from support.data import COLOURS, PHOTOS, coco_document, photo_folder, picture, write_coco
-from support.figures import blank_figures  # noqa: F401
 from support.labels import read
 
 pytestmark = pytest.mark.quick

@@ -20,7 +20,6 @@ from runner.errors import RunError, UserError
 from runner.formats.recognition import formats_at
 from support import TINY_DETECTOR, assert_same_weights, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 from support.labels import boxes_of, labels_of, read, refusal, said, write_tar
 

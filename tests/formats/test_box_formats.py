@@ -10,7 +10,6 @@ import torch
 from runner.errors import UserError
 from support import TINY, TINY_DETECTOR, cli, refused, train
 from support.data import photo_folder, picture, write_coco, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 from support.labels import WRITERS, boxes_of, expected_of, random_set, read, refusal, said, write_voc, write_yolo
 

@@ -7,7 +7,6 @@ import pytest
 from runner.formats.folders import image_folder
 from support import cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.labels import refusal
 
 pytestmark = pytest.mark.quick

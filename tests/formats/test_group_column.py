@@ -12,7 +12,6 @@ from runner.data.assembly import Splitting, assemble
 from runner.errors import UserError
 from support import SavedRun, cli, refused, train
 from support.data import PHOTOS, photo_folder, picture, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 from support.labels import read, refusal, write_tar
 

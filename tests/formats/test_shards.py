@@ -12,7 +12,6 @@ from pyarrow import parquet
 from runner.errors import UserError
 from support import assert_same_run, cli, once, train
 from support.data import PHOTOS, photo_folder, picture, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.labels import boxes_of, folder_as_parquet, folder_as_tars, read, refusal, said, write_tar
 
 SET = Path("set")

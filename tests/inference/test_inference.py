@@ -32,6 +32,7 @@ def of_ema(run):
     return {name.replace("_ema", ""): value for name, value in run.summary["best"]["metrics"].items() if "_ema" in name}
 
 
+@pytest.mark.charts
 def test_eval_reproduces_a_classifiers_best_after_a_move():
     overrides = ("data.image_size=24", "model=mlp", "trainer.ema_decay=0.9", "monitor.metric=val_ema/loss")
     run = train(f"data.root={photo_folder('set', [('', 10)])}", *overrides, base=PHOTOS)
@@ -51,6 +52,7 @@ def test_eval_reproduces_a_classifiers_best_after_a_move():
     assert cli("eval", "alone.pt", "data.root=elsewhere", "--json").json["metrics"] == recorded
 
 
+@pytest.mark.charts
 def test_eval_reproduces_a_detectors_best_and_score_agrees():
     for split in ("train", "val"):
         write_coco(f"set/{split}.json", images="set")

@@ -14,7 +14,6 @@ from runner.stats.statistics import Sample, difference, group_effects
 from runner.tasks.detection.merging import merged_detections
 from support import cli, once, refused, train
 from support.data import PHOTOS, photo_folder, picture, tagged
-from support.figures import blank_figures  # noqa: F401
 
 GREYS = {name: (level,) * 3 for name, level in zip(["a", "b", "c", "d"], [100, 110, 120, 130], strict=True)}
 BASE = (*PHOTOS, "trainer.epochs=1", "data.near_copies=false")

@@ -19,7 +19,6 @@ from runner.storage.authorship import RECORD
 from support import TINY, cli, once, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture
 from support.exports import only_trace
-from support.figures import blank_figures  # noqa: F401
 
 MINE = b"file,label\nmine.png,mine\n"
 
@@ -256,6 +255,7 @@ def test_pages_from_before_the_record_do_not_block_and_are_not_lost(run):
     assert [file.read_bytes() for file in table.parent.glob("*.csv.old")] == [MINE]
 
 
+@pytest.mark.charts
 def test_a_sweep_replaces_its_report_unless_it_was_edited():
     sweep, page = ("-m", *TINY, "seed=0,1", "trainer.max_steps=1", "name=sweep"), Path("outputs/sweep/report.html")
     cli(*sweep)

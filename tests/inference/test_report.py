@@ -16,6 +16,8 @@ from support import TINY_DETECTOR, cli, train
 from support.browser import needs_chromium, seen_in
 from support.data import COLOURS, PHOTOS, coco_document, photo_folder, picture, write_coco
 
+pytestmark = pytest.mark.charts
+
 NASTY = "<img src=x onerror=document.title='broken'>$a^$"
 NORM_CHARTS = 3
 LOOK = """return {title: document.title, captions: all("#gallery figcaption").map(one => one.innerText),

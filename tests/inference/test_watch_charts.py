@@ -12,7 +12,7 @@ from runner.inference.watch_charts import watch_charts
 from runner.reports.charts import inline_svg
 from support import cli, train, trained
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.charts]
 
 
 def test_a_long_runs_lines_keep_its_one_spike_and_mark_what_was_not_finite():

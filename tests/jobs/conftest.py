@@ -1,12 +1,6 @@
 import pytest
 
 from runner.training import loop
-from support.sweeps import skip_report
-
-
-@pytest.fixture
-def no_report(monkeypatch):
-    skip_report(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -22,9 +22,7 @@ from runner.errors import RunError, UserError
 from runner.loading.workers import Workers
 from support import Process, SavedRun, alive, assert_same_run, cli, train, wait_for
 from support.data import PHOTOS, photo_folder, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.parts import own
-from support.sweeps import skip_report
 
 PROBE = (*PHOTOS, "data.root=set", "trainer.probe=true", "data.augment=none")
 WITH_WORKERS = (*PROBE, "data.workers=2", "name=run")
@@ -96,7 +94,6 @@ def test_python_gets_the_error_and_keeps_no_worker(stage):
 
 @pytest.mark.parametrize("stage", ["features", "reading"])
 def test_no_command_keeps_a_worker(stage, monkeypatch):
-    skip_report(monkeypatch.setattr)
     run, others = train("trainer.feature_cache_mb=0", base=PROBE), set(multiprocessing.active_children())
     monkeypatch.setattr("runner.training.hardware.choose_workers", lambda *_: 2)
     for command in [("check", *WITH_WORKERS), ("eval", run.path), ("predict", run.path, "set/val")]:

@@ -11,12 +11,9 @@ import pytest
 import runner
 from runner.training import loop
 from support import TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, refused, train, trained
-from support.figures import blank_figures  # noqa: F401
 from support.formats import failing_each_write, fixture
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
 from support.sweeps import jobs
-
-pytestmark = pytest.mark.usefixtures("no_report")
 
 HARD = (
     "trainer.amp=fp16",

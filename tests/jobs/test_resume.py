@@ -27,7 +27,6 @@ from support import (
     wait_for,
 )
 from support.data import PHOTOS, photo_folder, picture
-from support.figures import blank_figures  # noqa: F401
 from support.formats import states_at_each_write
 from support.parts import own
 

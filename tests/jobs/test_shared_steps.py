@@ -11,9 +11,7 @@ from runner.training.progress import Progress
 from support import TINY, Process, assert_same_run, cli, train, trained
 from support.formats import states_at_each_write
 from support.parts import Net, own
-from support.sweeps import SWEEP, jobs, skip_report
-
-pytestmark = pytest.mark.usefixtures("no_report")
+from support.sweeps import SWEEP, jobs
 
 WSD = ("scheduler=wsd", "scheduler.warmup_steps=1", "scheduler.decay_fraction=0.5", "data.eval_subset=20")
 HARD = ("trainer.amp=fp16", "trainer.ema_decay=0.9", "task.mixup_alpha=0.5", "trainer.log_every_steps=3")
@@ -117,7 +115,7 @@ def test_killed_while_it_hands_over_and_repeated():
 
 def test_side_by_side():
     launcher = ("hydra/launcher=joblib", "hydra.launcher.n_jobs=2")
-    Process("-m", *TINY, *WSD, *TWO, "seed=0,1", *launcher, before=skip_report).finish()
+    Process("-m", *TINY, *WSD, *TWO, "seed=0,1", *launcher).finish()
     assert [job.meta["shared_steps"] for job in jobs().values()] == [4, 0, 4, 0]
     assert_each_is_as_alone(*WSD)
 

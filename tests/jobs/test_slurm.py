@@ -8,7 +8,6 @@ import pytest
 from runner.launch.slurm import first_node
 from support import ROOT, TINY, Process, SavedRun, assert_same_run, cli, refused, rows_logged, slurm, train
 from support.parts import own
-from support.sweeps import skip_report
 
 RUN = Path("outputs/run")
 LONG = ("trainer.epochs=12", "trainer.log_every_steps=1", "trainer.threads=1")
@@ -47,7 +46,6 @@ def test_a_requeued_job_goes_on_where_it_was(monkeypatch, more):
         return [SavedRun(file.parent).summary["step"] for file in Path("outputs").rglob("meta.json")]
 
     arguments = (*TINY, "trainer.stop_after_steps=1", *more)
-    skip_report(monkeypatch.setattr)
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     cli(*arguments)
     jobs = len(steps())
@@ -152,7 +150,7 @@ def test_ctrl_c_cancels_a_sweep_and_its_jobs_save(cluster):
 @pytest.mark.parametrize("signals", [[signal.SIGUSR2], [signal.SIGTERM, signal.SIGUSR2]])
 def test_a_local_submitit_job_is_requeued_also_if_the_warning_comes_after_it_has_saved(signals):
     Path("slow").touch()
-    process = Process("-m", *own(), "trainer.epochs=8", "hydra/launcher=submitit_local", "name=run", before=skip_report)
+    process = Process("-m", *own(), "trainer.epochs=8", "hydra/launcher=submitit_local", "name=run")
     job = SavedRun(RUN / "run")
     process.until(lambda: rows_logged(job.path))
     (task,) = [

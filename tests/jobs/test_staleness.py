@@ -14,7 +14,6 @@ from runner.jobs.staleness import OTHER_RUNNER
 from runner.storage.weight_files import weight_digests
 from support import SavedRun, assert_same_run, cli, refused, train
 from support.data import PHOTOS, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("project")

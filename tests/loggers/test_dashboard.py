@@ -12,19 +12,18 @@ import pytest
 from runner.reports import dashboard
 from runner.sweeping.strategies import tuners
 from support import ROOT, Process, assert_same_run, cli, once
-from support.sweeps import SHORT, SWEEP, jobs, skip_report, verdict
+from support.sweeps import SHORT, SWEEP, jobs, verdict
 from support.workspaces import Saved, link_in
 
 ONLINE = (*SHORT, "logger=wandb", "name=sweep")
 TOKEN = "hf_" + "aB3dE5fG7hJ9kL1mN2pQ4rS6tU8vW0xYzC"  # made up
 
 
-def run(*arguments, before=skip_report, code=0):
+def run(*arguments, before=None, code=0):
     return Process(*arguments, before=before).finish(code)
 
 
 def never_widen():
-    skip_report()
     tuners._WIDENINGS = 0
 
 
@@ -151,7 +150,6 @@ def without_wandb():
 
 def hurry():
     """Shortens the wait that the docs give, and writes down how long each update takes."""
-    skip_report()
     assert f"at most {dashboard._SECONDS_AN_UPDATE} s" in (ROOT / "docs/wandb.md").read_text()
     attempt, dashboard._SECONDS_AN_UPDATE, dashboard._SECONDS_BETWEEN_UPDATES = dashboard._attempt, 2, 0
 

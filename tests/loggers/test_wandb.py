@@ -9,7 +9,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from support import TINY, TINY_DETECTOR, Process, SavedRun, assert_same_run, cli, rows_logged, train
 from support.data import coco_document, write_coco
 from support.parts import own
-from support.sweeps import skip_report
 from support.wandb_server import give_up_soon, offline_run
 
 RUN = Path("outputs/run")
@@ -126,6 +125,6 @@ def test_a_server_that_dies_midway_loses_nothing(server):
 
 def test_a_sweep_tries_a_dead_server_once(server):
     server.dead = True
-    assert Process("-m", *ONLINE, "seed=0,1", before=skip_report).finish().count("the server does not answer") == 2
+    assert Process("-m", *ONLINE, "seed=0,1").finish().count("the server does not answer") == 2
     assert sum(b"__typename" in request for request in server.requests_while_dead) == 1
     assert "does not answer" in Process("sync", RUN).finish(1)

@@ -20,7 +20,6 @@ from runner.storage.directory import RunDirectory
 from support import ROOT, TINY, TINY_DETECTOR, Process, SavedRun, cli, refused, rows_logged, train
 from support.formats import as_format_1
 from support.parts import own
-from support.sweeps import skip_report
 from support.wandb_server import count_once, give_up_soon
 
 RUN = Path("outputs/run")
@@ -72,7 +71,7 @@ def test_a_receipt_of_the_first_version_is_checked_too(server):
 
 def test_rate_limits_are_waited_out(server):
     server.rate_limits = 2
-    assert "offline" not in Process("-m", *ONLINE, "seed=0,1", before=skip_report).finish()
+    assert "offline" not in Process("-m", *ONLINE, "seed=0,1").finish()
     assert [server.steps(run) for run in server.runs] == [STEPS, STEPS]
     server.rate_limits = 1
     Process("sync", RUN / "seed=0", "--force").finish()
@@ -211,8 +210,8 @@ def test_a_real_agent_runs_the_example(server):
 def test_each_job_has_its_own_run_where_the_client_would_choose_the_id(server, monkeypatch, variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    Process("-m", *ONLINE, "seed=0,1", "trainer.stop_after_steps=3", before=skip_report).finish()
-    Process("resume", RUN, before=skip_report).finish()
+    Process("-m", *ONLINE, "seed=0,1", "trainer.stop_after_steps=3").finish()
+    Process("resume", RUN).finish()
     ids = [state(RUN / f"seed={seed}")["id"] for seed in (0, 1)]
     assert list(server.runs) == ids and [server.steps(one) for one in ids] == [STEPS, STEPS]
 
@@ -233,7 +232,7 @@ def test_a_history_that_a_picture_cut_short_is_not_called_delivered(server):
 
 
 def test_each_job_gives_the_true_reason_for_being_offline(server, monkeypatch):
-    text = Process("-m", *ONLINE, "seed=0,1", "logger.wandb.entity=laab", before=skip_report).finish()
+    text = Process("-m", *ONLINE, "seed=0,1", "logger.wandb.entity=laab").finish()
     assert sum("is offline" in line and "laab not found" in line for line in text.splitlines()) == 2
     monkeypatch.setenv("WANDB_MODE", "offline")
     assert "WANDB_MODE=offline forbids" in Process(*ONLINE, "name=other", "logger.wandb.mode=online").finish()

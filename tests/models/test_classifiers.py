@@ -9,7 +9,6 @@ from torchvision import models
 import runner
 from support import assert_same_weights, cli, refused, train
 from support.data import COLOURS, PHOTOS, cache_on_hub, photo_folder
-from support.figures import blank_figures  # noqa: F401
 
 STILL = ("lr_scale=1e-30", "trainer.max_steps=1", "trainer.freeze_bn=stats", "data.eval_subset=4")
 

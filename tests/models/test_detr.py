@@ -7,7 +7,6 @@ from torchvision.transforms import functional as TF
 from runner import components
 from support import TINY_DETECTOR, assert_resumes_and_scores_again, cli, refused, train
 from support.data import picture
-from support.figures import blank_figures  # noqa: F401
 from support.repositories import repository
 
 KINDS = ["detr", "rt_detr_v2", "d_fine", "rf_detr"]

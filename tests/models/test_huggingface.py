@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import runner
 from support import assert_resumes_and_scores_again, cli, python, refused, train
 from support.data import PHOTOS, photo_folder, picture
-from support.figures import blank_figures  # noqa: F401
 from support.repositories import publish, repository
 
 AUTO = ("data.image_size=auto", "data.eval_crop=auto", "data.resize=auto")

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from support import TINY, assert_resumes_and_scores_again, assert_same_run, refused, train
-from support.figures import blank_figures  # noqa: F401
 
 SEEN = []
 

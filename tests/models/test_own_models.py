@@ -7,7 +7,6 @@ import runner
 from runner.models.batchnorm import freeze_statistics_with_weights
 from support import assert_same_run, assert_same_weights, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder
-from support.figures import blank_figures  # noqa: F401
 from support.parts import odd
 
 

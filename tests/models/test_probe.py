@@ -10,7 +10,6 @@ from torchvision import models
 import runner
 from support import TINY, TINY_DETECTOR, assert_resumes_and_scores_again, assert_same_run, cli, refused, train
 from support.data import photo_folder, picture
-from support.figures import blank_figures  # noqa: F401
 from support.parts import own
 from support.repositories import repository
 

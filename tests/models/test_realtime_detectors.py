@@ -18,7 +18,6 @@ from runner.models.sides import Sides
 from runner.training.param_groups import group_parameters
 from support import cli, refused, train
 from support.data import picture
-from support.figures import blank_figures  # noqa: F401
 from support.repositories import repository
 
 SHAPES = ("logger=none", "trainer.device=cpu", "data=shapes", "data.train_images=4", "data.val_images=1")

@@ -11,7 +11,6 @@ from torchvision.models.vision_transformer import interpolate_embeddings
 
 from support import TINY_DETECTOR, assert_same_weights, cli, refused, train
 from support.data import PHOTOS, cache_on_hub, photo_folder
-from support.figures import blank_figures  # noqa: F401
 
 STILL = ("optimizer.lr=0", "trainer.max_steps=1", "trainer.freeze_bn=stats")
 

@@ -18,9 +18,9 @@ from runner.storage.ingredients import Fingerprints, Ingredients
 from runner.storage.records import Meta, Rounds, Summary, SweepPlace
 from support import cli
 from support.records import CLEAR, record, records, save, with_images
-from support.sweeps import SHORT, skip_report
+from support.sweeps import SHORT
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.charts]
 
 A, B, C = (np.array(CLEAR[arm]) for arm in "abc")
 
@@ -235,8 +235,7 @@ def test_the_table_of_workloads_in_the_terminal_in_latex_and_as_csv():
     ]
 
 
-def test_a_plain_sweep_over_validation_sets_has_a_block_for_each(monkeypatch):
-    skip_report(monkeypatch.setattr)
+def test_a_plain_sweep_over_validation_sets_has_a_block_for_each():
     document = runner.sweep(*SHORT, "optimizer=sgd,adamw", "data.val_fraction=0.1,0.2").document
     assert list(winners(document)) == ["data.val_fraction=0.1", "data.val_fraction=0.2"] and not document["warnings"]
     assert sorted(arm["label"] for arm in document["arms"]) == ["optimizer=adamw", "optimizer=sgd"]

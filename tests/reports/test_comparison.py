@@ -15,7 +15,7 @@ from runner.storage.records import SweepPlace
 from support import cli, refused
 from support.records import CLEAR, record, records, save, with_images
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.charts]
 
 NOISE = np.tile([0.001, -0.002, 0.0005, 0.0015, -0.001], 4)
 

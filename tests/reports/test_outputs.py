@@ -12,6 +12,8 @@ from support import cli
 from support.browser import needs_chromium, seen_in
 from support.records import CLEAR, records, save
 
+pytestmark = pytest.mark.charts
+
 NASTY = r"[a]_$x^&%#{\input}~<b>|"
 
 

@@ -22,7 +22,7 @@ from runner.storage.records import Summary, SweepPlace
 from support import cli
 from support.records import record, save
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.charts]
 
 BUDGETS = (100, 200, 400, 800)
 

@@ -13,7 +13,6 @@ from runner.config.tree import flatten
 from runner.storage.upgrade import defaults
 from support import ROOT, SavedRun, assert_same_run, cli, python, refused
 from support.data import write_files
-from support.figures import blank_figures  # noqa: F401
 from support.formats import FOLDER, as_format_1, fixture
 
 KEEP = "tests/fixtures/keep_defaults.py"

@@ -7,7 +7,6 @@ import yaml
 
 from support import TINY_DETECTOR, assert_same_run, cli, refused, train
 from support.data import PHOTOS, coco_document, photo_folder, write_coco
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 
 READER = """

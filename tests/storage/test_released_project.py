@@ -13,7 +13,6 @@ import pytest
 import runner
 from runner.training import loop
 from support import ROOT, SavedRun, cli
-from support.figures import blank_figures  # noqa: F401
 
 PROJECT = ROOT / "tests/fixtures/project-1af8034"
 EXPECTED = json.loads((PROJECT / "expected.json").read_text())

@@ -13,7 +13,6 @@ from runner.storage.records import Receipt, Tuning
 from runner.storage.upgrade import FORMAT_VERSION, REVISION
 from support import ROOT, SavedRun, assert_same_run, cli, refused, train, trained
 from support.data import picture
-from support.figures import blank_figures  # noqa: F401
 from support.formats import AS_MADE, FAIR, FOLDER, as_format_1, failing_each_write, fixture
 from support.projects import contents
 

@@ -23,6 +23,7 @@ from filelock import FileLock
 
 from runner.cli.main import main
 from support.caches import cache_merged_configs, cache_onnx_operators
+from support.charts import spare_charts
 from support.forking import ForkedPython, fork_the_launchers_children
 
 fork_the_launchers_children()
@@ -265,6 +266,7 @@ def _serve(arguments, environment, log, before):
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    spare_charts()
     try:
         if before:
             before()

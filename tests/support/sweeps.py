@@ -15,13 +15,6 @@ SWEEP = Path("outputs/sweep")
 SHORT = (*TINY, "trainer.epochs=1", "trainer.steps_per_epoch=2", "data.eval_subset=50")
 
 
-def skip_report(set_attribute=setattr):
-    """Drawing report.html costs as much as ten tiny jobs. A `Process` takes this function as its `before`."""
-    from runner.reports import report
-
-    set_attribute(report, "write_report", lambda *arguments: False)
-
-
 def planned(arguments, *config_dirs):
     """Returns the strategy of a sweep, which holds its plan. Nothing is trained."""
     composer = Composer(config_dirs)

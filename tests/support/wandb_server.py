@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from runner.loggers import wandb_model, wandb_upload
 from support import python
-from support.sweeps import skip_report
 
 _RECEIVING = threading.Lock()
 
@@ -290,7 +289,6 @@ def give_up_soon():
         upload._patience.left = 4
         return finish(upload, *arguments)
 
-    skip_report()
     wandb_upload.Upload.finish = hurried
     wandb_model._SECONDS_STALLED = wandb_upload._SECONDS_TO_ABANDON = 2
 

@@ -11,7 +11,7 @@ from runner.sweeping.strategies.tuners import ArmTuning, Result, Span
 from support import Process, assert_same_run, cli, refused, train
 from support.data import write_files
 from support.dial import ONLY_THE_LR, dial
-from support.sweeps import SHORT, SWEEP, jobs, manifest, skip_report, statuses, trained_by, verdict
+from support.sweeps import SHORT, SWEEP, jobs, manifest, statuses, trained_by, verdict
 
 
 def method():
@@ -103,7 +103,7 @@ def test_a_study_tunes_equally_widens_and_is_the_same_when_killed_three_times():
     assert_same_run(trial, alone)
 
     for reached in (5, 19, len(whole) - 3):  # before the cut, among the extra trials, and in the deciding runs
-        process = Process(*dial(*STUDY), before=skip_report)
+        process = Process(*dial(*STUDY))
         process.until(lambda reached=reached: len(list(SWEEP.glob("*/summary.json"))) >= reached)
         os.kill(process.pid, signal.SIGKILL)
         process.wait()

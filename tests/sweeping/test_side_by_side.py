@@ -7,7 +7,7 @@ import pytest
 from runner.sweeping import side_by_side
 from support import Process, assert_same_run, cli
 from support.parts import own
-from support.sweeps import SHORT, SWEEP, jobs, manifest, planned, skip_report, trained_by
+from support.sweeps import SHORT, SWEEP, jobs, manifest, planned, trained_by
 
 DECIDE = ("sweeps=decide", "optimizer=sgd,adamw", "decide.seeds=[2]", "name=sweep")
 
@@ -22,7 +22,6 @@ def threads():
 
 
 def two_cores():
-    skip_report()
     side_by_side.available_cores = lambda: 2
 
 

@@ -10,9 +10,8 @@ import runner
 from runner.reports.alike import Unlike
 from support import Process, SavedRun, assert_same_run, cli, refused, train
 from support.data import photo_folder
-from support.figures import blank_figures  # noqa: F401
 from support.projects import PROJECT, contents, edit_the_code, mend_a_label, own_modules, project  # noqa: F401
-from support.sweeps import SWEEP, seeds_by_arm, skip_report, trained_by
+from support.sweeps import SWEEP, seeds_by_arm, trained_by
 
 pytestmark = pytest.mark.usefixtures("project")
 GRID = ("-m", *PROJECT, "name=sweep")
@@ -56,7 +55,7 @@ def test_an_edited_import_makes_only_its_own_arm_stale():
 
 def test_jobs_in_other_processes_record_the_same_ingredients():
     command = (*GRID, "optimizer=mine", "seed=0,1")
-    Process(*command, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2", before=skip_report).finish()
+    Process(*command, "hydra/launcher=joblib", "hydra.launcher.n_jobs=2").finish()
     alone = train("optimizer=mine", base=PROJECT)
     assert SavedRun(SWEEP / "seed=1").read("ingredients.json") == alone.read("ingredients.json")
     assert trained(*command) == 0

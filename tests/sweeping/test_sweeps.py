@@ -15,7 +15,7 @@ from support import Process, alive, assert_same_run, cli, once, refused, rows_lo
 from support.data import PHOTOS, photo_folder
 from support.formats import as_format_1
 from support.parts import own
-from support.sweeps import SHORT, SWEEP, jobs, manifest, seeds_by_arm, skip_report, statuses, trained_by, verdict
+from support.sweeps import SHORT, SWEEP, jobs, manifest, seeds_by_arm, statuses, trained_by, verdict
 
 GRID = ("-m", *SHORT, "name=sweep")
 
@@ -25,7 +25,8 @@ def two_seeds():
     cli(*GRID, "seed=0,1")
 
 
-def test_a_job_equals_the_same_run_alone_and_data_is_read_once(monkeypatch, with_report):
+@pytest.mark.charts
+def test_a_job_equals_the_same_run_alone_and_data_is_read_once(monkeypatch):
     from runner.setup import data
 
     reads, real = [], data.read_source
@@ -67,7 +68,7 @@ def test_killed_three_times_equals_unbroken():
     steps = ("trainer.log_every_steps=1", "trainer.epochs=4")
     command = (*GRID, "optimizer=sgd,adamw", "trainer.amp=fp32,fp16", *steps)
     for started in (1, 2, 3):
-        process = Process(*command, before=skip_report)
+        process = Process(*command)
         process.until(lambda started=started: sum(rows_logged(path) > 2 for path in SWEEP.glob("*")) >= started)
         os.kill(process.pid, signal.SIGKILL)
         process.wait()

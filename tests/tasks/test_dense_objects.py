@@ -9,7 +9,6 @@ from PIL import Image
 from runner.inference.load import open_trained
 from support import TINY_DETECTOR, cli, train
 from support.data import coco_document, own_results, write_coco
-from support.figures import blank_figures  # noqa: F401
 from support.formats import as_format_1
 
 DETECTOR = (

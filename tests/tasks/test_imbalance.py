@@ -10,7 +10,6 @@ import runner
 from runner import components
 from support import TINY, assert_resumes_and_scores_again, assert_same_weights, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, picture
-from support.figures import blank_figures  # noqa: F401
 
 
 def unequal():

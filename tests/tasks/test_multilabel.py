@@ -10,7 +10,6 @@ import runner
 from runner import components
 from support import assert_resumes_and_scores_again, assert_same_run, cli, refused, train
 from support.data import COLOURS, PHOTOS, photo_folder, tagged
-from support.figures import blank_figures  # noqa: F401
 
 NAMES = sorted(COLOURS)
 

@@ -29,7 +29,6 @@ from runner.tasks.detection.task import Detection
 from runner.tasks.detection.tiling import fitting_tile
 from support import TINY_DETECTOR, assert_same_run, cli, refused, train
 from support.docs import blocks
-from support.figures import blank_figures  # noqa: F401
 
 # Small objects, some that touch, a long one, and one that is larger than a tile of 64 px.
 SCENE = [[x, y, 14, 12] for x in range(3, 140, 19) for y in (5, 41, 58)]

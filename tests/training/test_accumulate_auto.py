@@ -11,7 +11,6 @@ from runner.training import hardware
 from support import TINY_DETECTOR, assert_same_run, cli, train
 from support.cards import hungry, set_room, take_room
 from support.data import write_coco, write_files
-from support.figures import blank_figures  # noqa: F401
 from support.parts import own
 
 AUTO = "trainer.accumulate=auto"

@@ -35,7 +35,6 @@ from support import (
     train,
     wait_for,
 )
-from support.figures import blank_figures  # noqa: F401
 from support.forking import ForkedPython
 from support.parts import own
 

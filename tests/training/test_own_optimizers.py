@@ -10,7 +10,6 @@ from torch.nn import functional as F
 
 from support import TINY, assert_same_run, assert_same_weights, cli, refused, research, train
 from support.data import write_files
-from support.figures import blank_figures  # noqa: F401
 from support.parts import ORDERS, WEIGHT_SEED, Points, odd, odd_net, own
 
 FILES = {
