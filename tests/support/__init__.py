@@ -22,13 +22,14 @@ import torch
 from filelock import FileLock
 
 from runner.cli.main import main
-from support.caches import cache_merged_configs, cache_onnx_operators
+from support.caches import cache_merged_configs, cache_onnx_operators, copy_configs_quickly
 from support.charts import spare_charts
 from support.forking import ForkedPython, fork_the_launchers_children
 
 fork_the_launchers_children()
 cache_merged_configs()
 cache_onnx_operators()
+copy_configs_quickly()
 
 ROOT = Path(__file__).resolve().parents[2]
 TINY = (

@@ -1,14 +1,17 @@
-"""Keeps the results of work that the libraries would repeat for every run or export of the tests."""
+"""Saves work that the libraries would repeat for every run or export of the tests."""
 
+import copy
 import functools
 import os
 import pickle
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
 import torch.onnx
 from hydra._internal import config_loader_impl
 from hydra._internal.defaults_list import Overrides
+from omegaconf.base import Metadata
 
 from support.forking import COLD
 
@@ -26,6 +29,18 @@ def cache_onnx_operators():
         return export(*arguments, **options)
 
     torch.onnx.export = first_export
+
+
+def copy_configs_quickly():
+    """Hydra copies each job's config four times, and Python's general way to copy a node's metadata is most of that."""
+
+    def copied(metadata, memo):
+        twin = object.__new__(type(metadata))
+        resolved = copy.deepcopy(metadata.resolver_cache, memo) if metadata.resolver_cache else defaultdict(dict)
+        vars(twin).update(vars(metadata), flags=dict(metadata.flags), resolver_cache=resolved)
+        return twin
+
+    Metadata.__deepcopy__ = copied
 
 
 def cache_merged_configs():
