@@ -52,6 +52,11 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
         compileall.compile_dir(folder, quiet=2)
 
 
+def pytest_collection_modifyitems(items):
+    """Starts with the tests that mostly wait for a server, while the other workers still have work for the cores."""
+    items.sort(key=lambda item: {"server", "cluster"}.isdisjoint(item.fixturenames))
+
+
 def pytest_collection_finish():
     gc.freeze()  # The libraries' million objects live on, and searching them for cycles takes long.
 
