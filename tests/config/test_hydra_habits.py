@@ -53,6 +53,7 @@ data: {eval_batch_size: "${sizes.batch}"}
     assert sorted(arm["lr"] for arm in cli("compare", "outputs/sweep", "--json").json["arms"]) == [0.1, 0.2]
 
 
+@pytest.mark.charts
 def test_chdir_callbacks_and_failed_jobs():
     write_files({"habits.py": PROJECT, "own/model/net.yaml": "_target_: habits.net\nfail: false\n"})
     base = ("--config-dir", "own", "model=net", "logger=none", "trainer=debug", "hydra.job.chdir=true")

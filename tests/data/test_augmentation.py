@@ -123,6 +123,7 @@ def test_what_cannot_be_a_transform(transforms, message):
     assert message in text and "data.transforms" in text
 
 
+@pytest.mark.charts
 def test_a_sweep_of_transforms_has_readable_arms_and_needs_no_trust():
     cli("-m", *TINY, f"data.transforms=[],{JITTER}", "name=study", "trainer.max_steps=2", "trainer.stop_after_steps=1")
     cli("resume", "outputs/study")

@@ -142,6 +142,7 @@ def test_a_verdict_that_needs_more_images_offers_folds():
     assert "data.folds=5 would rest on all 1,000 images" in verdict_of(compare_runs(runs))
 
 
+@pytest.mark.charts
 def test_folds_are_pooled_beside_a_plain_run_but_a_readers_own_folds_are_arms():
     verdict = runner.sweep(*TINY, "trainer.epochs=1", "data.folds=null,2", "name=study").document
     assert sorted((len(arm["runs"]), len(arm["scores"])) for arm in verdict["arms"]) == [(1, 1), (2, 1)]
@@ -149,6 +150,7 @@ def test_folds_are_pooled_beside_a_plain_run_but_a_readers_own_folds_are_arms():
     assert len(compare_runs(own).arms) == 2
 
 
+@pytest.mark.charts
 def test_a_mean_over_classes_is_pooled_from_the_answers_when_folds_lack_a_class():
     lines = ["file,label,patient"]
     for index in range(24):

@@ -123,6 +123,7 @@ def test_a_run_equals_one_on_folders_sorted_by_hand_and_keeps_its_mapping():
     assert cli("eval", run.path, "--json").json["metrics"]["val/loss"] == run.summary["best"]["metrics"]["val/loss"]
 
 
+@pytest.mark.charts
 def test_a_file_gives_a_mapping_and_a_sweep_a_list_of_them():
     Path("conf/experiment").mkdir(parents=True)
     Path("conf/experiment/mine.yaml").write_text("# @package _global_\ndata:\n  classes: {0: even, 2: even, 3: null}\n")

@@ -182,6 +182,7 @@ def needs_a_key(num_classes, api_key, mirror):
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(16, num_classes))
 
 
+@pytest.mark.charts
 def test_no_credential_is_written(monkeypatch):
     monkeypatch.setenv("KEY", "s3cret")
     monkeypatch.setitem(sys.modules, "keyed", sys.modules[__name__])
@@ -191,6 +192,7 @@ def test_no_credential_is_written(monkeypatch):
     assert "model.api_key" in refused("resume", run.path, "--trust")
     assert train(base=overrides).summary["status"] == "finished"
     cli("-m", *overrides, "seed=0,1", "name=sweep")
+    assert Path("outputs/sweep/report.html").exists()
     assert not [file for file in Path("outputs").rglob("*") if file.is_file() and b"s3cret" in file.read_bytes()]
 
 

@@ -152,6 +152,7 @@ def test_the_training_table_is_never_written_under_any_name():
     assert {Path(name).read_bytes() for name in (table, "soft.csv", "out/predictions.csv")} == {labels}
 
 
+@pytest.mark.charts
 def test_a_sweep_and_its_jobs_spare_the_data_of_the_runs_beside_it():
     table_run()
     cli("-m", *TINY, "seed=0,1", "trainer.max_steps=1", "name=sweep")

@@ -68,6 +68,7 @@ def test_check_hints_at_very_unequal_classes():
     )
 
 
+@pytest.mark.charts
 def test_a_verdict_on_macro_f1_counts_the_images():
     verdict = runner.sweep(
         *TINY, "trainer.max_steps=1", "monitor.metric=val/macro_f1", "task.class_weights=null,balanced"

@@ -65,6 +65,7 @@ def test_the_data_chooses_the_task_and_validation_the_thresholds():
     assert Path("out.csv").read_text().startswith("file,labels,score blue") and Path("drawn/7.predicted.jpg").exists()
 
 
+@pytest.mark.charts
 def test_sweeps_samplers_probes_and_reruns_take_it():
     base = (*tagged(), "trainer.epochs=1", "monitor.metric=val/micro_f1")
     overrides = (

@@ -53,6 +53,7 @@ def test_a_run_that_is_paused_past_its_epochs_is_not_repaired_as_finished():
     assert run.summary["step"] == 13
 
 
+@pytest.mark.charts
 def test_a_job_of_automatic_length_is_evaluated_in_a_sweep_as_it_is_alone():
     flat = ("scheduler=constant", "scheduler.warmup_steps=0", AT_LEAST_13)
     sweep = train("-m", *flat, "trainer.epochs=auto,5", base=AUTO, name="sweep")

@@ -80,6 +80,7 @@ def test_two_ranks_equal_two_micro_batches(tmp_path):
         assert_same_weights(SavedRun(tmp_path / f"outputs/ranks/optimizer={name}").weights, alone.weights, atol=1e-6)
 
 
+@pytest.mark.charts
 def test_an_optimizer_of_another_library_needs_no_trust_to_evaluate():
     write_files({"own/optimizer/radam.yaml": "_target_: timm.optim.RAdamLegacy\nlr: 0.01\n"})
     text = cli("--config-dir", "own", *TINY, "-m", "optimizer=sgd,radam", "name=sweep").text
