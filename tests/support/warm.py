@@ -10,7 +10,7 @@ from support import TINY
 for name in (
     *("timm", "wandb.apis.public", "matplotlib.figure", "matplotlib.backends.backend_svg"),
     *("runner.cli.commands", "runner.cli.train", "runner.jobs.session", "runner.sweeping.sweep"),
-    "runner.reports.workspace",
+    *("runner.reports.report", "runner.reports.workspace"),
 ):
     importlib.import_module(name)
 # These fill caches: Hydra's plugins, grammar and merged files, and the libraries' versions.
